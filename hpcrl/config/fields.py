@@ -1,0 +1,24 @@
+"""The base class and value types of every config section."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False
+    )
+
+
+def _whole(value: Any) -> Any:
+    """Researchers write 1e6 for a million."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
+Port = Annotated[int, Field(ge=1024, le=65535)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -1,0 +1,131 @@
+"""Reads a user's config.py and applies `--set` overrides."""
+
+import ast
+import contextlib
+import importlib
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcrl.config.schema import Config
+from hpcrl.config.validation import validate
+from hpcrl.errors import InputError, user_traceback
+
+# The name under which roles can import the config file, for the envs that it defines or registers.
+CONFIG_MODULE = "hpcrl_config"
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def load(source: Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """`overrides` has dotted keys."""
+    if isinstance(source, Path):
+        source = {"name": source.stem.lstrip("."), **_execute(source)}
+    data = _plain(source, "")
+    for key, value in (overrides or {}).items():
+        _apply(data, key, value)
+    return validate(data)
+
+
+def read_source(path: Path) -> bytes:
+    """In an encoding that Python can compile."""
+    try:
+        with path.open("rb") as file:
+            source = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}. Give a Python file.") from None
+    if len(source) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a config. Is it the right file?")
+    if source[:2] in (b"\xff\xfe", b"\xfe\xff"):  # as Windows PowerShell writes files
+        return source.decode("utf-16", "replace").encode()
+    return source
+
+
+def _execute(path: Path) -> Mapping[str, Any]:
+    source = read_source(path)
+    module = types.ModuleType(CONFIG_MODULE)
+    module.__file__ = str(path.absolute())
+    sys.modules[CONFIG_MODULE] = module  # dataclasses look their module up
+    try:
+        # Its prints go to stderr, so that --json leaves JSON alone on stdout.
+        with importing_from([path.absolute().parent, Path.cwd()]), contextlib.redirect_stdout(sys.stderr):
+            exec(compile(source, str(path), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{user_traceback(error)}\nThe config {path} raised this; correct it.") from None
+    finally:
+        del sys.modules[CONFIG_MODULE]
+    config = getattr(module, "config", None)
+    if not isinstance(config, Mapping):
+        raise InputError(
+            f"{path} must define a dict or EasyDict named `config`, such as\n"
+            '  config = dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo"))'
+        )
+    return config
+
+
+@contextlib.contextmanager
+def importing_from(first: Sequence[Path], last: Sequence[Path] = ()) -> Iterator[None]:
+    before = sys.path[:]
+    sys.path[:] = [*map(str, first), *before, *map(str, last)]
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+def _plain(value: Any, key: str) -> Any:
+    """A copy made of JSON's types, as the run directory will store it."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value) and key == "env.factory":
+        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '<unnamed>')}"
+        if "<" in name or name.startswith("__main__:"):
+            raise InputError(
+                f"env.factory is {name}, which other processes cannot import. Define it at the top level of "
+                "the config file or of a module, and pass its arguments in env.kwargs."
+            )
+        return name
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
+    return value
+
+
+def _apply(data: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        data = data.setdefault(section, {})
+        if not isinstance(data, dict):
+            raise InputError(f"Cannot set {key}: {section} is a value, not a section with keys.")
+    data[name] = _plain(value, key)
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    overrides = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        key, value = key.strip(), parse_value(text)
+        if not equals or not all(key.split(".")):
+            raise InputError(f"--set {setting!r} must be KEY=VALUE, such as algo.learning_rate=1e-4.")
+        overrides[key] = text if key == "name" and not isinstance(value, str) else value
+    return overrides
+
+
+def parse_value(text: str) -> Any:
+    """A Python literal; true, false and none in any case; `[a,b]` for a list of words; or else text."""
+    text = text.strip()
+    words = {"true": True, "false": False, "none": None, "null": None}
+    if text.lower() in words:
+        return words[text.lower()]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if text.startswith("[") and text.endswith("]") and "[" not in text[1:]:
+            return [parse_value(item) for item in text[1:-1].split(",")]
+        return text

@@ -1,0 +1,162 @@
+"""The config schema. Sizes and schedules are global: they mean the same on any topology."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, SerializeAsAny, model_validator
+
+from hpcrl.config.algos import AlgoConfig, Cadence
+from hpcrl.config.fields import Count, Port, Positive, Section, Size
+
+MAX_COLLECTORS = 4096
+HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
+
+
+def is_atari(env_id: str | None) -> bool:
+    """Whether the id gets ale-py's native vector env and the standard preprocessing."""
+    return bool(env_id and re.fullmatch(r"(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v[04])", env_id))
+
+
+class EnvConfig(Section):
+    id: str | None = Field(None, description="A Gymnasium id. `module:Id` imports the module first.")
+    factory: str | None = Field(
+        None,
+        pattern=r"^[\w.]+:[\w.]+$",
+        description="`module:function`, or the function itself, that returns a Gymnasium env.",
+    )
+    kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env, as JSON values.")
+    error_budget: Count = Field(
+        0, description="Exceptions in collectors and the evaluator that are forgiven over the whole run."
+    )
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.id is None) == (self.factory is None):
+            raise ValueError('give either id="CartPole-v1" or factory="my_module:make_env", and not both')
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self.id or self.factory)
+
+
+class ModelConfig(Section):
+    hidden: list[Size] | None = Field(
+        None, description="Widths of the dense layers. Default: [64, 64], or [512] after the Nature CNN."
+    )
+    activation: Literal["tanh", "relu"] | None = Field(
+        None, description="Of the dense layers. Default: tanh for PPO on vectors, else relu."
+    )
+
+
+class LearnerConfig(Section):
+    nodes: Size = Field(1, le=1024, description="Nodes that hold learner ranks.")
+    ranks_per_node: Size = Field(1, le=64, description="MPI ranks on each.")
+    gpus_per_rank: Count | None = Field(None, description="Default: 1 where there are GPUs, else 0.")
+    cpus: Size | None = Field(None, description="Cores per rank. Default: 2 on Slurm, the spare ones locally.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`cuda` fails without a usable GPU.")
+    precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` autocasts the learner's networks.")
+    hosts: list[HostName] = Field([], description="Slurm nodes to use, one for each of `nodes`.")
+    port: Port | Literal["auto"] = Field("auto", description="Of a node's first rank; the others count up.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.hosts and not len(self.hosts) == len(set(self.hosts)) == self.nodes:
+            raise ValueError(f"hosts must name {self.nodes} different nodes, as many as learner.nodes")
+        if self.device == "cuda" and self.gpus_per_rank == 0:
+            raise ValueError('device="cuda" needs gpus_per_rank of 1 or more')
+        if self.port != "auto" and self.port + self.ranks > 65536:
+            raise ValueError(f"port leaves no room for {self.ranks} ranks below 65536; choose a lower one")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+class CollectorConfig(Section):
+    count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes.")
+    envs: Size = Field(8, le=65536, description="Envs in each.")
+    cpus: Size = Field(1, description="Cores for each.")
+    nodes: Count = Field(0, le=1024, description="Further Slurm nodes for collectors. 0 shares the learners'.")
+    hosts: list[HostName] = Field([], description="Slurm nodes to use in turn, in place of `nodes`.")
+
+
+class CoordinatorConfig(Section):
+    port: Port | Literal["auto"] = Field("auto", description="Where the coordinator listens.")
+    hang_seconds: Positive = Field(
+        60.0, ge=2, description="A role that is silent, or stuck in one step, for so long is replaced."
+    )
+    start_seconds: Positive = Field(600.0, description="Time allowed for a role to start, or data to arrive.")
+    max_fruitless_starts: Size = Field(5, description="Starts of a role without progress before the run fails.")
+
+
+class ClusterConfig(Section):
+    mpi: str = Field(
+        "auto",
+        pattern=r"^\w+$",
+        description="How ranks start on Slurm: `auto`, `mpiexec`, or a plugin of `srun --mpi`.",
+    )
+    cuda_aware_mpi: bool = Field(False, description="Hand GPU buffers to MPI; a start-up check must agree.")
+    interface: str | None = Field(None, description="Network interface to listen on, such as `ib0`.")
+    port_range: list[Port] | None = Field(
+        None, min_length=2, max_length=2, description="`[low, high]`: where `auto` ports come from."
+    )
+
+    @model_validator(mode="after")
+    def _ascending(self) -> Self:
+        if self.port_range and self.port_range[0] > self.port_range[1]:
+            raise ValueError("port_range must be [low, high]")
+        return self
+
+
+class EvalConfig(Section):
+    every_steps: Size | None = Field(10_000, description="Env steps between evaluations. None turns them off.")
+    episodes: Size = Field(10, le=100_000, description="Episodes in each.")
+    max_episode_steps: Size = Field(27_000, description="An episode is cut off here.")
+
+
+class StopConfig(Section):
+    env_steps: Size | None = Field(None, description="Ends with the iteration that reaches so many steps.")
+    updates: Size | None = Field(None, description="Ends after exactly so many gradient steps.")
+    eval_return: float | None = Field(None, description="Ends once an evaluation's mean return is as high.")
+    seconds: Positive | None = Field(None, description="Ends after so much training time, over all restarts.")
+
+
+class CheckpointConfig(Section):
+    every_seconds: Positive = Field(300.0, description="Longest time between checkpoints.")
+    keep: Size = Field(3, ge=2, description="How many of the latest are kept.")
+
+
+class Config(Section):
+    name: str = Field(
+        "run",
+        pattern=r"^[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$",
+        max_length=100,
+        description="Names the run directory and the job. Default: the config file's name.",
+    )
+    seed: Count = Field(0, description="Seeds the weights, the envs and all sampling.")
+    deterministic: bool = Field(False, description="The same weights whatever the timing.")
+    env: EnvConfig
+    algo: SerializeAsAny[AlgoConfig]
+    model: ModelConfig = ModelConfig()
+    learner: LearnerConfig = LearnerConfig()
+    collector: CollectorConfig = CollectorConfig()
+    coordinator: CoordinatorConfig = CoordinatorConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    eval: EvalConfig = EvalConfig()
+    stop: StopConfig = StopConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        self.algo.cadence(self.learner.ranks)
+        if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
+            raise ValueError('algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero')
+        if self.stop.eval_return is not None and self.eval.every_steps is None:
+            raise ValueError("stop.eval_return needs evaluations; set eval.every_steps")
+        return self
+
+    @property
+    def cadence(self) -> Cadence:
+        return self.algo.cadence(self.learner.ranks)

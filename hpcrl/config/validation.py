@@ -1,0 +1,92 @@
+"""From plain data to a Config, with errors that a person can act on."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hpcrl.config.algos import ALGO_CONFIGS, AlgoConfig
+from hpcrl.config.schema import Config, is_atari
+from hpcrl.errors import InputError
+
+_ATARI_EVAL = {"every_steps": 250_000}
+
+
+def validate(data: Mapping[str, Any]) -> Config:
+    """Checks the data and fills in the defaults, which for Atari differ."""
+    algo_type = _algo_type(data.get("algo"))
+    env = data.get("env")
+    if isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"]):
+        data = merged({"algo": algo_type.atari_defaults, "eval": _ATARI_EVAL}, data)
+    problems = []
+    try:
+        algo = algo_type.model_validate(data["algo"])
+    except ValidationError as error:
+        problems += _explain(error, algo_type, ("algo",))
+        algo = algo_type(name=data["algo"]["name"])  # so that the other sections are checked too
+    try:
+        config = Config.model_validate({**data, "algo": algo})
+    except ValidationError as error:
+        problems += _explain(error, algo_type, (), whole=not problems)
+    if problems:
+        raise InputError("The config is not valid:\n" + "\n".join(f"  {problem}" for problem in problems))
+    return config
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in top.items():
+        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def _algo_type(algo: Any) -> type[AlgoConfig]:
+    name = algo.get("name") if isinstance(algo, Mapping) else None
+    if isinstance(name, str) and name in ALGO_CONFIGS:
+        return ALGO_CONFIGS[name]
+    found = "is missing" if name is None else f"is {name!r}, which is not an algorithm"
+    raise InputError(f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}.')
+
+
+def known_keys(model: type[BaseModel], algo_type: type[AlgoConfig], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        section = algo_type if field.annotation is AlgoConfig else field.annotation
+        if isinstance(section, type) and issubclass(section, BaseModel):
+            yield from known_keys(section, algo_type, f"{prefix}{name}.")
+
+
+def _explain(
+    error: ValidationError, algo_type: type[AlgoConfig], prefix: tuple[str, ...], whole: bool = True
+) -> list[str]:
+    keys = list(known_keys(Config, algo_type))
+    problems: dict[str, str] = {}
+    for item in error.errors():
+        path = [*prefix, *map(str, item["loc"])]
+        if item["type"] != "extra_forbidden":  # pydantic appends list indices and the branches of unions
+            while path and ".".join(path) not in keys:
+                path.pop()
+        key = ".".join(path)
+        if item["type"] == "extra_forbidden":
+            text = f"unknown key. {_suggestion(key, keys)}"
+        elif item["type"] == "missing":
+            text = "required, but missing"
+        elif item["type"] == "value_error":
+            text = item["msg"].removeprefix("Value error, ")
+        elif item["type"] == "model_type":
+            text = f"must be a dict, got {item['input']!r:.60}"
+        else:
+            text = f"{item['msg'].removeprefix('Input ')}, got {item['input']!r:.60}"
+        if key or whole:
+            problems.setdefault(key, f"{key}: {text}" if key else text)
+    return list(problems.values())
+
+
+def _suggestion(key: str, keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = {k.rpartition(".")[2]: k for k in keys if k.rpartition(".")[0] == section}
+    nearest = [siblings[k] for k in difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)]
+    nearest += [k for k in keys if k.rpartition(".")[2] == name]
+    return f"Did you mean {nearest[0]}?" if nearest else f"The keys here are: {', '.join(siblings)}."

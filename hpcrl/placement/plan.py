@@ -1,0 +1,73 @@
+"""The Plan: plain data that tells a launcher what to start where."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAIN_GROUP = "main"
+
+Kind = Literal["coordinator", "learner", "collector", "evaluator"]
+Platform = Literal["local", "slurm"]
+
+
+class Node(Struct, frozen=True):
+    name: str
+    cpus: int
+    gpus: int = 0
+
+
+class Slot(Struct, frozen=True, kw_only=True):
+    """One process."""
+
+    name: str
+    kind: Kind
+    host: str | None  # None: wherever the scheduler finds room
+    # A number, "auto" or "LOW-HIGH". The last two are settled by binding. None: it does not listen.
+    port: int | str | None = None
+    cpus: int = 1
+    gpu: int | None = None  # among the node's allocated GPUs
+    group: str = MAIN_GROUP
+    index: int = 0  # a learner's MPI rank, or a collector's number
+
+
+class Group(Struct, frozen=True):
+    """Learner ranks that form one MPI world."""
+
+    name: str
+    ranks: list[str]
+    aggregator: str
+
+
+class Unit(Struct, frozen=True):
+    """Processes that start and die together: a learner group, a collector or an evaluator."""
+
+    name: str
+    slots: list[Slot]
+
+    @property
+    def kind(self) -> Kind:
+        return self.slots[0].kind
+
+    @property
+    def group(self) -> str:
+        return self.slots[0].group
+
+    @property
+    def elastic(self) -> bool:
+        """Whether it waits in a queue of its own, and so may take any time to appear."""
+        return self.slots[0].host is None
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    format: int = 1
+    platform: Platform
+    nodes: list[Node]
+    groups: list[Group]
+    roles: list[Slot]
+
+    def slot(self, name: str) -> Slot:
+        return next(slot for slot in self.roles if slot.name == name)
+
+    def units(self) -> list[Unit]:
+        groups = [Unit(f"learners-{group.name}", [*map(self.slot, group.ranks)]) for group in self.groups]
+        return groups + [Unit(s.name, [s]) for s in self.roles if s.kind in ("collector", "evaluator")]

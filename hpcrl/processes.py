@@ -1,0 +1,89 @@
+"""Naming, checking and ending processes on this host, and a clock for timing them out."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from hpcrl.store.record import Process
+
+
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which in a job are fewer than the node has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def this_process(name: str, kind: str, port: int | None = None) -> Process:
+    return Process(name=name, kind=kind, host=host_name(), port=port, pid=os.getpid(), started=_started(os.getpid()))
+
+
+def _started(pid: int) -> int:
+    return round(100 * (psutil.Process(pid).create_time() - psutil.boot_time()))
+
+
+def find(process: Process) -> psutil.Process | None:
+    """The process, if it is alive on this host."""
+    with contextlib.suppress(psutil.Error):
+        if process.host == host_name() and abs(_started(process.pid) - process.started) <= 200:
+            found = psutil.Process(process.pid)
+            return found if found.status() != psutil.STATUS_ZOMBIE else None
+    return None
+
+
+def kill_tree(pid: int) -> None:
+    """Kills a process, its descendants, and what is left of the process group that it leads."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    kill_group(pid)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    if 0 < -code < signal.NSIG and -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
+@contextlib.contextmanager
+def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
+    """A handler must do no more than set a flag."""
+    if threading.current_thread() is not threading.main_thread():
+        signals = ()
+    before = {one: signal.signal(one, lambda number, _: handler(signal.Signals(number))) for one in signals}
+    try:
+        yield
+    finally:
+        for one, previous in before.items():
+            signal.signal(one, previous)
+
+
+class Clock:
+    """Seconds that this process was awake. After a suspension it does not find all its peers overdue.
+
+    It must be read at least once a second.
+    """
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._awake = 0.0
+
+    def now(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._awake += min(self._last - last, 1.0)
+        return self._awake
