@@ -1,0 +1,84 @@
+"""What the runtime gives an algorithm to learn with, on one rank."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpcrl.algos.optimizer import Optimizer, Ranks
+from hpcrl.config import Config
+from hpcrl.envs import Arrays
+from hpcrl.models import Tensors
+from hpcrl.replay import Replay
+from hpcrl.seeds import stream
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Trainer:
+    def __init__(self, config: Config, ranks: Ranks, device: torch.device) -> None:
+        self.ranks = ranks
+        self.device = device
+        self.rng = stream(config.seed, "learner", ranks.rank)
+        # Global counters, kept by the runtime. `env_steps` includes the iteration being learned.
+        self.env_steps = 0
+        self.new_steps = 0
+        self.updates = 0
+        self.replay: Replay | None = None
+        self._config = config
+        self._kept: dict[str, Tensor] = {}
+
+    @property
+    def learning_rate(self) -> float:
+        algo, last = self._config.algo, self._config.stop.env_steps
+        if algo.learning_rate_schedule == "linear" and last:
+            return algo.learning_rate * max(0.0, 1 - (self.env_steps - self.new_steps) / last)
+        return algo.learning_rate
+
+    def share(self, total: int) -> int:
+        """This rank's part of a global size."""
+        return len(range(self.ranks.rank, total, self.ranks.size))
+
+    def make_optimizer(self, name: str, parameters: Iterable[nn.Parameter], epsilon: float) -> Optimizer:
+        limit = self._config.algo.max_grad_norm
+        optimizer = Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon)
+        self._kept |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.items()}
+        return optimizer
+
+    def make_target(self, name: str, module: Module) -> Module:
+        """A copy that gets no gradients."""
+        target = copy.deepcopy(module).requires_grad_(False)
+        self._kept |= {f"{name}/{key}": tensor for key, tensor in target.state_dict().items()}
+        return target
+
+    def make_replay(self, alpha: float) -> Replay:
+        cadence = self._config.cadence
+        slots = self.share(cadence.replay_capacity // cadence.unroll_steps)
+        self.replay = Replay(slots * cadence.unroll_steps, cadence.unroll_steps, alpha)
+        return self.replay
+
+    def state(self) -> Tensors:
+        """The live tensors of all optimisers and targets. They are equal on all ranks."""
+        return self._kept
+
+    def importance_weights(self, probability: np.ndarray, batch_size: int, beta: float) -> np.ndarray:
+        """For this rank's share of a batch, drawn with these probabilities within its own shard."""
+        weights = (probability * len(probability) / batch_size) ** -beta
+        return (weights / self.ranks.max(weights.max(keepdims=True))).astype(np.float32)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+    def tensors(self, arrays: Arrays) -> Tensors:
+        return {name: self.tensor(array) for name, array in arrays.items()}
+
+    def forward(self, module: nn.Module, *inputs: Any) -> Any:
+        """Calls the module in the learner's precision."""
+        if self._config.learner.precision == "fp32":
+            return module(*inputs)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return module(*inputs)

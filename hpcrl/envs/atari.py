@@ -1,0 +1,67 @@
+"""Atari through ale-py's native vector env, with the standard preprocessing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from hpcrl.envs.spec import Arrays, Spec
+from hpcrl.envs.vector import Scorekeeper, Step
+from hpcrl.errors import InputError
+
+
+class AtariEnvs(Scorekeeper):
+    """84x84 grey frames, 4 skipped and 4 stacked, up to 30 no-ops and FIRE at the start.
+
+    In training, rewards are clipped and a lost life counts as termination. Both are done here and not
+    by ale-py, so that episodes are still scored as whole games.
+    """
+
+    def __init__(
+        self, env_id: str, count: int, kwargs: Mapping[str, Any], *, training: bool, threads: int
+    ) -> None:
+        super().__init__(count)
+        try:
+            from ale_py.vector_env import AtariVectorEnv
+        except ImportError:
+            raise InputError(f"{env_id} needs ale-py. Install hpcrl's extra: pip install '.[atari]'") from None
+        registered = gymnasium.spec(env_id.removeprefix("ale_py:")).kwargs
+        options = {"repeat_action_probability": registered["repeat_action_probability"], **kwargs}
+        self._clip = options.pop("reward_clipping", True) and training
+        self._lives_end = options.pop("episodic_life", True) and training
+        if refused := {"grayscale", "batch_size", "life_loss_info"} & options.keys():
+            raise InputError(f"env.kwargs.{refused.pop()} cannot be set for Atari. Use env.factory for that.")
+        self._env = AtariVectorEnv(
+            registered["game"],
+            count,
+            **{"num_threads": min(threads, count), **options},
+            autoreset_mode="SameStep",
+            reward_clipping=False,
+        )
+        space = self._env.single_observation_space
+        self.spec = Spec.of(space, self._env.single_action_space, stack=options.get("stack_num", 4))
+        self._lives = np.zeros(count, np.int32)
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._start_scores()
+        frames, info = self._env.reset(seed=np.array(seeds))
+        self._lives = info["lives"]
+        return {"observation": np.asarray(frames)}
+
+    def step(self, actions: np.ndarray) -> Step:
+        frames, reward, terminated, truncated, info = self._env.step(self.spec.actions.for_env(actions))
+        over = terminated | truncated
+        episodes = self._score(reward, over.nonzero()[0].tolist())
+        if self._lives_end:
+            terminated = terminated | (~over & (info["lives"] < self._lives))
+        self._lives = info["lives"]
+        ended = terminated | truncated
+        last = frames[ended]  # after a lost life the game goes on, from its last observation
+        if over.any():
+            last[over[ended]] = info["final_obs"][over]
+        reward = np.sign(reward) if self._clip else reward
+        return Step({"observation": frames}, reward, terminated, truncated, {"observation": last}, episodes)
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,41 @@
+"""Running statistics that travel with the weights."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+SumOverRanks = Callable[[np.ndarray], np.ndarray]
+
+
+class Normalizer(nn.Module):
+    """Standardises by the mean and deviation of all that it was shown, on any rank.
+
+    The statistics are buffers, so every snapshot and checkpoint has them.
+    """
+
+    sums: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(3, size, dtype=torch.float64))  # of 1, x and x squared
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("std", torch.ones(size))
+
+    def update(self, values: Tensor, sum_over_ranks: SumOverRanks) -> None:
+        """`values` is [N, size]. All ranks must call this together."""
+        values = values.double()
+        local = torch.stack([torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0)])
+        self.sums += torch.from_numpy(sum_over_ranks(local.cpu().numpy())).to(self.sums.device)
+        count, total, squares = self.sums
+        self.mean.copy_(total / count)
+        self.std.copy_(((squares / count - (total / count).square()).clamp(min=0) + 1e-8).sqrt())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+    def inverse(self, values: Tensor) -> Tensor:
+        return values * self.std + self.mean

@@ -1,0 +1,109 @@
+"""The unroll, the one unit of data: a self-contained sequence of steps from one env."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hpcrl.envs import Arrays
+from hpcrl.replay.frames import Frames, Rows, frames_from_arrays
+
+
+@dataclass(frozen=True)
+class Unrolls:
+    """B unrolls of T steps each, their overlap included.
+
+    Each frame is held once. Step t saw the `stack` frames from `position[t]` on, and led to the window
+    one frame later. That holds at the end of an episode too, where the later window is the true last
+    observation; the next episode's first window follows it.
+    """
+
+    frames: dict[str, Frames]
+    # [B, T, ...]: position, action, reward (with a channel axis), terminated, truncated, valid, and
+    # whatever else the algorithm's `act` returned. Steps that are not valid are padding at the end.
+    steps: Arrays
+    # [B, ...]: the player and the weights version that made the unroll.
+    origin: Arrays
+    stack: int = 1
+
+    def __len__(self) -> int:
+        return len(self.steps["position"])
+
+    @property
+    def length(self) -> int:
+        return self.steps["position"].shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        parts: list[Any] = [*self.frames.values(), *self.steps.values(), *self.origin.values()]
+        return sum(part.nbytes for part in parts)
+
+    def observations(self, rows: np.ndarray, times: np.ndarray, after: np.ndarray | bool = False) -> Arrays:
+        """[N, ...]: what each step saw or, where `after`, what it led to."""
+        starts = self.steps["position"][rows, times] + after
+        windows = {name: frames.windows(rows, starts, self.stack) for name, frames in self.frames.items()}
+        return windows if self.stack > 1 else {name: window[:, 0] for name, window in windows.items()}
+
+    def take(self, rows: Rows) -> "Unrolls":
+        frames = {name: part.take(rows) for name, part in self.frames.items()}
+        return Unrolls(frames, _take(self.steps, rows), _take(self.origin, rows), self.stack)
+
+    def blank(self, count: int) -> "Unrolls":
+        """Room for `count` unrolls like these, even if each of their steps ends an episode."""
+        most = self.length * (1 + self.stack)
+        frames = {name: part.blank(count, most) for name, part in self.frames.items()}
+        return Unrolls(frames, _blank(self.steps, count), _blank(self.origin, count), self.stack)
+
+    def put(self, rows: Rows, other: "Unrolls") -> None:
+        for name, frames in self.frames.items():
+            frames.put(rows, other.frames[name])  # type: ignore[arg-type]
+        for mine, theirs in (self.steps, other.steps), (self.origin, other.origin):
+            for name, array in mine.items():
+                array[rows] = theirs[name]
+
+    def unpacked(self) -> "Unrolls":
+        """The same unrolls with nothing compressed, for reading them many times."""
+        return replace(self, frames={name: part.unpacked() for name, part in self.frames.items()})
+
+    @staticmethod
+    def join(parts: Sequence["Unrolls"]) -> "Unrolls":
+        if len(parts) == 1:
+            return parts[0]
+        whole, start = parts[0].blank(sum(map(len, parts))), 0
+        for part in parts:
+            whole.put(slice(start, start + len(part)), part)
+            start += len(part)
+        return whole
+
+    def to_arrays(self) -> Arrays:
+        """The form in which unrolls are sent and saved."""
+        used = int(self.steps["position"].max()) + self.stack + 1
+        arrays = {"stack": np.array(self.stack)}
+        arrays |= {f"steps/{name}": array for name, array in self.steps.items()}
+        arrays |= {f"origin/{name}": array for name, array in self.origin.items()}
+        for name, frames in self.frames.items():
+            arrays |= {f"frames/{name}/{key}": array for key, array in frames.to_arrays(used).items()}
+        return arrays
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "Unrolls":
+        groups: dict[str, Arrays] = defaultdict(dict)
+        for path, array in arrays.items():
+            group, _, name = path.rpartition("/")
+            groups[group][name] = array
+        frames = {
+            group.removeprefix("frames/"): frames_from_arrays(parts)
+            for group, parts in groups.items()
+            if group.startswith("frames/")
+        }
+        return Unrolls(frames, groups["steps"], groups["origin"], int(arrays["stack"]))
+
+
+def _take(arrays: Arrays, rows: Rows) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def _blank(arrays: Arrays, count: int) -> Arrays:
+    return {name: np.zeros((count, *array.shape[1:]), array.dtype) for name, array in arrays.items()}
