@@ -1,0 +1,1 @@
+"""Messages over ZeroMQ, and collectives over MPI."""

@@ -1,0 +1,37 @@
+"""What the ranks of a learner group do together. All must make the same calls in the same order."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Collective:
+    """A group of one rank, which needs no MPI library. `MpiCollective` is a group of several."""
+
+    rank = 0
+    size = 1
+    seconds = 0.0  # spent in collectives, waiting for slower ranks included
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def max(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def sum_in_place(self, buffer: "Tensor") -> None:
+        pass
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Every rank gets every rank's data."""
+        return [data]
+
+    def broadcast(self, data: bytes) -> bytes:
+        """Rank 0's data."""
+        return self.gather(b"" if self.rank else data)[0]
+
+    def is_own_error(self, error: BaseException) -> bool:
+        """Whether the error means that a rank is gone, which a restart repairs."""
+        return False

@@ -1,0 +1,176 @@
+"""Everything that roles say to each other, as MessagePack."""
+
+from typing import Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from hpcrl.envs import Arrays
+from hpcrl.store.record import Process, Progress
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Tally(dict[str, tuple[float, float]]):
+    """name -> (sum, count). Means can then be merged over ranks and over time."""
+
+    def add(self, name: str, total: float, count: float = 1) -> None:
+        old_total, old_count = self.get(name, (0.0, 0.0))
+        self[name] = (old_total + total, old_count + count)
+
+    def merge(self, other: dict[str, tuple[float, float]]) -> None:
+        for name, (total, count) in other.items():
+            self.add(name, total, count)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.items() if count}
+
+
+# Roles to the coordinator.
+
+
+class Resumed(Message, frozen=True):
+    """The group is about to train, from a checkpoint or from the start."""
+
+    checkpoint: "Saved | None"
+
+
+class Report(Message, frozen=True):
+    progress: Progress
+    replay_size: int | None
+    tally: dict[str, tuple[float, float]]
+
+
+class Saved(Message, frozen=True):
+    progress: Progress
+    replay_size: int | None
+    weights_digests: list[str]
+
+
+class Finished(Message, frozen=True):
+    """The group has saved and trains no more."""
+
+    cause: Literal["budget", "ordered", "signal"]
+    reason: str
+    evaluating: bool  # whether its last weights await evaluation
+
+
+class Evaluated(Message, frozen=True):
+    attempt: int  # of the learner group that made the weights
+    progress: Progress
+    mean_return: float
+    return_std: float
+
+
+class Warned(Message, frozen=True):
+    text: str
+
+
+class Failed(Message, frozen=True):
+    text: str
+    bad_input: bool = False
+
+
+Event = Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
+
+
+class Beat(Message, frozen=True, kw_only=True):
+    process: Process
+    attempt: int
+    address: str | None  # where it listens
+    stuck_seconds: float | None  # since its main thread last showed life; None while it starts
+    fruitful: bool  # whether it has done any of its work
+    events: list[Event] = []  # noqa: RUF012
+
+
+# The coordinator to roles.
+
+
+class Orders(Message, frozen=True, kw_only=True):
+    """All that the coordinator wants of a role, so that any one message brings it up to date."""
+
+    learners: list[str] = []  # noqa: RUF012 - the ranks' addresses, once all are known
+    attempt: int = 0  # of those ranks
+    in_order: bool = False  # deterministic, and no collector has come or gone
+    evaluated_steps: int = -1  # env steps of the weights that were evaluated last
+    stop: bool = False  # save and finish
+    dismissed: bool = False  # exit
+
+
+# Collectors and the evaluator to learner ranks.
+
+
+class Hello(Message, frozen=True):
+    """The collector holds no lease of this rank."""
+
+    collector: int
+
+
+class WantWeights(Message, frozen=True):
+    version: int | None  # None: the latest
+
+
+class Delivery(Message, frozen=True, kw_only=True):
+    collector: int
+    lease: int
+    unrolls: dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
+    tally: dict[str, tuple[float, float]]
+
+
+class WantCandidate(Message, frozen=True):
+    """Answered once there are weights to evaluate that are later than this."""
+
+    after_steps: int
+
+
+# Learner ranks to collectors and the evaluator.
+
+
+class Lease(Message, frozen=True, kw_only=True):
+    """Permission to send so many unrolls."""
+
+    number: int
+    iteration: int
+    unrolls: int
+    oldest: int  # weights version; older unrolls are not wanted
+    version: int  # to act with
+    env_steps: int  # at which they will be learned from, for exploration schedules
+    turn: int | None = None  # in deterministic mode, its place among all the leases of this collector
+
+
+class Weights(Message, frozen=True):
+    version: int  # the updates that made them
+    data: bytes
+
+
+class Candidate(Message, frozen=True):
+    progress: Progress
+    data: bytes
+
+
+_decoder: msgspec.msgpack.Decoder = msgspec.msgpack.Decoder(
+    Beat | Orders | Hello | WantWeights | Delivery | WantCandidate | Lease | Weights | Candidate
+)
+
+
+def encode(message: Message) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes | memoryview) -> Message | None:
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def pack(arrays: Arrays) -> dict[str, tuple[str, list[int], bytes]]:
+    return {name: (array.dtype.str, list(array.shape), array.tobytes()) for name, array in arrays.items()}
+
+
+def unpack(packed: dict[str, tuple[str, list[int], bytes]]) -> Arrays:
+    """The arrays are read-only. numpy refuses to build Python objects from bytes."""
+    return {name: np.frombuffer(data, dtype).reshape(shape) for name, (dtype, shape, data) in packed.items()}

@@ -1,0 +1,188 @@
+"""Encrypted ZeroMQ sockets that admit only holders of the run's secret."""
+
+import contextlib
+import hmac
+import ipaddress
+import random
+import socket
+import time
+from collections.abc import Iterator
+
+import psutil
+import zmq
+from zmq.utils import z85
+
+from hpcrl.comm.messages import Message, decode, encode
+from hpcrl.errors import InputError, RunError
+
+MAX_CONTROL_BYTES = 4 << 20
+MAX_DATA_BYTES = 1 << 30
+_BIND_SECONDS = 10.0  # for a fixed port that the role's predecessor still holds
+
+
+class Keys:
+    """CURVE keys for one scope. Those of another run, epoch or attempt cannot complete a handshake."""
+
+    def __init__(self, secret: bytes, scope: str) -> None:
+        self.server_secret, self.client_secret = (
+            z85.encode(hmac.digest(secret, f"{scope} {side}".encode(), "sha256")) for side in ("server", "client")
+        )
+        self.server_public = zmq.curve_public(self.server_secret)
+        self.client_public = zmq.curve_public(self.client_secret)
+
+
+def own_address(interface: str | None) -> str:
+    """The IPv4 address at which other nodes can reach this one, found without sending anything."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    addresses = [
+        (name, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in up
+    ]
+    if interface:
+        for name, address in addresses:
+            if name == interface:
+                return address
+        raise InputError(
+            f"cluster.interface is {interface!r}, but {socket.gethostname()} has IPv4 addresses only on "
+            f"{', '.join(dict(addresses))}. Name one of those."
+        )
+    outward = [(name, a) for name, a in addresses if not ipaddress.ip_address(a).is_loopback]
+    with contextlib.suppress(OSError):
+        named = socket.gethostbyname(socket.gethostname())
+        if any(address == named for _, address in outward):
+            return named
+    outward.sort(key=lambda item: (item[0].startswith(("docker", "virbr", "br-")), item[1].startswith("169.254.")))
+    return outward[0][1] if outward else "127.0.0.1"
+
+
+def _checked(message: Message, limit: int) -> bytes:
+    data = encode(message)
+    if len(data) > limit - 1024:  # less what encryption adds
+        raise RunError(
+            f"A {type(message).__name__} message of {len(data) >> 20:,} MiB passes the limit of "
+            f"{limit >> 20:,} MiB. Lower collector.envs or algo.unroll_steps, or use a smaller model."
+        )
+    return data
+
+
+class Server:
+    """Listens for many clients. Use it from one thread."""
+
+    def __init__(self, host: str, port: int | str, keys: Keys, limit: int) -> None:
+        self._limit = limit
+        self._admitted = z85.decode(keys.client_public)
+        self._context = zmq.Context()
+        self._doorman = self._context.socket(zmq.REP)
+        self._doorman.bind("inproc://zeromq.zap.01")
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.curve_server, self._socket.curve_secretkey = True, keys.server_secret
+        self._socket.maxmsgsize, self._socket.backlog = limit, 4096
+        self._socket.sndhwm = 64  # what a stopped peer can make this side hold
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
+        self._poller = zmq.Poller()
+        for source in self._doorman, self._socket, self._bell.fileno():
+            self._poller.register(source, zmq.POLLIN)
+        try:
+            self._bind(host, port)
+        except BaseException:
+            self.close()
+            raise
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.port = int(self.address.rpartition(":")[2])
+
+    def _bind(self, host: str, port: int | str) -> None:
+        low, _, high = str(0 if port == "auto" else port).partition("-")
+        ports = list(range(int(low), int(high or low) + 1))
+        random.SystemRandom().shuffle(ports)
+        deadline = time.monotonic() + _BIND_SECONDS
+        while time.monotonic() < deadline:
+            for candidate in ports:
+                try:
+                    self._socket.bind(f"tcp://{host}:{candidate or '*'}")
+                    return
+                except zmq.ZMQError as error:
+                    if error.errno != zmq.EADDRINUSE:
+                        raise
+            time.sleep(0.2)
+        raise InputError(
+            f'Port {port} is in use on {socket.gethostname()}. Choose another, use "auto", or widen '
+            "cluster.port_range."
+        )
+
+    def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
+        """(peer, message) for what has arrived. It waits until the timeout, a message or `wake`."""
+        ready = dict(self._poller.poll(1000 * timeout))
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+        if self._doorman in ready:
+            while self._doorman.poll(0):
+                version, request, *_, key = self._doorman.recv_multipart()
+                verdict = b"200" if hmac.compare_digest(key, self._admitted) else b"400"
+                self._doorman.send_multipart([version, request, verdict, b"", b"", b""])
+        for _ in range(1024 if self._socket in ready else 0):  # so that the caller gets to its other duties
+            try:
+                peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            if len(frames) == 1 and (message := decode(frames[0])):
+                yield peer, message
+
+    def wake(self) -> None:
+        """May be called from any thread."""
+        with contextlib.suppress(BlockingIOError):
+            self._ringer.send(b"!")
+
+    def send(self, peer: bytes, message: Message) -> None:
+        """Never blocks. A peer that is gone misses the message."""
+        self._socket.send_multipart([peer, _checked(message, self._limit)], copy=False)
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+        self._bell.close()
+        self._ringer.close()
+
+
+class Clients:
+    """Connections to some servers, which may start later. Use it from one thread."""
+
+    def __init__(self, addresses: list[str], keys: Keys, limit: int) -> None:
+        self._limit = limit
+        self._sockets: list[zmq.Socket] = []
+        self._poller = zmq.Poller()
+        for address in addresses:
+            client = zmq.Context.instance().socket(zmq.DEALER)
+            client.curve_serverkey = keys.server_public
+            client.curve_publickey, client.curve_secretkey = keys.client_public, keys.client_secret
+            client.maxmsgsize, client.linger = limit, 0
+            client.connect(address)
+            self._sockets.append(client)
+            self._poller.register(client, zmq.POLLIN)
+
+    def __len__(self) -> int:
+        return len(self._sockets)
+
+    def wake_on(self, bell: socket.socket) -> None:
+        """Ends a wait when the bell is readable. The caller reads it."""
+        self._poller.register(bell.fileno(), zmq.POLLIN)
+
+    def send(self, server: int, message: Message) -> None:
+        """Never blocks. A server that has long been silent misses the message."""
+        with contextlib.suppress(zmq.Again):
+            self._sockets[server].send(_checked(message, self._limit), zmq.NOBLOCK, copy=False)
+
+    def receive(self, timeout: float) -> Iterator[tuple[int, Message]]:
+        for source, _ in self._poller.poll(1000 * timeout):
+            while isinstance(source, zmq.Socket):
+                try:
+                    frame = source.recv(zmq.NOBLOCK, copy=False)
+                except zmq.Again:
+                    break
+                if message := decode(frame.buffer):
+                    yield self._sockets.index(source), message
+
+    def close(self) -> None:
+        for client in self._sockets:
+            client.close()

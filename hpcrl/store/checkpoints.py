@@ -1,0 +1,157 @@
+"""A learner group's checkpoints: immutable files, made one checkpoint by a manifest that is written last."""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from hpcrl.errors import RunError
+from hpcrl.store.files import FORMAT, Fence, read_json, to_json
+from hpcrl.store.record import Progress
+
+
+class Damaged(RunError):
+    pass
+
+
+class File(Struct, frozen=True):
+    path: str  # within the group's folder
+    crc32: int
+
+
+class Piece(Struct, frozen=True):
+    """Unrolls of a replay segment."""
+
+    segment: File
+    start: int
+    stop: int
+    step: int = 1
+
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.stop, self.step)
+
+    def part(self, part: slice) -> "Piece":
+        rows = self.rows[part]
+        return Piece(self.segment, rows.start, rows.stop, rows.step)
+
+
+class Shard(Struct, frozen=True, kw_only=True):
+    """What differs from rank to rank."""
+
+    weights_digest: str
+    numpy_rng: str  # JSON, whose integers may have 128 bits
+    torch_rng: bytes
+    replay: list[Piece] = []  # oldest first
+    replay_size: int | None = None
+    priorities: File | None = None  # a row for each unroll of `replay`
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    number: int
+    progress: Progress
+    model: File
+    trainer: File  # optimisers and target networks
+    shards: list[Shard]
+
+
+class _Envelope(Struct):
+    format: int
+    crc32: int
+    checkpoint: Manifest
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbers(self) -> list[int]:
+        """Of committed checkpoints, newest first."""
+        names = [path.parent.name for path in self.folder.glob("*/manifest.json")]
+        return sorted((int(name) for name in names if name.isdigit()), reverse=True)
+
+    def next_number(self) -> int:
+        names = [path.name for path in self.folder.glob("*")]
+        return 1 + max((int(name) for name in names if name.isdigit()), default=0)
+
+    @staticmethod
+    def path(number: int, name: str) -> str:
+        return f"{number:06d}/{name}"
+
+    def write(self, fence: Fence, path: str, data: bytes | memoryview) -> File:
+        fence.write(self.folder / path, data)
+        return File(path, zlib.crc32(data))
+
+    def read(self, file: File) -> bytes:
+        try:
+            data = (self.folder / file.path).read_bytes()
+        except FileNotFoundError:
+            raise Damaged(f"{file.path} is missing") from None
+        if zlib.crc32(data) != file.crc32:
+            raise Damaged(f"{file.path} fails its checksum")
+        return data
+
+    def manifest(self, number: int) -> Manifest:
+        path = self.path(number, "manifest.json")
+        try:
+            envelope = read_json(self.folder / path, _Envelope)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise Damaged(f"{path} is unreadable") from None
+        if _checksum(envelope.checkpoint) != envelope.crc32:
+            raise Damaged(f"{path} fails its checksum")
+        return envelope.checkpoint
+
+    def latest(self) -> tuple[Manifest | None, dict[int, str]]:
+        """The newest sound checkpoint, and what is wrong with each newer one.
+
+        Replay segments are not checked here: a damaged one costs only its own transitions.
+        """
+        faults = {}
+        for number in self.numbers():
+            try:
+                manifest = self.manifest(number)
+                for file in manifest.model, manifest.trainer, *(shard.priorities for shard in manifest.shards):
+                    if file:
+                        self.read(file)
+                return manifest, faults
+            except Damaged as error:
+                faults[number] = str(error)
+        if faults:
+            raise RunError(
+                f"Every checkpoint in {self.folder} is damaged: {'; '.join(faults.values())}. "
+                "Restore one from a backup, or remove that folder to train from the start."
+            )
+        return None, faults
+
+    def set_aside(self, fence: Fence, number: int) -> None:
+        """Keeps a damaged checkpoint for inspection, where it is not counted among the latest."""
+        target = self.folder / f"{number:06d}.damaged"
+        fence.remove(target)
+        fence.seize(self.folder / f"{number:06d}").rename(target)
+
+    def commit(self, fence: Fence, manifest: Manifest, keep: int) -> None:
+        """No rank may write a segment until this returns: unreferenced ones are deleted."""
+        envelope = _Envelope(FORMAT, _checksum(manifest), manifest)
+        fence.write(self.folder / self.path(manifest.number, "manifest.json"), to_json(envelope))
+        kept = list(self._readable(self.numbers()[:keep]))
+        wanted = {f"{one.number:06d}" for one in kept}
+        for path in self.folder.iterdir():
+            if path.name.isdigit() and path.name not in wanted:
+                fence.remove(path)
+        used = {piece.segment.path for one in kept for shard in one.shards for piece in shard.replay}
+        for path in self.folder.glob("replay/*.h5"):
+            if f"replay/{path.name}" not in used:
+                fence.remove(path)
+
+    def _readable(self, numbers: list[int]) -> Iterator[Manifest]:
+        for number in numbers:
+            try:
+                yield self.manifest(number)
+            except Damaged:
+                continue
+
+
+def _checksum(manifest: Manifest) -> int:
+    return zlib.crc32(msgspec.json.encode(manifest))

@@ -1,0 +1,151 @@
+"""Freezes the config file and the user's own modules, so that later edits do not reach a run."""
+
+import ast
+import contextlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from hpcrl.config import Config
+from hpcrl.config.loading import CONFIG_MODULE, importing_from, read_source
+from hpcrl.errors import InputError
+from hpcrl.store.files import FORMAT, read_json, to_json
+
+MAX_FILES = 5_000
+MAX_BYTES = 100 << 20
+
+
+class _Origins(msgspec.Struct):
+    format: int
+    roots: list[str]  # where to look for modules that are imported by a computed name
+    paths: dict[str, str]  # top-level name -> the file or folder that it was copied from
+
+
+def freeze(config: Config, config_file: Path | None, target: Path) -> None:
+    """Copies the Python files of each module or package that can be reached by `import` statements."""
+    roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
+    origins = _Origins(FORMAT, [str(root) for root in roots], {})
+    module, colon, _ = config.env.label.partition(":")
+    wanted = {module.partition(".")[0]} if colon else set()
+    if config_file:
+        source = read_source(config_file)
+        (target / f"{CONFIG_MODULE}.py").write_bytes(source)
+        origins.paths[CONFIG_MODULE] = str(config_file.absolute())
+        wanted |= _imports(source)
+    seen, files, size = {CONFIG_MODULE, "hpcrl", "__main__"}, 0, 0
+    with importing_from(roots):
+        while wanted := wanted - seen:
+            seen.add(name := wanted.pop())
+            if not (origin := _own_module(name)):
+                continue
+            origins.paths[name] = str(origin)
+            for file in _python_files(origin):
+                files, size = files + 1, size + file.stat().st_size
+                if files > MAX_FILES or size > MAX_BYTES:
+                    raise InputError(
+                        f"With {origin}, your own modules pass the limit of {MAX_FILES:,} Python files or "
+                        f"{MAX_BYTES >> 20} MiB. Install the large ones with pip, without -e."
+                    )
+                copy = target / name / file.relative_to(origin) if origin.is_dir() else target / f"{name}.py"
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(source := file.read_bytes())
+                wanted |= _imports(source)
+    (target / "origins.json").write_bytes(to_json(origins))
+
+
+def _imports(source: bytes) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # importing it will say so, if it is ever imported
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
+def _own_module(name: str) -> Path | None:
+    """The file or folder of a top-level module that is not installed with the interpreter or by pip."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    path = Path(places[0] if places else "")
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if not path.is_absolute() or any(path.resolve().is_relative_to(Path(top).resolve()) for top in installed):
+        return None
+    if {"site-packages", "dist-packages"} & set(path.parts):  # such as a site's `module load`
+        return None
+    return path if path.is_dir() or path.suffix == ".py" else None
+
+
+def _python_files(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    elif not (path / "run.json").exists():  # a run directory holds frozen code of its own
+        for child in sorted(path.iterdir()):
+            if child.stem.isidentifier() and (child.suffix == ".py" or (child.is_dir() and not child.suffix)):
+                yield from _python_files(child)
+
+
+@contextlib.contextmanager
+def using_frozen(folder: Path) -> Iterator[None]:
+    """Makes imports find the frozen copies."""
+    origins = read_json(folder / "origins.json", _Origins)
+    finder = _Finder(folder, origins)
+    sys.meta_path.insert(0, finder)
+    try:
+        with importing_from([folder], last=[Path(root) for root in origins.roots]):
+            yield
+    finally:
+        sys.meta_path.remove(finder)
+        for name in finder.found:
+            sys.modules.pop(name, None)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Takes the code from the copy, but lets a module find its data and extensions beside the original."""
+
+    def __init__(self, folder: Path, origins: _Origins) -> None:
+        self._folder = folder
+        self._origins = origins
+        self.found: list[str] = []
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        top, *rest = name.split(".")
+        if top not in self._origins.paths:
+            return None
+        copy, original = self._folder.joinpath(top, *rest), Path(self._origins.paths[top], *rest)
+        if (copy / "__init__.py").is_file():
+            loader = _Loader(name, copy / "__init__.py", original / "__init__.py")
+        elif copy.with_suffix(".py").is_file():
+            loader = _Loader(name, copy.with_suffix(".py"), original.with_suffix(".py") if rest else original)
+        else:
+            loader = None
+        if not loader and not copy.is_dir():
+            return None
+        spec = importlib.machinery.ModuleSpec(name, loader, origin=loader and loader.path)
+        if not loader or loader.is_package(name):
+            spec.submodule_search_locations = [str(original), str(copy)]
+        self.found.append(name)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, copy: Path, original: Path) -> None:
+        super().__init__(name, str(copy))
+        self._original = original
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        module.__file__ = str(self._original)
+        exec(compile(self.get_data(self.path), self.path, "exec", dont_inherit=True), vars(module))

@@ -1,0 +1,145 @@
+"""Atomic writes that a former owner of the run cannot make, and reads that check the format's version."""
+
+import contextlib
+import errno
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from hpcrl.errors import InputError, RunError
+
+T = TypeVar("T")
+
+FORMAT = 1  # of every file in a run directory
+_NFS_DELAY = 150.0  # seconds; NFS may hide a new file for a minute
+
+
+class Superseded(RunError):
+    """Another process has taken the run over."""
+
+    def __init__(self) -> None:
+        super().__init__("Another coordinator has taken this run over.")
+
+
+class DiskFull(RunError):
+    pass
+
+
+class Fence:
+    """The right to change a run directory.
+
+    Every change is a rename into or out of a private folder, which the next owner removes. So a writer
+    that was only paused fails, with no gap between checking and writing.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def check(self) -> None:
+        if not self.folder.is_dir():
+            raise Superseded
+
+    def write(self, path: Path, data: bytes | memoryview, *, durable: bool = True) -> None:
+        draft = self.folder / uuid.uuid4().hex
+        try:
+            with self.guarding(path):
+                with draft.open("wb") as file:
+                    file.write(data)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(path)
+                if durable:
+                    _sync_folder(path.parent)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def seize(self, path: Path) -> Path:
+        """Moves a file or folder out of everyone else's reach."""
+        with self.guarding(path):
+            return path.rename(self.folder / uuid.uuid4().hex)
+
+    def remove(self, path: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            seized = self.seize(path)
+            if seized.is_dir():
+                shutil.rmtree(seized, ignore_errors=True)
+            else:
+                seized.unlink()
+
+    def delegate(self, name: str) -> "Fence":
+        """A new fence that falls with this one. It revokes the one given earlier under the name."""
+        for earlier in self.folder.glob(f"{name.rpartition('.')[0]}.*"):
+            self.remove(earlier)
+        with self.guarding(self.folder):
+            (self.folder / name).mkdir()
+        return Fence(self.folder / name)
+
+    @contextlib.contextmanager
+    def guarding(self, path: Path) -> Iterator[None]:
+        """Names the cause of a failed write."""
+        try:
+            yield
+        except OSError as error:
+            self.check()
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise DiskFull(
+                    f"The disk is full: cannot write {path} ({error.strerror}). "
+                    "The last checkpoint is intact. Free some space, then `hpcrl resume`."
+                ) from None
+            raise
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def to_json(value: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def require_known_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, but this hpcrl reads formats up to {FORMAT}. Upgrade hpcrl."
+        )
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    """Raises msgspec.DecodeError if the file is damaged."""
+    data = path.read_bytes()
+    try:
+        require_known_format(msgspec.json.decode(data, type=_Versioned).format, path)
+        return msgspec.json.decode(data, type=kind)
+    except UnicodeDecodeError as error:
+        raise msgspec.DecodeError(str(error)) from None
+
+
+def await_path(path: Path) -> Path:
+    """Waits for a file that another node has written."""
+    deadline = time.monotonic() + _NFS_DELAY
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise RunError(f"{path} did not appear. Put the run directory where every node can see it.")
+        for folder in reversed(path.parents[:4]):  # listing makes NFS ask the server again
+            with contextlib.suppress(OSError):
+                list(folder.iterdir())
+        time.sleep(0.2)
+    return path

@@ -1,0 +1,65 @@
+"""status.json: what a run's owner last knew."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.store.files import FORMAT
+
+State = Literal["pending", "running", "stopped", "completed", "failed"]
+LIVE_STATES = ("pending", "running")
+
+
+class Progress(Struct, frozen=True):
+    """A learner group's counters. They roll back with its checkpoint."""
+
+    env_steps: int = 0
+    updates: int = 0
+    seconds: float = 0.0  # of training
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    host: str
+    port: int | None = None
+    pid: int
+    started: int  # in hundredths of a second since boot; tells it from a later process with its pid
+
+
+class GroupRecord(Struct, kw_only=True):
+    progress: Progress = Progress()
+    steps_per_second: float = 0.0
+    train_return: float | None = None
+    eval_return: float | None = None
+    replay_size: int | None = None
+    restarts: int = 0
+    fruitless_starts: int = 0  # since a checkpoint last showed progress
+    checkpoint: Progress | None = None
+    checkpoint_time: float | None = None
+    weights_digests: list[str] = []
+    time_shares: dict[str, float] = {}
+    policy_lag: float | None = None
+
+
+class Record(Struct, kw_only=True):
+    format: int = FORMAT
+    state: State = "pending"
+    reason: str = ""
+    bad_input: bool = False  # whether that is why it failed
+    epoch: int = 0
+    heartbeat: float = 0.0  # Unix time of writing
+    groups: dict[str, GroupRecord] = field(default_factory=lambda: {MAIN_GROUP: GroupRecord()})
+    job_ids: list[str] = []
+    roles: list[Process] = []
+    warnings: list[str] = []
+    errors_forgiven: int = 0
+
+    @property
+    def main(self) -> GroupRecord:
+        return self.groups[MAIN_GROUP]
+
+    @property
+    def coordinator(self) -> Process | None:
+        return next((role for role in self.roles if role.kind == "coordinator"), None)

@@ -1,0 +1,228 @@
+"""The layout of a run directory, and who may write to it."""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from hpcrl.config import Config
+from hpcrl.config.changes import Changes
+from hpcrl.config.validation import validate
+from hpcrl.errors import InputError
+from hpcrl.placement import Plan
+from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, read_json, to_json
+from hpcrl.store.record import Process, Record, State
+
+_RESERVE_BYTES = 256 << 10
+_EPOCHS_KEPT = 20
+
+
+class SlurmOptions(Struct, frozen=True, kw_only=True):
+    # sbatch directives by their long names. True is a bare flag; None removes one that hpcrl would set.
+    directives: dict[str, str | bool | None] = {}
+    collector_directives: dict[str, str | bool | None] | None = None  # None: no separate array
+    replay_bytes: int = 0  # estimated
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """How the run was last started."""
+
+    cwd: str
+    serial: bool = False
+    slurm: SlurmOptions | None = None  # None: in the foreground
+
+
+class Change(Struct, frozen=True):
+    time: float
+    env_steps: int
+    keys: Changes
+
+
+class Identity(Struct, kw_only=True):
+    """run.json, whose presence makes a folder a run."""
+
+    format: int = FORMAT
+    id: str
+    launch: Launch
+    changes: list[Change] = []
+
+
+class Start(Struct, frozen=True, kw_only=True):
+    """All that a role needs to join an epoch, besides the secret."""
+
+    format: int = FORMAT
+    coordinator: Process
+    address: str
+    config: dict[str, Any]
+    plan: Plan
+    cwd: str
+    restarts: int  # so that a resumed run does not replay the same episodes
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.code = self.path / "code"
+        self.logs = self.path / "logs"
+        self.metrics = self.path / "metrics"
+        self._requests = self.path / "requests"
+        self._epochs = self.path / "epochs"
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "RunDir":
+        run = cls(Path(path))
+        if not run.exists():
+            raise InputError(f"{path} is not a run directory. `hpcrl status` lists the runs under runs/.")
+        run.identity()  # refuses a newer format
+        return run
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def log(self, role: str) -> Path:
+        return self.logs / f"{role}.log"
+
+    def checkpoints(self, group: str) -> Path:
+        return self.path / "checkpoints" / group
+
+    def best_weights(self, group: str) -> Path:
+        return self.path / "best" / f"{group}.safetensors"
+
+    def identity(self) -> Identity:
+        try:
+            return read_json(self.path / "run.json", Identity)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged ({error}). Restore it.") from None
+
+    def config(self) -> Config:
+        path = self.path / "config.json"
+        try:
+            return validate(json.loads(path.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {path} ({error}). Restore it.") from None
+
+    def record(self) -> Record:
+        try:
+            return read_json(self.path / "status.json", Record)
+        except (FileNotFoundError, msgspec.DecodeError):  # the checkpoint has all that matters
+            return Record(state="stopped", reason="status.json is missing or damaged")
+
+    def secret(self) -> bytes:
+        return await_path(self.path / "secret").read_bytes()
+
+    def start(self, epoch: int) -> Start:
+        return read_json(await_path(self._epochs / str(epoch) / "start.json"), Start)
+
+    def fence(self, epoch: int, delegate: str = "") -> Fence:
+        return Fence(self._epochs / str(epoch) / "open" / delegate)
+
+    def latest_epoch(self) -> int:
+        return max(self._epoch_numbers(), default=0)
+
+    def _epoch_numbers(self) -> list[int]:
+        return [int(path.name) for path in self._epochs.glob("*") if path.name.isdigit()]
+
+    def claim(self, after: int | None = None) -> "Owner":
+        """Takes the run over. With `after`, only if nobody has done so since that epoch."""
+        for folder in self._epochs, self._requests, self.logs:
+            folder.mkdir(parents=True, exist_ok=True)
+        epoch = (self.latest_epoch() if after is None else after) + 1
+        try:
+            (self._epochs / str(epoch)).mkdir()
+            self.fence(epoch).folder.mkdir()
+        except FileExistsError:
+            raise InputError(f"Another command is starting {self.path}. See `hpcrl status`.") from None
+        owner = Owner(self, epoch)
+        for other in self._epoch_numbers():
+            if other < epoch:
+                old = self.fence(other).folder
+                owner.fence.remove(old.parent if other < epoch - _EPOCHS_KEPT else old)
+            elif other > epoch:  # it may have looked before this fence existed
+                shutil.rmtree(owner.fence.folder, ignore_errors=True)
+        owner.fence.check()
+        return owner
+
+    def request_stop(self) -> None:
+        (self._requests / "stop").touch()
+
+    def request_collectors(self, count: int) -> None:
+        draft = self._requests / f".{uuid.uuid4().hex}"
+        draft.write_text(str(count))
+        draft.replace(self._requests / "collectors")
+
+    def requests(self) -> set[str]:
+        return {path.name for path in self._requests.glob("[!.]*")}  # a listing gets past NFS's cache
+
+
+class Owner:
+    """The holder of the latest epoch: the one process that may write the run's own files."""
+
+    def __init__(self, run: RunDir, epoch: int) -> None:
+        self.run = run
+        self.epoch = epoch
+        self.fence = run.fence(epoch)
+        self.record = run.record()
+
+    def save_record(self) -> None:
+        self.record.epoch, self.record.heartbeat = self.epoch, time.time()
+        self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False)
+
+    def declare(self, state: State, reason: str) -> None:
+        """Records a state in which no role is alive. A full disk does not prevent it."""
+        self.record.state, self.record.reason, self.record.roles = state, reason, []
+        for group in self.record.groups.values():
+            group.steps_per_second = 0.0
+        try:
+            self.save_record()
+        except DiskFull:
+            self.fence.remove(self.run.path / ".reserve")
+            self.save_record()
+
+    def set_up(self, config: Config, launch: Launch, changes: Changes) -> None:
+        """Readies a new or an ended run for a start."""
+        path = self.run.path
+        if not (path / "secret").exists():
+            draft = self.fence.folder / "secret"
+            draft.touch(0o600)
+            draft.write_text(os.urandom(32).hex())
+            draft.replace(path / "secret")
+        self.fence.write(path / ".reserve", os.urandom(_RESERVE_BYTES), durable=False)
+        self.save_config(config, changes, launch)
+        self.fence.remove(path / "requests" / "stop")
+        self.fence.remove(path / "requests" / "collectors")
+        self.record.bad_input, self.record.job_ids = False, []
+        for group in self.record.groups.values():
+            group.fruitless_starts = 0
+
+    def save_config(self, config: Config, changes: Changes, launch: Launch | None = None) -> None:
+        if self.run.exists():
+            identity = self.run.identity()
+            identity.launch = launch or identity.launch
+        else:
+            assert launch
+            identity = Identity(id=uuid.uuid4().hex[:12], launch=launch)
+        if changes:
+            identity.changes.append(Change(time.time(), self.record.main.progress.env_steps, changes))
+        self.fence.write(self.run.path / "config.json", to_json(config.model_dump()))
+        self.fence.write(self.run.path / "run.json", to_json(identity))
+
+    def save_plan(self, plan: Plan) -> None:
+        self.fence.write(self.run.path / "plan.json", to_json(plan), durable=False)
+
+    def announce(self, start: Start) -> None:
+        self.fence.write(self.fence.folder.parent / "start.json", to_json(start))
+
+    def take_collectors_request(self) -> int | None:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            request = self.fence.seize(self.run.path / "requests" / "collectors")
+            text = request.read_text()
+            request.unlink()
+            return int(text)
+        return None

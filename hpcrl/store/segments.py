@@ -1,0 +1,116 @@
+"""A rank's replay on disk: HDF5 segments that are written once, as the replay fills."""
+
+import io
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+
+import h5py
+import numpy as np
+
+from hpcrl.envs import Arrays
+from hpcrl.replay import Replay, Unrolls
+from hpcrl.store.checkpoints import Checkpoints, Damaged, File, Piece, Shard
+from hpcrl.store.files import FORMAT, Fence
+
+# Bounds what a last save must write, and the memory that loading needs beside the replay.
+SEGMENT_BYTES = 16 << 20
+
+
+class ReplayArchive:
+    def __init__(self, replay: Replay, store: Checkpoints, fence: Fence, pulse: Callable[[], None]) -> None:
+        self._replay = replay
+        self._store = store
+        self._fence = fence
+        self._pulse = pulse
+        self._pieces: list[Piece] = []  # consecutive unrolls that end just before number `_saved`
+        self._saved = 0
+        self._unroll_bytes = 1.0
+
+    def spill(self) -> None:
+        """Writes a segment if enough is unsaved to fill one."""
+        unsaved = self._unsaved()
+        if unsaved:
+            self._unroll_bytes = self._replay.unrolls(unsaved[-8:]).nbytes / len(unsaved[-8:])
+            # A replay that fits in one segment would be overwritten many times between checkpoints.
+            if len(unsaved) * self._unroll_bytes >= SEGMENT_BYTES:
+                self._write_unsaved()
+
+    def save(self, priorities_path: str) -> tuple[list[Piece], File]:
+        self.spill()
+        self._write_unsaved()
+        priorities = {"priorities": self._replay.priorities(self._replay.held)}
+        return list(self._pieces), self._store.write(self._fence, priorities_path, to_hdf5(priorities))
+
+    def _unsaved(self) -> range:
+        held = self._replay.held
+        return range(max(self._saved, held.start), held.stop)
+
+    def _write_unsaved(self) -> None:
+        unsaved, size = self._unsaved(), max(1, int(2 * SEGMENT_BYTES / self._unroll_bytes))
+        for start in range(0, len(unsaved), size):
+            unrolls = self._replay.unrolls(unsaved[start : start + size])
+            file = self._store.write(self._fence, f"replay/{uuid.uuid4().hex}.h5", to_hdf5(unrolls.to_arrays()))
+            self._pieces.append(Piece(file, 0, len(unrolls)))
+            self._pulse()
+        self._forget_overwritten()
+
+    def _forget_overwritten(self) -> None:
+        self._saved = self._replay.added
+        surplus = sum(len(piece.rows) for piece in self._pieces) - len(self._replay.held)
+        while surplus > 0:
+            oldest = self._pieces.pop(0)
+            if len(oldest.rows) > surplus:
+                self._pieces.insert(0, oldest.part(slice(surplus, None)))
+            surplus -= len(oldest.rows)
+
+    def load(self, shards: Sequence[Shard], rank: int, ranks: int) -> list[str]:
+        """Fills the replay with this rank's share, a segment at a time. Returns what was lost."""
+        losses = []
+        for piece, priorities in self._deal(shards, rank, ranks):
+            try:
+                unrolls = Unrolls.from_arrays(from_hdf5(self._store.read(piece.segment)))
+            except Damaged as error:
+                lost = len(piece.rows) * self._replay.unroll_steps
+                losses.append(f"{lost:,} transitions of replay were lost: {error}")
+                continue
+            self._replay.add(unrolls.take(slice(piece.start, piece.stop, piece.step)), priorities)
+            self._pieces.append(piece)
+            self._pulse()
+        self._forget_overwritten()
+        return losses
+
+    def _deal(self, shards: Sequence[Shard], rank: int, ranks: int) -> Iterator[tuple[Piece, np.ndarray]]:
+        """A rank's own shard or, if the number of ranks has changed, every so manyth unroll of them all."""
+        if len(shards) == ranks:
+            shards, rank, ranks = [shards[rank]], 0, 1
+        by_age = []
+        for shard in shards:
+            assert shard.priorities
+            priorities, start = from_hdf5(self._store.read(shard.priorities))["priorities"], 0
+            for piece in shard.replay:
+                stop = start + len(piece.rows)
+                by_age.append((stop / len(priorities), piece, priorities[start:stop]))
+                start = stop
+        dealt = 0
+        for _, piece, priorities in sorted(by_age, key=lambda item: item[0]):
+            mine = slice((rank - dealt) % ranks, None, ranks)
+            dealt += len(piece.rows)
+            if piece.rows[mine]:
+                yield piece.part(mine), priorities[mine]
+
+
+def to_hdf5(arrays: Arrays) -> memoryview:
+    """Built in memory: HDF5 then needs no file locks, and cannot be caught by a full disk."""
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        file.attrs["format"] = FORMAT
+        for name, array in arrays.items():
+            file[name] = array
+    return buffer.getbuffer()
+
+
+def from_hdf5(data: bytes) -> Arrays:
+    with h5py.File(io.BytesIO(data), "r") as file:
+        names: list[str] = []
+        file.visit(names.append)
+        return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}

@@ -1,0 +1,43 @@
+"""Weights files: safetensors, with what is needed to rebuild the policy in their metadata."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+import safetensors
+import safetensors.numpy
+
+from hpcrl.envs import Arrays, Spec
+from hpcrl.errors import RunError
+from hpcrl.store.files import FORMAT, require_known_format
+from hpcrl.store.record import Progress
+
+
+class About(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    spec: Spec
+    progress: Progress
+    eval_return: float | None = None
+
+
+def encode(arrays: Arrays, about: About | None = None) -> bytes:
+    metadata = {"hpcrl": msgspec.json.encode(about).decode()} if about else None
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def decode(data: bytes) -> Arrays:
+    return safetensors.numpy.load(data)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def read_about(path: Path) -> About:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            text = file.metadata()["hpcrl"]
+        require_known_format(msgspec.json.decode(text)["format"], path)
+        return msgspec.json.decode(text, type=About)
+    except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
+        raise RunError(f"{path} is damaged ({error}).") from None
