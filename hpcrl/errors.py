@@ -18,9 +18,17 @@ class RunError(HpcrlError):
     """A run failed. Commands exit with status 1."""
 
 
+def explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, HpcrlError) else user_traceback(error)
+
+
 def user_traceback(error: BaseException) -> str:
-    """The traceback of an error in the user's code, without the frames that led hpcrl there."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
+    """The traceback from the last frame of hpcrl's on, so that the user's own code comes first."""
+    frames = shown = error.__traceback__
+    while frames:
+        if frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
+            shown = frames.tb_next
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    # With no frame left, the fault is in hpcrl or in a SyntaxError's text.
+    shown = shown or (None if isinstance(error, SyntaxError) else error.__traceback__)
+    return "".join(traceback.format_exception(type(error), error, shown)).rstrip()

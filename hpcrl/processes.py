@@ -1,16 +1,23 @@
 """Naming, checking and ending processes on this host, and a clock for timing them out."""
 
 import contextlib
+import faulthandler
+import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 from hpcrl.store.record import Process
+
+LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
 def host_name() -> str:
@@ -23,7 +30,9 @@ def cpu_count() -> int:
 
 
 def this_process(name: str, kind: str, port: int | None = None) -> Process:
-    return Process(name=name, kind=kind, host=host_name(), port=port, pid=os.getpid(), started=_started(os.getpid()))
+    return Process(
+        name=name, kind=kind, host=host_name(), port=port, pid=os.getpid(), started=_started(os.getpid())
+    )
 
 
 def _started(pid: int) -> int:
@@ -52,6 +61,46 @@ def kill_tree(pid: int) -> None:
 def kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def exit_with_children(status: int) -> NoReturn:
+    """From any thread, at once: neither MPI's nor an env's exit handlers may hold a dead role up."""
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process().children(recursive=True):
+            child.kill()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def without_launcher_variables(environment: Mapping[str, str], *, keep_slurm: bool = False) -> dict[str, str]:
+    """Less what would make a child take itself for a rank or a step. Settings, such as OMPI_MCA_*, stay."""
+    prefixes = (
+        "PMI_",
+        "PMIX_",
+        "OMPI_COMM_WORLD_",
+        "OMPI_UNIVERSE_",
+        *(() if keep_slurm else ("SLURM_", "SRUN_")),
+    )
+    return {
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(prefixes) or name == "SLURM_CONF" or name.startswith("PMIX_MCA_")
+    }
+
+
+def log_to_output(path: Path | None) -> None:
+    """Sends hpcrl's log, and the stack at a crash, to standard error; and all output to `path`, if given."""
+    if path:
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+    faulthandler.enable()
+    logger, handler = logging.getLogger("hpcrl"), logging.StreamHandler()
+    handler.setFormatter(LOG_FORMAT)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
 
 
 def describe_exit(code: int) -> str:

@@ -6,7 +6,9 @@ import numpy as np
 
 
 def stream(seed: int, purpose: str, *slot: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *slot)))
+    return np.random.default_rng(
+        np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *slot))
+    )
 
 
 def env_seeds(rng: np.random.Generator, count: int) -> list[int]:

@@ -41,7 +41,9 @@ class DQN(Algorithm):
         for _ in range(self._earned(trainer.env_steps) - self._earned(trainer.env_steps - trainer.new_steps)):
             if trainer.updates % self._config.target_every_updates == 0:
                 self.target.load_state_dict(self.model.state_dict())
-            yield self.update(*self.replay.sample(trainer.share(self._config.batch_size), trainer.rng), trainer)
+            yield self.update(
+                *self.replay.sample(trainer.share(self._config.batch_size), trainer.rng), trainer
+            )
 
     def _earned(self, env_steps: int) -> int:
         """The updates that so many steps pay for."""

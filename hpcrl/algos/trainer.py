@@ -71,7 +71,9 @@ class Trainer:
 
     def tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return (
+            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        )
 
     def tensors(self, arrays: Arrays) -> Tensors:
         return {name: self.tensor(array) for name, array in arrays.items()}

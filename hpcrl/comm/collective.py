@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, device
 
 
 class Collective:
@@ -14,6 +14,15 @@ class Collective:
     rank = 0
     size = 1
     seconds = 0.0  # spent in collectives, waiting for slower ranks included
+
+    def require_size(self, size: int) -> None:
+        """Refuses a world that is not the plan's."""
+
+    def require_cuda_aware(self, device: "device") -> None:
+        """Refuses an MPI library that cannot take GPU buffers."""
+
+    def close(self) -> None:
+        pass
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         return values

@@ -83,7 +83,7 @@ class Beat(Message, frozen=True, kw_only=True):
     address: str | None  # where it listens
     stuck_seconds: float | None  # since its main thread last showed life; None while it starts
     fruitful: bool  # whether it has done any of its work
-    events: list[Event] = []  # noqa: RUF012
+    events: list[Event] = []
 
 
 # The coordinator to roles.
@@ -92,7 +92,7 @@ class Beat(Message, frozen=True, kw_only=True):
 class Orders(Message, frozen=True, kw_only=True):
     """All that the coordinator wants of a role, so that any one message brings it up to date."""
 
-    learners: list[str] = []  # noqa: RUF012 - the ranks' addresses, once all are known
+    learners: list[str] = []
     attempt: int = 0  # of those ranks
     in_order: bool = False  # deterministic, and no collector has come or gone
     evaluated_steps: int = -1  # env steps of the weights that were evaluated last

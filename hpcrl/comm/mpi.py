@@ -11,7 +11,7 @@ from hpcrl.comm.collective import Collective
 from hpcrl.errors import InputError
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, device
 
 _SPIN_SECONDS = 300e-6  # after that, a waiting rank leaves its core to others
 _SMALL = 1 << 16  # bytes; larger buffers move faster in a blocking call
@@ -62,11 +62,11 @@ class MpiCollective(Collective):
             self._reduce(pinned.numpy(), MPI.SUM)
             buffer.copy_(pinned, non_blocking=True)
 
-    def require_cuda_aware(self, device: "object") -> None:
+    def require_cuda_aware(self, device: "device") -> None:
         """Refuses a library that says it cannot, or that gets a sum wrong."""
         import torch
 
-        probe = torch.ones(1 << 16, device=device)  # type: ignore[call-overload]
+        probe = torch.ones(1 << 16, device=device)
         if _claims_cuda():
             self.sum_in_place(probe)
         if not bool((probe == self.size).all()):
@@ -79,6 +79,9 @@ class MpiCollective(Collective):
         whole = np.empty(sizes.sum(), np.uint8)
         self._world.Allgatherv(np.frombuffer(data, np.uint8), [whole, sizes.tolist()])
         return [part.tobytes() for part in np.split(whole, sizes.cumsum()[:-1])]
+
+    def close(self) -> None:
+        MPI.Finalize()
 
     def is_own_error(self, error: BaseException) -> bool:
         return isinstance(error, MPI.Exception)

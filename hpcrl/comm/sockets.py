@@ -25,10 +25,23 @@ class Keys:
 
     def __init__(self, secret: bytes, scope: str) -> None:
         self.server_secret, self.client_secret = (
-            z85.encode(hmac.digest(secret, f"{scope} {side}".encode(), "sha256")) for side in ("server", "client")
+            z85.encode(hmac.digest(secret, f"{scope} {side}".encode(), "sha256"))
+            for side in ("server", "client")
         )
         self.server_public = zmq.curve_public(self.server_secret)
         self.client_public = zmq.curve_public(self.client_secret)
+
+    @classmethod
+    def for_control(cls, secret: bytes, epoch: int) -> "Keys":
+        return cls(secret, f"{epoch}")
+
+    @classmethod
+    def for_data(cls, secret: bytes, epoch: int, group: str, attempt: int) -> "Keys":
+        return cls(secret, f"{epoch} {group} {attempt}")
+
+
+def listening_host(platform: str, interface: str | None) -> str:
+    return "127.0.0.1" if platform == "local" else own_address(interface)
 
 
 def own_address(interface: str | None) -> str:
@@ -53,7 +66,9 @@ def own_address(interface: str | None) -> str:
         named = socket.gethostbyname(socket.gethostname())
         if any(address == named for _, address in outward):
             return named
-    outward.sort(key=lambda item: (item[0].startswith(("docker", "virbr", "br-")), item[1].startswith("169.254.")))
+    outward.sort(
+        key=lambda item: (item[0].startswith(("docker", "virbr", "br-")), item[1].startswith("169.254."))
+    )
     return outward[0][1] if outward else "127.0.0.1"
 
 
@@ -114,7 +129,7 @@ class Server:
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
         """(peer, message) for what has arrived. It waits until the timeout, a message or `wake`."""
-        ready = dict(self._poller.poll(1000 * timeout))
+        ready = dict(self._poller.poll(round(1000 * timeout)))
         if self._bell.fileno() in ready:
             self._bell.recv(4096)
         if self._doorman in ready:
@@ -153,7 +168,7 @@ class Clients:
         self._sockets: list[zmq.Socket] = []
         self._poller = zmq.Poller()
         for address in addresses:
-            client = zmq.Context.instance().socket(zmq.DEALER)
+            client: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
             client.curve_serverkey = keys.server_public
             client.curve_publickey, client.curve_secretkey = keys.client_public, keys.client_secret
             client.maxmsgsize, client.linger = limit, 0
@@ -174,7 +189,7 @@ class Clients:
             self._sockets[server].send(_checked(message, self._limit), zmq.NOBLOCK, copy=False)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Message]]:
-        for source, _ in self._poller.poll(1000 * timeout):
+        for source, _ in self._poller.poll(round(1000 * timeout)):
             while isinstance(source, zmq.Socket):
                 try:
                     frame = source.recv(zmq.NOBLOCK, copy=False)

@@ -61,7 +61,8 @@ class PPOConfig(AlgoConfig):
     minibatch_size: Size = Field(256, description="Steps per update, over all ranks.")
     epochs: Size = Field(10, description="Passes over each batch.")
     max_lag: Count = Field(
-        1, description="Iterations by which the acting policy may trail. 0 makes collecting wait for learning."
+        1,
+        description="Iterations by which the acting policy may trail. 0 makes collecting wait for learning.",
     )
     gae_lambda: Fraction = Field(0.95, description="GAE's trace decay.")
     clip: Positive = Field(0.2, description="Clipping range of the probability ratio.")
@@ -98,7 +99,9 @@ class EpsilonConfig(Section):
     schedule: Literal["linear", "exponential"] = Field("linear", description="How epsilon falls.")
     start: Fraction = Field(1.0, description="Chance of a random action at the first step.")
     end: Fraction = Field(0.05, description="The chance that it falls to.")
-    steps: Size = Field(20_000, description="Env steps of the linear fall, or the exponential's time constant.")
+    steps: Size = Field(
+        20_000, description="Env steps of the linear fall, or the exponential's time constant."
+    )
 
     def at(self, env_steps: int) -> float:
         elapsed = env_steps / self.steps
@@ -141,7 +144,9 @@ class DQNConfig(AlgoConfig):
 
     def cadence(self, ranks: int) -> Cadence:
         if self.batch_size < ranks:
-            raise ValueError(f"algo.batch_size ({self.batch_size}) must be at least the {ranks} learner ranks")
+            raise ValueError(
+                f"algo.batch_size ({self.batch_size}) must be at least the {ranks} learner ranks"
+            )
         if self.replay_capacity < ranks * self.unroll_steps:
             raise ValueError(
                 f"algo.replay_capacity must hold an unroll for each rank: {ranks * self.unroll_steps} or more"

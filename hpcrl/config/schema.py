@@ -53,7 +53,9 @@ class LearnerConfig(Section):
     nodes: Size = Field(1, le=1024, description="Nodes that hold learner ranks.")
     ranks_per_node: Size = Field(1, le=64, description="MPI ranks on each.")
     gpus_per_rank: Count | None = Field(None, description="Default: 1 where there are GPUs, else 0.")
-    cpus: Size | None = Field(None, description="Cores per rank. Default: 2 on Slurm, the spare ones locally.")
+    cpus: Size | None = Field(
+        None, description="Cores per rank. Default: 2 on Slurm, the spare ones locally."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`cuda` fails without a usable GPU.")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` autocasts the learner's networks.")
     hosts: list[HostName] = Field([], description="Slurm nodes to use, one for each of `nodes`.")
@@ -78,7 +80,9 @@ class CollectorConfig(Section):
     count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes.")
     envs: Size = Field(8, le=65536, description="Envs in each.")
     cpus: Size = Field(1, description="Cores for each.")
-    nodes: Count = Field(0, le=1024, description="Further Slurm nodes for collectors. 0 shares the learners'.")
+    nodes: Count = Field(
+        0, le=1024, description="Further Slurm nodes for collectors. 0 shares the learners'."
+    )
     hosts: list[HostName] = Field([], description="Slurm nodes to use in turn, in place of `nodes`.")
 
 
@@ -88,7 +92,9 @@ class CoordinatorConfig(Section):
         60.0, ge=2, description="A role that is silent, or stuck in one step, for so long is replaced."
     )
     start_seconds: Positive = Field(600.0, description="Time allowed for a role to start, or data to arrive.")
-    max_fruitless_starts: Size = Field(5, description="Starts of a role without progress before the run fails.")
+    max_fruitless_starts: Size = Field(
+        5, description="Starts of a role without progress before the run fails."
+    )
 
 
 class ClusterConfig(Section):
@@ -111,7 +117,9 @@ class ClusterConfig(Section):
 
 
 class EvalConfig(Section):
-    every_steps: Size | None = Field(10_000, description="Env steps between evaluations. None turns them off.")
+    every_steps: Size | None = Field(
+        10_000, description="Env steps between evaluations. None turns them off."
+    )
     episodes: Size = Field(10, le=100_000, description="Episodes in each.")
     max_episode_steps: Size = Field(27_000, description="An episode is cut off here.")
 
@@ -152,7 +160,9 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         self.algo.cadence(self.learner.ranks)
         if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
-            raise ValueError('algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero')
+            raise ValueError(
+                'algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero'
+            )
         if self.stop.eval_return is not None and self.eval.every_steps is None:
             raise ValueError("stop.eval_return needs evaluations; set eval.every_steps")
         return self

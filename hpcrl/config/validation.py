@@ -47,7 +47,9 @@ def _algo_type(algo: Any) -> type[AlgoConfig]:
     if isinstance(name, str) and name in ALGO_CONFIGS:
         return ALGO_CONFIGS[name]
     found = "is missing" if name is None else f"is {name!r}, which is not an algorithm"
-    raise InputError(f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}.')
+    raise InputError(
+        f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}.'
+    )
 
 
 def known_keys(model: type[BaseModel], algo_type: type[AlgoConfig], prefix: str = "") -> Iterator[str]:

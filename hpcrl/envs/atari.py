@@ -25,7 +25,9 @@ class AtariEnvs(Scorekeeper):
         try:
             from ale_py.vector_env import AtariVectorEnv
         except ImportError:
-            raise InputError(f"{env_id} needs ale-py. Install hpcrl's extra: pip install '.[atari]'") from None
+            raise InputError(
+                f"{env_id} needs ale-py. Install hpcrl's extra: pip install '.[atari]'"
+            ) from None
         registered = gymnasium.spec(env_id.removeprefix("ale_py:")).kwargs
         options = {"repeat_action_probability": registered["repeat_action_probability"], **kwargs}
         self._clip = options.pop("reward_clipping", True) and training

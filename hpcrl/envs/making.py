@@ -25,7 +25,9 @@ def make_envs(config: EnvConfig, count: int, *, training: bool = True, threads: 
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         nearest = difflib.get_close_matches(config.label, gymnasium.registry, n=1, cutoff=0.8)
         hint = f"Did you mean {nearest[0]}?" if nearest else "If a module registers it, write module:Id."
-        raise InputError(f"env.id {config.id!r} is unknown. {str(error).partition(' Did')[0]} {hint}") from None
+        raise InputError(
+            f"env.id {config.id!r} is unknown. {str(error).partition(' Did')[0]} {hint}"
+        ) from None
 
 
 def _make_one(config: EnvConfig) -> gymnasium.Env:
@@ -50,5 +52,7 @@ def _make_one(config: EnvConfig) -> gymnasium.Env:
         raise InputError(f"env.factory: {error}. Correct the name after the colon.") from None
     env = factory(**kwargs)
     if not isinstance(env, gymnasium.Env):
-        raise InputError(f"env.factory {config.factory} returned {env!r:.60}; it must return a gymnasium.Env.")
+        raise InputError(
+            f"env.factory {config.factory} returned {env!r:.60}; it must return a gymnasium.Env."
+        )
     return env

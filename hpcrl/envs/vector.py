@@ -115,4 +115,6 @@ class EnvList(Scorekeeper):
 def _require_finite(name: str, values: np.ndarray) -> None:
     if not np.isfinite(values).all():
         value = values[~np.isfinite(values)][0]
-        raise RunError(f"The env gave a non-finite {name} ({value}). Correct the env, or clip it in a wrapper.")
+        raise RunError(
+            f"The env gave a non-finite {name} ({value}). Correct the env, or clip it in a wrapper."
+        )

@@ -40,7 +40,7 @@ class ActorCritic(nn.Module):
         gains: dict[nn.Module, float] = {self.policy_head: 0.01, self.value_head: 1.0}
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))  # type: ignore[arg-type]
+                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(layer.bias)
 
     def policy(self, observation: Tensors) -> Tensor:

@@ -44,6 +44,11 @@ class Unit(Struct, frozen=True):
     name: str
     slots: list[Slot]
 
+    @classmethod
+    def of_collector(cls, index: int, cpus: int = 1) -> "Unit":
+        name = f"collector-{index}"
+        return cls(name, [Slot(name=name, kind="collector", host=None, cpus=cpus, index=index)])
+
     @property
     def kind(self) -> Kind:
         return self.slots[0].kind
@@ -51,6 +56,10 @@ class Unit(Struct, frozen=True):
     @property
     def group(self) -> str:
         return self.slots[0].group
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(slot.host for slot in self.slots if slot.host))
 
     @property
     def elastic(self) -> bool:

@@ -115,7 +115,9 @@ def _port(config: Config, setting: int | str, offset: int = 0) -> int | str:
 def _refuse_port_clashes(config: Config, roles: Sequence[Slot]) -> None:
     for (host, port), count in Counter((slot.host, slot.port) for slot in roles).items():
         if isinstance(port, int) and count > 1:
-            raise InputError(f"Two roles would listen on {host}:{port}. Move coordinator.port or learner.port.")
+            raise InputError(
+                f"Two roles would listen on {host}:{port}. Move coordinator.port or learner.port."
+            )
         if isinstance(port, str) and config.cluster.port_range:
             low, high = config.cluster.port_range
             if count > high - low + 1:

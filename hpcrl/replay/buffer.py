@@ -97,7 +97,9 @@ class Replay:
         return self.ring.take(self._slots(numbers))
 
     def priorities(self, numbers: range) -> np.ndarray:
-        return self._tree.leaves[: self.slots * self.unroll_steps].reshape(self.slots, -1)[self._slots(numbers)]
+        return self._tree.leaves[: self.slots * self.unroll_steps].reshape(self.slots, -1)[
+            self._slots(numbers)
+        ]
 
     def _slots(self, numbers: range) -> np.ndarray:
         return np.arange(numbers.start, numbers.stop) % self.slots

@@ -43,7 +43,7 @@ class Recorder:
         earlier_ends = ended.cumsum(1) - ended
         steps["position"] = (np.arange(self._length) + self._spec.stack * earlier_ends).astype(np.int32)
         frames = {name: self._frames(name, entries, steps["position"], ended) for name in self._spec.fields}
-        origin = {
+        origin: Arrays = {
             "player": np.full(len(ended), player, np.int32),
             "version": np.full(len(ended), entries[0].version, np.int64),
         }
@@ -61,7 +61,7 @@ class Recorder:
         data[:, :stack] = first
         newest = np.stack([windows(entry.result.observation)[:, -1] for entry in entries], 1)
         data[np.arange(len(data))[:, None], position + stack] = newest
-        for t in ended.any(0).nonzero()[0].tolist():
+        for t in np.flatnonzero(ended.any(0)).tolist():
             rows, result = ended[:, t].nonzero()[0], entries[t].result
             data[rows, position[rows, t] + stack] = windows(result.final)[:, -1]
             if t + 1 < len(entries):

@@ -7,7 +7,7 @@ _FAN = 32  # a wide tree has few levels, and each level costs a few numpy calls
 
 class SumTree:
     def __init__(self, size: int) -> None:
-        self._levels = []  # leaves first; each is [nodes, _FAN]
+        self._levels: list[np.ndarray] = []  # leaves first; each is [nodes, _FAN]
         while not self._levels or size > 1:
             size = -(-size // _FAN)
             self._levels.append(np.zeros((size, _FAN)))

@@ -103,16 +103,23 @@ class Checkpoints:
             raise Damaged(f"{path} fails its checksum")
         return envelope.checkpoint
 
+    def require_known_format(self) -> None:
+        list(self._readable(self.numbers()))
+
     def latest(self) -> tuple[Manifest | None, dict[int, str]]:
         """The newest sound checkpoint, and what is wrong with each newer one.
 
         Replay segments are not checked here: a damaged one costs only its own transitions.
         """
-        faults = {}
+        faults: dict[int, str] = {}
         for number in self.numbers():
             try:
                 manifest = self.manifest(number)
-                for file in manifest.model, manifest.trainer, *(shard.priorities for shard in manifest.shards):
+                for file in (
+                    manifest.model,
+                    manifest.trainer,
+                    *(shard.priorities for shard in manifest.shards),
+                ):
                     if file:
                         self.read(file)
                 return manifest, faults

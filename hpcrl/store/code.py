@@ -134,7 +134,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             loader = None
         if not loader and not copy.is_dir():
             return None
-        spec = importlib.machinery.ModuleSpec(name, loader, origin=loader and loader.path)
+        spec = importlib.machinery.ModuleSpec(name, loader, origin=loader.path if loader else None)
         if not loader or loader.is_package(name):
             spec.submodule_search_locations = [str(original), str(copy)]
         self.found.append(name)

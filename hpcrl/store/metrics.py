@@ -46,7 +46,13 @@ class Curves:
         self._events = events.open("ab", buffering=0)
 
     def add(self, kind: str, progress: Progress, values: dict[str, float]) -> None:
-        row = {"format": FORMAT, "kind": kind, "time": time.time(), **msgspec.structs.asdict(progress), **values}
+        row = {
+            "format": FORMAT,
+            "kind": kind,
+            "time": time.time(),
+            **msgspec.structs.asdict(progress),
+            **values,
+        }
         with self._fence.guarding(self._lines_path):
             self._lines.write(_line(row))
             self._events.write(_events([row]))

@@ -18,6 +18,9 @@ class Progress(Struct, frozen=True):
     updates: int = 0
     seconds: float = 0.0  # of training
 
+    def __str__(self) -> str:
+        return f"{self.env_steps:,} env steps and {self.updates:,} updates"
+
 
 class Process(Struct, frozen=True, kw_only=True):
     name: str

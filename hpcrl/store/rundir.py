@@ -16,12 +16,17 @@ from hpcrl.config import Config
 from hpcrl.config.changes import Changes
 from hpcrl.config.validation import validate
 from hpcrl.errors import InputError
-from hpcrl.placement import Plan
+from hpcrl.placement import Plan, Unit
 from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, read_json, to_json
 from hpcrl.store.record import Process, Record, State
 
+RUNS = Path("runs")  # where run directories go by default
 _RESERVE_BYTES = 256 << 10
 _EPOCHS_KEPT = 20
+_NAMES = (
+    "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve",
+    "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests",
+)  # fmt: skip
 
 
 class SlurmOptions(Struct, frozen=True, kw_only=True):
@@ -83,11 +88,44 @@ class RunDir:
         run.identity()  # refuses a newer format
         return run
 
+    @classmethod
+    def within(cls, folder: Path) -> list["RunDir"]:
+        """The runs in a folder that is not a run itself."""
+        return (
+            [] if cls(folder).exists() else [cls(path.parent) for path in sorted(folder.glob("*/run.json"))]
+        )
+
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def require_room(self) -> None:
+        """Refuses a folder in which a new run would overwrite something."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Choose another --run-dir.")
+        taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
+        if taken and not (self._epochs.is_dir() and "checkpoints" not in taken):  # a start that was cut short
+            raise InputError(
+                f"{self.path} is not a run directory, but already has {', '.join(taken)}. "
+                "Choose another --run-dir."
+            )
+
+    def erase(self, *, folder_too: bool) -> None:
+        """Undoes the making of a run that never started."""
+        for path in (self.path / name for name in _NAMES if name != "logs"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        for folder in [self.logs, self.path] if folder_too else [self.logs]:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def own_files(self) -> list[Path]:
+        return [self.path / name for name in ("run.json", "config.json", "status.json")]
+
     def log(self, role: str) -> Path:
         return self.logs / f"{role}.log"
+
+    def unit_log(self, unit: Unit) -> Path:
+        """Several ranks have a log each; this one then holds what their launcher says."""
+        return self.log(unit.slots[0].name if len(unit.slots) == 1 else unit.name)
 
     def checkpoints(self, group: str) -> Path:
         return self.path / "checkpoints" / group
@@ -185,8 +223,8 @@ class Owner:
             self.fence.remove(self.run.path / ".reserve")
             self.save_record()
 
-    def set_up(self, config: Config, launch: Launch, changes: Changes) -> None:
-        """Readies a new or an ended run for a start."""
+    def set_up(self, config: Config, launch: Launch, changes: Changes, reason: str) -> None:
+        """Makes a new or an ended run pending."""
         path = self.run.path
         if not (path / "secret").exists():
             draft = self.fence.folder / "secret"
@@ -197,9 +235,14 @@ class Owner:
         self.save_config(config, changes, launch)
         self.fence.remove(path / "requests" / "stop")
         self.fence.remove(path / "requests" / "collectors")
-        self.record.bad_input, self.record.job_ids = False, []
-        for group in self.record.groups.values():
+        record = self.record
+        record.state, record.reason, record.bad_input, record.job_ids = "pending", reason, False, []
+        record.roles = [
+            role for role in record.roles if role.kind != "coordinator"
+        ]  # left for the next to end
+        for group in record.groups.values():
             group.fruitless_starts = 0
+        self.save_record()
 
     def save_config(self, config: Config, changes: Changes, launch: Launch | None = None) -> None:
         if self.run.exists():

@@ -49,7 +49,9 @@ class ReplayArchive:
         unsaved, size = self._unsaved(), max(1, int(2 * SEGMENT_BYTES / self._unroll_bytes))
         for start in range(0, len(unsaved), size):
             unrolls = self._replay.unrolls(unsaved[start : start + size])
-            file = self._store.write(self._fence, f"replay/{uuid.uuid4().hex}.h5", to_hdf5(unrolls.to_arrays()))
+            file = self._store.write(
+                self._fence, f"replay/{uuid.uuid4().hex}.h5", to_hdf5(unrolls.to_arrays())
+            )
             self._pieces.append(Piece(file, 0, len(unrolls)))
             self._pulse()
         self._forget_overwritten()

@@ -1,0 +1,59 @@
+"""`hpcrl.run` and `hpcrl.submit`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpcrl.errors import InputError, RunError
+from hpcrl.launch import starting
+from hpcrl.launch.request import Request
+from hpcrl.launch.slurm.options import slurm_options
+from hpcrl.launch.status import Status
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def run(
+    config: Source,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    serial: bool = False,
+    check: bool = True,
+) -> Status:
+    """Trains until the run completes or is stopped, and continues if `run_dir` holds this run.
+
+    `config` is a file or a dict. `overrides` has dotted keys. Raises RunError if the run fails.
+    """
+    status = starting.run(_request(config, run_dir, overrides, check), serial=serial)
+    if status.state == "failed":
+        raise RunError(status.reason)
+    return status
+
+
+def submit(
+    config: Source,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    partition: str | None = None,
+    time: str | int | None = None,
+    collector_partition: str | None = None,
+    sbatch: Mapping[str, str | int | bool | None] | None = None,
+    collector_sbatch: Mapping[str, str | int | bool | None] | None = None,
+    check: bool = True,
+) -> Status:
+    """Queues the run and returns. In `sbatch`, True sets a bare flag and None removes a directive."""
+    named = {"partition": partition, "time": time}
+    options = slurm_options(named, sbatch or {}, collector_partition, collector_sbatch or {})
+    return starting.submit(_request(config, run_dir, overrides, check), options)
+
+
+def _request(
+    config: Source, run_dir: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, check: bool
+) -> Request:
+    if not isinstance(config, str | os.PathLike | Mapping):
+        raise InputError(f"config must be a file's path or a dict, not {config!r:.60}.")
+    source = config if isinstance(config, Mapping) else Path(config)
+    return Request.from_config(source, Path(run_dir) if run_dir else None, overrides or {}, check=check)

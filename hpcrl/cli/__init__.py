@@ -1,0 +1,37 @@
+"""The `hpcrl` command: parse, call, print."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from hpcrl.cli import looking, training
+from hpcrl.errors import HpcrlError, InputError
+
+app = typer.Typer(
+    help="Distributed reinforcement learning on HPC clusters.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
+    "Look": [looking.plan, looking.status, looking.logs, looking.wait, looking.eval],
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="hpcrl")
+    except HpcrlError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # such as `hpcrl logs RUN | head`
+        os._exit(0)
+    except OSError as error:
+        print(f"{error.filename or 'hpcrl'}: {error.strerror or error}.", file=sys.stderr)
+        sys.exit(1)

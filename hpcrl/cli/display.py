@@ -1,0 +1,196 @@
+"""How statuses, plans and progress look."""
+
+import contextlib
+import datetime
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import typer
+
+from hpcrl.launch.status import Status
+from hpcrl.placement import Plan
+from hpcrl.store.files import to_json
+from hpcrl.store.record import Progress, Record
+from hpcrl.store.rundir import RunDir
+
+if TYPE_CHECKING:
+    from hpcrl.config import Config
+
+_MAX_ROLES = 24
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.write(to_json(value).decode())
+
+
+def quoted(path: str) -> str:
+    """As short as it can be typed."""
+    with contextlib.suppress(ValueError):
+        path = str(Path(path).relative_to(Path.cwd()))
+    return shlex.quote(path)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=max(0, round(seconds))))
+
+
+def _table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_plan(plan: Plan) -> None:
+    leaders = {group.aggregator for group in plan.groups}
+    rows = [
+        (s.name, s.host, s.port, s.cpus, s.gpu, "aggregator" if s.name in leaders else "") for s in plan.roles
+    ]
+    print(_table([("ROLE", "HOST", "PORT", "CPUS", "GPU", ""), *rows]))
+
+
+def advice(status: Status) -> str | None:
+    """Which role to add more of."""
+    shares = status.time_shares
+    if not shares:
+        return None
+    if shares["waiting"] > 0.2:
+        if shares["collecting"] > 0.7:
+            return "the learners wait for data: add collectors"
+        return "learners and collectors wait for each other: raise algo.max_lag or the batch, or add cores"
+    if shares["allreduce"] > 0.4:
+        return "the ranks wait for each other: use fewer ranks or larger batches"
+    if shares["saving"] > 0.2:
+        return "saving is slow: raise checkpoint.every_seconds"
+    return "the learners set the pace: add ranks or GPUs" + (
+        ", or drop collectors" if shares["collecting"] < 0.4 else ""
+    )
+
+
+def print_status(status: Status) -> None:
+    if status.state == "failed":
+        print(status.reason, end="\n\n")
+    reason = f" ({status.reason})" if status.reason and status.state != "failed" else ""
+    progress = f"{status.env_steps:,} env steps, {status.updates:,} updates in {_duration(status.seconds)}"
+    rows: list[tuple[str, object]] = [
+        ("run", quoted(status.run_dir)),
+        ("state", status.state + reason),
+        ("progress", progress),
+        (
+            "return",
+            f"{_number(status.eval_return)} in evaluation, {_number(status.train_return)} in training",
+        ),
+    ]
+    if status.state == "running":
+        rows.append(("speed", f"{status.steps_per_second:,.0f} env steps/s"))
+    if status.time_shares:
+        shares = status.time_shares
+        learners = ", ".join(
+            f"{shares[name]:.0%} {name}" for name in ("learning", "allreduce", "waiting", "saving")
+        )
+        rows.append(("time", f"learners: {learners}; collectors: {shares['collecting']:.0%} collecting"))
+        rows += [("policy lag", f"{_number(status.policy_lag)} updates"), ("for speed", advice(status))]
+    if status.replay_size is not None:
+        rows.append(("replay", f"{status.replay_size:,} transitions"))
+    if status.checkpoint_env_steps is not None:
+        age = f", {_duration(time.time() - status.checkpoint_time)} ago" if status.checkpoint_time else ""
+        rows.append(("checkpoint", f"at {status.checkpoint_env_steps:,} env steps{age}"))
+    rows.append(("restarts", status.restarts))
+    if status.job_ids:
+        rows.append(("jobs", ", ".join(status.job_ids)))
+    print(_table(rows + [("WARNING", text) for text in status.warnings]))
+    if status.roles:
+        shown = [(role.name, role.host, role.port, role.pid) for role in status.roles[:_MAX_ROLES]]
+        print("\n" + _table([("ROLE", "HOST", "PORT", "PID"), *shown]))
+        if len(status.roles) > _MAX_ROLES:
+            print(f"and {len(status.roles) - _MAX_ROLES} more, which --json lists")
+
+
+def print_statuses(statuses: Sequence[Status]) -> None:
+    rows = [
+        (
+            quoted(one.run_dir),
+            one.state,
+            f"{one.env_steps:,}",
+            _number(one.eval_return),
+            f"{one.steps_per_second:,.0f}",
+            one.restarts,
+            _gist(one.reason),
+        )
+        for one in statuses
+    ]
+    header = ("RUN", "STATE", "ENV STEPS", "EVAL RETURN", "STEPS/S", "RESTARTS", "REASON")
+    print(_table([header, *rows]) if rows else "There are no runs under runs/. Give a run directory.")
+
+
+def _gist(reason: str) -> str:
+    """Of a traceback, the line that names the error."""
+    lines = [line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))]
+    return lines[0][:80] if lines else ""
+
+
+def summary(status: Status) -> str:
+    outcome = f"{quoted(status.run_dir)}: {status.state} at {Progress(status.env_steps, status.updates)}"
+    return f"{status.reason}\n{outcome}." if status.state == "failed" else f"{outcome} ({status.reason})."
+
+
+def conclude(status: Status, success: Sequence[str]) -> None:
+    print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
+    if status.state not in success:
+        raise typer.Exit(1)
+
+
+class Ticker:
+    """One line that is redrawn in a terminal, or else a line now and then."""
+
+    def __init__(self, run: RunDir, config: "Config", *, live: bool) -> None:
+        self._run = run
+        self._goal = config.stop.env_steps
+        self._live = live
+        self._began = time.monotonic()
+        self._due = 0.0
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._write("\r\x1b[K")
+
+    def show(self, record: Record) -> None:
+        clear = "\r\x1b[K" if self._live else ""
+        for text in [text for text in record.warnings if text not in self._warned]:
+            self._warned.add(text)
+            self._write(f"{clear}WARNING: {text}\n")
+        now, group = time.monotonic(), record.main
+        if now < self._due:
+            return
+        if not self._due:
+            self._write(f"Training in {quoted(str(self._run.path))}. Ctrl-C saves and stops.\n")
+        self._due = now + (0.25 if self._live else min(max(5, (now - self._began) / 20), 300))
+        steps = group.progress.env_steps
+        parts = [
+            f"{_duration(group.progress.seconds)}",
+            f"{steps:,} steps" + (f" ({min(1, steps / self._goal):.0%})" if self._goal else ""),
+            f"{group.steps_per_second:,.0f}/s",
+            f"{group.progress.updates:,} updates",
+            f"return {_number(group.train_return)}",
+            f"eval {_number(group.eval_return)}",
+            record.reason,
+        ]
+        line = "  ".join(parts).rstrip()
+        # With wrapping off, a narrow terminal cuts the line short and does not scroll.
+        self._write(f"{clear}\x1b[?7l{line}\x1b[?7h" if self._live else line + "\n")
+
+    @staticmethod
+    def _write(text: str) -> None:
+        with contextlib.suppress(OSError):  # a closed terminal must not stop the last save
+            print(text, end="", flush=True)

@@ -1,0 +1,66 @@
+"""Roles as child processes, started directly or through mpiexec or srun."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from hpcrl.placement import Unit
+from hpcrl.processes import describe_exit, find, kill_group, kill_tree
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import RunDir
+
+_REAP_SECONDS = 15.0
+# A role raises its own thread count, from the plan. Left alone, each library would start one for every core.
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+def python_module(name: str, *arguments: object) -> list[str]:
+    # -P keeps the working directory off the path, where the user's code is not the frozen one.
+    return [sys.executable, "-P", "-u", "-m", name, *map(str, arguments)]
+
+
+class Child:
+    def __init__(
+        self,
+        run: RunDir,
+        unit: Unit,
+        epoch: int,
+        attempt: int,
+        prefix: Sequence[str],
+        environment: Mapping[str, str],
+    ) -> None:
+        command = [*prefix, *python_module("hpcrl.roles", run.path, unit.name, epoch, attempt)]
+        with run.fence(epoch).guarding(run.logs), run.unit_log(unit).open("ab") as log:
+            self.process = subprocess.Popen(
+                command,
+                env={**_DEFAULTS, **environment},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for the coordinator, which then saves
+            )
+
+    def poll(self) -> str | None:
+        if self.process.returncode is None and self.process.poll() is not None:
+            kill_group(self.process.pid)  # such as an env's own server
+        return None if self.process.returncode is None else describe_exit(self.process.returncode)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            kill_tree(self.process.pid)
+
+
+def reap(children: Sequence[Child]) -> None:
+    for child in children:
+        child.kill()
+    deadline = time.monotonic() + _REAP_SECONDS
+    while [child for child in children if child.poll() is None] and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def kill_leftovers(record: Record, *, coordinator: bool = False) -> None:
+    """Kills the record's roles on this host."""
+    for role in record.roles:
+        if (coordinator or role.kind != "coordinator") and find(role):
+            kill_tree(role.pid)

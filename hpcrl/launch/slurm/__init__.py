@@ -1,0 +1,1 @@
+"""Slurm: the job script, the process that keeps a job, and the launcher inside it."""

@@ -1,0 +1,77 @@
+"""A user's sbatch directives, and Slurm's spellings of time."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from hpcrl.errors import InputError
+from hpcrl.store.rundir import SlurmOptions
+
+Directives = dict[str, str | bool | None]
+Given = Mapping[str, str | int | bool | None]
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_time(text: str) -> int | None:
+    """Seconds, or None for no limit. Takes Slurm's spellings, and such as `24h`, `30m` or `1d12h`."""
+    text = text.strip().lower()
+    if text in ("infinite", "unlimited", "0"):
+        return None
+    if re.fullmatch(r"([0-9]{1,9}[dhms])+", text):
+        return sum(int(number) * _UNITS[unit] for number, unit in re.findall(r"([0-9]+)(.)", text)) or None
+    if not (match := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
+        raise InputError(f"{text!r} is not a time. Write such as 24h, 30m, 12:00:00 or 2-00:00:00.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return (
+        86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        or None
+    )
+
+
+def format_time(seconds: int | None) -> str:
+    if seconds is None:
+        return "UNLIMITED"
+    return f"{seconds // 86400}-{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+
+
+def parse_directives(settings: Sequence[str]) -> Directives:
+    """KEY=VALUE sets one, KEY sets a bare flag, and KEY= removes one."""
+    parts = [setting.partition("=") for setting in settings]
+    return {key: (value or None) if equals else True for key, equals, value in parts}
+
+
+def checked(given: Given) -> Directives:
+    directives: Directives = {}
+    for name, value in given.items():
+        key = name.strip().removeprefix("--").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+            raise InputError(f"{name!r} is not an sbatch directive. Use its long name, as in mem=64G.")
+        if key == "time" and not isinstance(value, bool | None):
+            value = format_time(parse_time(str(value)))
+        directives[key] = value or None if isinstance(value, bool | None) else str(value)
+    return directives
+
+
+def slurm_options(
+    named: Given,
+    sbatch: Given,
+    collector_partition: str | None,
+    collector_sbatch: Given,
+    base: SlurmOptions | None = None,
+) -> SlurmOptions:
+    """`named` holds flags such as --partition, where None means that one was not given."""
+    base = base or SlurmOptions()
+    directives = base.directives | checked({key: value for key, value in named.items() if value is not None})
+    collectors = base.collector_directives
+    if collector_partition is not None:
+        collectors = {**(collectors or {}), "partition": collector_partition} if collector_partition else None
+    if collector_sbatch and collectors is None:
+        raise InputError(
+            "--collector-sbatch is for the collectors' own job, so it needs --collector-partition."
+        )
+    return SlurmOptions(
+        directives=directives | checked(sbatch),
+        collector_directives=None if collectors is None else collectors | checked(collector_sbatch),
+        replay_bytes=base.replay_bytes,
+    )

@@ -1,0 +1,17 @@
+"""A model's state as numpy arrays, the form in which it is sent and saved."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from hpcrl.envs import Arrays
+
+
+def to_arrays(state: Mapping[str, Tensor]) -> Arrays:
+    """They may share memory with the tensors."""
+    return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in state.items()}
+
+
+def load_arrays(model: nn.Module, arrays: Arrays) -> None:
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})

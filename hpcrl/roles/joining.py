@@ -1,0 +1,168 @@
+"""How a started process becomes a role: it reads its part from the run directory and connects."""
+
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator
+
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Candidate, Failed, WantCandidate, Warned
+from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server, listening_host
+from hpcrl.config.validation import validate
+from hpcrl.errors import InputError, explain
+from hpcrl.placement import Unit
+from hpcrl.processes import handling, log_to_output, without_launcher_variables
+from hpcrl.roles.feed import SocketFeed
+from hpcrl.roles.ledger import Ledger
+from hpcrl.roles.link import SocketLink
+from hpcrl.seeds import stream
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.code import using_frozen
+from hpcrl.store.files import Fence, Superseded, await_path
+from hpcrl.store.rundir import RunDir
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    """One process of a unit. Whatever imports torch is imported late, once heartbeats are under way."""
+
+    def __init__(self, run: RunDir, unit_name: str, epoch: int, attempt: int) -> None:
+        self._run, self._epoch, self._attempt = run, epoch, attempt
+        self._start = run.start(epoch)
+        self._config = validate(self._start.config)
+        self._secret = run.secret()
+        self._unit = self._find_unit(unit_name)
+        self._ranks = Collective()
+        if len(self._unit.slots) > 1:
+            from hpcrl.comm.mpi import MpiCollective
+
+            self._ranks = MpiCollective(
+                in_rank_order=self._config.deterministic, cuda_aware=self._config.cluster.cuda_aware_mpi
+            )
+        self._slot = slot = self._unit.slots[self._ranks.rank]
+        log_to_output(run.log(slot.name) if len(self._unit.slots) > 1 else None)
+        log.info("%s starts: epoch %d, attempt %d, process %d.", slot.name, epoch, attempt, os.getpid())
+        self._link = SocketLink(
+            self._start,
+            Keys.for_control(self._secret, epoch),
+            self._config.coordinator,
+            name=slot.name,
+            kind=slot.kind,
+            attempt=attempt,
+        )
+
+    def _find_unit(self, name: str) -> Unit:
+        kind, _, index = name.partition("-")
+        if kind == "collector":  # it may have been added since the epoch began
+            return Unit.of_collector(int(index), self._config.collector.cpus)
+        return next(unit for unit in self._start.plan.units() if unit.name == name)
+
+    def serve(self) -> int:
+        """Returns the exit status."""
+        work = {"learner": self._learn, "collector": self._collect, "evaluator": self._evaluate}
+        try:
+            # An env that starts MPI or srun of its own must not take itself for one of the ranks.
+            for name in os.environ.keys() - without_launcher_variables(os.environ, keep_slurm=True).keys():
+                del os.environ[name]
+            with contextlib.suppress(OSError):
+                os.chdir(self._start.cwd)
+            with using_frozen(self._run.code):
+                work[self._slot.kind]()
+            return 0
+        except BaseException as error:
+            log.exception("%s failed.", self._slot.name)
+            if not isinstance(error, Superseded) and not self._ranks.is_own_error(error):
+                self._link.tell(Failed(explain(error), bad_input=isinstance(error, InputError)))
+                self._link.await_dismissal()  # exiting could hide the cause behind a peer's crash
+            return 1
+
+    def _fence(self) -> Fence:
+        return Fence(await_path(self._run.fence(self._epoch, f"{self._unit.name}.{self._attempt}").folder))
+
+    def _learn(self) -> None:
+        config, ranks, slot, link = self._config, self._ranks, self._slot, self._link
+        signals: list[signal.Signals] = []
+        with handling(signals.append, signal.SIGTERM):
+            ranks.require_size(len(self._unit.slots))
+            assert slot.port is not None
+            host = listening_host(self._start.plan.platform, config.cluster.interface)
+            keys = Keys.for_data(self._secret, self._epoch, slot.group, self._attempt)
+            server = Server(host, slot.port, keys, MAX_DATA_BYTES)
+            link.announce(server.address, server.port)
+
+            from hpcrl.roles.hardware import choose_device, use_threads
+            from hpcrl.roles.learner import Learner, shared_spec
+
+            use_threads(config, 1)
+            device = choose_device(config, slot, lambda text: link.tell(Warned(text)))
+            if device.type == "cuda" and config.cluster.cuda_aware_mpi:
+                ranks.require_cuda_aware(device)
+            link.await_orders()
+            ledger = Ledger(config, ranks.rank, ranks.size, in_order=link.orders.in_order)
+            feed = SocketFeed(server, ledger, link)
+            learner = Learner(config, shared_spec(config, ranks), ranks, device, link, feed, signals)
+            threads = use_threads(config, slot.cpus, learner.algorithm.model)
+            log.info(
+                "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
+            )
+            learner.restore(Checkpoints(self._run.checkpoints(slot.group)), self._fence())
+            learner.train()
+            link.await_dismissal()  # the evaluator may still want the last weights
+            ranks.close()
+
+    def _collect(self) -> None:
+        from hpcrl.roles.collector import Collector, Courier
+        from hpcrl.roles.hardware import use_threads
+
+        config, slot, link = self._config, self._slot, self._link
+        rng = stream(config.seed, "collector", slot.index, self._start.restarts, self._incarnation())
+        collector = Collector(config, rng, use_threads(config, slot.cpus), link.pulse)
+        with contextlib.closing(collector.envs):
+            for ranks, lasts in self._learner_attempts(slice(None)):
+                collector.forget()
+                courier = Courier(collector, slot.index, ranks, link, config.coordinator.hang_seconds / 4)
+                while lasts():
+                    courier.work()
+
+    def _incarnation(self) -> int:
+        """0 for a slot's first process, whatever its attempt is called, so that seeds repeat."""
+        self._link.await_orders()
+        return 0 if self._link.orders.in_order else self._attempt
+
+    def _evaluate(self) -> None:
+        from hpcrl.roles.evaluator import Evaluator
+        from hpcrl.roles.hardware import use_threads
+
+        link = self._link
+        use_threads(self._config, self._slot.cpus)
+        evaluator = Evaluator(
+            self._config, self._run.best_weights(self._slot.group), self._fence(), link.pulse
+        )
+        with contextlib.closing(evaluator.envs):
+            for aggregator, lasts in self._learner_attempts(slice(1)):
+                attempt = link.orders.attempt
+                aggregator.send(0, WantCandidate(link.orders.evaluated_steps))
+                while lasts():
+                    link.pulse()
+                    for _, candidate in aggregator.receive(0.1):
+                        if isinstance(candidate, Candidate):
+                            link.tell(evaluator.evaluate(candidate, attempt))
+                            link.fruitful = True
+                            aggregator.send(0, WantCandidate(candidate.progress.env_steps))
+
+    def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, Callable[[], bool]]]:
+        """Until dismissal: connections to the ranks of each attempt, and whether that one still lasts."""
+        link = self._link
+        while not (orders := link.orders).dismissed:
+            if not orders.learners:
+                link.idle()
+                continue
+
+            def lasts(attempt: int = orders.attempt) -> bool:
+                return link.orders.attempt == attempt and not link.orders.dismissed
+
+            keys = Keys.for_data(self._secret, self._epoch, self._slot.group, orders.attempt)
+            with contextlib.closing(Clients(orders.learners[which], keys, MAX_DATA_BYTES)) as ranks:
+                yield ranks, lasts

@@ -1,0 +1,129 @@
+"""A whole run in one process and one thread, where `breakpoint()` works. It uses the same roles."""
+
+import contextlib
+import signal
+import time
+
+from msgspec.structs import replace
+
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Candidate, Event, Orders, Tally, Warned, Weights
+from hpcrl.placement import MAIN_GROUP, Plan
+from hpcrl.processes import handling, this_process
+from hpcrl.replay import Unrolls
+from hpcrl.roles.collector import Collector
+from hpcrl.roles.coordinator import STOP_SIGNALS, Observer, Outcome, conclude
+from hpcrl.roles.evaluator import Evaluator
+from hpcrl.roles.hardware import choose_device, use_threads
+from hpcrl.roles.journal import Journal
+from hpcrl.roles.learner import Learner
+from hpcrl.roles.ledger import Ledger
+from hpcrl.roles.link import Link
+from hpcrl.seeds import stream
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.code import using_frozen
+from hpcrl.store.rundir import Owner
+
+_RECORD_SECONDS = 1.0
+
+
+def run_serially(owner: Owner, plan: Plan, observer: Observer) -> None:
+    signals: list[signal.Signals] = []
+
+    def on_signal(number: signal.Signals) -> None:
+        signals.append(number)
+        if signals.count(signal.SIGINT) > 1:
+            raise KeyboardInterrupt
+
+    def work() -> Outcome:
+        try:
+            with using_frozen(owner.run.code), contextlib.ExitStack() as stack:
+                return _Serial(owner, plan, observer, signals, stack).run()
+        except KeyboardInterrupt:
+            return Outcome("stopped", "interrupted twice, so without a last checkpoint")
+
+    with handling(on_signal, *STOP_SIGNALS):
+        conclude(owner, work)
+
+
+class _Serial:
+    """Stands in for the coordinator, and is the learner's feed."""
+
+    def __init__(
+        self,
+        owner: Owner,
+        plan: Plan,
+        observer: Observer,
+        signals: list[signal.Signals],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._owner, self._plan, self._observer, self._signals = owner, plan, observer, signals
+        self._config = config = owner.run.config()
+        self._journal = stack.enter_context(contextlib.closing(Journal(owner, config, MAIN_GROUP)))
+        self._link = Link(self._hear)
+        self._next_record = 0.0
+        record = owner.record
+        record.state, record.reason, record.warnings = "running", "", []
+        record.roles = [this_process("coordinator", "coordinator")]
+        owner.save_plan(plan)
+        owner.save_record()
+        use_threads(config, 1)
+        restarts = record.main.restarts + (record.main.checkpoint is not None)
+        self._ledger = Ledger(config, 0, 1, in_order=True)
+        self._collectors = []
+        for index in range(config.collector.count):
+            collector = Collector(
+                config, stream(config.seed, "collector", index, restarts, 0), 1, self._link.pulse
+            )
+            stack.callback(collector.envs.close)
+            self._collectors.append(collector)
+            self._ledger.greet(index, is_new=True)
+        if config.eval.every_steps is not None:
+            self._evaluator = Evaluator(
+                config, owner.run.best_weights(MAIN_GROUP), owner.fence, self._link.pulse
+            )
+            stack.callback(self._evaluator.envs.close)
+
+    def run(self) -> Outcome:
+        config, owner, slot = self._config, self._owner, self._plan.slot("learner-0")
+        device = choose_device(config, slot, lambda text: self._hear(Warned(text)))
+        spec = self._collectors[0].envs.spec
+        learner = Learner(config, spec, Collective(), device, self._link, self, self._signals)
+        use_threads(config, self._plan.nodes[0].cpus, learner.algorithm.model)
+        learner.restore(Checkpoints(owner.run.checkpoints(MAIN_GROUP)), owner.fence)
+        learner.train()
+        if self._journal.completion:
+            return Outcome("completed", self._journal.completion)
+        return Outcome(
+            "stopped", f"interrupted by {self._signals[0].name}" if self._signals else "stopped by hpcrl stop"
+        )
+
+    def _hear(self, event: Event) -> None:
+        journal, stop = self._journal, self._link.orders.stop
+        journal.hear(event)
+        if journal.notable or time.monotonic() >= self._next_record:
+            journal.notable, self._next_record = False, time.monotonic() + _RECORD_SECONDS
+            self._owner.save_record()
+            stop |= "stop" in self._owner.run.requests()
+        orders = Orders(evaluated_steps=journal.evaluated_steps, stop=stop)
+        self._link.obey(replace(orders, stop=True) if journal.goal_met else orders)
+        self._observer(self._owner.record)
+
+    def advance(self, weights: Weights, env_steps: int) -> None:
+        self._ledger.advance(weights, env_steps)
+
+    def wait(self, timeout: float) -> bool:
+        for index, lease in list(self._ledger.grants(0.0)):
+            collector = self._collectors[index]
+            if collector.needs_weights(lease):
+                collector.load(self._ledger.weights(lease.version))
+            unrolls, tally = collector.fill(lease)
+            self._ledger.deliver(index, lease.number, unrolls, 0.0)
+            self._ledger.tally.merge(tally)
+        return self._ledger.is_ready()
+
+    def take(self) -> tuple[list[Unrolls], Tally]:
+        return self._ledger.take()
+
+    def offer(self, candidate: Candidate) -> None:
+        self._hear(self._evaluator.evaluate(candidate, 0))

@@ -1,0 +1,82 @@
+"""Writing and reading the roles' logs."""
+
+import contextlib
+import heapq
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpcrl.processes import LOG_FORMAT
+
+_STAMP = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+
+
+@contextlib.contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    logger, handler = logging.getLogger("hpcrl"), _Forgiving(path, encoding="utf-8", delay=True)
+    handler.setFormatter(LOG_FORMAT)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+class _Forgiving(logging.FileHandler):
+    """A full disk is reported once, as the reason why the run failed, and not with every line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+
+def last_lines(path: Path, count: int = 12) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
+    except OSError:
+        return ""
+
+
+class LogReader:
+    """Merges logs by time, and remembers how far it has read. `role` may also be a kind, such as learner."""
+
+    def __init__(self, folder: Path, role: str | None) -> None:
+        self._folder = folder
+        self._role = role
+        self._offsets: dict[Path, int] = {}
+
+    def paths(self) -> list[Path]:
+        found = sorted(self._folder.glob("*.log"))
+        return [path for path in found if self._role in (None, path.stem, path.stem.rpartition("-")[0])]
+
+    def read(self, *, unfinished_too: bool) -> Iterator[str]:
+        paths = self.paths()
+        width = max((len(path.stem) for path in paths), default=0)
+        streams = [self._lines(path, unfinished_too) for path in paths]
+        for _, name, line in heapq.merge(*streams, key=lambda item: item[0]):
+            yield line if name == self._role else f"{name:{width}} | {line}"
+
+    def _lines(self, path: Path, unfinished_too: bool) -> Iterator[tuple[bytes, str, str]]:
+        """(time, role, line). A line with no time, such as an env's print, stays after the one before it."""
+        stamp = b""
+        while True:
+            with path.open("rb") as file:  # not held open: there may be thousands of logs
+                file.seek(self._offsets.get(path, 0))
+                lines = [line for line in file.readlines(1 << 16) if unfinished_too or line.endswith(b"\n")]
+            if not lines:
+                return
+            self._offsets[path] = self._offsets.get(path, 0) + sum(map(len, lines))
+            for line in lines:
+                stamp = line[:19] if _STAMP.match(line) else stamp
+                yield stamp, path.stem, line.decode(errors="replace").removesuffix("\n") + "\n"
