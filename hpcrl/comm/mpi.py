@@ -28,10 +28,9 @@ class MpiCollective(Collective):
 
     def require_size(self, size: int) -> None:
         if self.size != size:
-            library = MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].expandtabs(1)
             raise InputError(
                 f"The plan has {size} learner ranks, but MPI made a world of {self.size}: the way they were "
-                f'started does not suit {" ".join(library.split())}. Set cluster.mpi to "pmi2" for MPICH, '
+                f'started does not suit {MPI.get_vendor()[0]}. Set cluster.mpi to "pmi2" for MPICH, '
                 '"pmix" for Open MPI, or "mpiexec" with that library\'s own mpiexec on PATH.'
             )
 

@@ -28,10 +28,12 @@ def choose_device(config: Config, slot: Slot, warn: Callable[[str], None]) -> to
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()  # a driver that is too old fails only here
     except (RuntimeError, AssertionError, ZeroDivisionError) as error:
-        cause = f"torch {torch.__version__} cannot use a GPU on {host_name()} ({str(error).splitlines()[0]})"
+        cause = f"torch {torch.__version__} cannot use a GPU ({str(error).splitlines()[0]})"
         fix = "Install a torch built for this node's CUDA driver, or set learner.gpus_per_rank=0"
         if wanted == "cuda":
-            raise InputError(f'learner.device is "cuda", but {cause}. {fix} and device="cpu".') from None
+            raise InputError(
+                f'learner.device is "cuda", but on {host_name()} {cause}. {fix} and device="cpu".'
+            ) from None
         warn(f"TRAINING ON THE CPU, WITH A GPU IDLE: {cause}. {fix}.")
         return torch.device("cpu")
     torch.backends.cudnn.benchmark = not config.deterministic

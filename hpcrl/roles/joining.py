@@ -12,7 +12,7 @@ from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server, listening_
 from hpcrl.config.validation import validate
 from hpcrl.errors import InputError, explain
 from hpcrl.placement import Unit
-from hpcrl.processes import handling, log_to_output, without_launcher_variables
+from hpcrl.processes import cpu_count, handling, log_to_output, without_launcher_variables
 from hpcrl.roles.feed import SocketFeed
 from hpcrl.roles.ledger import Ledger
 from hpcrl.roles.link import SocketLink
@@ -103,7 +103,10 @@ class Member:
             ledger = Ledger(config, ranks.rank, ranks.size, in_order=link.orders.in_order)
             feed = SocketFeed(server, ledger, link)
             learner = Learner(config, shared_spec(config, ranks), ranks, device, link, feed, signals)
-            threads = use_threads(config, slot.cpus, learner.algorithm.model)
+            neighbours = sum(other.host == slot.host for other in self._unit.slots)
+            threads = use_threads(
+                config, min(slot.cpus, max(1, cpu_count() // neighbours)), learner.algorithm.model
+            )
             log.info(
                 "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
             )

@@ -19,11 +19,11 @@ def logging_to(path: Path) -> Iterator[None]:
     handler.setFormatter(LOG_FORMAT)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logger.addHandler(handler)
+    others, logger.handlers = logger.handlers, [handler]
     try:
         yield
     finally:
-        logger.removeHandler(handler)
+        logger.handlers = others
         with contextlib.suppress(OSError):
             handler.close()
 

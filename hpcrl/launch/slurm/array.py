@@ -98,7 +98,7 @@ class CollectorArray:
                 self._run, self._run.config(), launch.cwd, launch.slurm, elements
             ).submit()
         except HpcrlError as error:
-            if self.job_ids:  # such as a limit on queued jobs: the run goes on with fewer for now
+            if self.job_ids:  # a limit on queued jobs, say
                 raise
             for element in elements.values():
                 element.ending = f"could not be submitted. {error}"
@@ -108,7 +108,7 @@ class CollectorArray:
             element.job_id = f"{array_id}_{index}"
 
     def close(self, *, run_goes_on: bool) -> None:
-        """Running elements notice by themselves if the run is cancelled while it waits. Pending ones cannot."""
+        """Running elements notice if the run is cancelled while it waits. Pending ones cannot."""
         self._closed = True
         self._changed.set()
         if self._thread.ident:

@@ -111,8 +111,8 @@ class SlurmLauncher(Launcher):
             return self._method
         offered = commands.mpi_plugins()
         if self._method == "auto":
-            suited = ["pmix"] if mpi.family() == "openmpi" else ["cray_shasta", "pmi2"]
-            return next((plugin for plugin in suited if plugin in offered), "mpiexec")
+            suited = "pmix" if mpi.family() == "openmpi" else "pmi2"
+            return suited if suited in offered else "mpiexec"
         if self._method not in offered:
             raise InputError(
                 f"cluster.mpi is {self._method!r}, which srun does not offer. "

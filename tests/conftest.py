@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+from harness import Run
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ.pop("SLURM_JOB_ID", None)  # tests may themselves run in a job
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run with awkward characters in its path. Whatever is left of it is ended afterwards."""
+    one = Run(tmp_path / "it's 100% $(é) #1")
+    yield one
+    one.clean_up()

@@ -1,0 +1,155 @@
+"""Drives hpcrl as a user does: through its command, its status and its files."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from hpcrl.config.loading import load
+from hpcrl.config.validation import merged
+from hpcrl.launch.status import read_status
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+
+ROOT = Path(__file__).parent.parent
+HPCRL = [sys.executable, "-m", "hpcrl"]
+
+# Small enough that a run spends its time starting.
+PPO = dict(
+    env=dict(id="CartPole-v1"),
+    algo=dict(name="ppo", unroll_steps=16, batch_steps=128, minibatch_size=64, epochs=2),
+    collector=dict(envs=4),
+    eval=dict(every_steps=None),
+    checkpoint=dict(every_seconds=1),
+)
+DQN = PPO | dict(
+    algo=dict(name="dqn", prioritized=True, batch_size=16, steps_per_update=16, warmup_steps=64,
+              unroll_steps=16, publish_every_steps=64, replay_capacity=2_000_000)
+)  # fmt: skip
+
+
+def configured(base, **sections):
+    return load(merged(base, sections))
+
+
+def toy(name, **kwargs):
+    """The `env` section for a class of toys.py."""
+    return dict(id=None, factory=f"toys:{name}", kwargs=kwargs)
+
+
+def hpcrl(*arguments, expect=0, **options):
+    done = subprocess.run(
+        [*HPCRL, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+class Run:
+    def __init__(self, folder):
+        folder.mkdir()
+        self.config_file = folder / "config.py"
+        self.path = folder / "run"
+        self.dir = RunDir(self.path)
+        self.output = folder / "output.txt"
+        self.process = None
+        self._started = []
+        shutil.copy(Path(__file__).with_name("toys.py"), folder)
+
+    def write(self, base, **sections):
+        self.config_file.write_text(f"config = {merged(base, sections)!r}\n")
+        return self
+
+    def command(self, name, *arguments, **options):
+        given = [self.config_file, "--run-dir", self.path] if name in ("run", "submit") else [self.path]
+        return hpcrl(name, *given, *arguments, **options)
+
+    def start(self, *arguments, **options):
+        """`hpcrl run`, in the background."""
+        command = [*HPCRL, "run", self.config_file, "--run-dir", self.path, *arguments]
+        with self.output.open("a") as output:
+            self.process = subprocess.Popen(
+                command, stdout=output, stderr=output, stdin=subprocess.DEVNULL, **options
+            )
+        self._started.append(self.process)
+        until(lambda: self.process.poll() is not None or self._is_owned_by(self.process.pid))
+        return self
+
+    def _is_owned_by(self, pid):
+        coordinator = self.dir.record().coordinator
+        return coordinator and coordinator.pid == pid
+
+    @property
+    def status(self):
+        return read_status(self.dir)
+
+    def until(self, condition, seconds=120):
+        """The first status that satisfies the condition. A failure of the run ends the wait."""
+
+        def check():
+            status = self.status
+            if condition(status):
+                return status
+            assert status.state != "failed", status.reason
+            time.sleep(0.1)
+            return None
+
+        return until(check, seconds)
+
+    def progressed(self):
+        """Waits for a checkpoint that is ahead of where the run stands now."""
+        before = self.status.env_steps
+        return self.until(
+            lambda s: s.state == "running" and (s.checkpoint_env_steps or 0) > before and s.updates
+        )
+
+    def role(self, name):
+        status = self.until(lambda s: any(role.name == name for role in s.roles))
+        return next(role for role in status.roles if role.name == name)
+
+    def replaced(self, old):
+        self.until(lambda s: any(role.name == old.name and role.pid != old.pid for role in s.roles))
+
+    def log(self, name):
+        return self.dir.log(name).read_text()
+
+    def rows(self, kind):
+        return [row for row in read_rows(self.dir.metrics, "main") if row["kind"] == kind]
+
+    def assert_one_curve(self):
+        assert len(self.rows("train")) > 1
+        for kind in "train", "eval":
+            for earlier, later in itertools.pairwise(self.rows(kind)):
+                assert earlier["env_steps"] < later["env_steps"]
+                assert earlier["updates"] <= later["updates"]
+
+    def processes(self):
+        """All that have the run directory on their command line, on any testbed node too."""
+        found = psutil.process_iter(["cmdline", "status"])
+        return [
+            one for one in found if str(self.path) in (one.info["cmdline"] or []) and one.pid != os.getpid()
+        ]
+
+    def clean_up(self):
+        if self.dir.exists():  # pytest shows it if the test has failed
+            print(hpcrl("logs", self.path).stdout[-12_000:])
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for process in self._started:
+            process.kill()
+            process.wait()

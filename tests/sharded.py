@@ -1,0 +1,70 @@
+"""Run under MPI. Each rank learns from its share of a batch, and compares that with learning from it all."""
+
+import sys
+
+import numpy as np
+import torch
+from harness import DQN, PPO, configured
+
+from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Lease, Weights
+from hpcrl.comm.mpi import MpiCollective
+from hpcrl.models import to_arrays
+from hpcrl.roles.collector import Collector
+from hpcrl.store import weights
+
+UNROLLS = 8  # which three ranks cannot share evenly
+
+
+def build(config, ranks, device):
+    collector = Collector(config, np.random.default_rng(0), 1, lambda: None)
+    algorithm, trainer = make_algorithm(config, collector.envs.spec), Trainer(config, ranks, device)
+    collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
+    algorithm.model.to(device)
+    algorithm.prepare(trainer)
+    lease = Lease(number=0, iteration=0, unrolls=UNROLLS, oldest=0, version=0, env_steps=0)
+    return algorithm, trainer, collector.fill(lease)[0]
+
+
+def ppo(ranks, device, env):
+    config = configured(PPO, env=dict(id=env), algo=dict(minibatch_size=128, epochs=1, max_grad_norm=None))
+    algorithm, trainer, unrolls = build(config, ranks, device)
+    assert len(list(algorithm.learn(unrolls.take(slice(ranks.rank, None, ranks.size)), trainer))) == 1
+    return algorithm.optimizer.gradient, dict(algorithm.model.named_buffers())  # which are the normalisers
+
+
+def dqn(ranks, device):
+    """The same transitions, with the same true probabilities of being drawn."""
+    config = configured(DQN, algo=dict(max_grad_norm=None))
+    algorithm, trainer, unrolls = build(config, ranks, device)
+    algorithm.replay.add(unrolls)
+    mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
+    index, overall = rng.integers(len(algorithm.replay), size=16)[mine], rng.uniform(0.001, 0.02, 16)[mine]
+    algorithm.update(index, overall * 16 / len(index), trainer)
+    return algorithm.optimizer.gradient, {}
+
+
+def tiny_minibatches(ranks, device):
+    """Some ranks have no sample for an update. All must still make it, and end equal."""
+    algorithm, trainer, unrolls = build(configured(PPO, algo=dict(minibatch_size=2, epochs=1)), ranks, device)
+    assert len(list(algorithm.learn(unrolls.take(slice(ranks.rank, None, ranks.size)), trainer))) == 64
+    assert len(set(ranks.gather(weights.encode(to_arrays(algorithm.model.state_dict()))))) == 1
+
+
+def main(size, device):
+    for in_rank_order in False, True:
+        ranks = MpiCollective(in_rank_order=in_rank_order)
+        ranks.require_size(size)
+        for learn, *arguments in (ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (dqn,):
+            gradient, buffers = learn(ranks, device, *arguments)
+            expected, expected_buffers = learn(Collective(), device, *arguments)
+            assert expected.abs().max() > 0.01
+            torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=1e-6)
+            torch.testing.assert_close(buffers, expected_buffers, rtol=1e-5, atol=1e-5)
+        tiny_minibatches(ranks, device)
+    print("equal", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), torch.device(sys.argv[2]))

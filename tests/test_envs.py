@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium import spaces
+from harness import toy
+
+from hpcrl import InputError, RunError
+from hpcrl.config import EnvConfig
+from hpcrl.envs import Spec, make_envs
+from hpcrl.replay import Recorder
+
+
+def record(envs, steps, act):
+    recorder, observation, episodes = Recorder(envs.spec, steps, 0), envs.reset([7] * envs.count), []
+    for t in range(steps):
+        result = envs.step(action := np.full(envs.count, act(t)))
+        recorder.add(observation, {"action": action}, result, 0)
+        observation = result.observation
+        episodes += result.episodes
+    unrolls, index = recorder.cut(), (np.zeros(steps, int), np.arange(steps))
+    before, after = (unrolls.observations(*index, after=flag)["observation"] for flag in (False, True))
+    return unrolls.steps, before, after, episodes
+
+
+def test_no_transition_of_gymnasium_envs_spans_a_reset():
+    steps, before, after, episodes = record(
+        make_envs(EnvConfig(**toy("Counting", length=3)), 2), 7, lambda t: 0
+    )
+    assert before.tolist() == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 2], [2, 0]]
+    assert (after == before + [0, 1]).all()  # noqa: RUF005
+    assert np.flatnonzero(steps["terminated"][0]).tolist() == [2]
+    assert np.flatnonzero(steps["truncated"][0]).tolist() == [5]
+    assert {(episode.score, episode.steps) for episode in episodes} == {(6.0, 3)}
+
+
+def test_no_transition_of_atari_spans_a_reset():
+    """Against ale-py in its other mode, where the true last observation is an ordinary one."""
+    settings = dict(max_num_frames_per_episode=200, repeat_action_probability=0.0)
+    envs = make_envs(EnvConfig(id="PongNoFrameskip-v4", kwargs=settings), 1)
+    steps, before, after, _ = record(envs, 120, lambda t: t % 6)
+
+    reference = AtariVectorEnv("pong", 1, autoreset_mode="NextStep", **settings)
+    observation = reference.reset(seed=np.array([7]))[0].copy()
+    for t in range(120):
+        assert (before[t] == observation[0]).all()
+        observation, _, _, truncated, _ = reference.step(np.array([t % 6]))
+        assert (after[t] == observation[0]).all()
+        assert steps["truncated"][0, t] == truncated[0]
+        if truncated[0]:
+            observation = reference.step(np.array([0]))[0]
+    assert steps["truncated"].sum() >= 2
+    assert not steps["terminated"].any()
+
+
+def test_atari_trains_on_lives_and_clipped_rewards_but_scores_whole_games():
+    config, actions = EnvConfig(id="QbertNoFrameskip-v4"), np.random.default_rng(0).integers(6, size=700)
+    training, *_, games = record(make_envs(config, 1), 700, actions.__getitem__)
+    testing, *_, same_games = record(make_envs(config, 1, training=False), 700, actions.__getitem__)
+    assert games == same_games
+    assert games[0].score == testing["reward"][0, : games[0].steps].sum() > 0
+    assert (training["reward"] == np.sign(testing["reward"])).all()
+    assert training["terminated"].sum() > testing["terminated"].sum() == len(games)
+
+
+def test_box_actions_are_scaled_and_clipped_to_their_bounds():
+    box = spaces.Box(np.float32([0, -np.inf]), np.float32([10, np.inf]))
+    actions = Spec.of(box, box).actions.for_env(np.array([[-1, 7], [0, -7], [3, 0]]))
+    assert actions.tolist() == [[0, 7], [5, -7], [10, 0]]
+
+
+@pytest.mark.parametrize(("fault", "name"), [("nan reward", "reward"), ("inf observation", "observation")])
+def test_non_finite_values_are_named(fault, name):
+    with pytest.raises(RunError, match=f"non-finite {name}"):
+        record(make_envs(EnvConfig(**toy("Faulty", fault=fault)), 1), 12, lambda t: t % 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (dict(id="CartPol-v1"), "Did you mean CartPole-v1"),
+        (dict(id="PongNoFrameskip-v0x"), "is unknown"),
+        (dict(id="ALE/Pongg-v5"), "Did you mean ALE/Pong-v5"),
+        (dict(factory="nowhere:make"), "no module nowhere"),
+        (dict(factory="toys:Nothing"), "Correct the name after the colon"),
+        (dict(factory="builtins:dict"), "must return a gymnasium.Env"),
+    ],
+)
+def test_envs_that_cannot_be_made_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        make_envs(EnvConfig(**settings), 1)
