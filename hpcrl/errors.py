@@ -1,9 +1,11 @@
 """The errors that hpcrl shows as a message, with no traceback of its own."""
 
+import os
 import traceback
 from pathlib import Path
+from types import TracebackType
 
-_PACKAGE = str(Path(__file__).parent)
+_PACKAGE = str(Path(__file__).parent) + os.sep
 
 
 class HpcrlError(Exception):
@@ -19,16 +21,23 @@ class RunError(HpcrlError):
 
 
 def explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, HpcrlError) else user_traceback(error)
+    """A message, or a traceback: the user's part if it has one, and else the whole."""
+    if isinstance(error, HpcrlError):
+        return str(error)
+    if _users_frames(error):
+        return user_traceback(error)
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the last frame of hpcrl's on, so that the user's own code comes first."""
-    frames = shown = error.__traceback__
+    """Without the frames that led hpcrl to the user's code."""
+    return "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames = after_ours = error.__traceback__
     while frames:
-        if frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen")):
-            shown = frames.tb_next
+        if frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            after_ours = frames.tb_next
         frames = frames.tb_next
-    # With no frame left, the fault is in hpcrl or in a SyntaxError's text.
-    shown = shown or (None if isinstance(error, SyntaxError) else error.__traceback__)
-    return "".join(traceback.format_exception(type(error), error, shown)).rstrip()
+    return after_ours

@@ -95,7 +95,7 @@ def log_to_output(path: Path | None) -> None:
         with path.open("ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     logger, handler = logging.getLogger("hpcrl"), logging.StreamHandler()
     handler.setFormatter(LOG_FORMAT)
     logger.setLevel(logging.INFO)

@@ -2,8 +2,9 @@ import os
 
 import pytest
 import torch
-from harness import Run
 from hypothesis import HealthCheck, settings
+
+from harness import Run
 
 settings.register_profile(
     "quick",

@@ -14,6 +14,7 @@ import psutil
 from hpcrl.config.loading import load
 from hpcrl.config.validation import merged
 from hpcrl.launch.status import read_status
+from hpcrl.store.logs import LogReader
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
@@ -145,8 +146,8 @@ class Run:
         ]
 
     def clean_up(self):
-        if self.dir.exists():  # pytest shows it if the test has failed
-            print(hpcrl("logs", self.path).stdout[-12_000:])
+        # pytest shows this if the test has failed.
+        print("".join(LogReader(self.dir.logs, None).read(unfinished_too=True))[-8_000:])
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()

@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 import torch
-from harness import DQN, PPO, configured
 
+from harness import DQN, PPO, configured
 from hpcrl.algos import Trainer, make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights

@@ -6,9 +6,8 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from harness import DQN, PPO, configured
-from test_replay import filled
 
+from harness import DQN, PPO, configured
 from hpcrl import InputError, RunError
 from hpcrl.algos import Trainer, make_algorithm
 from hpcrl.comm.collective import Collective
@@ -23,6 +22,7 @@ from hpcrl.store.files import Fence, Superseded
 from hpcrl.store.record import Progress
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.segments import ReplayArchive
+from test_replay import filled
 
 
 class Rank:

@@ -1,10 +1,10 @@
 import re
 
 import pytest
-from harness import DQN, PPO, ROOT, configured
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import DQN, PPO, ROOT, configured
 from hpcrl import InputError
 from hpcrl.config import Config
 from hpcrl.config.algos import ALGO_CONFIGS

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
-from harness import toy
 
+from harness import toy
 from hpcrl import InputError, RunError
 from hpcrl.config import EnvConfig
 from hpcrl.envs import Spec, make_envs

@@ -1,10 +1,10 @@
 from collections import Counter
 
 import numpy as np
-from harness import DQN, PPO, configured
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import DQN, PPO, configured
 from hpcrl.comm.messages import Weights
 from hpcrl.replay import Unrolls
 from hpcrl.roles.ledger import Ledger

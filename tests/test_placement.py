@@ -2,10 +2,10 @@ from collections import Counter
 
 import msgspec
 import pytest
-from harness import DQN, configured
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import DQN, configured
 from hpcrl import InputError
 from hpcrl.placement import Node, Plan, transform
 from hpcrl.roles.hardware import gpu_ordinal

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT
 
+from harness import ROOT
 from hpcrl.launch.mpi import mpiexec
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import DQN, configured
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness import DQN, configured
 from hpcrl import InputError
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.slurm.options import format_time, parse_directives, parse_time, slurm_options

@@ -4,11 +4,11 @@ import socket
 
 import pytest
 import zmq
-from harness import until
 from hypothesis import given
 from hypothesis import strategies as st
 from zmq.utils.monitor import recv_monitor_message
 
+from harness import until
 from hpcrl import InputError, RunError
 from hpcrl.comm import sockets
 from hpcrl.comm.messages import Hello, Message, Weights, decode, encode, unpack

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hpcrl.config import Config
 from hpcrl.config.validation import validate
-from hpcrl.errors import InputError, explain
+from hpcrl.errors import HpcrlError, InputError, user_traceback
 from hpcrl.launch.children import python_module
 from hpcrl.processes import describe_exit, exit_with_children, without_launcher_variables
 from hpcrl.store.code import using_frozen
@@ -98,10 +98,10 @@ def _main(code: Path, verdict: Path) -> None:
     try:
         with using_frozen(code):
             result: int | str = _try_env(config)
-    except InputError as error:
+    except HpcrlError as error:
         result = str(error)
     except (Exception, SystemExit) as error:
-        result = f"{explain(error)}\nMaking the env raised this; correct it or env.kwargs. {_SKIP}"
+        result = f"{user_traceback(error)}\nMaking the env raised this; correct it or env.kwargs. {_SKIP}"
     verdict.write_text(json.dumps(result))
     exit_with_children(0)
 

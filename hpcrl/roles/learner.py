@@ -208,7 +208,7 @@ class Learner:
         if self._saved != (progress.env_steps, progress.updates):
             with self._timing("saving"):
                 self.aggregator.tell(self._saver.save(progress))
-            self._saved = progress.env_steps, progress.updates
+            self._saved, self._link.fruitful = (progress.env_steps, progress.updates), True
         self.aggregator.saved()
 
     @contextlib.contextmanager

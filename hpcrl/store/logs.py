@@ -39,11 +39,12 @@ class _Forgiving(logging.FileHandler):
         pass
 
 
-def last_lines(path: Path, count: int = 12) -> str:
+def last_lines(path: Path, count: int = 20) -> str:
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-            return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
+            lines = file.read().decode(errors="replace").splitlines()
+            return "\n".join([line[:300] for line in lines if line.strip()][-count:])
     except OSError:
         return ""
 

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test test-cluster lint bench
+
+demo: $(READY)
+	$(BIN)/hpcrl run configs/cartpole_ppo.py
+
+test: $(READY)
+	$(BIN)/pytest --ignore=tests/cluster
+
+# Needs root on Debian 12: it installs and starts a real Slurm.
+test-cluster: $(READY)
+	$(BIN)/pytest tests/cluster
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
+	$(BIN)/python benchmarks/speed.py
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari]"
+	touch $@
+
+.venv-%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet -r $<
+	touch $@

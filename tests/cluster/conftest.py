@@ -1,0 +1,33 @@
+import os
+import shlex
+
+import pytest
+
+from harness import until
+from slurm import TESTBED, queue, shell
+
+# A partition whose jobs get grace time, and one with a limit.
+EXTRA_CONF = """
+PartitionName=grace Nodes=gpu[1-2] GraceTime=120
+PartitionName=short Nodes=cpu[1-2] MaxTime=10
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _testbed():
+    """Fails, and does not skip, where the testbed cannot start."""
+    shell(TESTBED, "down")
+    shell(TESTBED, "up", env=os.environ | {"SLURM_TESTBED_CONF": EXTRA_CONF})
+    for line in shell(TESTBED, "env").splitlines():
+        name, _, value = shlex.split(line)[1].partition("=")
+        os.environ[name] = value
+    yield
+    shell(TESTBED, "down")
+
+
+@pytest.fixture(autouse=True)
+def _empty_cluster(run):
+    yield
+    shell(TESTBED, "up")  # which revives dead nodes
+    shell("scancel", "--user=root")
+    until(lambda: not queue())

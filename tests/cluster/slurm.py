@@ -1,0 +1,28 @@
+import subprocess
+
+from harness import ROOT
+
+TESTBED = ROOT / "tests/testbed/slurm-testbed"
+OPEN_MPI = {"MPI4PY_LIBMPI": "libmpi.so.40"}  # Debian's, in place of the mpich wheel
+
+
+def shell(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def queue():
+    return shell("squeue", "--noheader", "--all", "--array", "--format=%i %T %j").splitlines()
+
+
+def occupy(*nodes):
+    """Starts a job in the partition that preempts. Returns its id."""
+    where = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", "--exclusive"]
+    return shell(
+        "sbatch", "--parsable", "--partition=urgent", *where, "--output=/dev/null", "--wrap=sleep 600"
+    )
+
+
+def kill(role, name="KILL"):
+    shell(TESTBED, "exec", role.host, "bash", "-c", f"kill -{name} {role.pid}")

@@ -1,0 +1,157 @@
+import pytest
+
+from harness import DQN, until
+from slurm import TESTBED, kill, occupy, queue, shell
+
+# Checkpoints are rare, so that only a save on the signal can account for the last steps.
+RARE = dict(every_seconds=3600)
+TWO_NODES = dict(nodes=2, gpus_per_rank=0)
+
+
+def assert_continues(run, restarts, steps):
+    """From at least so many steps, with all its replay, and on one curve."""
+    status = run.until(lambda status: status.restarts == restarts and status.state == "running")
+    assert status.checkpoint_env_steps >= steps > 0
+    status = run.until(lambda later: later.env_steps > status.env_steps + 2000)
+    assert status.replay_size == status.env_steps
+    run.assert_one_curve()
+
+
+def unsaved(run):
+    """Waits until the run is ahead of its checkpoint, and returns its steps."""
+    return run.until(
+        lambda s: s.state == "running" and s.env_steps > (s.checkpoint_env_steps or 0) + 500
+    ).env_steps
+
+
+@pytest.mark.parametrize(
+    ("partition", "flags"),
+    [("gpu", []), ("grace", []), ("gpu", ["--sbatch", "no-requeue"])],
+    ids=["at once", "with grace time", "without requeue"],
+)
+def test_preemption(run, partition, flags):
+    run.write(DQN, learner=TWO_NODES, checkpoint=RARE).command("submit", "-p", partition, *flags)
+    steps, (job,) = unsaved(run), run.status.job_ids
+    urgent = occupy("gpu2")
+    until(lambda: f"{urgent} RUNNING wrap" in queue(), 60)  # well within the grace time
+    assert run.until(lambda status: status.state == "pending").roles == []
+    shell("scancel", urgent)
+    assert_continues(run, 1, steps)
+    assert (run.status.job_ids == [job]) == (not flags)
+
+
+@pytest.mark.parametrize("flags", [[], ["--sbatch", "no-requeue"]], ids=["requeued", "without requeue"])
+def test_the_wall_limit(run, flags):
+    run.write(DQN, algo=dict(steps_per_update=4), checkpoint=RARE).command("submit", "--time", "1m", *flags)
+    unsaved(run)
+    steps = run.until(lambda status: status.state == "pending").env_steps
+    assert_continues(run, 1, steps)
+    assert "after the wall limit" in run.log("job")
+
+
+def test_a_run_is_requeued_any_number_of_times_while_it_progresses(run):
+    run.write(DQN, checkpoint=RARE, coordinator=dict(max_fruitless_starts=2)).command("submit")
+    for restarts in range(1, 5):
+        steps = unsaved(run)
+        shell("scancel", "--batch", "--signal=USR2", run.status.job_ids[0])
+        assert_continues(run, restarts, steps)
+
+
+@pytest.mark.parametrize("node", ["gpu1", "gpu2"], ids=["the coordinator's", "another"])
+def test_a_dead_node(run, node):
+    run.write(DQN, learner=TWO_NODES).command("submit", "-p", "gpu")
+    steps = run.progressed().checkpoint_env_steps
+    shell(TESTBED, "kill-node", node)
+    run.until(lambda status: status.state == "pending")
+    shell(TESTBED, "revive-node", node)
+    assert_continues(run, 1, steps)
+
+
+def test_dead_and_hung_roles_are_replaced_within_the_allocation(run):
+    run.write(DQN, learner=TWO_NODES, coordinator=dict(hang_seconds=5)).command("submit", "-p", "gpu")
+    run.progressed()
+    kill(collector := run.role("collector-0"), "STOP")
+    run.replaced(collector)
+    faults = [("learner-1", "KILL"), ("learner-1", "STOP"), ("coordinator", "KILL"), ("coordinator", "STOP")]
+    for restarts, (name, signal) in enumerate(faults, 1):
+        steps = run.progressed().checkpoint_env_steps
+        kill(run.role(name), signal)
+        assert_continues(run, restarts, steps)
+    assert "Restarts=0" in shell("scontrol", "show", "job", run.status.job_ids[0])
+    assert len(shell("squeue", "--steps", "--noheader").splitlines()) == 3  # batch, learners, collector
+
+
+def test_a_crash_loop_ends_as_failed(run):
+    run.write(DQN, checkpoint=RARE, coordinator=dict(max_fruitless_starts=2)).command("submit")
+    first = run.role("learner-0")
+    kill(first)
+    run.replaced(first)
+    kill(run.role("learner-0"))
+    assert "started 2 times without reaching a new checkpoint" in run.command("wait", expect=1).stderr
+    assert queue() == []
+
+
+@pytest.mark.parametrize("how", ["scancel", "hpcrl stop"])
+def test_ending_a_running_run_saves_and_it_never_comes_back(run, how):
+    run.write(DQN, learner=TWO_NODES, collector=dict(count=2), checkpoint=RARE)
+    run.command("submit", "-p", "gpu", "--collector-partition", "cpu")
+    steps = unsaved(run)
+    if how == "scancel":
+        shell("scancel", run.status.job_ids[0])
+        until(lambda: not queue())
+    else:
+        run.command("stop")
+    assert queue() == run.processes() == []
+    assert run.status.state == "stopped"
+    assert run.status.checkpoint_env_steps >= steps
+
+    run.command("resume", "--set", "learner.nodes=1")
+    assert_continues(run, 1, steps)
+    assert len(run.status.job_ids) == 2
+
+
+@pytest.mark.parametrize("how", ["scancel", "hpcrl stop"])
+def test_ending_a_pending_run_leaves_an_empty_queue(run, how):
+    run.write(DQN).command("submit", "--sbatch", "begin=now+1hour", "--collector-partition", "cpu")
+    assert (run.status.state, run.status.reason) == ("pending", "BeginTime")
+    shell("scancel", run.status.job_ids[0]) if how == "scancel" else run.command("stop")
+    assert queue() == []
+    assert run.status.state == "stopped"
+
+
+def test_elastic_collectors_come_go_and_scale_without_a_restart_of_the_learners(run):
+    blocker = occupy("cpu1", "cpu2")
+    run.write(DQN, coordinator=dict(hang_seconds=5), learner=dict(gpus_per_rank=0))
+    run.command("submit", "-p", "gpu", "--collector-partition", "cpu")
+    run.until(lambda status: status.reason == "waiting for collectors" and len(status.job_ids) == 2)
+    shell("scancel", blocker)
+    run.progressed()
+    learner, collector = run.role("learner-0"), run.role("collector-0")
+
+    urgent = occupy(collector.host)
+    run.replaced(collector)
+    run.progressed()
+    shell("scancel", urgent)
+    kill(collector := run.role("collector-0"), "STOP")
+    run.replaced(collector)
+
+    run.command("scale", "--collectors", 2)
+    run.role("collector-1")
+    run.command("scale", "--collectors", 1)
+    until(lambda: len(queue()) == 2)
+    assert run.progressed().restarts == 0
+    assert run.role("learner-0") == learner
+
+
+def test_elastic_collectors_outlast_a_requeue_but_not_a_run_that_is_cancelled_while_pending(run):
+    run.write(DQN, learner=TWO_NODES).command("submit", "-p", "gpu", "--collector-partition", "cpu")
+    steps, jobs = run.progressed().checkpoint_env_steps, run.until(lambda s: len(s.job_ids) == 2).job_ids
+    shell("scontrol", "requeue", jobs[0])
+    assert_continues(run, 1, steps)
+    assert run.status.job_ids == jobs
+
+    urgent = occupy("gpu1")
+    until(lambda: any(line.startswith(f"{jobs[0]} PENDING") for line in queue()))
+    shell("scancel", jobs[0], urgent)
+    until(lambda: not queue())
+    assert run.status.state == "stopped"

@@ -1,0 +1,131 @@
+"""Whole runs on one machine, and what goes wrong with them."""
+
+import os
+import resource
+import signal
+
+import pytest
+
+import hpcrl as library
+from harness import DQN, PPO, toy, until
+from hpcrl import RunError
+from hpcrl.config.validation import merged
+
+IMPATIENT = dict(hang_seconds=4)
+
+
+def test_an_envs_exception_ends_the_run_with_its_traceback_first(run):
+    error = (
+        run.write(PPO, env=toy("Faulty", fault="raise"), learner=dict(ranks_per_node=2))
+        .command("run", expect=1)
+        .stderr
+    )
+    traceback, frame, _, message, role, _ = error.splitlines()
+    assert traceback.startswith("Traceback")
+    assert "toys.py" in frame
+    assert (message, role) == ("ValueError: the simulator fell over", "(in collector-0)")
+    assert run.status.state == "failed"
+    assert run.processes() == []
+
+
+def test_an_exception_in_one_rank_ends_them_all(run):
+    run.write(DQN, learner=dict(ranks_per_node=2)).start().progressed()
+    resource.prlimit(run.role("learner-1").pid, resource.RLIMIT_FSIZE, (100, 100))
+    assert run.process.wait() == 1
+    status = run.status
+    assert "The disk is full" in status.reason
+    assert status.reason.endswith("(in learner-1)")
+    assert run.processes() == []
+    run.command("resume", "--set", "learner.ranks_per_node=1", "--set", "stop.updates=1")
+    assert run.status.replay_size == run.status.env_steps == status.checkpoint_env_steps
+
+
+def test_a_flaky_env_is_forgiven_until_its_budget_is_spent(run, tmp_path):
+    trigger = tmp_path / "trigger"
+    run.write(PPO, env=toy("Faulty", fault="raise", trigger=str(trigger)) | dict(error_budget=1))
+    run.start().progressed()
+    collector = run.role("collector-0")
+    trigger.touch()
+    run.replaced(collector)
+    run.progressed()
+    trigger.touch()
+    assert run.process.wait() == 1
+    assert "the simulator fell over" in run.status.reason
+
+
+def test_a_crash_loop_fails_and_shows_where(run):
+    run.write(PPO, env=toy("Faulty", fault="crash"), coordinator=dict(max_fruitless_starts=2))
+    error = run.command("run", expect=1).stderr
+    assert error.startswith("collector-0 was killed by SIGSEGV")
+    assert "toys.py" in error
+    assert run.log("collector-0").count("collector-0 starts") == 2
+
+
+def test_collectors_and_the_evaluator_are_replaced_while_learning_goes_on(run, tmp_path):
+    trigger = tmp_path / "trigger"
+    run.write(PPO, env=toy("Faulty", fault="hang", trigger=str(trigger)), collector=dict(count=2),
+              eval=dict(every_steps=10**9), coordinator=IMPATIENT)  # fmt: skip
+    run.start().progressed()
+    learner = run.role("learner-0")
+    for name, fault in ("collector-0", signal.SIGKILL), ("evaluator", signal.SIGSTOP):
+        os.kill((victim := run.role(name)).pid, fault)
+        run.replaced(victim)
+    trigger.touch()
+    until(lambda: "was stuck for 4 s" in run.log("coordinator"))
+    assert 'toys.py", line' in run.log("collector-0") + run.log("collector-1")  # the watchdog's stack
+    assert run.progressed().restarts == 0
+    assert run.role("learner-0") == learner
+
+
+def test_a_dead_hung_or_terminated_rank_restarts_its_group_from_the_checkpoint(run):
+    run.write(DQN, learner=dict(ranks_per_node=2), coordinator=IMPATIENT).start()
+    for restarts, fault in enumerate([signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], 1):
+        saved, collector = run.progressed().checkpoint_env_steps, run.role("collector-0")
+        os.kill(run.role("learner-1").pid, fault)
+        status = run.until(lambda status: status.restarts == restarts)  # noqa: B023
+        assert status.replay_size == status.env_steps >= saved
+    run.progressed()
+    assert run.role("collector-0") == collector
+    run.command("stop")
+    run.assert_one_curve()
+    assert run.processes() == []
+
+
+def test_roles_exit_without_their_coordinator_and_the_run_resumes(run):
+    saved = run.write(DQN).start().progressed().checkpoint_env_steps
+    run.process.kill()
+    until(lambda: not run.processes())
+    status = run.status
+    assert (status.state, status.roles) == ("failed", [])
+    assert "hpcrl resume" in status.reason
+    run.command("resume", "--set", f"stop.env_steps={status.env_steps + 20_000}")
+    assert run.status.replay_size == run.status.env_steps > saved
+    run.assert_one_curve()
+
+
+def test_a_coordinator_that_was_only_paused_cannot_write_after_a_takeover(run):
+    run.write(PPO).start().progressed()
+    old = run.process
+    old.send_signal(signal.SIGSTOP)
+    run.until(lambda status: status.unresponsive)
+    run.start().progressed()
+    old.send_signal(signal.SIGCONT)
+    assert old.wait() == 1
+    assert "Another coordinator has taken this run over" in run.output.read_text()
+    assert run.progressed().restarts == 1
+    assert run.role("coordinator").pid == run.process.pid
+
+    run.process.send_signal(signal.SIGSTOP)
+    run.command("stop")  # which has to end it by force
+    assert run.status.state == "stopped"
+    until(lambda: not run.processes())
+    run.assert_one_curve()
+
+
+@pytest.mark.parametrize("base", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_non_finite_loss_is_named_and_never_saved(tmp_path, base):
+    algo = dict(loss="squared") if base is DQN else dict(normalize_returns=False)
+    config = merged(base, dict(env=toy("Faulty", fault="huge reward"), algo=algo))
+    with pytest.raises(RunError, match="the loss became non-finite"):
+        library.run(config, run_dir="run", serial=True, check=False)
+    assert not list(tmp_path.glob("run/checkpoints/*/*/manifest.json"))
