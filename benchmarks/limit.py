@@ -1,0 +1,95 @@
+"""A workload with no runtime around it: limit.py WORKLOAD FOLDER [KEY=VALUE]...
+
+One process per rank makes that rank's updates on a batch that is already in memory, with no allreduce.
+Another steps the envs with the policy, and throws the steps away. Shared counters hold them to the workload's
+updates per env step. Nothing is recorded, compressed, sent, drawn from replay or saved.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+from hpcrl.launch.children import THREAD_DEFAULTS
+
+os.environ.update(THREAD_DEFAULTS)
+
+import numpy as np
+import torch
+
+from common import ROOT
+from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Lease
+from hpcrl.config.loading import load, parse_overrides
+from hpcrl.launch.local import this_machine
+from hpcrl.placement import transform
+from hpcrl.roles.collector import Collector
+from hpcrl.roles.hardware import tune_allocator, use_threads
+
+AHEAD = 2  # iterations by which acting may lead
+
+
+def await_count(counter, least):
+    while min(counter) < least:
+        time.sleep(0.001)
+
+
+@torch.inference_mode()
+def act(config, acted, learned):
+    use_threads(config, config.collector.cpus)
+    rng = np.random.default_rng(0)
+    envs = Collector(config, rng, 1, lambda: None).envs
+    algorithm, observation = make_algorithm(config, envs.spec), envs.reset(range(envs.count))
+    while True:
+        await_count(learned, acted[0] - AHEAD + 1)
+        for _ in range(config.cadence.iteration_steps // envs.count):
+            observation = envs.step(algorithm.explore(observation, rng, 0)["action"]).observation
+        acted[0] += 1
+
+
+def learn(config, slot, acted, learned, path):
+    collector, ranks = Collector(config, np.random.default_rng(0), 1, lambda: None), config.learner.ranks
+    algorithm, trainer = make_algorithm(config, collector.envs.spec), Trainer(config, Collective(), torch.device("cpu"))
+    algorithm.prepare(trainer)
+    use_threads(config, slot.cpus, algorithm.model)
+    steps = config.cadence.iteration_steps
+    unrolls, _ = collector.fill(Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0))
+    if config.algo.name == "ppo":
+        updates = config.algo.epochs * steps // config.algo.minibatch_size
+        observation, targets = algorithm.samples(unrolls, trainer)
+        size = config.algo.minibatch_size // ranks
+        batch = [{name: tensor[:size] for name, tensor in part.items()} for part in (observation, targets)]
+    else:
+        updates = round(steps / config.algo.steps_per_update)
+        algorithm.replay.add(unrolls)
+        batch = [algorithm.draw(config.algo.batch_size // ranks, trainer)]
+    parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
+    trainer._config = config.model_copy(update={"algo": config.algo.model_copy(update={"learning_rate": 1e-9})})
+    while True:
+        await_count(acted, learned[slot.index] + 1)
+        for _ in range(updates):
+            algorithm.update(*batch, trainer)
+        learned[slot.index] += 1
+        if slot.index == 0:
+            await_count(learned, done := learned[0])
+            with path.open("a") as file:
+                progress = dict(env_steps=done * steps, updates=done * updates, parameters=parameters)
+                print(json.dumps({"time": time.time(), **progress}), file=file)
+
+
+def main(workload, folder, *settings):
+    tune_allocator()
+    config = load(ROOT / f"benchmarks/workloads/{workload}.py", parse_overrides(settings))
+    slots = transform(config, [this_machine()], "local").units()[0].slots
+    context = multiprocessing.get_context("fork")
+    acted, learned = context.RawArray("q", 1), context.RawArray("q", len(slots))
+    for slot in slots:
+        context.Process(target=learn, args=(config, slot, acted, learned, Path(folder, "progress.jsonl"))).start()
+    act(config, acted, learned)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
