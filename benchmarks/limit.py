@@ -52,11 +52,16 @@ def act(config, acted, learned):
 
 def learn(config, slot, acted, learned, path):
     collector, ranks = Collector(config, np.random.default_rng(0), 1, lambda: None), config.learner.ranks
-    algorithm, trainer = make_algorithm(config, collector.envs.spec), Trainer(config, Collective(), torch.device("cpu"))
+    algorithm, trainer = (
+        make_algorithm(config, collector.envs.spec),
+        Trainer(config, Collective(), torch.device("cpu")),
+    )
     algorithm.prepare(trainer)
     use_threads(config, slot.cpus, algorithm.model)
     steps = config.cadence.iteration_steps
-    unrolls, _ = collector.fill(Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0))
+    unrolls, _ = collector.fill(
+        Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
+    )
     if config.algo.name == "ppo":
         updates = config.algo.epochs * steps // config.algo.minibatch_size
         observation, targets = algorithm.samples(unrolls, trainer)
@@ -67,7 +72,9 @@ def learn(config, slot, acted, learned, path):
         algorithm.replay.add(unrolls)
         batch = [algorithm.draw(config.algo.batch_size // ranks, trainer)]
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
-    trainer._config = config.model_copy(update={"algo": config.algo.model_copy(update={"learning_rate": 1e-9})})
+    trainer._config = config.model_copy(
+        update={"algo": config.algo.model_copy(update={"learning_rate": 1e-9})}
+    )
     while True:
         await_count(acted, learned[slot.index] + 1)
         for _ in range(updates):
@@ -87,7 +94,9 @@ def main(workload, folder, *settings):
     context = multiprocessing.get_context("fork")
     acted, learned = context.RawArray("q", 1), context.RawArray("q", len(slots))
     for slot in slots:
-        context.Process(target=learn, args=(config, slot, acted, learned, Path(folder, "progress.jsonl"))).start()
+        context.Process(
+            target=learn, args=(config, slot, acted, learned, Path(folder, "progress.jsonl"))
+        ).start()
     act(config, acted, learned)
 
 

@@ -21,7 +21,6 @@ from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.config.loading import load
 from hpcrl.replay import Replay, Unrolls
 from hpcrl.roles.collector import Collector
-from hpcrl.store import segments
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
@@ -29,11 +28,17 @@ from hpcrl.store.segments import ReplayArchive
 
 CONFIG = ROOT / "configs/qbert_dqn.py"
 CAPACITY, UNSAVED, PLAYED = 400_000, 20_000, 20_480
-ONE_RANK = {"learner.nodes": 1, "learner.ranks_per_node": 1, "collector.count": 1, "eval.every_steps": None, "stop.eval_return": None}
+ONE_RANK = {
+    "learner.nodes": 1,
+    "learner.ranks_per_node": 1,
+    "collector.count": 1,
+    "eval.every_steps": None,
+    "stop.eval_return": None,
+}
 
 
 def played() -> list[dict]:
-    """Batches of unrolls from random play, as they come off the wire. Replay is filled with copies of them."""
+    """Unrolls of random play, as they come off the wire. Replay is filled with copies of them."""
     torch.set_num_threads(1)
     collector = Collector(load(CONFIG), np.random.default_rng(0), 2, lambda: None)
     lease = Lease(number=0, iteration=0, unrolls=16, oldest=-1, version=0, env_steps=0)
@@ -61,7 +66,11 @@ def memory(batches: list[dict]) -> tuple[int, int]:
 
 def sampling_microseconds(batches: list[dict]) -> list[list[float]]:
     """For 100k and 1M: drawing and reprioritizing a batch of 32, and that with its frames."""
-    rng, replays, times = np.random.default_rng(0), [Replay(size, 32, alpha=0.6) for size in (10**5, 10**6)], [[], []]
+    rng, replays, times = (
+        np.random.default_rng(0),
+        [Replay(size, 32, alpha=0.6) for size in (10**5, 10**6)],
+        [[], []],
+    )
     for replay in replays:
         add(replay, batches, replay.slots * 32)
     for _ in range(2000):
@@ -78,9 +87,16 @@ def sampling_microseconds(batches: list[dict]) -> list[list[float]]:
 def prefill(run: RunDir, batches: list[dict]) -> None:
     """Gives the run's latest checkpoint a full replay."""
 
-
-    store, fence, replay = Checkpoints(run.checkpoints("main")), run.claim().fence, Replay(CAPACITY, 32, alpha=0.6)
-    archive, manifest, number = ReplayArchive(replay, store, fence, lambda: None), store.latest()[0], store.next_number()
+    store, fence, replay = (
+        Checkpoints(run.checkpoints("main")),
+        run.claim().fence,
+        Replay(CAPACITY, 32, alpha=0.6),
+    )
+    archive, manifest, number = (
+        ReplayArchive(replay, store, fence, lambda: None),
+        store.latest()[0],
+        store.next_number(),
+    )
     add(replay, batches, CAPACITY, archive.spill)
     pieces, priorities = archive.save(store.path(number, "priorities-0.h5"))
     shard = replace(manifest.shards[0], replay=pieces, priorities=priorities, replay_size=len(replay))
@@ -97,7 +113,11 @@ def resume_and_signal(run: RunDir, steps: int) -> tuple[int, float, int]:
 
     def unsaved() -> int:
         record = run.record()
-        return record.main.progress.env_steps - record.main.checkpoint.env_steps if record.state == "running" else 0
+        return (
+            record.main.progress.env_steps - record.main.checkpoint.env_steps
+            if record.state == "running"
+            else 0
+        )
 
     until(lambda: run.record().main.progress.env_steps > start, 120, "the resumed run")
     learner = next(role.pid for role in run.record().roles if role.kind == "learner")
@@ -114,7 +134,7 @@ def resume_and_signal(run: RunDir, steps: int) -> tuple[int, float, int]:
 
 
 def save_without_spilling(batches: list[dict], folder: Path) -> float:
-    """A running learner writes a segment whenever it can fill one. Here all that is unsaved is left to write."""
+    """A learner writes a segment whenever it can fill one. Here all that is unsaved is left to write."""
     replay = Replay(CAPACITY, 32, alpha=0.6)
     archive = ReplayArchive(replay, Checkpoints(folder), Fence(folder), lambda: None)
     add(replay, batches, CAPACITY)
@@ -132,7 +152,13 @@ def main() -> None:
     small, large = sampling_microseconds(batches)
     with tempfile.TemporaryDirectory(dir=ROOT) as folder:  # on a disk, which /tmp may not be
         run = RunDir(Path(folder, "run"))
-        hpcrl("run", CONFIG, "--run-dir", run.path, *settings(ONE_RANK | {"algo.warmup_steps": 10**9, "stop.env_steps": 256}))
+        hpcrl(
+            "run",
+            CONFIG,
+            "--run-dir",
+            run.path,
+            *settings(ONE_RANK | {"algo.warmup_steps": 10**9, "stop.env_steps": 256}),
+        )
         owner = run.claim()
         owner.save_config(load(run.config().model_dump(), {"stop.env_steps": None}), {})
         owner.declare("stopped", "")
@@ -143,15 +169,21 @@ def main() -> None:
         shutil.rmtree(run.path)
         unspilled = save_without_spilling(batches, Path(folder))
 
-    print(f"Prioritized replay of {CAPACITY:,} Qbert transitions, in segments of {segments.SEGMENT_BYTES >> 20} MiB, on {machine()}.")
+    print(f"Prioritized replay of {CAPACITY:,} Qbert transitions, on {machine()}.")
     header("Measure", "Result")
     row("Memory when full", f"{full / CAPACITY:,.0f} bytes a transition, {full / 2**20:,.0f} MiB")
     row("Growth after being overwritten twice more", f"{later / full - 1:+.1%}")
     for name, column in ("Drawing and reprioritizing 32", 0), ("The same with their frames", 1):
-        row(name, f"{small[column]:.0f} µs at 100k, {large[column]:.0f} µs at 1M: {large[column] / small[column]:.2f}x")
+        row(
+            name,
+            f"{small[column]:.0f} µs at 100k, {large[column]:.0f} µs at 1M",
+        )
     row(f"From SIGTERM to the commit, {unsaved:,} transitions after a checkpoint", f"{seconds:.2f} s")
     row(f"Writing {UNSAVED:,} transitions, had none been written ahead", f"{unspilled:.2f} s")
-    row("Peak on resuming, above an empty run's", f"{(full_peak - empty_peak) / full:.2f}x the replay's memory")
+    row(
+        "Peak on resuming, above an empty run's",
+        f"{(full_peak - empty_peak) / full:.2f}x the replay's memory",
+    )
 
 
 if __name__ == "__main__":

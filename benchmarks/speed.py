@@ -1,4 +1,4 @@
-"""hpcrl against its peers and against the limit, on the same work, in alternating rounds. `make bench` runs it."""
+"""hpcrl against its peers and against the limit, on the same work, in alternating rounds."""
 
 import argparse
 import json
@@ -25,12 +25,23 @@ class Work(NamedTuple):
     seconds: float  # to measure for
 
 
-WORK = {"w1": Work(9_155, 16 / 2048, 6), "w2": Work(1_687_719, 16 / 1024, 14), "w3": Work(1_687_206, 1 / 4, 12)}
+WORK = {
+    "w1": Work(9_155, 16 / 2048, 6),
+    "w2": Work(1_687_719, 16 / 1024, 14),
+    "w3": Work(1_687_206, 1 / 4, 12),
+}
 BF16, PRIORITIZED = "learner.precision=bf16", "algo.prioritized=True"
 # (program, its settings). A peer runs with the settings that were its fastest on two cores.
 ENTRIES = {
     "w1": [("hpcrl",), ("sb3", "1"), ("sample-factory", "serial"), ("limit",)],
-    "w2": [("hpcrl",), ("sb3", str(cpu_count())), ("limit",), ("hpcrl", BF16), ("sample-factory", "serial"), ("limit", BF16)],
+    "w2": [
+        ("hpcrl",),
+        ("sb3", str(cpu_count())),
+        ("limit",),
+        ("hpcrl", BF16),
+        ("sample-factory", "serial"),
+        ("limit", BF16),
+    ],
     "w3": [("hpcrl",), ("sb3", str(cpu_count())), ("limit",), ("hpcrl", PRIORITIZED)],
 }
 
@@ -52,8 +63,12 @@ def command(workload: str, folder: str, program: str, *settings: str) -> list[ob
 
 def progress(folder: str) -> list[dict]:
     """The reports since the first update."""
-    paths = [path for path in (Path(folder, "progress.jsonl"), Path(folder, "metrics/main.jsonl")) if path.exists()]
-    lines = [line for path in paths for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    paths = [
+        path for path in (Path(folder, "progress.jsonl"), Path(folder, "metrics/main.jsonl")) if path.exists()
+    ]
+    lines = [
+        line for path in paths for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")
+    ]
     return [report for report in map(json.loads, lines) if report["updates"]]
 
 
@@ -61,7 +76,10 @@ def measure(workload: str, program: str, *settings: str) -> Speed:
     work = WORK[workload]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
-            list(map(str, command(workload, folder, program, *settings))), stdout=output, stderr=output, start_new_session=True
+            list(map(str, command(workload, folder, program, *settings))),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
             until(lambda: progress(folder) or process.poll() is not None, 300, f"{program}'s first update")
@@ -80,15 +98,23 @@ def measure(workload: str, program: str, *settings: str) -> Speed:
     updates, steps = last["updates"] - first["updates"], last["env_steps"] - first["env_steps"]
     parameters = last.get("parameters") or hpcrl_parameters(workload)
     # hpcrl reports in mid-iteration, so its steps may be off by one iteration.
-    if parameters != work.parameters or abs(updates / work.updates_per_step - steps) > 2048 * (program == "hpcrl") + 8:
-        raise RuntimeError(f"{program} did other work: {parameters} parameters, {updates} updates in {steps} steps.")
+    if (
+        parameters != work.parameters
+        or abs(updates / work.updates_per_step - steps) > 2048 * (program == "hpcrl") + 8
+    ):
+        raise RuntimeError(
+            f"{program} did other work: {parameters} parameters, {updates} updates in {steps} steps."
+        )
     per_second = updates / work.updates_per_step / (last["time"] - first["time"])
     return Speed(per_second, per_second / cores)
 
 
 def hpcrl_parameters(workload: str) -> int:
     config = load(ROOT / f"benchmarks/workloads/{workload}.py")
-    return sum(parameter.numel() for parameter in make_algorithm(config, make_envs(config.env, 1).spec).model.parameters())
+    return sum(
+        parameter.numel()
+        for parameter in make_algorithm(config, make_envs(config.env, 1).spec).model.parameters()
+    )
 
 
 def report(results: dict[tuple, list[Speed]]) -> None:
@@ -96,7 +122,11 @@ def report(results: dict[tuple, list[Speed]]) -> None:
         return [speed.per_second for speed in results[key]]
 
     def ratios(key: tuple, other: tuple) -> str:
-        return spread([a / b for a, b in zip(rates(key), rates(other), strict=True)]) if other in results else "-"
+        return (
+            spread([a / b for a, b in zip(rates(key), rates(other), strict=True)])
+            if other in results
+            else "-"
+        )
 
     header("Workload", "Program", "Steps/s", "Steps/CPU-second", "To the fastest peer", "To the limit")
     for key, speeds in results.items():
@@ -112,7 +142,9 @@ def report(results: dict[tuple, list[Speed]]) -> None:
             ratios(key, (workload, "limit", *settings)) if program == "hpcrl" else "-",
         )
     if ("w3", "hpcrl") in results:
-        print(f"\nPrioritized to uniform replay on W3: {ratios(('w3', 'hpcrl', PRIORITIZED), ('w3', 'hpcrl'))}")
+        print(
+            f"\nPrioritized to uniform replay on W3: {ratios(('w3', 'hpcrl', PRIORITIZED), ('w3', 'hpcrl'))}"
+        )
 
 
 def main() -> None:
@@ -120,7 +152,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    keys = [(name, *entry) for name in arguments.workloads for entry in ENTRIES[name] if has_bf16() or BF16 not in entry]
+    keys = [
+        (name, *entry)
+        for name in arguments.workloads
+        for entry in ENTRIES[name]
+        if has_bf16() or BF16 not in entry
+    ]
     results: dict[tuple, list[Speed]] = {key: [] for key in keys}
     for _ in range(arguments.rounds):
         for key in keys:

@@ -10,6 +10,7 @@ from hpcrl.algos import Trainer, make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.comm.mpi import MpiCollective
+from hpcrl.comm.nccl import use_nccl
 from hpcrl.models import to_arrays
 from hpcrl.roles.collector import Collector
 from hpcrl.store import weights
@@ -41,7 +42,7 @@ def dqn(ranks, device):
     algorithm.replay.add(unrolls)
     mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
     index, overall = rng.integers(len(algorithm.replay), size=16)[mine], rng.uniform(0.001, 0.02, 16)[mine]
-    algorithm.update(index, overall * 16 / len(index), trainer)
+    algorithm.update(algorithm.batch(index, overall * 16 / len(index), trainer), trainer)
     return algorithm.optimizer.gradient, {}
 
 
@@ -53,9 +54,14 @@ def tiny_minibatches(ranks, device):
 
 
 def main(size, device):
-    for in_rank_order in False, True:
-        ranks = MpiCollective(in_rank_order=in_rank_order)
+    for way in "plain", "in rank order", "overlapped":
+        ranks = MpiCollective(in_rank_order=way == "in rank order")
         ranks.require_size(size)
+        if way == "overlapped":  # NCCL needs a GPU for each rank; gloo runs the same code of hpcrl's
+            has_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
+            if has_gpus:
+                torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
+            use_nccl(ranks, "127.0.0.1", "nccl" if has_gpus else "gloo")
         for learn, *arguments in (ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (dqn,):
             gradient, buffers = learn(ranks, device, *arguments)
             expected, expected_buffers = learn(Collective(), device, *arguments)

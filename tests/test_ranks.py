@@ -13,7 +13,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def sharded(prefix, size, device="cpu"):
     command = [*prefix, sys.executable, "-m", "mpi4py", ROOT / "tests/sharded.py", str(size), device]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
 
 

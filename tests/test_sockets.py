@@ -11,8 +11,9 @@ from zmq.utils.monitor import recv_monitor_message
 from harness import until
 from hpcrl import InputError, RunError
 from hpcrl.comm import sockets
+from hpcrl.comm.addresses import own_address
 from hpcrl.comm.messages import Hello, Message, Weights, decode, encode, unpack
-from hpcrl.comm.sockets import Clients, Keys, Server, own_address
+from hpcrl.comm.sockets import Clients, Keys, Server
 
 KEYS = Keys.for_control(b"secret", 2)
 LIMIT = 1 << 16

@@ -33,6 +33,17 @@ class Counting(gymnasium.Env):
         return self.state, float(self.state[1]), over and not odd, over and odd, {}
 
 
+class Slow(gymnasium.Wrapper):
+    """CartPole at under 1,000 steps a second, which leaves the cores to Slurm's daemons."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action):
+        time.sleep(0.001)
+        return super().step(action)
+
+
 class Mixed(gymnasium.Env):
     """A tree of observations, and actions that do not start at zero. Repeating the hint pays."""
 

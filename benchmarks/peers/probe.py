@@ -10,7 +10,9 @@ _seen = {"updates": 0, "parameters": 0}
 
 def _count(optimizer, *_):
     _seen["updates"] += 1
-    _seen["parameters"] = _seen["parameters"] or sum(p.numel() for g in optimizer.param_groups for p in g["params"])
+    _seen["parameters"] = _seen["parameters"] or sum(
+        p.numel() for g in optimizer.param_groups for p in g["params"]
+    )
 
 
 def report(path, env_steps):

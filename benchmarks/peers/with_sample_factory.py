@@ -12,7 +12,9 @@ workload, folder, mode = sys.argv[1:]
 # Its ale-py is too old to come with the game. stable-baselines3's environment has a newer one.
 roms = Path(importlib.util.find_spec("ale_py").origin).with_name("roms")
 if not (roms / "pong.bin").exists():
-    shutil.copy(next(Path(sys.prefix).with_name(".venv-sb3").glob("lib/*/site-packages/ale_py/roms/pong.bin")), roms)
+    shutil.copy(
+        next(Path(sys.prefix).with_name(".venv-sb3").glob("lib/*/site-packages/ale_py/roms/pong.bin")), roms
+    )
 
 import gymnasium  # noqa: E402
 from sample_factory.algo.learning.learner import Learner  # noqa: E402

@@ -30,9 +30,20 @@ def pong():
 
 torch.set_num_threads(int(threads))
 if workload == "w1":
-    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 16), n_steps=128, n_epochs=4, batch_size=512, device="cpu")
+    model = PPO(
+        "MlpPolicy", make_vec_env("CartPole-v1", 16), n_steps=128, n_epochs=4, batch_size=512, device="cpu"
+    )
 elif workload == "w2":
-    model = PPO("CnnPolicy", pong(), n_steps=128, n_epochs=4, batch_size=256, clip_range=0.1, ent_coef=0.01, device="cpu")
+    model = PPO(
+        "CnnPolicy",
+        pong(),
+        n_steps=128,
+        n_epochs=4,
+        batch_size=256,
+        clip_range=0.1,
+        ent_coef=0.01,
+        device="cpu",
+    )
 else:
     model = DQN(
         "CnnPolicy",

@@ -1,17 +1,32 @@
 """Deep Q-learning, with double Q, dueling heads, n-step returns and prioritized replay."""
 
+import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hpcrl.algos.base import Algorithm, Metrics, as_tensors
 from hpcrl.algos.losses import huber, q_learning_error
 from hpcrl.algos.trainer import Trainer
 from hpcrl.config import DQNConfig, ModelConfig
 from hpcrl.envs import Arrays, Spec
-from hpcrl.models import QNetwork
+from hpcrl.models import QNetwork, Tensors
 from hpcrl.replay import Unrolls
+
+
+class Batch(NamedTuple):
+    """Transitions on the device."""
+
+    place: np.ndarray  # in the replay
+    observation: Tensors
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_observation: Tensors
+    weight: Tensor | None  # of importance, if they were drawn by priority
 
 
 class DQN(Algorithm):
@@ -41,37 +56,51 @@ class DQN(Algorithm):
         for _ in range(self._earned(trainer.env_steps) - self._earned(trainer.env_steps - trainer.new_steps)):
             if trainer.updates % self._config.target_every_updates == 0:
                 self.target.load_state_dict(self.model.state_dict())
-            yield self.update(
-                *self.replay.sample(trainer.share(self._config.batch_size), trainer.rng), trainer
-            )
+            yield self.update(self.draw(trainer.share(self._config.batch_size), trainer), trainer)
 
     def _earned(self, env_steps: int) -> int:
         """The updates that so many steps pay for."""
         return int(max(0, env_steps - self._config.warmup_steps) / self._config.steps_per_update)
 
-    def update(self, index: np.ndarray, probability: np.ndarray, trainer: Trainer) -> Metrics:
+    def draw(self, count: int, trainer: Trainer) -> Batch:
+        return self.batch(*self.replay.sample(count, trainer.rng), trainer)
+
+    def batch(self, index: np.ndarray, probability: np.ndarray, trainer: Trainer) -> Batch:
+        config, weight = self._config, None
+        drawn = self.replay.transitions(index, config.n_step, config.discount)
+        if config.prioritized:
+            beta = self._beta(trainer.updates)
+            weight = trainer.tensor(trainer.importance_weights(probability, config.batch_size, beta))
+        return Batch(
+            place=index,
+            observation=self.model.encoder.arrange(trainer.tensors(drawn.observation)),
+            action=trainer.tensor(drawn.action),
+            reward=trainer.tensor(drawn.reward.sum(1)),
+            discount=trainer.tensor(drawn.discount),
+            next_observation=self.model.encoder.arrange(trainer.tensors(drawn.next_observation)),
+            weight=weight,
+        )
+
+    def update(self, batch: Batch, trainer: Trainer) -> Metrics:
         config = self._config
-        batch = self.replay.transitions(index, config.n_step, config.discount)
         with torch.no_grad():
-            next_observation = trainer.tensors(batch.next_observation)
-            next_q = trainer.forward(self.target, next_observation)
-            next_selector = trainer.forward(self.model, next_observation) if config.double else next_q
-        q = trainer.forward(self.model, trainer.tensors(batch.observation))
+            next_q = trainer.forward(self.target, batch.next_observation)
+            next_selector = trainer.forward(self.model, batch.next_observation) if config.double else next_q
+        q = trainer.forward(self.model, batch.observation)
         error = q_learning_error(
             q=q,
-            action=trainer.tensor(batch.action),
-            reward=trainer.tensor(batch.reward.sum(1)),
-            discount=trainer.tensor(batch.discount),
+            action=batch.action,
+            reward=batch.reward,
+            discount=batch.discount,
             next_q=next_q,
             next_selector=next_selector,
         )
         losses = huber(error) if config.loss == "huber" else error.square()
-        if config.prioritized:
-            weights = trainer.importance_weights(probability, config.batch_size, self._beta(trainer.updates))
-            losses = losses * trainer.tensor(weights)
-            self.replay.reprioritize(index, error.detach().cpu().numpy())
+        if batch.weight is not None:
+            losses = losses * batch.weight
+            trainer.fetch(error, functools.partial(self.replay.reprioritize, batch.place))
         loss = losses.mean()
-        self.optimizer.step(loss, len(index), trainer.learning_rate)
+        self.optimizer.step(loss, len(batch.place), trainer.learning_rate)
         return {"loss": loss, "q": q.detach().mean()}
 
     def _beta(self, updates: int) -> float:

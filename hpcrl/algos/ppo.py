@@ -38,16 +38,20 @@ class PPO(Algorithm):
         self.optimizer = trainer.make_optimizer("adam", self.model.parameters(), epsilon=1e-5)
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
-        unrolls = unrolls.unpacked()
-        rows, times = unrolls.steps["valid"].nonzero()
-        observation = trainer.tensors(unrolls.observations(rows, times))
-        self.model.encoder.observe(observation, trainer.ranks.sum)
-        targets = self._targets(unrolls, observation, trainer)
+        observation, targets = self.samples(unrolls, trainer)
         minibatches = self._config.batch_steps // self._config.minibatch_size
         for _ in range(self._config.epochs):
-            order = trainer.tensor(trainer.rng.permutation(len(rows)))
+            order = trainer.tensor(trainer.rng.permutation(len(targets["action"])))
             for index in order.tensor_split(minibatches):
-                yield self._update(_select(observation, index), _select(targets, index), trainer)
+                yield self.update(_select(observation, index), _select(targets, index), trainer)
+
+    def samples(self, unrolls: Unrolls, trainer: Trainer) -> tuple[Tensors, Tensors]:
+        """The observations and targets of all valid steps, on the device. The normalisers see them here."""
+        unrolls = unrolls.unpacked()
+        observation = trainer.tensors(unrolls.observations(*unrolls.steps["valid"].nonzero()))
+        observation = self.model.encoder.arrange(observation)
+        self.model.encoder.observe(observation, trainer.ranks.sum)
+        return observation, self._targets(unrolls, observation, trainer)
 
     @torch.no_grad()
     def _targets(self, unrolls: Unrolls, observation: Tensors, trainer: Trainer) -> Tensors:
@@ -82,7 +86,7 @@ class PPO(Algorithm):
     def _values(self, observation: Tensors, trainer: Trainer) -> np.ndarray:
         return self.model.returns.inverse(trainer.forward(self.model, observation)[1]).cpu().numpy()
 
-    def _update(self, observation: Tensors, targets: Tensors, trainer: Trainer) -> Metrics:
+    def update(self, observation: Tensors, targets: Tensors, trainer: Trainer) -> Metrics:
         config, samples = self._config, len(targets["action"])
         if not samples:
             self.optimizer.step(None, 0, trainer.learning_rate)
@@ -105,7 +109,14 @@ class PPO(Algorithm):
 
 
 def _select(tensors: Tensors, index: torch.Tensor) -> Tensors:
-    return {name: tensor.index_select(0, index) for name, tensor in tensors.items()}
+    return {name: _rows(tensor, index) for name, tensor in tensors.items()}
+
+
+def _rows(tensor: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Keeps the layout of channels-last images, which also makes it one copy a row."""
+    if tensor.dim() == 4 and not tensor.is_contiguous():
+        return tensor.permute(0, 2, 3, 1).index_select(0, index).permute(0, 3, 1, 2)
+    return tensor.index_select(0, index)
 
 
 def _standardized(values: np.ndarray, trainer: Trainer) -> np.ndarray:

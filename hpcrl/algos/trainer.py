@@ -1,7 +1,7 @@
 """What the runtime gives an algorithm to learn with, on one rank."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ class Trainer:
         self.replay: Replay | None = None
         self._config = config
         self._kept: dict[str, Tensor] = {}
+        self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
     @property
     def learning_rate(self) -> float:
@@ -69,7 +70,25 @@ class Trainer:
         weights = (probability * len(probability) / batch_size) ** -beta
         return (weights / self.ranks.max(weights.max(keepdims=True))).astype(np.float32)
 
+    def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
+        """Hands a result to the host. From a GPU it comes an update late, so that the GPU stays busy."""
+        if not tensor.is_cuda:
+            use(tensor.detach().numpy())
+            return
+        copy, copied = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+        self.settle()
+        self._fetching = copied, copy, use
+
+    def settle(self) -> None:
+        """Completes the last `fetch`. The runtime calls it after each iteration, and before a save."""
+        if self._fetching:
+            (copied, copy, use), self._fetching = self._fetching, None
+            copied.synchronize()
+            use(copy.numpy())
+
     def tensor(self, array: np.ndarray) -> Tensor:
+        """On the device. The host does not wait, so it prepares a batch while a GPU learns the last."""
         tensor = torch.from_numpy(array)
         return (
             tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

@@ -1,5 +1,6 @@
 """What the ranks of a learner group do together. All must make the same calls in the same order."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,8 @@ class Collective:
     rank = 0
     size = 1
     seconds = 0.0  # spent in collectives, waiting for slower ranks included
+    # If set, it starts a sum in place that goes on in the background, and returns how to wait for it.
+    start_sum: Callable[["Tensor"], Callable[[], object]] | None = None
 
     def require_size(self, size: int) -> None:
         """Refuses a world that is not the plan's."""

@@ -83,7 +83,9 @@ class MpiCollective(Collective):
         MPI.Finalize()
 
     def is_own_error(self, error: BaseException) -> bool:
-        return isinstance(error, MPI.Exception)
+        from torch.distributed import DistError
+
+        return isinstance(error, MPI.Exception | DistError)
 
     def _reduce(self, values: np.ndarray, operation: MPI.Op) -> None:
         started = time.perf_counter()

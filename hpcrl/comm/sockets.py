@@ -2,13 +2,11 @@
 
 import contextlib
 import hmac
-import ipaddress
 import random
 import socket
 import time
 from collections.abc import Iterator
 
-import psutil
 import zmq
 from zmq.utils import z85
 
@@ -38,38 +36,6 @@ class Keys:
     @classmethod
     def for_data(cls, secret: bytes, epoch: int, group: str, attempt: int) -> "Keys":
         return cls(secret, f"{epoch} {group} {attempt}")
-
-
-def listening_host(platform: str, interface: str | None) -> str:
-    return "127.0.0.1" if platform == "local" else own_address(interface)
-
-
-def own_address(interface: str | None) -> str:
-    """The IPv4 address at which other nodes can reach this one, found without sending anything."""
-    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
-    addresses = [
-        (name, entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and name in up
-    ]
-    if interface:
-        for name, address in addresses:
-            if name == interface:
-                return address
-        raise InputError(
-            f"cluster.interface is {interface!r}, but {socket.gethostname()} has IPv4 addresses only on "
-            f"{', '.join(dict(addresses))}. Name one of those."
-        )
-    outward = [(name, a) for name, a in addresses if not ipaddress.ip_address(a).is_loopback]
-    with contextlib.suppress(OSError):
-        named = socket.gethostbyname(socket.gethostname())
-        if any(address == named for _, address in outward):
-            return named
-    outward.sort(
-        key=lambda item: (item[0].startswith(("docker", "virbr", "br-")), item[1].startswith("169.254."))
-    )
-    return outward[0][1] if outward else "127.0.0.1"
 
 
 def _checked(message: Message, limit: int) -> bytes:

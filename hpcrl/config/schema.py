@@ -103,6 +103,7 @@ class ClusterConfig(Section):
         pattern=r"^\w+$",
         description="How ranks start on Slurm: `auto`, `mpiexec`, or a plugin of `srun --mpi`.",
     )
+    allreduce: Literal["mpi", "nccl"] = Field("mpi", description="What carries gradients between GPUs.")
     cuda_aware_mpi: bool = Field(False, description="Hand GPU buffers to MPI; a start-up check must agree.")
     interface: str | None = Field(None, description="Network interface to listen on, such as `ib0`.")
     port_range: list[Port] | None = Field(
@@ -162,6 +163,10 @@ class Config(Section):
         if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
             raise ValueError(
                 'algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero'
+            )
+        if self.cluster.allreduce == "nccl" and self.deterministic:
+            raise ValueError(
+                'deterministic=True needs cluster.allreduce="mpi", which sums in the order of the ranks'
             )
         if self.stop.eval_return is not None and self.eval.every_steps is None:
             raise ValueError("stop.eval_return needs evaluations; set eval.every_steps")

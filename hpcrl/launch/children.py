@@ -12,7 +12,7 @@ from hpcrl.store.rundir import RunDir
 
 _REAP_SECONDS = 15.0
 # A role raises its own thread count, from the plan. Left alone, each library would start one for every core.
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+THREAD_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 def python_module(name: str, *arguments: object) -> list[str]:
@@ -34,7 +34,7 @@ class Child:
         with run.fence(epoch).guarding(run.logs), run.unit_log(unit).open("ab") as log:
             self.process = subprocess.Popen(
                 command,
-                env={**_DEFAULTS, **environment},
+                env={**THREAD_DEFAULTS, **environment},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -20,22 +20,33 @@ class NatureCNN(nn.Module):
     def __init__(self, field: Field) -> None:
         super().__init__()
         shape = field.shape if len(field.shape) == 3 else (1, *field.shape)
-        self._shape = shape
         self._channels_first = shape[0] <= shape[2]
         channels, *sides = shape if self._channels_first else (shape[2], shape[0], shape[1])
-        self.layers = nn.Sequential()
+        self.layers = nn.ModuleList()
         for width, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
-            self.layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU(inplace=True)])
+            self.layers.append(nn.Conv2d(channels, width, kernel, stride))
             channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
         self.size = channels * math.prod(sides)
 
+    def arrange(self, images: Tensor) -> Tensor:
+        """The same images, with each pixel's channels side by side in memory: twice as fast to convolve."""
+        if not self._channels_first or images.dim() < 4 or images.stride(1) == 1:
+            return images
+        return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
+
     def forward(self, images: Tensor) -> Tensor:
-        images = images.reshape(-1, *self._shape)
+        images = self.arrange(images) if images.dim() == 4 else images[:, None]
         if not self._channels_first:
             images = images.permute(0, 3, 1, 2)
-        # Channels-last is about twice as fast, and flattening in that order copies nothing.
-        pixels = images.contiguous(memory_format=torch.channels_last).float().mul_(1 / 255)
-        return self.layers(pixels).permute(0, 2, 3, 1).flatten(1)
+        device = images.device.type
+        features = images.to(
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        )
+        for depth, layer in enumerate(self.layers):
+            assert isinstance(layer, nn.Conv2d)
+            weight = layer.weight if depth else layer.weight / 255  # far fewer numbers than the pixels
+            features = nn.functional.conv2d(features, weight, layer.bias, layer.stride).relu_()
+        return features.permute(0, 2, 3, 1).flatten(1)  # in this order, nothing is copied
 
 
 class Encoder(nn.Module):
@@ -63,6 +74,13 @@ class Encoder(nn.Module):
         if self.has_images:
             parts += [cnn(observation[name]) for name, cnn in zip(self._images, self.cnns, strict=True)]
         return _joined(parts)
+
+    def arrange(self, observation: Tensors) -> Tensors:
+        """Lays images out as `forward` would, for those that pass through it many times."""
+        cnns = zip(self._images, self.cnns, strict=True)
+        return observation | {
+            name: cnn.arrange(observation[name]) for name, cnn in cnns if isinstance(cnn, NatureCNN)
+        }
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
         """Adds a batch to the normaliser's statistics."""

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.messages import Beat, Evaluated, Failed, Orders
-from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server, listening_host
+from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server
 from hpcrl.config import Config
 from hpcrl.config.changes import differences
 from hpcrl.config.loading import load
@@ -83,7 +84,7 @@ class Coordinator:
         self._plan = launcher.plan(config)
         port = self._plan.slot("coordinator").port
         assert port is not None
-        host = listening_host(self._plan.platform, config.cluster.interface)
+        host = listening_host(self._plan, config.cluster.interface)
         self._server = Server(
             host, port, Keys.for_control(owner.run.secret(), owner.epoch), MAX_CONTROL_BYTES
         )

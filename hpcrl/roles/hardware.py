@@ -1,5 +1,6 @@
 """Which device and how many threads a role computes with."""
 
+import ctypes
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from hpcrl.errors import InputError
 from hpcrl.placement import Slot
 from hpcrl.processes import cpu_count, host_name
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SMALL_MODEL = 200_000  # parameters; below this, threads cost more than they save
 
 
@@ -38,6 +40,13 @@ def choose_device(config: Config, slot: Slot, warn: Callable[[str], None]) -> to
         return torch.device("cpu")
     torch.backends.cudnn.benchmark = not config.deterministic
     return device
+
+
+def tune_allocator() -> None:
+    """Makes glibc keep freed memory. Else it maps each large tensor anew, and each of its pages faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def use_threads(config: Config, cpus: int, model: nn.Module | None = None) -> int:

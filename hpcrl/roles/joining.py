@@ -6,9 +6,10 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 
+from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Failed, WantCandidate, Warned
-from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server, listening_host
+from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import validate
 from hpcrl.errors import InputError, explain
 from hpcrl.placement import Unit
@@ -87,18 +88,24 @@ class Member:
         with handling(signals.append, signal.SIGTERM):
             ranks.require_size(len(self._unit.slots))
             assert slot.port is not None
-            host = listening_host(self._start.plan.platform, config.cluster.interface)
+            host = listening_host(self._start.plan, config.cluster.interface)
             keys = Keys.for_data(self._secret, self._epoch, slot.group, self._attempt)
             server = Server(host, slot.port, keys, MAX_DATA_BYTES)
             link.announce(server.address, server.port)
 
-            from hpcrl.roles.hardware import choose_device, use_threads
+            from hpcrl.roles.hardware import choose_device, tune_allocator, use_threads
             from hpcrl.roles.learner import Learner, shared_spec
 
             use_threads(config, 1)
+            tune_allocator()
             device = choose_device(config, slot, lambda text: link.tell(Warned(text)))
             if device.type == "cuda" and config.cluster.cuda_aware_mpi:
                 ranks.require_cuda_aware(device)
+            if ranks.size > 1 and config.cluster.allreduce == "nccl":
+                from hpcrl.comm.nccl import use_nccl
+
+                if device.type == "cuda":  # without one, as on a laptop, the same config still runs
+                    use_nccl(ranks, host)
             link.await_orders()
             ledger = Ledger(config, ranks.rank, ranks.size, in_order=link.orders.in_order)
             feed = SocketFeed(server, ledger, link)

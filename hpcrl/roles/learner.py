@@ -182,6 +182,7 @@ class Learner:
 
     def _settle_metrics(self) -> None:
         """Fetches them from the device. It is also where a non-finite loss is caught."""
+        self.trainer.settle()
         for name, values in self._metrics.items():
             total = float(torch.stack(values).sum(dtype=torch.float64))
             if not math.isfinite(total):

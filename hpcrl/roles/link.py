@@ -16,6 +16,7 @@ from hpcrl.store.rundir import Start
 log = logging.getLogger(__name__)
 
 _FIRST_CONTACT_SECONDS = 60.0
+_NO_ANSWER = "never answered. If it is alive, set cluster.interface or cluster.port_range"
 _LEAVING_SECONDS = 1.0  # for a dismissed role to close its envs or finalise MPI
 
 
@@ -94,7 +95,7 @@ class SocketLink(Link):
     def _converse(self) -> None:
         hang, clock = self._limits.hang_seconds, Clock()
         interval = min(max(hang / 20, 0.25), 5.0)
-        give_up, next_beat = max(2 * hang, _FIRST_CONTACT_SECONDS), 0.0
+        give_up, next_beat = _FIRST_CONTACT_SECONDS, 0.0
         pulses, pulsed_at, told_fruitful = 0, 0.0, False
         faulthandler.dump_traceback_later(0.9 * self._limits.start_seconds)
         while not self.orders.dismissed:
@@ -110,7 +111,8 @@ class SocketLink(Link):
                     self.obey(orders)
                     give_up = clock.now() + 2 * hang
             if now > give_up or (self._can_see_coordinator and not find(self._start.coordinator)):
-                log.error("Exiting, because the coordinator is gone.")
+                hint = "is gone" if self._briefed.is_set() else _NO_ANSWER
+                log.error("Exiting, because the coordinator at %s %s.", self._start.address, hint)
                 return
 
     def _was_rung(self) -> bool:

@@ -1,8 +1,10 @@
 import pytest
 
-from harness import DQN, until
+import harness
+from harness import toy, until
 from slurm import TESTBED, kill, occupy, queue, shell
 
+DQN = harness.DQN | dict(env=toy("Slow"))
 # Checkpoints are rare, so that only a save on the signal can account for the last steps.
 RARE = dict(every_seconds=3600)
 TWO_NODES = dict(nodes=2, gpus_per_rank=0)
@@ -12,7 +14,7 @@ def assert_continues(run, restarts, steps):
     """From at least so many steps, with all its replay, and on one curve."""
     status = run.until(lambda status: status.restarts == restarts and status.state == "running")
     assert status.checkpoint_env_steps >= steps > 0
-    status = run.until(lambda later: later.env_steps > status.env_steps + 2000)
+    status = run.until(lambda later: later.env_steps > status.env_steps + 1000)
     assert status.replay_size == status.env_steps
     run.assert_one_curve()
 
@@ -42,7 +44,7 @@ def test_preemption(run, partition, flags):
 
 @pytest.mark.parametrize("flags", [[], ["--sbatch", "no-requeue"]], ids=["requeued", "without requeue"])
 def test_the_wall_limit(run, flags):
-    run.write(DQN, algo=dict(steps_per_update=4), checkpoint=RARE).command("submit", "--time", "1m", *flags)
+    run.write(DQN, checkpoint=RARE).command("submit", "--time", "1m", *flags)
     unsaved(run)
     steps = run.until(lambda status: status.state == "pending").env_steps
     assert_continues(run, 1, steps)
