@@ -1,0 +1,216 @@
+"""Many collectors against one coordinator and its ranks, and allreduce time against a model's size.
+
+The collectors are threads, 64 to a process. They speak the real protocol over encrypted sockets, with
+hpcrl's own link and courier, but send the same unrolls again and again at the pace of a slow env.
+The allreduce part needs the Slurm testbed, and is left out without it.
+"""
+
+import multiprocessing
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from common import header, machine, row, until
+from hpcrl.comm.messages import Tally
+from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys
+from hpcrl.config.validation import validate
+from hpcrl.launch.local import LocalLauncher
+from hpcrl.launch.request import Request
+from hpcrl.launch.slurm import commands
+from hpcrl.launch.status import read_status
+from hpcrl.roles.coordinator import coordinate
+from hpcrl.roles.link import SocketLink
+from hpcrl.store.rundir import Launch, RunDir
+
+RANKS, ENVS, UNROLL, PER_PROCESS = 2, 4, 32, 64
+UNROLL_SECONDS = 0.5  # a collector makes 256 steps a second
+SECONDS = 15
+
+
+class Repeater:
+    """Stands in for a Collector."""
+
+    def __init__(self, unrolls, link):
+        self._unrolls, self._link, self.version = unrolls, link, -1
+
+    def needs_weights(self, lease):
+        return self.version < lease.version
+
+    def load(self, weights):
+        self.version = weights.version
+
+    def fill(self, lease):
+        time.sleep(UNROLL_SECONDS)
+        tally = Tally()
+        tally.add("seconds/collecting", UNROLL_SECONDS)
+        return self._unrolls.take(slice(lease.unrolls)), tally
+
+
+def host_collectors(path: Path, epoch: int, indices: range) -> None:
+    from hpcrl.comm.messages import Lease
+    from hpcrl.roles.collector import Collector, Courier
+
+    run = RunDir(path)
+    start, secret = run.start(epoch), run.secret()
+    config = validate(start.config)
+    lease = Lease(number=0, iteration=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
+    unrolls, _ = Collector(config, np.random.default_rng(0), 1, lambda: None).fill(lease)
+    unrolls.origin["version"][:] = 0
+
+    def collect(index: int) -> None:
+        name = f"collector-{index}"
+        link = SocketLink(
+            start, Keys.for_control(secret, epoch), config.coordinator, name=name, kind="collector", attempt=1
+        )
+        while not link.orders.learners:
+            link.idle()
+        ranks = Clients(link.orders.learners, Keys.for_data(secret, epoch, "main", 1), MAX_DATA_BYTES)
+        courier = Courier(Repeater(unrolls, link), index, ranks, link, 15)
+        while True:
+            courier.work()
+
+    for index in indices:
+        threading.Thread(target=collect, args=(index,), daemon=True).start()
+    threading.Event().wait()  # a link ends the process when it is dismissed
+
+
+class ThreadLauncher(LocalLauncher):
+    def start(self, unit, epoch, attempt):
+        if unit.kind != "collector":
+            return super().start(unit, epoch, attempt)
+        index = unit.slots[0].index
+        if index % PER_PROCESS == 0:
+            indices = range(index, min(index + PER_PROCESS, self._run.config().collector.count))
+            self.host = subprocess.Popen(
+                [
+                    sys.executable,
+                    __file__,
+                    "host",
+                    self._run.path,
+                    *map(str, (epoch, indices.start, indices.stop)),
+                ]
+            )
+        return Hosted(self.host)
+
+
+class Hosted:
+    def __init__(self, process):
+        self.process = process
+
+    def poll(self):
+        return None if self.process.poll() is None else "ended"
+
+    def kill(self):
+        self.process.kill()
+
+
+def train(folder: str, collectors: int) -> None:
+    config = dict(
+        env=dict(id="CartPole-v1"),
+        algo=dict(
+            name="dqn",
+            unroll_steps=UNROLL,
+            publish_every_steps=2048,
+            steps_per_update=512,
+            replay_capacity=10**6,
+        ),
+        learner=dict(ranks_per_node=RANKS),
+        collector=dict(count=collectors, envs=ENVS),
+        eval=dict(every_steps=None),
+    )
+    request = Request.from_config(config, Path(folder), {}, check=False)
+    with request.checked() as (code, _), request.claimed(code, Launch(cwd=folder), "starting") as owner:
+        pass
+    coordinate(owner, ThreadLauncher(request.run), lambda _: None)
+
+
+def measure_collectors(collectors: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        run, process = RunDir(Path(folder)), multiprocessing.Process(target=train, args=(folder, collectors))
+        process.start()
+        until(
+            lambda: len((r := run.record()).roles) == 1 + RANKS + collectors and r.main.progress.seconds > 5,
+            120,
+            "all roles",
+        )
+        first, coordinator = run.record(), psutil.Process(process.pid)
+        coordinator.cpu_percent()
+        time.sleep(SECONDS)
+        busy, last = coordinator.cpu_percent(), run.record()
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "hpcrl", "status", folder], check=True, stdout=subprocess.DEVNULL
+        )
+        status_seconds = time.perf_counter() - began
+        os.kill(process.pid, signal.SIGTERM)
+        process.join()
+        assert read_status(run).state == "stopped" and "WARNING" not in run.log("coordinator").read_text()
+    a, b = first.main.progress, last.main.progress
+    rate, offered = (
+        (b.env_steps - a.env_steps) / (b.seconds - a.seconds),
+        collectors * ENVS * UNROLL / UNROLL_SECONDS,
+    )
+    row(collectors, f"{rate:,.0f}", f"{rate / offered:.0%}", f"{busy:.1f}%", f"{status_seconds:.2f} s")
+
+
+SIZES = (10_000, 1_700_000, 14_000_000)
+
+
+def time_allreduce() -> None:
+    """Runs as a rank."""
+    from hpcrl.comm.mpi import MpiCollective
+
+    ranks, medians = MpiCollective(), []
+
+    import torch
+
+    for size in SIZES:
+        buffer, times = torch.zeros(size), []
+        for _ in range(200 if size < 10**6 else 15):
+            ranks.max(np.zeros(1))
+            began = time.perf_counter()
+            ranks.sum_in_place(buffer)
+            times.append(time.perf_counter() - began)
+        medians.append(f"{1000 * statistics.median(times):.2f} ms")
+    if ranks.rank == 0:
+        row(f"{ranks.size} on {os.environ['SLURM_STEP_NUM_NODES']}", *medians)
+
+
+def main() -> None:
+    print(f"On {machine()}.")
+    header("Collectors", "Steps/s", "Of what they could make", "Coordinator's CPU", "`hpcrl status`")
+    for collectors in 16, 64, 256:
+        measure_collectors(collectors)
+    if commands.has_slurm() and "SLURM_TESTBED_DIR" in os.environ:
+        header("Ranks on nodes", *(f"{size:,} parameters" for size in SIZES))
+        for ranks, nodes in (1, 1), (2, 2), (4, 2), (4, 4):
+            srun = [
+                "srun",
+                "--partition=urgent",
+                "--mpi=pmi2",
+                "--quiet",
+                f"--nodes={nodes}",
+                f"--ntasks={ranks}",
+            ]
+            subprocess.run(
+                [*srun, f"--ntasks-per-node={ranks // nodes}", sys.executable, __file__, "rank"], check=True
+            )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["host", path, epoch, start, stop]:
+            host_collectors(Path(path), int(epoch), range(int(start), int(stop)))
+        case ["rank"]:
+            time_allreduce()
+        case _:
+            main()
