@@ -24,12 +24,14 @@ from hpcrl.comm.messages import Tally
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys
 from hpcrl.config.validation import validate
 from hpcrl.launch.local import LocalLauncher
+from hpcrl.launch.profile import Profile
 from hpcrl.launch.request import Request
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.status import read_status
 from hpcrl.roles.coordinator import coordinate
 from hpcrl.roles.link import SocketLink
-from hpcrl.store.rundir import Launch, RunDir
+from hpcrl.store.identity import Launch
+from hpcrl.store.rundir import RunDir
 
 RANKS, ENVS, UNROLL, PER_PROCESS = 2, 4, 32, 64
 UNROLL_SECONDS = 0.5  # a collector makes 256 steps a second
@@ -103,6 +105,8 @@ class ThreadLauncher(LocalLauncher):
 
 
 class Hosted:
+    awaited = False
+
     def __init__(self, process):
         self.process = process
 
@@ -127,10 +131,10 @@ def train(folder: str, collectors: int) -> None:
         collector=dict(count=collectors, envs=ENVS),
         eval=dict(every_steps=None),
     )
-    request = Request.from_config(config, Path(folder), {}, check=False)
+    request = Request.from_config(config, Path(folder), {}, Profile(), check=False)
     with request.checked() as (code, _), request.claimed(code, Launch(cwd=folder), "starting") as owner:
         pass
-    coordinate(owner, ThreadLauncher(request.run), lambda _: None)
+    coordinate(owner, ThreadLauncher(request.run, Launch(cwd=folder)), lambda _: None)
 
 
 def measure_collectors(collectors: int) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 from hpcrl.errors import InputError, RunError
 from hpcrl.launch import starting
+from hpcrl.launch.profile import Profile, load_profile
 from hpcrl.launch.request import Request
+from hpcrl.launch.slurm import submitting
 from hpcrl.launch.slurm.options import slurm_options
 from hpcrl.launch.status import Status
 
@@ -26,7 +28,9 @@ def run(
 
     `config` is a file or a dict. `overrides` has dotted keys. Raises RunError if the run fails.
     """
-    status = starting.run(_request(config, run_dir, overrides, check), serial=serial)
+    profile = load_profile()
+    request = _request(config, run_dir, overrides, profile, check)
+    status = starting.run(request, serial=serial, options=profile.slurm_options(""))
     if status.state == "failed":
         raise RunError(status.reason)
     return status
@@ -45,15 +49,25 @@ def submit(
     check: bool = True,
 ) -> Status:
     """Queues the run and returns. In `sbatch`, True sets a bare flag and None removes a directive."""
-    named = {"partition": partition, "time": time}
-    options = slurm_options(named, sbatch or {}, collector_partition, collector_sbatch or {})
-    return starting.submit(_request(config, run_dir, overrides, check), options)
+    profile, named = load_profile(), {"partition": partition, "time": time}
+    base = profile.slurm_options(collector_partition)
+    options = slurm_options(named, sbatch or {}, collector_partition, collector_sbatch or {}, base)
+    statuses, _ = submitting.submit(
+        [(_request(config, run_dir, overrides, profile, check), options)], is_sweep=False
+    )
+    return statuses[0]
 
 
 def _request(
-    config: Source, run_dir: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, check: bool
+    config: Source,
+    run_dir: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None,
+    profile: Profile,
+    check: bool,
 ) -> Request:
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a file's path or a dict, not {config!r:.60}.")
     source = config if isinstance(config, Mapping) else Path(config)
-    return Request.from_config(source, Path(run_dir) if run_dir else None, overrides or {}, check=check)
+    return Request.from_config(
+        source, Path(run_dir) if run_dir else None, overrides or {}, profile, check=check
+    )

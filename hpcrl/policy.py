@@ -2,15 +2,19 @@
 
 import contextlib
 import os
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from hpcrl.algos import make_algorithm
+from hpcrl.envs import make_envs
 from hpcrl.errors import InputError
 from hpcrl.models import load_arrays
 from hpcrl.placement import MAIN_GROUP
+from hpcrl.results import video
+from hpcrl.results.standalone import export_policy
 from hpcrl.roles.evaluator import evaluation_envs, play
 from hpcrl.seeds import stream
 from hpcrl.store import weights
@@ -71,6 +75,25 @@ class Policy:
             return play(
                 self._algorithm, envs, rng, episodes=episodes, max_steps=config.eval.max_episode_steps
             )
+
+    def film(self, path: str | os.PathLike[str], seed: int = 0) -> None:
+        """Plays one episode into an .mp4 or a .gif."""
+        steps = min(video.prepare(Path(path)), self._config.eval.max_episode_steps)
+        with using_frozen(self._run.code):
+            envs = make_envs(self._config.env, 1, training=False, rendering=True)
+            with contextlib.closing(envs), video.recording(Path(path), envs.steps_per_second) as add:
+                play(
+                    self._algorithm,
+                    envs,
+                    stream(seed, "test"),
+                    episodes=1,
+                    max_steps=steps,
+                    pulse=lambda: add(envs.render()),
+                )
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a .pt2 file for `torch.export.load`."""
+        export_policy(self._algorithm, self._about.spec, Path(path))
 
 
 def load_policy(run_dir: str | os.PathLike[str], weights: Which = "auto") -> Policy:

@@ -22,6 +22,8 @@ os.environ.pop("SLURM_JOB_ID", None)  # tests may themselves run in a job
 @pytest.fixture(autouse=True)
 def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))  # away from the user's own profile
+    monkeypatch.delenv("HPCRL_PROFILE", raising=False)
 
 
 @pytest.fixture

@@ -3,9 +3,12 @@
 import contextlib
 import itertools
 import os
+import pty
+import select
 import shutil
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -58,6 +61,40 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
+
+
+class Terminal:
+    """A command in a pseudo-terminal."""
+
+    def __init__(self, *command):
+        self._screen, inside = pty.openpty()
+        termios.tcsetwinsize(inside, (40, 150))
+        command = ["setsid", "--wait", "--ctty", *map(str, command)]
+        environment = os.environ | {"TERM": "xterm", "SHELL": "/bin/sh"}
+        self.process = subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside, env=environment)
+        os.close(inside)
+        self._unread = b""
+
+    def expect(self, text):
+        """Returns what was shown before the text."""
+        while text.encode() not in self._unread:
+            assert select.select([self._screen], [], [], 120)[0], self._unread.decode()
+            try:
+                self._unread += os.read(self._screen, 65536)
+            except OSError:
+                raise AssertionError(f"It ended without {text!r}:\n{self._unread.decode()}") from None
+        before, _, self._unread = self._unread.partition(text.encode())
+        return before.decode()
+
+    def type(self, text):
+        os.write(self._screen, text.encode())
+
+    def wait(self):
+        with contextlib.suppress(OSError):
+            while os.read(self._screen, 65536):
+                pass
+        os.close(self._screen)
+        return self.process.wait()
 
 
 class Run:

@@ -11,6 +11,7 @@ from harness import DQN, configured
 from hpcrl import InputError
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.slurm.options import format_time, parse_directives, parse_time, slurm_options
+from hpcrl.store.identity import Launch
 from hpcrl.store.rundir import RunDir
 
 
@@ -21,7 +22,9 @@ def _without_slurm(monkeypatch):
 
 def job(*settings, path="/runs/a", **sections):
     options = slurm_options({}, parse_directives(settings), None, {})
-    return script.main_job(RunDir(Path(path)), configured(DQN, **sections), "/home", options)
+    return script.main_job(
+        RunDir(Path(path)), configured(DQN, **sections), Launch(cwd="/home", slurm=options)
+    )
 
 
 @pytest.mark.parametrize(

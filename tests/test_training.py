@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import stat
 import subprocess
 
@@ -12,7 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hpcrl as library
-from harness import DQN, HPCRL, PPO, ROOT, hpcrl, toy, until
+from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, toy, until
 from hpcrl.config.validation import merged
 
 
@@ -124,14 +123,12 @@ def test_a_live_run_scales_refuses_a_twin_keeps_its_secret_and_stops(run):
 
 
 def test_ctrl_c_in_a_terminal_saves(run):
-    terminal, inside = pty.openpty()
-    command = ["setsid", "--ctty", *HPCRL, "run", run.write(PPO).config_file, "--run-dir", run.path]
-    process = subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside)
-    screen = b""
-    while screen.count(b"\r\x1b[K") < 3 or not run.status.updates:  # the line is redrawn
-        screen += os.read(terminal, 4096)
-    os.write(terminal, b"\x03")
-    assert process.wait() == 0
+    terminal = Terminal(*HPCRL, "run", run.write(PPO).config_file, "--run-dir", run.path)
+    terminal.expect("Ctrl-C saves")
+    while not run.status.updates:
+        terminal.expect("\r\x1b[K")  # the line is redrawn
+    terminal.type("\x03")
+    assert terminal.wait() == 0
     assert (run.status.state, run.status.reason) == ("stopped", "interrupted by SIGINT")
     assert run.status.checkpoint_env_steps == run.status.env_steps
 

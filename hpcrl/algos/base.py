@@ -30,8 +30,11 @@ class Algorithm(ABC):
         """An "action" for each env, and whatever else `learn` wants to find among the unroll's steps."""
 
     @abstractmethod
+    def best(self, observation: Tensors) -> Tensor:
+        """The best action for each env, by torch's operations alone, so that it can be exported."""
+
     def exploit(self, observation: Arrays) -> np.ndarray:
-        """The best action for each env."""
+        return self.best(as_tensors(observation)).numpy()
 
     @abstractmethod
     def prepare(self, trainer: Trainer) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcrl.algos.base import Algorithm, Metrics, as_tensors
+from hpcrl.algos.base import Algorithm, Metrics
 from hpcrl.algos.losses import huber, q_learning_error
 from hpcrl.algos.trainer import Trainer
 from hpcrl.config import DQNConfig, ModelConfig
@@ -42,8 +42,8 @@ class DQN(Algorithm):
         at_random = rng.random(len(best)) < self._config.epsilon.at(env_steps)
         return {"action": np.where(at_random, rng.integers(self._choices, size=len(best)), best)}
 
-    def exploit(self, observation: Arrays) -> np.ndarray:
-        return self.model(as_tensors(observation)).numpy().argmax(1)
+    def best(self, observation: Tensors) -> Tensor:
+        return self.model(observation).argmax(1)
 
     def prepare(self, trainer: Trainer) -> None:
         config = self._config

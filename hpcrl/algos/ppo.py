@@ -31,8 +31,8 @@ class PPO(Algorithm):
         decision["action"], decision["log_prob"] = self.model.distribution.sample(outputs.numpy(), rng)
         return decision
 
-    def exploit(self, observation: Arrays) -> np.ndarray:
-        return self.model.distribution.mode(self.model.policy(as_tensors(observation)).numpy())
+    def best(self, observation: Tensors) -> torch.Tensor:
+        return self.model.distribution.mode(self.model.policy(observation))
 
     def prepare(self, trainer: Trainer) -> None:
         self.optimizer = trainer.make_optimizer("adam", self.model.parameters(), epsilon=1e-5)

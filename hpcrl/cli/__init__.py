@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from hpcrl.cli import looking, training
+from hpcrl.cli import debugging, looking, results, training
 from hpcrl.errors import HpcrlError, InputError
 
 app = typer.Typer(
@@ -17,7 +17,9 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
-    "Look": [looking.plan, looking.status, looking.logs, looking.wait, looking.eval],
+    "Look": [looking.plan, looking.status, looking.logs, looking.wait],
+    "Results": [results.eval, results.plot, results.export],
+    "Debug": [debugging.doctor, debugging.debug, debugging.role],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

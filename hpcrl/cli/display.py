@@ -19,6 +19,7 @@ from hpcrl.store.rundir import RunDir
 
 if TYPE_CHECKING:
     from hpcrl.config import Config
+    from hpcrl.doctor.findings import Finding
 
 _MAX_ROLES = 24
 
@@ -34,11 +35,11 @@ def quoted(path: str) -> str:
     return shlex.quote(path)
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=max(0, round(seconds))))
 
 
@@ -78,14 +79,14 @@ def print_status(status: Status) -> None:
     if status.state == "failed":
         print(status.reason, end="\n\n")
     reason = f" ({status.reason})" if status.reason and status.state != "failed" else ""
-    progress = f"{status.env_steps:,} env steps, {status.updates:,} updates in {_duration(status.seconds)}"
+    progress = f"{status.env_steps:,} env steps, {status.updates:,} updates in {duration(status.seconds)}"
     rows: list[tuple[str, object]] = [
         ("run", quoted(status.run_dir)),
         ("state", status.state + reason),
         ("progress", progress),
         (
             "return",
-            f"{_number(status.eval_return)} in evaluation, {_number(status.train_return)} in training",
+            f"{number(status.eval_return)} in evaluation, {number(status.train_return)} in training",
         ),
     ]
     if status.state == "running":
@@ -96,13 +97,14 @@ def print_status(status: Status) -> None:
             f"{shares[name]:.0%} {name}" for name in ("learning", "allreduce", "waiting", "saving")
         )
         rows.append(("time", f"learners: {learners}; collectors: {shares['collecting']:.0%} collecting"))
-        rows += [("policy lag", f"{_number(status.policy_lag)} updates"), ("for speed", advice(status))]
+        rows += [("policy lag", f"{number(status.policy_lag)} updates"), ("for speed", advice(status))]
     if status.replay_size is not None:
         rows.append(("replay", f"{status.replay_size:,} transitions"))
     if status.checkpoint_env_steps is not None:
-        age = f", {_duration(time.time() - status.checkpoint_time)} ago" if status.checkpoint_time else ""
+        age = f", {duration(time.time() - status.checkpoint_time)} ago" if status.checkpoint_time else ""
         rows.append(("checkpoint", f"at {status.checkpoint_env_steps:,} env steps{age}"))
     rows.append(("restarts", status.restarts))
+    rows.append(("cost", f"{number(status.cpu_hours)} CPU hours, {number(status.gpu_hours)} GPU hours"))
     if status.job_ids:
         rows.append(("jobs", ", ".join(status.job_ids)))
     print(_table(rows + [("WARNING", text) for text in status.warnings]))
@@ -119,10 +121,10 @@ def print_statuses(statuses: Sequence[Status]) -> None:
             quoted(one.run_dir),
             one.state,
             f"{one.env_steps:,}",
-            _number(one.eval_return),
+            number(one.eval_return),
             f"{one.steps_per_second:,.0f}",
             one.restarts,
-            _gist(one.reason),
+            gist(one.reason),
         )
         for one in statuses
     ]
@@ -130,7 +132,7 @@ def print_statuses(statuses: Sequence[Status]) -> None:
     print(_table([header, *rows]) if rows else "There are no runs under runs/. Give a run directory.")
 
 
-def _gist(reason: str) -> str:
+def gist(reason: str) -> str:
     """Of a traceback, the line that names the error."""
     lines = [line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))]
     return lines[0][:80] if lines else ""
@@ -141,10 +143,20 @@ def summary(status: Status) -> str:
     return f"{status.reason}\n{outcome}." if status.state == "failed" else f"{outcome} ({status.reason})."
 
 
-def conclude(status: Status, success: Sequence[str]) -> None:
-    print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
-    if status.state not in success:
+def conclude(statuses: Sequence[Status], success: Sequence[str]) -> None:
+    for status in statuses:
+        print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
+    if any(status.state not in success for status in statuses):
         raise typer.Exit(1)
+
+
+def print_findings(findings: Sequence["Finding"]) -> None:
+    rows = []
+    for finding in findings:
+        lines = [*finding.detail.splitlines(), *([f"-> {finding.fix}"] if finding.fix else [])]
+        verdict = finding.verdict.upper() if finding.verdict == "failed" else finding.verdict
+        rows += [(verdict, finding.check, lines[0]), *(("", "", line) for line in lines[1:])]
+    print(_table(rows))
 
 
 class Ticker:
@@ -178,12 +190,12 @@ class Ticker:
         self._due = now + (0.25 if self._live else min(max(5, (now - self._began) / 20), 300))
         steps = group.progress.env_steps
         parts = [
-            f"{_duration(group.progress.seconds)}",
+            f"{duration(group.progress.seconds)}",
             f"{steps:,} steps" + (f" ({min(1, steps / self._goal):.0%})" if self._goal else ""),
             f"{group.steps_per_second:,.0f}/s",
             f"{group.progress.updates:,} updates",
-            f"return {_number(group.train_return)}",
-            f"eval {_number(group.eval_return)}",
+            f"return {number(group.train_return)}",
+            f"eval {number(group.eval_return)}",
             record.reason,
         ]
         line = "  ".join(parts).rstrip()

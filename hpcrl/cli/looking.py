@@ -1,8 +1,6 @@
 """Commands that look at configs and runs, and change nothing."""
 
-import contextlib
 import enum
-import statistics
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -17,18 +15,10 @@ class Platform(enum.StrEnum):
     slurm = "slurm"
 
 
-class Weights(enum.StrEnum):
-    auto = "auto"
-    best = "best"
-    latest = "latest"
-
-
 def plan(
     config: p.ConfigFile,
     settings: p.Set = None,
-    platform: Annotated[
-        Platform | None, typer.Option(help="Default: slurm with --hosts or --partition.")
-    ] = None,
+    platform: Annotated[Platform | None, typer.Option(help="Default: slurm with --partition.")] = None,
     hosts: Annotated[str | None, typer.Option(metavar="H,...", help="The nodes at hand.")] = None,
     partition: p.Partition = None,
     json: p.Json = False,
@@ -37,22 +27,24 @@ def plan(
     from hpcrl.cli import display
     from hpcrl.config.loading import load, parse_overrides
     from hpcrl.errors import InputError
-    from hpcrl.launch.local import this_machine
+    from hpcrl.launch.local import plan_for_hosts, this_machine
+    from hpcrl.launch.profile import load_profile
     from hpcrl.launch.slurm import commands, script
     from hpcrl.placement import transform
 
-    loaded = load(config, parse_overrides(settings or []))
+    loaded = load(config, parse_overrides(settings or []), load_profile().config_defaults)
     if platform == Platform.local and (hosts or partition):
         raise InputError(
             "A local run has only this machine. Leave out --hosts and --partition, or use slurm."
         )
-    if platform == Platform.slurm or hosts or partition:
+    if platform == Platform.slurm or partition:
         if partition:
             commands.require_slurm()
-        names = list(dict.fromkeys(name.strip() for name in (hosts or "").split(",") if name.strip()))
         result = script.imagined_plan(
-            loaded, commands.partition(partition) if partition else None, hosts=names
+            loaded, commands.partition(partition) if partition else None, hosts=p.host_list(hosts)
         )
+    elif p.host_list(hosts):
+        result = plan_for_hosts(loaded, p.host_list(hosts))
     else:
         result = transform(loaded, [this_machine()], "local")
     display.print_json(result) if json else display.print_plan(result)
@@ -63,19 +55,29 @@ def status(
         Path | None, typer.Argument(metavar="[RUN]", help="A run, or a folder of runs. Default: runs/.")
     ] = None,
     json: p.Json = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Keep a table up to date until all have ended.")
+    ] = False,
 ) -> None:
     """Show the state and progress of a run, or of each run in a folder."""
     from hpcrl.cli import display
-    from hpcrl.launch.status import read_status
+    from hpcrl.errors import InputError
+    from hpcrl.launch.status import read_statuses
     from hpcrl.store.rundir import RUNS, RunDir
 
-    runs = RunDir.within(run or RUNS)
-    if run and not runs:
-        one = read_status(RunDir.open(run))
+    folders = [RUNS, *sorted(RUNS.glob("*"))]  # which may be sweeps
+    runs = RunDir.open_all(run) if run else [one for folder in folders for one in RunDir.within(folder)]
+    if watch and json:
+        raise InputError("--watch draws a table. For JSON, call `hpcrl status --json` when you need it.")
+    if watch and runs:
+        from hpcrl.cli.watch import watch as follow
+
+        follow(runs)
+    elif run and not RunDir.within(run):
+        (one,) = read_statuses(runs)
         display.print_json(one) if json else display.print_status(one)
     else:
-        statuses = [read_status(one) for one in runs]
-        display.print_json(statuses) if json else display.print_statuses(statuses)
+        display.print_json(read_statuses(runs)) if json else display.print_statuses(read_statuses(runs))
 
 
 def logs(
@@ -88,7 +90,7 @@ def logs(
 ) -> None:
     """Print the roles' logs, merged by time."""
     from hpcrl.errors import InputError
-    from hpcrl.launch.control import follow as follow_status
+    from hpcrl.launch import control
     from hpcrl.store.logs import LogReader
     from hpcrl.store.record import LIVE_STATES
     from hpcrl.store.rundir import RunDir
@@ -101,62 +103,18 @@ def logs(
             f"{run} has no log of {role!r}. " + (f"It has: {names}." if names else "It has none yet.")
         )
 
-    def print_new(*, last: bool = False) -> None:
-        sys.stdout.writelines(reader.read(unfinished_too=last))
+    for statuses in control.follow([folder], 0.5) if follow else ():
+        sys.stdout.writelines(reader.read(unfinished_too=False))
         sys.stdout.flush()
+        if control.have_ended(statuses):
+            break
+    sys.stdout.writelines(reader.read(unfinished_too=True))
 
-    if follow:
-        follow_status(folder, lambda status: status.state not in LIVE_STATES, meanwhile=print_new)
-    print_new(last=True)
 
-
-def wait(run: p.Run) -> None:
-    """Wait until a run has ended. Exits with 0 if it completed."""
+def wait(run: p.Runs) -> None:
+    """Wait until a run or a sweep has ended. Exits with 0 if all of it completed."""
     from hpcrl.cli import display
     from hpcrl.launch import control
     from hpcrl.store.rundir import RunDir
 
-    display.conclude(control.wait(RunDir.open(run)), success=("completed",))
-
-
-def eval(
-    run: p.Run,
-    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="How many to play.")] = 10,
-    weights: Annotated[
-        Weights, typer.Option(help="auto: the best if they met stop.eval_return, else the latest.")
-    ] = Weights.auto,
-    seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
-    json: p.Json = False,
-) -> None:
-    """Play episodes with a run's policy."""
-    from hpcrl.cli import display
-    from hpcrl.errors import HpcrlError, RunError, explain
-    from hpcrl.store.rundir import RunDir
-
-    folder = RunDir.open(run)  # before the slow import
-
-    from hpcrl.policy import Policy
-
-    policy = Policy(folder, weights.value)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            returns = policy.evaluate(episodes, seed)
-    except HpcrlError:
-        raise
-    except Exception as error:
-        raise RunError(explain(error)) from None
-    mean = statistics.fmean(returns)
-    if json:
-        display.print_json(
-            {
-                "mean_return": mean,
-                "returns": returns,
-                "weights": policy.weights,
-                "env_steps": policy.env_steps,
-            }
-        )
-    else:
-        print(
-            f"Mean return {mean:.6g} (from {min(returns):.6g} to {max(returns):.6g}) over {episodes} "
-            f"episodes, with the {policy.weights} weights, from {policy.env_steps:,} env steps."
-        )
+    display.conclude(control.wait(RunDir.open_all(run)), success=("completed",))

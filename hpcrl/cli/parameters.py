@@ -1,9 +1,15 @@
 """Arguments and flags that several commands take."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
+
+from hpcrl.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcrl.launch.profile import Profile
+    from hpcrl.store.identity import SlurmOptions
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
@@ -17,7 +23,9 @@ def _slurm(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Slurm", **settings)
 
 
-Partition = Annotated[str | None, _slurm("--partition", "-p", help="Default: the cluster's.")]
+Partition = Annotated[
+    str | None, _slurm("--partition", "-p", help="Default: the profile's, or the cluster's.")
+]
 Time = Annotated[str | None, _slurm("--time", "-t", help="Of each job, such as 24h. The run outlasts it.")]
 Account = Annotated[str | None, _slurm("--account", "-A", help="As for sbatch.")]
 Plain = Annotated[str | None, _slurm(help="As for sbatch.")]
@@ -30,3 +38,46 @@ CollectorSbatch = Annotated[
     list[str] | None, _slurm(metavar="KEY=VALUE", help="The same for the collectors' array.")
 ]
 DryRun = Annotated[bool, _slurm("--dry-run", help="Print the sbatch script, and queue nothing.")]
+Runs = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or a sweep's folder.")]
+Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="The most runs of a sweep at a time.")]
+
+
+class SlurmFlags(NamedTuple):
+    partition: str | None = None
+    time: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    nodelist: str | None = None
+    sbatch: list[str] | None = None
+    collector_partition: str | None = None
+    collector_sbatch: list[str] | None = None
+    parallel: int | None = None
+
+    @property
+    def given(self) -> bool:
+        return any(value not in (None, []) for value in self)
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:6], self, strict=False))
+
+    def options(self, profile: "Profile", earlier: "SlurmOptions | None" = None) -> "SlurmOptions":
+        """The flags beat how the run was last submitted or, if it never was, the profile."""
+        from hpcrl.launch.slurm.options import parse_directives, slurm_options
+
+        directives = parse_directives(self.sbatch or []), parse_directives(self.collector_sbatch or [])
+        base = earlier or profile.slurm_options(self.collector_partition)
+        return slurm_options(
+            self.named, directives[0], self.collector_partition, directives[1], base, self.parallel
+        )
+
+    def refuse_with_local(self, local: bool) -> None:
+        if local and self.given:
+            raise InputError(
+                "--local stays on this machine, so it takes no Slurm flags. Leave one or the other out."
+            )
+
+
+def host_list(text: str | None) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in (text or "").split(",") if name.strip()))

@@ -1,17 +1,22 @@
 """Commands that start, stop and scale runs."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hpcrl.cli import parameters as p
+from hpcrl.errors import InputError
 
 if TYPE_CHECKING:
     from hpcrl.launch.request import Request
-    from hpcrl.store.rundir import SlurmOptions
+    from hpcrl.launch.slurm.submitting import Wish
 
 # Each command imports what it needs, so that `--help` and `status` are quick.
+
+_NO_FAILURE = ("completed", "stopped", "pending")
 
 
 def run(
@@ -21,19 +26,49 @@ def run(
     serial: Annotated[
         bool, typer.Option("--serial", help="Use one process, where breakpoint() works.")
     ] = False,
+    hosts: Annotated[
+        str | None,
+        typer.Option(metavar="H,...", help="Machines with no scheduler, this one first. See `role`."),
+    ] = None,
     check: p.Check = True,
+    collector_partition: p.CollectorPartition = None,
+    collector_sbatch: p.CollectorSbatch = None,
 ) -> None:
     """Train in the foreground, on this machine or in its Slurm allocation. Continues an earlier run."""
-    from hpcrl.config.loading import parse_overrides
+    from hpcrl.cli import display
+    from hpcrl.config.loading import load, parse_overrides
+    from hpcrl.launch import starting
+    from hpcrl.launch.profile import load_profile
     from hpcrl.launch.request import Request
+    from hpcrl.launch.slurm import commands
+    from hpcrl.store.rundir import RUNS
 
-    _run(Request.from_config(config, run_dir, parse_overrides(settings or []), check=check), serial)
+    overrides, profile = parse_overrides(settings or []), load_profile()
+    if commands.own_restarts() and (
+        again := starting.requeued(run_dir or RUNS / load(config, overrides).name)
+    ):
+        with display.Ticker(again, again.config(), live=False) as ticker:
+            display.conclude([starting.go_on(again, ticker.show)], _NO_FAILURE)
+        return
+    flags = p.SlurmFlags(collector_partition=collector_partition or "", collector_sbatch=collector_sbatch)
+    if serial and hosts:
+        raise InputError("--serial uses one process, so it takes no --hosts. Leave one or the other out.")
+    if collector_partition and (serial or hosts or not commands.is_batch_job()):
+        raise InputError("`run` takes --collector-partition only in a batch job. Use `hpcrl submit`.")
+    request = Request.from_config(config, run_dir, overrides, profile, check=check)
+    foreground(request, serial=serial, hosts=p.host_list(hosts), options=flags.options(profile))
 
 
 def submit(
     config: p.ConfigFile,
-    run_dir: p.RunDirOption = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME, or runs/NAME-sweep.")
+    ] = None,
     settings: p.Set = None,
+    seeds: Annotated[str | None, typer.Option(metavar="0-4", help="A run for each of these seeds.")] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="A run for each of these values.")
+    ] = None,
     check: p.Check = True,
     partition: p.Partition = None,
     time: p.Time = None,
@@ -44,35 +79,42 @@ def submit(
     sbatch: p.Sbatch = None,
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
+    parallel: p.Parallel = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Queue a run on Slurm and return. It continues through wall limits and preemption."""
+    """Queue a run or a sweep on Slurm and return. Runs continue through wall limits and preemption."""
     from hpcrl.config.loading import parse_overrides
+    from hpcrl.launch.profile import load_profile
     from hpcrl.launch.request import Request
-    from hpcrl.launch.slurm.options import parse_directives, slurm_options
+    from hpcrl.launch.sweep import parse_axes, requests
 
-    named = {
-        "partition": partition,
-        "time": time,
-        "account": account,
-        "qos": qos,
-        "constraint": constraint,
-        "nodelist": nodelist,
-    }
-    options = slurm_options(
-        named, parse_directives(sbatch or []), collector_partition, parse_directives(collector_sbatch or [])
+    flags = p.SlurmFlags(
+        partition,
+        time,
+        account,
+        qos,
+        constraint,
+        nodelist,
+        sbatch,
+        collector_partition,
+        collector_sbatch,
+        parallel,
     )
-    _submit(
-        Request.from_config(config, run_dir, parse_overrides(settings or []), check=check), options, dry_run
-    )
+    overrides, profile = parse_overrides(settings or []), load_profile()
+    options = flags.options(profile)
+    if axes := parse_axes(sweep or [], seeds):
+        found = requests(config, run_dir, overrides, axes, profile, check=check)
+    else:
+        found = [Request.from_config(config, run_dir, overrides, profile, check=check)]
+    _queue([(one, options) for one in found], is_sweep=bool(axes), dry_run=dry_run)
 
 
 def resume(
-    run: p.Run,
+    run: p.Runs,
     settings: p.Set = None,
     check: p.Check = True,
     local: Annotated[
-        bool, typer.Option("--local", help="Train in the foreground, though it was submitted.")
+        bool, typer.Option("--local", help="Train in the foreground, though it was on Slurm.")
     ] = False,
     partition: p.Partition = None,
     time: p.Time = None,
@@ -83,73 +125,100 @@ def resume(
     sbatch: p.Sbatch = None,
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
+    parallel: p.Parallel = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Continue a run with its frozen code, the way it was last started. Any Slurm flag submits it."""
+    """Continue a run or a sweep with its frozen code, as it was last started. Any Slurm flag submits it."""
     from hpcrl.config.loading import parse_overrides
-    from hpcrl.errors import InputError
+    from hpcrl.launch.profile import load_profile
     from hpcrl.launch.request import Request
-    from hpcrl.launch.slurm.options import parse_directives, slurm_options
+    from hpcrl.launch.slurm import commands
     from hpcrl.store.rundir import RunDir
 
-    folder = RunDir.open(run)
-    request = Request.from_run(folder, parse_overrides(settings or []), check=check)
-    launch = folder.identity().launch
-    named = {
-        "partition": partition,
-        "time": time,
-        "account": account,
-        "qos": qos,
-        "constraint": constraint,
-        "nodelist": nodelist,
-    }
-    flagged = any([*named.values(), sbatch, collector_partition, collector_sbatch, dry_run])
-    if local and flagged:
-        raise InputError(
-            "--local trains in the foreground, so it takes no Slurm flags. Leave one or the other out."
-        )
-    if local or not (flagged or launch.slurm):
-        _run(request, launch.serial and not local)
-        return
-    directives = parse_directives(sbatch or []), parse_directives(collector_sbatch or [])
-    _submit(
-        request,
-        slurm_options(named, directives[0], collector_partition, directives[1], launch.slurm),
-        dry_run,
+    flags = p.SlurmFlags(
+        partition,
+        time,
+        account,
+        qos,
+        constraint,
+        nodelist,
+        sbatch,
+        collector_partition,
+        collector_sbatch,
+        parallel,
     )
+    flags.refuse_with_local(local)
+    overrides, profile, runs = parse_overrides(settings or []), load_profile(), RunDir.open_all(run)
+    found = [(Request.from_run(one, overrides, profile, check=check), one.identity().launch) for one in runs]
+    if not local and (flags.given or dry_run or any(launch.slurm for _, launch in found)):
+        wishes = [(request, flags.options(profile, launch.slurm)) for request, launch in found]
+        _queue(wishes, is_sweep=bool(RunDir.within(run)), dry_run=dry_run)
+        return
+    if dry_run:
+        raise InputError("--dry-run shows a job's script, and --local makes no job. Leave one out.")
+    if not (local or commands.own_job_id()) and any(one.record().job_ids for one in runs):
+        raise InputError(
+            "The run was last in an interactive allocation. Give --partition, or --local to train here."
+        )
+    for request, launch in found:
+        if (
+            foreground(request, serial=launch.serial and not local, hosts=() if local else launch.hosts)
+            == "stopped"
+        ):
+            break
 
 
-def _run(request: "Request", serial: bool) -> None:
+def foreground(request: "Request", **how: Any) -> str:
+    """Returns the state in which the run has ended."""
     from hpcrl.cli import display
     from hpcrl.launch import starting
 
-    with display.Ticker(request.run, request.config, live=sys.stdout.isatty() and not serial) as progress:
-        status = starting.run(request, serial=serial, observer=progress.show)
-    display.conclude(status, success=("completed", "stopped", "pending"))
+    with display.Ticker(
+        request.run, request.config, live=sys.stdout.isatty() and not how["serial"]
+    ) as ticker:
+        status = starting.run(request, observer=ticker.show, **how)
+    display.conclude([status], _NO_FAILURE)
+    return status.state
 
 
-def _submit(request: "Request", options: "SlurmOptions", dry_run: bool) -> None:
+def _queue(wishes: Sequence["Wish"], *, is_sweep: bool, dry_run: bool) -> None:
     from hpcrl.cli import display
-    from hpcrl.launch import starting
+    from hpcrl.launch.slurm import submitting
 
     if dry_run:
-        print(starting.dry_run(request, options), end="")
+        print(submitting.dry_run(wishes, is_sweep=is_sweep), end="")
         return
-    status = starting.submit(request, options)
-    if status.state == "completed":
-        display.conclude(status, success=("completed",))
-    else:
-        folder = display.quoted(status.run_dir)
-        print(f"Submitted job {status.job_ids[0]}.\n  hpcrl status {folder}\n  hpcrl logs {folder} -f")
+    statuses, jobs = submitting.submit(wishes, is_sweep=is_sweep)
+    if not jobs and not is_sweep:
+        display.conclude(statuses, _NO_FAILURE)
+        return
+    path = wishes[0][0].run.path
+    folder, ids = (
+        display.quoted(str(path.parent if is_sweep else path)),
+        ", ".join(dict.fromkeys(job.partition("_")[0] for job in jobs)),
+    )
+    if not is_sweep:
+        print(f"Submitted job {ids}.\n  hpcrl status {folder}\n  hpcrl logs {folder} -f")
+        return
+    others = (
+        f" The other {len(wishes) - len(jobs)} are live or complete." if 0 < len(jobs) < len(wishes) else ""
+    )
+    print(
+        f"Submitted {len(jobs)} of {len(wishes)} runs as job {ids}.{others}"
+        if jobs
+        else "Every run is live or complete."
+    )
+    print(f"  hpcrl status {folder} --watch")
 
 
-def stop(run: p.Run) -> None:
-    """Save and stop a run. Returns once nothing of it is left."""
+def stop(run: p.Runs) -> None:
+    """Save and stop a run or a sweep. Returns once nothing of it is left."""
     from hpcrl.cli import display
     from hpcrl.launch import control
     from hpcrl.store.rundir import RunDir
 
-    print(display.summary(control.stop(RunDir.open(run))))
+    for status in control.stop(RunDir.open_all(run)):
+        print(display.summary(status))
 
 
 def scale(

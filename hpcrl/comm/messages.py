@@ -74,7 +74,11 @@ class Failed(Message, frozen=True):
     bad_input: bool = False
 
 
-Event = Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
+class Stacks(Message, frozen=True):
+    text: str
+
+
+Event = Stacks | Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
 
 
 class Beat(Message, frozen=True, kw_only=True):
@@ -82,6 +86,7 @@ class Beat(Message, frozen=True, kw_only=True):
     attempt: int
     address: str | None  # where it listens
     stuck_seconds: float | None  # since its main thread last showed life; None while it starts
+    by_hand: bool = False  # a person started it, so it may take the place of a live one
     fruitful: bool  # whether it has done any of its work
     events: list[Event] = []
 
@@ -96,6 +101,7 @@ class Orders(Message, frozen=True, kw_only=True):
     attempt: int = 0  # of those ranks
     in_order: bool = False  # deterministic, and no collector has come or gone
     evaluated_steps: int = -1  # env steps of the weights that were evaluated last
+    surveys: int = 0  # how often the stacks have been asked for
     stop: bool = False  # save and finish
     dismissed: bool = False  # exit
 

@@ -9,7 +9,7 @@ Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
 
 
 def differences(old: Config, new: Config) -> Changes:
-    before, after = _flat(old.model_dump()), _flat(new.model_dump())
+    before, after = flat(old.model_dump()), flat(new.model_dump())
     return {
         key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
     }
@@ -32,8 +32,9 @@ def describe(changes: Changes) -> str:
     return ", ".join(f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items())
 
 
-def _flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted keys."""
+    result = {}
     for key, value in data.items():
-        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
-    return flat
+        result.update(flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return result

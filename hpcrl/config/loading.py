@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcrl.config.schema import Config
-from hpcrl.config.validation import validate
+from hpcrl.config.validation import merged, validate
 from hpcrl.errors import InputError, user_traceback
 
 # The name under which roles can import the config file, for the envs that it defines or registers.
@@ -19,25 +19,29 @@ CONFIG_MODULE = "hpcrl_config"
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def load(source: Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
-    """`overrides` has dotted keys."""
+def load(
+    source: Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Config:
+    """`overrides` has dotted keys. `defaults` is nested, and yields to the source."""
     if isinstance(source, Path):
         source = {"name": source.stem.lstrip("."), **_execute(source)}
-    data = _plain(source, "")
+    data = _plain(merged(defaults or {}, source), "")
     for key, value in (overrides or {}).items():
         _apply(data, key, value)
     return validate(data)
 
 
-def read_source(path: Path) -> bytes:
+def read_source(path: Path, kind: str = "config") -> bytes:
     """In an encoding that Python can compile."""
     try:
         with path.open("rb") as file:
             source = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}. Give a Python file.") from None
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     if len(source) > MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, the limit for a config. Is it the right file?")
+        raise InputError(f"{path} is larger than 1 MiB, the limit for a {kind}. Is it the right file?")
     if source[:2] in (b"\xff\xfe", b"\xfe\xff"):  # as Windows PowerShell writes files
         return source.decode("utf-16", "replace").encode()
     return source

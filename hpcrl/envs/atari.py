@@ -19,7 +19,14 @@ class AtariEnvs(Scorekeeper):
     """
 
     def __init__(
-        self, env_id: str, count: int, kwargs: Mapping[str, Any], *, training: bool, threads: int
+        self,
+        env_id: str,
+        count: int,
+        kwargs: Mapping[str, Any],
+        *,
+        training: bool,
+        threads: int,
+        rendering: bool,
     ) -> None:
         super().__init__(count)
         try:
@@ -41,6 +48,17 @@ class AtariEnvs(Scorekeeper):
             autoreset_mode="SameStep",
             reward_clipping=False,
         )
+        self.steps_per_second = 60 / int(options.get("frameskip", 4))
+        self._twin = None
+        if rendering:  # it plays the same game in colour, as ale-py's vector env cannot render
+            screen = {
+                "grayscale": False,
+                "img_height": 210,
+                "img_width": 160,
+                "stack_num": 1,
+                "num_threads": 1,
+            }
+            self._twin = AtariVectorEnv(registered["game"], 1, **options | screen, autoreset_mode="SameStep")
         space = self._env.single_observation_space
         self.spec = Spec.of(space, self._env.single_action_space, stack=options.get("stack_num", 4))
         self._lives = np.zeros(count, np.int32)
@@ -49,10 +67,14 @@ class AtariEnvs(Scorekeeper):
         self._start_scores()
         frames, info = self._env.reset(seed=np.array(seeds))
         self._lives = info["lives"]
+        if self._twin:
+            self._screen = self._twin.reset(seed=np.array(seeds[:1]))[0]
         return {"observation": np.asarray(frames)}
 
     def step(self, actions: np.ndarray) -> Step:
         frames, reward, terminated, truncated, info = self._env.step(self.spec.actions.for_env(actions))
+        if self._twin:
+            self._screen = self._twin.step(actions[:1])[0]
         over = terminated | truncated
         episodes = self._score(reward, over.nonzero()[0].tolist())
         if self._lives_end:
@@ -64,6 +86,9 @@ class AtariEnvs(Scorekeeper):
             last[over[ended]] = info["final_obs"][over]
         reward = np.sign(reward) if self._clip else reward
         return Step({"observation": frames}, reward, terminated, truncated, {"observation": last}, episodes)
+
+    def render(self) -> np.ndarray:
+        return self._screen[0, 0]
 
     def close(self) -> None:
         self._env.close()

@@ -15,11 +15,18 @@ from hpcrl.envs.vector import EnvList, Envs
 from hpcrl.errors import InputError
 
 
-def make_envs(config: EnvConfig, count: int, *, training: bool = True, threads: int = 1) -> Envs:
+def make_envs(
+    config: EnvConfig, count: int, *, training: bool = True, threads: int = 1, rendering: bool = False
+) -> Envs:
     try:
         if config.id and is_atari(config.id):
-            return AtariEnvs(config.id, count, config.kwargs, training=training, threads=threads)
-        return EnvList([_make_one(config) for _ in range(count)])
+            return AtariEnvs(
+                config.id, count, config.kwargs, training=training, threads=threads, rendering=rendering
+            )
+        envs = [_make_one(config) for _ in range(count)]
+        if rendering:  # set here, and not passed, as a factory need not take it
+            envs[0].unwrapped.render_mode = "rgb_array"
+        return EnvList(envs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise InputError(f"env {config.label} needs a package: {error}") from None
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from hpcrl.envs.spec import Arrays, Spec
-from hpcrl.errors import RunError
+from hpcrl.errors import InputError, RunError
 
 
 class Episode(NamedTuple):
@@ -32,11 +32,15 @@ class Step(NamedTuple):
 class Envs(Protocol):
     spec: Spec
     count: int
+    steps_per_second: float  # at which a video looks natural
     scores: np.ndarray  # [E]: of the episodes under way
 
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
 
     def step(self, actions: np.ndarray) -> Step: ...
+
+    def render(self) -> np.ndarray:
+        """The first env's picture, [height, width, 3]. Only of envs that were made for rendering."""
 
     def close(self) -> None: ...
 
@@ -72,6 +76,7 @@ class EnvList(Scorekeeper):
         super().__init__(len(envs))
         self._envs = envs
         self.spec = Spec.of(envs[0].observation_space, envs[0].action_space)
+        self.steps_per_second = float(envs[0].metadata.get("render_fps") or 30)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
@@ -92,6 +97,19 @@ class EnvList(Scorekeeper):
             observations[i] = self._envs[i].reset()[0]
         episodes = self._score(reward, ended)
         return Step(self._batch(observations), reward, terminated, truncated, final, episodes)
+
+    def render(self) -> np.ndarray:
+        try:
+            frame: Any = self._envs[0].render()
+        except NotImplementedError:
+            frame = None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise InputError(f"Rendering this env needs a package: {error}") from None
+        if np.ndim(frame) != 3:
+            raise InputError(
+                'The env gives no picture. With render_mode "rgb_array", render() must return one.'
+            )
+        return np.asarray(frame, np.uint8)
 
     def close(self) -> None:
         for env in self._envs:

@@ -12,15 +12,28 @@ from hpcrl.store.record import Record, State
 class Handle(Protocol):
     """One attempt of a unit. Neither method may block."""
 
+    awaited: bool  # someone else starts its processes, at any time, and numbers their attempts
+
     def poll(self) -> str | None:
         """How it ended, as in "exited with status 1", or None while it lasts."""
 
     def kill(self) -> None: ...
 
 
-class Launcher(ABC):
-    elastic = False  # whether collectors wait in a queue of their own
+class Awaited:
+    """A unit that a person starts."""
 
+    awaited = True
+    _ending: str | None = None
+
+    def poll(self) -> str | None:
+        return self._ending
+
+    def kill(self) -> None:
+        self._ending = "was dismissed"
+
+
+class Launcher(ABC):
     @abstractmethod
     def plan(self, config: Config) -> Plan:
         """For the nodes at hand."""

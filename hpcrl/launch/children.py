@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from hpcrl.placement import Unit
 from hpcrl.processes import describe_exit, find, kill_group, kill_tree
+from hpcrl.store.identity import Site
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
 
@@ -15,12 +16,31 @@ _REAP_SECONDS = 15.0
 THREAD_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
-def python_module(name: str, *arguments: object) -> list[str]:
+def python_of(site: Site, *, set_up: bool = False) -> tuple[str, ...]:
+    """How to start a role's Python. `set_up`: from outside a job, where the site's lines have not run."""
+    python = (*site.wrapper, site.python or ("python3" if site.wrapper else sys.executable))
+    if set_up and site.setup:
+        return ("bash", "-c", "\n".join(["set -e", *site.setup, 'exec "$@"']), "setup", *python)
+    return python
+
+
+def python_module(name: str, *arguments: object, python: Sequence[str] = (sys.executable,)) -> list[str]:
     # -P keeps the working directory off the path, where the user's code is not the frozen one.
-    return [sys.executable, "-P", "-u", "-m", name, *map(str, arguments)]
+    return [*python, "-P", "-u", "-m", name, *map(str, arguments)]
+
+
+def role_command(run: RunDir, unit: Unit, epoch: int, attempt: int, python: Sequence[str]) -> list[str]:
+    return python_module("hpcrl.roles", run.path, unit.name, epoch, attempt, python=python)
+
+
+def self_numbered() -> int:
+    """The attempt of a role that the coordinator does not start: higher than any before it."""
+    return time.time_ns() // 10**6
 
 
 class Child:
+    awaited = False
+
     def __init__(
         self,
         run: RunDir,
@@ -30,7 +50,7 @@ class Child:
         prefix: Sequence[str],
         environment: Mapping[str, str],
     ) -> None:
-        command = [*prefix, *python_module("hpcrl.roles", run.path, unit.name, epoch, attempt)]
+        command = [*prefix, *role_command(run, unit, epoch, attempt, python_of(run.identity().launch.site))]
         with run.fence(epoch).guarding(run.logs), run.unit_log(unit).open("ab") as log:
             self.process = subprocess.Popen(
                 command,

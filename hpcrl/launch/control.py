@@ -2,78 +2,87 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 from hpcrl.config.loading import load
 from hpcrl.errors import InputError, RunError
 from hpcrl.launch.children import kill_leftovers
 from hpcrl.launch.slurm import commands, script
-from hpcrl.launch.status import Status, read_status
+from hpcrl.launch.status import Queue, Status, read_status, read_statuses
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
 _POLL_SECONDS = 0.2
-_SCHEDULER_SECONDS = 15.0  # the most between two questions to Slurm, which all users share
+_SCHEDULER_SECONDS = 10.0  # between two questions to Slurm, which all users share, while no run moves on
 _PATIENCE_SECONDS = 180.0
 
 
-def follow(
-    run: RunDir, until: Callable[[Status], bool], meanwhile: Callable[[], None] = lambda: None
-) -> Status:
-    """Reads the record often, but asks Slurm only when its state changes, or ever more seldom."""
-    began, due, seen = time.monotonic(), 0.0, None
+def follow(runs: Sequence[RunDir], seconds: float = _POLL_SECONDS) -> Iterator[list[Status]]:
+    """The statuses, again and again."""
+    queue = Queue(_SCHEDULER_SECONDS)
     while True:
-        record, now = run.record(), time.monotonic()
-        if now >= due or (record.state, record.epoch) != seen or not record.job_ids:
-            due, seen = now + min(1 + (now - began) / 10, _SCHEDULER_SECONDS), (record.state, record.epoch)
-            if until(status := read_status(run)):
-                return status
-        meanwhile()
-        time.sleep(_POLL_SECONDS)
+        yield read_statuses(runs, queue)
+        time.sleep(max(seconds, len(runs) / 100))
 
 
-def wait(run: RunDir) -> Status:
-    status = follow(run, lambda status: status.state not in LIVE_STATES)
-    _await_empty_queue(run)
-    return status
+def have_ended(statuses: Sequence[Status]) -> bool:
+    return all(status.state not in LIVE_STATES for status in statuses)
 
 
-def stop(run: RunDir) -> Status:
-    """Returns once nothing of the run is left. A coordinator that does not answer is killed."""
-    if read_status(run).state in LIVE_STATES:
+def wait(runs: Sequence[RunDir]) -> list[Status]:
+    statuses = next(filter(have_ended, follow(runs)))
+    _await_empty_queue(runs)
+    return statuses
+
+
+def stop(runs: Sequence[RunDir]) -> list[Status]:
+    """Returns once nothing of the runs is left. A coordinator that does not answer is killed."""
+    live = [run for run in runs if run.record().state in LIVE_STATES]
+    for run in live:
         run.request_stop()
-    deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * run.config().coordinator.hang_seconds
-    status = follow(
-        run,
-        lambda status: (
-            not _saves_by_itself(run, status) or status.unresponsive or time.monotonic() > deadline
-        ),
-    )
-    record = run.record()
-    if record.state in LIVE_STATES:
-        owner = run.claim()
-        reason = "stopped by hpcrl stop" if status.state in LIVE_STATES else status.reason
-        kill_leftovers(record, coordinator=True)
-        if record.job_ids and run.identity().launch.slurm:  # an interactive allocation is the user's to end
-            commands.cancel(record.job_ids[:1])
-        owner.declare("stopped" if status.state in LIVE_STATES else status.state, reason)
-    if record.job_ids and commands.has_slurm():
-        commands.cancel_named(script.array_name(run))
-        _await_empty_queue(run)
-    return read_status(run)
+    hang = max((run.config().coordinator.hang_seconds for run in live), default=0)
+    deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * hang
+    for statuses in follow(live):
+        saving = [run for run, status in zip(live, statuses, strict=True) if _saves_by_itself(run, status)]
+        for run, status in zip(live, statuses, strict=True):
+            if run not in saving or time.monotonic() > deadline:
+                _end(run, status)
+        if not saving or time.monotonic() > deadline:
+            break
+    for run in runs:
+        if run.identity().launch.is_elastic and commands.has_slurm():
+            commands.cancel_named(script.array_name(run))
+    _await_empty_queue(runs)
+    return read_statuses(runs)
 
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
-    return status.state == "running" or (status.state == "pending" and run.record().coordinator is not None)
+    is_starting = status.state == "pending" and not status.job_ids and run.record().coordinator is not None
+    return (status.state == "running" or is_starting) and not status.unresponsive
 
 
-def _await_empty_queue(run: RunDir) -> None:
-    if not run.identity().launch.slurm:
-        return
+def _end(run: RunDir, status: Status) -> None:
+    if (record := run.record()).state in LIVE_STATES:
+        owner = run.claim()
+        kill_leftovers(record, coordinator=True)
+        if run.identity().launch.slurm:  # an interactive allocation is the user's to end
+            commands.cancel(record.job_ids[:1])
+        owner.declare(
+            *(
+                ("stopped", "stopped by hpcrl stop")
+                if status.state in LIVE_STATES
+                else (status.state, status.reason)
+            )
+        )
+
+
+def _await_empty_queue(runs: Sequence[RunDir]) -> None:
+    submitted = [run for run in runs if run.identity().launch.slurm]
     deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _POLL_SECONDS
     with contextlib.suppress(RunError):  # Slurm cannot be asked from here
-        while time.monotonic() < deadline and (record := run.record()).state not in LIVE_STATES:
-            if not any(job.is_live for job in commands.jobs(record.job_ids)):
+        while time.monotonic() < deadline:
+            records = [record for run in submitted if (record := run.record()).state not in LIVE_STATES]
+            if not any(job.is_live for job in commands.jobs([job for one in records for job in one.job_ids])):
                 return
             time.sleep(pause := min(1.5 * pause, 2.0))
 

@@ -1,21 +1,30 @@
-"""The launcher for one machine. It needs no services."""
+"""The launcher for one machine. With a list of hosts, it waits for a person to start the others' roles."""
 
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 
 from hpcrl.config import Config
-from hpcrl.launch.base import Handle, Launcher
-from hpcrl.launch.children import Child, kill_leftovers, reap
+from hpcrl.launch.base import Awaited, Handle, Launcher
+from hpcrl.launch.children import Child, kill_leftovers, python_of, reap
 from hpcrl.launch.mpi import mpiexec
 from hpcrl.placement import Node, Plan, Unit, transform
 from hpcrl.processes import cpu_count, host_name, without_launcher_variables
+from hpcrl.store.identity import Launch
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
 
 
 def this_machine() -> Node:
     return Node(host_name(), cpu_count(), _gpu_count())
+
+
+def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
+    """The first host is this machine, and the others are taken to be like it."""
+    here = this_machine()
+    gpus = max(here.gpus, (config.learner.gpus_per_rank or 0) * config.learner.ranks_per_node)
+    return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
 
 
 def _gpu_count() -> int:
@@ -29,18 +38,26 @@ def _gpu_count() -> int:
 
 
 class LocalLauncher(Launcher):
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, run: RunDir, launch: Launch) -> None:
         self._run = run
+        self._hosts = launch.hosts
+        self._python = python_of(launch.site)
         self._children: list[Child] = []
 
     def plan(self, config: Config) -> Plan:
-        return transform(config, [this_machine()], "local")
+        return (
+            plan_for_hosts(config, self._hosts)
+            if self._hosts
+            else transform(config, [this_machine()], "local")
+        )
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(earlier)
 
     def start(self, unit: Unit, epoch: int, attempt: int) -> Handle:
-        prefix = mpiexec(len(unit.slots)) if len(unit.slots) > 1 else []
+        if self._hosts and unit.hosts != [self._hosts[0]]:
+            return Awaited()
+        prefix = mpiexec(len(unit.slots), python=self._python) if len(unit.slots) > 1 else []
         child = Child(self._run, unit, epoch, attempt, prefix, without_launcher_variables(os.environ))
         self._children = [*(other for other in self._children if other.poll() is None), child]
         return child

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from hpcrl.config import Config
@@ -22,13 +23,13 @@ _SAMPLE_UNROLLS = 4
 _PACKING_MARGIN = 1.5  # a trained agent sees busier screens than a random one
 
 
-def preflight(config: Config, code: Path, cwd: str) -> int:
+def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> int:
     """Raises InputError if the config cannot train. Returns an estimate of a full replay's bytes."""
     with tempfile.TemporaryDirectory() as folder:
         verdict = Path(folder, "verdict.json")
         try:
             child = subprocess.run(
-                python_module("hpcrl.launch.preflight", code, verdict),
+                python_module("hpcrl.launch.preflight", code, verdict, python=python),
                 input=config.model_dump_json().encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -43,6 +44,10 @@ def preflight(config: Config, code: Path, cwd: str) -> int:
             )
         except subprocess.TimeoutExpired:
             raise InputError(f"Making the env took over {_SECONDS} s. {_SKIP}") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot start {python[0]}: {error.strerror}. Correct the profile. {_SKIP}"
+            ) from None
         if not verdict.exists():
             output = child.stdout.decode(errors="replace").strip()[-2000:]
             raise InputError(

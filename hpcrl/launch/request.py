@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +12,17 @@ from hpcrl.config import Config
 from hpcrl.config.changes import Changes, defines_experiment, describe, differences, is_fixed
 from hpcrl.config.loading import load
 from hpcrl.errors import InputError
+from hpcrl.launch.children import python_of
 from hpcrl.launch.preflight import preflight
-from hpcrl.launch.status import read_status
+from hpcrl.launch.profile import Profile
+from hpcrl.launch.provenance import origin
+from hpcrl.launch.status import Status, read_status
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
+from hpcrl.store.identity import Launch, Site
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RUNS, Launch, Owner, RunDir
+from hpcrl.store.rundir import RUNS, Owner, RunDir
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,12 @@ class Request:
     config: Config
     changes: Changes  # from the config that the run directory holds
     cwd: str
+    site: Site
     config_file: Path | None
     keeps_code: bool  # the run's frozen code stays, where otherwise today's is frozen
     check: bool
     epoch: int  # the latest when the request was checked
+    verdicts: dict[str, int] = field(default_factory=dict)  # of `checked`; a sweep's requests share one
 
     @classmethod
     def from_config(
@@ -38,10 +44,11 @@ class Request:
         source: Path | Mapping[str, Any],
         run_dir: Path | None,
         overrides: Mapping[str, Any],
+        profile: Profile,
         *,
         check: bool,
     ) -> Self:
-        config = load(source, overrides)
+        config = load(source, overrides, profile.config_defaults)
         run, changes = RunDir(run_dir or RUNS / config.name), {}
         if run.exists():
             changes = differences(RunDir.open(run.path).config(), config)
@@ -53,10 +60,12 @@ class Request:
         else:
             run.require_room()
         file = source if isinstance(source, Path) else None
-        return cls(run, config, changes, str(Path.cwd()), file, False, check, run.latest_epoch())
+        return cls(
+            run, config, changes, str(Path.cwd()), profile.site, file, False, check, run.latest_epoch()
+        )
 
     @classmethod
-    def from_run(cls, run: RunDir, overrides: Mapping[str, Any], *, check: bool) -> Self:
+    def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
         old = run.config()
         if overrides.get("algo.name", old.algo.name) != old.algo.name:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
@@ -67,13 +76,15 @@ class Request:
                 f"This cannot change in mid-run, as the checkpoints depend on it: {describe(fixed)}. "
                 "Start a new run for that."
             )
-        return cls(run, config, changes, run.identity().launch.cwd, None, True, check, run.latest_epoch())
+        launch = run.identity().launch
+        site = launch.site if profile.site == Site() else profile.site  # the site's modules may have moved on
+        return cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_epoch())
 
-    def is_done(self) -> bool:
+    def is_done(self, status: Status | None = None) -> bool:
         """Whether the run has completed by the same stop rules. Raises InputError if it is still live."""
         if not self.run.exists():
             return False
-        status = read_status(self.run)
+        status = status or read_status(self.run)
         if status.state in LIVE_STATES and not status.unresponsive:
             where = f"job {status.job_ids[0]}" if status.job_ids else "another process"
             raise InputError(
@@ -83,20 +94,33 @@ class Request:
         return status.state == "completed" and not any(key.startswith("stop.") for key in self.changes)
 
     @contextlib.contextmanager
-    def checked(self) -> Iterator[tuple[Path, int]]:
-        """The code to train with, and the estimated bytes of a full replay (0 if unchecked)."""
+    def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, int]]:
+        """The code to train with, and the estimated bytes of a full replay (0 if unchecked).
+
+        `set_up`: the run is for a job, so the check runs after the site's set-up lines.
+        """
         Checkpoints(self.run.checkpoints(MAIN_GROUP)).require_known_format()
         with tempfile.TemporaryDirectory() as folder:
             code = self.run.code if self.keeps_code else Path(folder)
             if not self.keeps_code:
                 freeze(self.config, self.config_file, code)
-            yield code, preflight(self.config, code, self.cwd) if self.check else 0
+            if not self.check:
+                yield code, 0
+                return
+            # A sweep's runs mostly differ in what the check does not depend on.
+            sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
+            key = repr((self.config.env, self.config.algo.name, self.config.cadence, self.cwd, sources))
+            if key not in self.verdicts:
+                self.verdicts[key] = preflight(
+                    self.config, code, self.cwd, python_of(self.site, set_up=set_up)
+                )
+            yield code, self.verdicts[key]
 
     @contextlib.contextmanager
     def claimed(self, code: Path, launch: Launch, reason: str) -> Iterator[Owner]:
         """Makes the run pending. An InputError in the block puts the directory back as it was."""
         run = self.run
-        is_new, had_folder = not run.exists(), run.path.exists()
+        is_new, made = not run.exists(), [path for path in (run.path, *run.path.parents) if not path.exists()]
         try:
             owner = run.claim(after=self.epoch)
         except OSError as error:
@@ -111,12 +135,14 @@ class Request:
                 draft.chmod(owner.fence.folder.stat().st_mode)  # a temporary folder is private
                 old_code = owner.fence.seize(run.code) if run.code.exists() else None
                 draft.rename(run.code)
-        owner.set_up(self.config, launch, self.changes, reason)
+        folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
+        source = run.identity().origins[-1] if self.keeps_code else folder
+        owner.set_up(self.config, launch, origin(source), self.changes, reason)
         try:
             yield owner
         except InputError:
             if is_new:
-                run.erase(folder_too=not had_folder)
+                run.erase(made)
                 raise
             for path, data in before.items():
                 owner.fence.write(path, data)

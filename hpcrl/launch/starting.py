@@ -1,95 +1,103 @@
-"""The two ways to start or continue a run: in the foreground, and through Slurm's queue."""
+"""Starts or continues a run in the foreground: serially, on this machine, on a list of hosts, or in a job."""
 
-import contextlib
+from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from hpcrl.config.loading import load
-from hpcrl.errors import InputError, RunError
+from hpcrl.errors import InputError
 from hpcrl.launch import mpi
+from hpcrl.launch.children import python_of
 from hpcrl.launch.local import LocalLauncher, this_machine
 from hpcrl.launch.request import Request
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.slurm.keeper import Keeper
-from hpcrl.launch.slurm.launcher import SlurmLauncher
+from hpcrl.launch.slurm.options import slurm_options
 from hpcrl.launch.status import Status, read_status
-from hpcrl.placement import transform
+from hpcrl.placement import Plan, transform
 from hpcrl.processes import this_process
 from hpcrl.roles.coordinator import Observer, coordinate
-from hpcrl.store.files import Superseded
-from hpcrl.store.rundir import Launch, SlurmOptions
+from hpcrl.store.identity import Launch, SlurmOptions
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
 
 
-def run(request: Request, *, serial: bool, observer: Observer = lambda _: None) -> Status:
-    """Returns when the run has ended. Raises InputError if bad input ended it."""
-    config, job = request.config, None if serial else commands.own_job_id()
+def run(
+    request: Request,
+    *,
+    serial: bool = False,
+    post_mortem: bool = False,
+    hosts: Sequence[str] = (),
+    options: SlurmOptions | None = None,
+    observer: Observer = lambda _: None,
+) -> Status:
+    """Returns when the run has ended. Raises InputError if bad input ended it.
+
+    `options` are for the jobs that a batch job submits: its collectors, and its successor.
+    """
+    job = None if serial or hosts else commands.own_job_id()
     if request.is_done():
         return read_status(request.run)
+    slurm = _own_options(job, options) if job and commands.is_batch_job() else None
+    launch = Launch(cwd=request.cwd, site=request.site, serial=serial, hosts=tuple(hosts), slurm=slurm)
     with request.checked() as (code, replay_bytes):
-        if serial:
-            one_rank = {"learner.nodes": 1, "learner.ranks_per_node": 1, "learner.hosts": []}
-            plan = transform(load(config.model_dump(), one_rank), [this_machine()], "local")
-        else:
-            plan = (SlurmLauncher(request.run, job, None) if job else LocalLauncher(request.run)).plan(config)
-        if len(plan.groups[0].ranks) > 1:
-            mpi.family() if job else mpi.mpiexec(config.learner.ranks)
-        if not job and replay_bytes > (memory := psutil.virtual_memory().total):
+        plan = _plan(request, launch, job)
+        if plan.platform == "local" and replay_bytes > (memory := psutil.virtual_memory().total):
             raise InputError(
                 f"A full replay needs about {replay_bytes / 2**30:,.1f} GiB, but this machine has "
                 f"{memory / 2**30:,.1f} GiB. Lower algo.replay_capacity."
             )
-        with request.claimed(code, Launch(cwd=request.cwd, serial=serial), "starting") as owner:
+        with request.claimed(code, launch, "starting") as owner:
             owner.record.roles.append(this_process("coordinator", "coordinator"))
             owner.record.job_ids = [job] if job else []
             owner.save_record()
     if serial:
         from hpcrl.roles.serial import run_serially
 
-        run_serially(owner, plan, observer)
+        run_serially(owner, plan, observer, post_mortem=post_mortem)
     elif job:
         Keeper(request.run, job, observer).keep()
     else:
-        coordinate(owner, LocalLauncher(request.run), observer)
-    record = request.run.record()
+        coordinate(owner, LocalLauncher(request.run, launch), observer)
+    return _result(request.run)
+
+
+def requeued(run_dir: Path) -> RunDir | None:
+    """The run, if this is its own job starting again. It then goes on with its frozen config and code."""
+    run, job = RunDir(run_dir), commands.own_job_id()
+    if job and commands.is_batch_job() and commands.own_restarts() and run.exists():
+        record = run.record()
+        return run if record.state in LIVE_STATES and record.job_ids[:1] == [job] else None
+    return None
+
+
+def go_on(run: RunDir, observer: Observer) -> Status:
+    Keeper(run, run.record().job_ids[0], observer).keep()
+    return _result(run)
+
+
+def _result(run: RunDir) -> Status:
+    record = run.record()
     if record.state == "failed" and record.bad_input:
         raise InputError(record.reason)
-    return read_status(request.run)
-
-
-def dry_run(request: Request, options: SlurmOptions) -> str:
-    """The scripts that `submit` would queue."""
-    with request.checked() as (_, replay_bytes):
-        options = replace(options, replay_bytes=replay_bytes or options.replay_bytes)
-    scripts = [script.main_job(request.run, request.config, request.cwd, options)]
-    if options.collector_directives is not None:
-        indices = range(request.config.collector.count)
-        scripts.append(script.collector_array(request.run, request.config, request.cwd, options, indices))
-    return "\n".join(one.text() for one in scripts)
-
-
-def submit(request: Request, options: SlurmOptions) -> Status:
-    run, config = request.run, request.config
-    commands.require_slurm()
-    if request.is_done():
-        return read_status(run)
-    if config.learner.ranks > 1:
-        mpi.family()
-    with request.checked() as (code, replay_bytes):
-        options = replace(options, replay_bytes=replay_bytes or options.replay_bytes)
-        job = script.main_job(run, config, request.cwd, options)
-        if options.collector_directives is not None:  # the coordinator submits it; its faults should show now
-            script.collector_array(run, config, request.cwd, options, [0])
-        earlier = run.record().job_ids
-        with request.claimed(code, Launch(cwd=request.cwd, slurm=options), "submitting") as owner:
-            owner.record.roles = []
-            try:
-                owner.record.job_ids = [job.submit()]
-            except RunError as error:
-                raise InputError(
-                    f"{error}\nChange that with a flag, or with --sbatch KEY=VALUE or KEY=."
-                ) from None
-    with contextlib.suppress(Superseded):  # the job has started already
-        owner.declare("pending", "queued")
-    commands.cancel(earlier[:1])  # an unresponsive one, if it is still there
     return read_status(run)
+
+
+def _own_options(job: str, base: SlurmOptions | None) -> SlurmOptions:
+    """So that `resume`, and a site that refuses requeue, get a job like this one."""
+    return slurm_options(commands.settings(job), {}, None, {}, base)
+
+
+def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
+    config, python = request.config, python_of(launch.site)
+    if launch.serial:
+        one_rank = {"learner.nodes": 1, "learner.ranks_per_node": 1, "learner.hosts": []}
+        return transform(load(config.model_dump(), one_rank), [this_machine()], "local")
+    if config.learner.ranks > 1:
+        mpi.family(python) if job else mpi.mpiexec(config.learner.ranks, python=python)
+    if not job:
+        return LocalLauncher(request.run, launch).plan(config)
+    if launch.is_elastic:
+        script.collector_array(request.run, config, launch, [0])
+    return transform(config, commands.allocation(job), "slurm", elastic=launch.is_elastic)

@@ -1,6 +1,7 @@
 """A run's true state: its record, checked against the scheduler's word or the coordinator's life."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -44,6 +45,9 @@ class Status(Struct, frozen=True, kw_only=True):
     job_ids: list[str]
     roles: list[Role]
     warnings: list[str]
+    hosts: list[str]
+    cpu_hours: float
+    gpu_hours: float
     unresponsive: bool = False  # live, but its coordinator is paused or hangs
 
     @classmethod
@@ -69,17 +73,60 @@ class Status(Struct, frozen=True, kw_only=True):
             job_ids=record.job_ids,
             roles=[Role(r.name, r.kind, r.host, r.port, r.pid) for r in record.roles] if running else [],
             warnings=record.warnings,
+            hosts=record.hosts,
+            cpu_hours=round(record.cpu_hours, 4),
+            gpu_hours=round(record.gpu_hours, 4),
             unresponsive=unresponsive,
         )
 
 
+class Queue:
+    """Slurm's word on the jobs of many runs, from one question. An answer serves for `seconds`."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self._seconds = seconds
+        self._expiry = 0.0
+        self._asked: set[tuple[str, int, State]] = set()
+        self._answer: dict[str, commands.Job] | RunError = {}
+
+    def refresh(self, records: Sequence[Record]) -> None:
+        """Asks again if the answer is old, or if a run has moved on since."""
+        wanted = {
+            (one.job_ids[0], one.epoch, one.state)
+            for one in records
+            if one.job_ids and one.state in LIVE_STATES
+        }
+        if time.monotonic() >= self._expiry or wanted - self._asked:
+            try:
+                self._answer = {
+                    job.id: job for job in commands.jobs(sorted({one[0].partition("_")[0] for one in wanted}))
+                }
+            except RunError as error:
+                self._answer = error
+            self._asked, self._expiry = wanted, time.monotonic() + self._seconds
+
+    def job(self, job_id: str) -> commands.Job | None:
+        if isinstance(self._answer, RunError):
+            raise self._answer
+        return self._answer.get(job_id)
+
+
 def read_status(run: RunDir) -> Status:
-    record = run.record()
+    return read_statuses([run])[0]
+
+
+def read_statuses(runs: Sequence[RunDir], queue: Queue | None = None) -> list[Status]:
+    records, queue = [run.record() for run in runs], queue or Queue()
+    queue.refresh(records)
+    return [_judge(run, record, queue) for run, record in zip(runs, records, strict=True)]
+
+
+def _judge(run: RunDir, record: Record, queue: Queue) -> Status:
     if record.state not in LIVE_STATES:
         return Status.of(run, record)
-    state, reason, unresponsive = _on_slurm(record) if record.job_ids else _by_coordinator(record)
-    if state not in LIVE_STATES and (later := run.record()) != record:  # it ended properly meanwhile
-        return read_status(run) if later.state in LIVE_STATES else Status.of(run, later)
+    state, reason, unresponsive = _on_slurm(record, queue) if record.job_ids else _by_coordinator(record)
+    if state not in LIVE_STATES and run.record() != record:  # it has ended properly, or gone on, meanwhile
+        return read_status(run)
     record.state, record.reason = state, reason
     return Status.of(run, record, unresponsive=unresponsive)
 
@@ -101,10 +148,10 @@ def _by_coordinator(record: Record) -> tuple[State, str, bool]:
     return record.state, record.reason, False
 
 
-def _on_slurm(record: Record) -> tuple[State, str, bool]:
+def _on_slurm(record: Record, queue: Queue) -> tuple[State, str, bool]:
     job_id = record.job_ids[0]
     try:
-        job = commands.job(job_id)
+        job = queue.job(job_id)
     except RunError as error:  # such as on a laptop that mounts the folder
         if record.state == "pending" or _silence(record) < _STALE_SECONDS:
             return record.state, record.reason, False

@@ -19,7 +19,7 @@ class Categorical(nn.Module):
         action = (logits + rng.gumbel(size=logits.shape)).argmax(1)
         return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
 
-    def mode(self, logits: np.ndarray) -> np.ndarray:
+    def mode(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
     def forward(self, logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ class Gaussian(nn.Module):
         noise = rng.standard_normal(mean.shape, np.float32)
         return mean + np.exp(log_std) * noise, (-0.5 * noise**2 - log_std - _LOG_SQRT_2PI).sum(1)
 
-    def mode(self, mean: np.ndarray) -> np.ndarray:
+    def mode(self, mean: Tensor) -> Tensor:
         return mean
 
     def forward(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:

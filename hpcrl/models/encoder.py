@@ -88,9 +88,7 @@ class Encoder(nn.Module):
             self.normalizer.update(self._numbers(observation), sum_over_ranks)
 
     def _numbers(self, observation: Tensors) -> Tensor:
-        return _joined(
-            [observation[name].reshape(len(observation[name]), -1).float() for name in self._vectors]
-        )
+        return _joined([observation[name][:, None].flatten(1).float() for name in self._vectors])
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """The Plan: plain data that tells a launcher what to start where."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from msgspec import Struct
 MAIN_GROUP = "main"
 
 Kind = Literal["coordinator", "learner", "collector", "evaluator"]
-Platform = Literal["local", "slurm"]
+Platform = Literal["local", "hosts", "slurm"]
 
 
 class Node(Struct, frozen=True):
@@ -76,6 +77,14 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def slot(self, name: str) -> Slot:
         return next(slot for slot in self.roles if slot.name == name)
+
+    def holdings(self, live: Collection[str]) -> tuple[int, int]:
+        """The cores and GPUs that the run holds while these roles are live."""
+        if self.platform == "slurm":  # the allocation is paid for, used or not
+            elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)
+            return sum(node.cpus for node in self.nodes) + elastic, sum(node.gpus for node in self.nodes)
+        cpus = min(sum(slot.cpus for slot in self.roles), sum(node.cpus for node in self.nodes))
+        return cpus, len({(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None})
 
     def units(self) -> list[Unit]:
         groups = [Unit(f"learners-{group.name}", [*map(self.slot, group.ranks)]) for group in self.groups]

@@ -83,7 +83,7 @@ def _learners(config: Config, nodes: Sequence[Node], platform: Platform) -> list
         gpus = settings.gpus_per_rank
         if gpus is None:
             gpus = int(node.gpus > 0 and settings.device != "cpu")
-        if platform == "slurm" and gpus * settings.ranks_per_node > node.gpus:
+        if platform != "local" and gpus * settings.ranks_per_node > node.gpus:
             raise InputError(
                 f"{settings.ranks_per_node} ranks per node need {gpus * settings.ranks_per_node} GPUs, but "
                 f"{node.name} has {node.gpus}. Lower learner.ranks_per_node, choose a partition with more "

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hpcrl.comm.addresses import listening_host
-from hpcrl.comm.messages import Beat, Evaluated, Failed, Orders
+from hpcrl.comm.messages import Beat, Evaluated, Failed, Orders, Stacks
 from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server
 from hpcrl.config import Config
 from hpcrl.config.changes import differences
@@ -18,6 +18,7 @@ from hpcrl.launch.base import Launcher
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.processes import Clock, handling, this_process
 from hpcrl.roles.journal import Journal
+from hpcrl.roles.stacks import StackSurvey
 from hpcrl.roles.supervisor import Supervisor, Watch
 from hpcrl.store.files import Superseded
 from hpcrl.store.logs import logging_to
@@ -89,7 +90,7 @@ class Coordinator:
             host, port, Keys.for_control(owner.run.secret(), owner.epoch), MAX_CONTROL_BYTES
         )
         self._process = this_process("coordinator", "coordinator", self._server.port)
-        self._supervisor = Supervisor(owner, launcher, config.coordinator, self._dismiss)
+        self._supervisor = Supervisor(owner, launcher, config.coordinator, self._dismiss, self._beginning)
         self._supervisor.follow(self._plan)
         self._journal = Journal(owner, config, MAIN_GROUP)
         self._learners = self._supervisor.watches[f"learners-{MAIN_GROUP}"]
@@ -98,6 +99,8 @@ class Coordinator:
         self._orders = Orders()
         self._stopping: Outcome | None = None
         self._failure: Outcome | None = None
+        self._survey: StackSurvey | None = None
+        self._surveys = 0
         self._fed = (-1, 0.0)  # the env steps, and since when they have stood there
 
     def run(self, observer: Observer) -> Outcome:
@@ -130,6 +133,9 @@ class Coordinator:
                 next_record, self._journal.notable = now + _RECORD_SECONDS, False
                 self._save_record()
                 self._take_requests()
+            if self._survey and (stacks := self._survey.result(now)):
+                self._survey = None
+                owner.save_stacks(stacks)
             observer(owner.record)
 
     def _hear(self, peer: bytes, beat: Beat) -> None:
@@ -143,7 +149,9 @@ class Coordinator:
             if isinstance(event, Failed):
                 self._failed(watch, beat.process.name, event)
                 return
-            if not isinstance(event, Evaluated) or (event.attempt == self._learners.attempt):
+            if isinstance(event, Stacks) and self._survey:
+                self._survey.answers[beat.process.name] = event.text
+            elif not isinstance(event, Evaluated) or (event.attempt == self._learners.attempt):
                 self._journal.hear(event)
         self._update_orders()
         self._server.send(peer, self._orders)
@@ -165,6 +173,7 @@ class Coordinator:
             attempt=self._learners.attempt,
             in_order=self._config.deterministic and self._supervisor.undisturbed,
             evaluated_steps=self._journal.evaluated_steps,
+            surveys=self._surveys,
             stop=bool(self._stopping or self._journal.goal_met),
         )
         if orders != self._orders:
@@ -207,7 +216,7 @@ class Coordinator:
     def _refuse_starvation(self) -> None:
         steps, now = self._journal.record.progress.env_steps, self._clock.now()
         # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
-        excused = self._launcher.elastic or self._config.deterministic or not self._journal.training
+        excused = bool(self._supervisor.awaited()) or self._config.deterministic or not self._journal.training
         waiting = self._journal.record.time_shares.get("waiting", 1.0) > 0.9
         if steps != self._fed[0] or excused or not waiting:
             self._fed = steps, now
@@ -220,15 +229,18 @@ class Coordinator:
 
     def _fill_vacancies(self) -> None:
         for watch in [] if self._stopping else self._supervisor.vacancies():
-            if watch is self._learners:
-                self._journal.starting(watch.fault)
             self._supervisor.start(watch)
+
+    def _beginning(self, watch: Watch) -> None:
+        if watch is self._learners:
+            self._journal.starting(watch.fault)
 
     def _save_record(self) -> None:
         record = self._owner.record
         record.roles = [self._process, *(contact.beat.process for contact in self._supervisor.contacts())]
         record.job_ids = self._launcher.job_ids()
         record.reason = self._activity()
+        self._owner.charge(*self._plan.holdings({role.name for role in record.roles}))
         self._owner.save_record()
 
     def _activity(self) -> str:
@@ -236,6 +248,12 @@ class Coordinator:
             return f"saving: {self._stopping.reason}"
         if self._journal.awaits_evaluation:
             return "evaluating the last weights"
+        if self._plan.platform == "hosts" and (absent := self._supervisor.awaited()):
+            unit = absent[0].unit
+            more = f", and {len(absent) - 1} more" if len(absent) > 1 else ""
+            return (
+                f"waiting for `hpcrl role {unit.name} RUN` on {', '.join(unit.hosts[:1]) or 'any host'}{more}"
+            )
         if not (self._journal.training and self._learners.is_live):
             return "starting the learners"
         fed = any(role.kind == "collector" for role in self._owner.record.roles)
@@ -245,6 +263,12 @@ class Coordinator:
         requests = self._owner.run.requests()
         if "stop" in requests and not (self._stopping and self._stopping.state == "stopped"):
             self._begin_stopping("stopped", "stopped by hpcrl stop")
+        if "stacks" in requests:
+            self._owner.drop_request("stacks")
+            titles = {
+                one.name: f"{one.name} on {one.host}, process {one.pid}" for one in self._owner.record.roles
+            }
+            self._survey, self._surveys = StackSurvey(titles, self._clock.now()), self._surveys + 1
         if "collectors" in requests and (count := self._owner.take_collectors_request()) is not None:
             try:
                 self._scale(load(self._config.model_dump(), {"collector.count": count}))
@@ -264,6 +288,7 @@ class Coordinator:
     def close(self) -> None:
         """Leaves no role behind. Those that listen get a moment to go by themselves."""
         self._journal.close()
+        self._owner.charge(*self._plan.holdings({role.name for role in self._owner.record.roles}))
         handles = self._supervisor.handles()
         for contact in self._supervisor.contacts():
             self._dismiss(contact.peer)

@@ -16,7 +16,7 @@ from hpcrl.placement import Unit
 from hpcrl.processes import cpu_count, handling, log_to_output, without_launcher_variables
 from hpcrl.roles.feed import SocketFeed
 from hpcrl.roles.ledger import Ledger
-from hpcrl.roles.link import SocketLink
+from hpcrl.roles.link import Manner, SocketLink
 from hpcrl.seeds import stream
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import using_frozen
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Member:
     """One process of a unit. Whatever imports torch is imported late, once heartbeats are under way."""
 
-    def __init__(self, run: RunDir, unit_name: str, epoch: int, attempt: int) -> None:
+    def __init__(self, run: RunDir, unit_name: str, epoch: int, attempt: int, manner: Manner) -> None:
         self._run, self._epoch, self._attempt = run, epoch, attempt
         self._start = run.start(epoch)
         self._config = validate(self._start.config)
@@ -52,6 +52,7 @@ class Member:
             name=slot.name,
             kind=slot.kind,
             attempt=attempt,
+            manner=manner,
         )
 
     def _find_unit(self, name: str) -> Unit:
@@ -80,6 +81,7 @@ class Member:
             return 1
 
     def _fence(self) -> Fence:
+        self._link.await_orders()  # by then the coordinator has made it
         return Fence(await_path(self._run.fence(self._epoch, f"{self._unit.name}.{self._attempt}").folder))
 
     def _learn(self) -> None:

@@ -6,14 +6,18 @@ import queue
 import socket
 import threading
 from collections.abc import Callable
+from typing import Literal
 
-from hpcrl.comm.messages import Beat, Event, Orders
+from hpcrl.comm.messages import Beat, Event, Orders, Stacks
 from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Clients, Keys
 from hpcrl.config.schema import CoordinatorConfig
 from hpcrl.processes import Clock, exit_with_children, find, this_process
+from hpcrl.roles.stacks import own_stacks
 from hpcrl.store.rundir import Start
 
 log = logging.getLogger(__name__)
+
+Manner = Literal["launched", "by-hand", "attended"]  # an attended role may rest at a breakpoint
 
 _FIRST_CONTACT_SECONDS = 60.0
 _NO_ANSWER = "never answered. If it is alive, set cluster.interface or cluster.port_range"
@@ -59,12 +63,21 @@ class SocketLink(Link):
     """Sends heartbeats from a thread, and ends the process when dismissed or without a coordinator."""
 
     def __init__(
-        self, start: Start, keys: Keys, limits: CoordinatorConfig, *, name: str, kind: str, attempt: int
+        self,
+        start: Start,
+        keys: Keys,
+        limits: CoordinatorConfig,
+        *,
+        name: str,
+        kind: str,
+        attempt: int,
+        manner: Manner = "launched",
     ) -> None:
         super().__init__(self._post)
         self._start = start
         self._limits = limits
         self._attempt = attempt
+        self._manner = manner
         self._process = this_process(name, kind)
         self._address: str | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -100,7 +113,7 @@ class SocketLink(Link):
         faulthandler.dump_traceback_later(0.9 * self._limits.start_seconds)
         while not self.orders.dismissed:
             now = clock.now()
-            if self.pulses != pulses:
+            if self.pulses != pulses or self._manner == "attended":
                 pulses, pulsed_at = self.pulses, now
                 faulthandler.dump_traceback_later(0.9 * hang)  # it works even if the GIL is never released
             if self._was_rung() or now >= next_beat or self.fruitful != told_fruitful:
@@ -108,6 +121,8 @@ class SocketLink(Link):
                 self._beat(now - pulsed_at if pulses else None)
             for _, orders in self._client.receive(0.25):
                 if isinstance(orders, Orders):
+                    if orders.surveys > self.orders.surveys and self._briefed.is_set():
+                        self.tell(Stacks(own_stacks()))
                     self.obey(orders)
                     give_up = clock.now() + 2 * hang
             if now > give_up or (self._can_see_coordinator and not find(self._start.coordinator)):
@@ -127,6 +142,7 @@ class SocketLink(Link):
             attempt=self._attempt,
             address=self._address,
             stuck_seconds=stuck_seconds,
+            by_hand=self._manner != "launched",
             fruitful=self.fruitful,
             events=[self._events.get() for _ in range(self._events.qsize())],
         )

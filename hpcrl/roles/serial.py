@@ -1,13 +1,16 @@
 """A whole run in one process and one thread, where `breakpoint()` works. It uses the same roles."""
 
 import contextlib
+import pdb
 import signal
 import time
+from bdb import BdbQuit
 
 from msgspec.structs import replace
 
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Event, Orders, Tally, Warned, Weights
+from hpcrl.errors import explain
 from hpcrl.placement import MAIN_GROUP, Plan
 from hpcrl.processes import handling, this_process
 from hpcrl.replay import Unrolls
@@ -27,7 +30,8 @@ from hpcrl.store.rundir import Owner
 _RECORD_SECONDS = 1.0
 
 
-def run_serially(owner: Owner, plan: Plan, observer: Observer) -> None:
+def run_serially(owner: Owner, plan: Plan, observer: Observer, *, post_mortem: bool) -> None:
+    """With `post_mortem`, an exception opens pdb where it was raised."""
     signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
@@ -38,7 +42,15 @@ def run_serially(owner: Owner, plan: Plan, observer: Observer) -> None:
     def work() -> Outcome:
         try:
             with using_frozen(owner.run.code), contextlib.ExitStack() as stack:
-                return _Serial(owner, plan, observer, signals, stack).run()
+                try:
+                    return _Serial(owner, plan, observer, signals, stack).run()
+                except BdbQuit:
+                    return Outcome("stopped", "left the debugger")
+                except Exception as error:
+                    if post_mortem:
+                        print(explain(error), flush=True)
+                        pdb.post_mortem(error.__traceback__)
+                    raise
         except KeyboardInterrupt:
             return Outcome("stopped", "interrupted twice, so without a last checkpoint")
 
@@ -103,6 +115,7 @@ class _Serial:
         journal.hear(event)
         if journal.notable or time.monotonic() >= self._next_record:
             journal.notable, self._next_record = False, time.monotonic() + _RECORD_SECONDS
+            self._owner.charge(*self._plan.holdings(()))
             self._owner.save_record()
             stop |= "stop" in self._owner.run.requests()
         orders = Orders(evaluated_steps=journal.evaluated_steps, stop=stop)

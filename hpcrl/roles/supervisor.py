@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hpcrl.comm.messages import Beat
 from hpcrl.config.schema import CoordinatorConfig
 from hpcrl.errors import RunError
-from hpcrl.launch.base import Handle, Launcher
+from hpcrl.launch.base import Awaited, Handle, Launcher
 from hpcrl.placement import Plan, Unit
 from hpcrl.processes import Clock, find, kill_tree
 from hpcrl.store.logs import last_lines
@@ -43,6 +43,10 @@ class Watch:
         return self.handle is not None and not self.dying
 
     @property
+    def is_awaited(self) -> bool:
+        return self.handle is not None and self.handle.awaited
+
+    @property
     def addresses(self) -> list[str]:
         """Of all its processes, or none."""
         found = [contact and contact.beat.address for contact in map(self.contacts.get, self.names)]
@@ -55,8 +59,15 @@ class Watch:
 
 class Supervisor:
     def __init__(
-        self, owner: Owner, launcher: Launcher, limits: CoordinatorConfig, dismiss: Callable[[bytes], None]
+        self,
+        owner: Owner,
+        launcher: Launcher,
+        limits: CoordinatorConfig,
+        dismiss: Callable[[bytes], None],
+        beginning: Callable[[Watch], None],
     ) -> None:
+        """`beginning` is called before each attempt of a unit."""
+        self._beginning = beginning
         self._owner = owner
         self._launcher = launcher
         self._limits = limits
@@ -69,31 +80,52 @@ class Supervisor:
 
     def follow(self, plan: Plan) -> None:
         self.undisturbed = not self.watches
-        self._wanted = {unit.name for unit in plan.units()}
+        earlier, self._wanted = self._wanted, {unit.name for unit in plan.units()}
         for unit in plan.units():
-            watch = self.watches.setdefault(unit.name, Watch(unit))
-            self._by_role |= dict.fromkeys(watch.names, watch)
+            self._watch(unit)
         for name, watch in self.watches.items():
-            if name not in self._wanted and watch.handle:
+            if name in earlier - self._wanted and watch.handle:
                 self._kill(watch)
                 self._launcher.release(watch.unit)
 
+    def _watch(self, unit: Unit) -> Watch:
+        watch = self.watches.setdefault(unit.name, Watch(unit))
+        watch.unit = unit  # a collector that joined by hand may now have a place in the plan
+        self._by_role |= dict.fromkeys(watch.names, watch)
+        return watch
+
     def admit(self, peer: bytes, beat: Beat) -> Watch | None:
         """The sender's unit, unless it belongs to an attempt that is over."""
-        watch = self._by_role.get(beat.process.name)
-        if not watch or not watch.is_live:
+        name, watch = beat.process.name, self._by_role.get(beat.process.name)
+        if not watch and beat.by_hand and beat.process.kind == "collector":
+            watch = self._watch(Unit.of_collector(int(name.rpartition("-")[2])))
+        if not watch:
             return None
-        if (
-            watch.unit.elastic and beat.attempt > watch.attempt
-        ):  # the scheduler starts these, and numbers them
-            self.undisturbed &= not watch.contacts
-            watch.attempt = beat.attempt
-        elif beat.attempt != watch.attempt or (watch.unit.elastic and not watch.contacts):
+        if beat.attempt > watch.attempt and (beat.by_hand or (watch.is_live and watch.is_awaited)):
+            self._adopt(watch, beat)
+        elif beat.attempt != watch.attempt or not watch.is_live or (watch.is_awaited and not watch.contacts):
             return None
         watch.contacts[beat.process.name] = Contact(peer, beat, self._clock.now())
         if beat.fruitful:
             watch.fruitless = 0
         return watch
+
+    def _adopt(self, watch: Watch, beat: Beat) -> None:
+        """Makes an attempt that someone else started the unit's latest."""
+        log.info("%s joins from %s.", watch.unit.name, beat.process.host)
+        self.undisturbed &= watch.is_awaited and not watch.contacts
+        if not (watch.is_live and watch.is_awaited):
+            if watch.handle:
+                self._kill(watch)
+            watch.handle, watch.dying = Awaited(), False
+        watch.contacts, watch.since = {}, self._clock.now()
+        self._begin(watch, beat.attempt)
+
+    def _begin(self, watch: Watch, attempt: int) -> None:
+        self._beginning(watch)
+        watch.attempt = attempt
+        if watch.unit.kind != "collector":  # they write nothing
+            self._owner.fence.delegate(f"{watch.unit.name}.{attempt}")
 
     def contacts(self) -> Iterator[Contact]:
         for watch in self.watches.values():
@@ -116,7 +148,7 @@ class Supervisor:
                 )
             elif hang := self._hang(watch, now):
                 # Silence is also how a preempted collector looks, and that is no fault of the run's.
-                self.condemn(watch, hang, counts=not watch.unit.elastic)
+                self.condemn(watch, hang, counts=not watch.is_awaited)
 
     def _hang(self, watch: Watch, now: float) -> str | None:
         hang, start = self._limits.hang_seconds, self._limits.start_seconds
@@ -125,8 +157,7 @@ class Supervisor:
             contact = watch.contacts.get(name)
             if contact is None or contact.beat.stuck_seconds is None:
                 # Importing a large library can silence a process for long, so only the whole start is timed.
-                began = (contact.time if contact else now) if watch.unit.elastic else watch.since
-                if now - began > start:
+                if now - watch.since > start and (watch.contacts or not watch.is_awaited):
                     faults.append(
                         (1, f"{name} did not start within {start:g} s (coordinator.start_seconds).")
                     )
@@ -168,13 +199,20 @@ class Supervisor:
             raise RunError(
                 f"{watch.fault}\nThat was its start number {limit} in a row without doing any work."
             )
-        watch.attempt += not unit.elastic
-        if unit.kind != "collector":  # they write nothing
-            self._owner.fence.delegate(f"{unit.name}.{watch.attempt}")
         log.info("Starting %s on %s.", unit.name, ", ".join(unit.hosts) or "whichever node comes free")
-        watch.handle = self._launcher.start(unit, self._owner.epoch, watch.attempt)
+        watch.handle = self._launcher.start(unit, self._owner.epoch, watch.attempt + 1)
         watch.since = self._clock.now()
+        if not watch.is_awaited:
+            self._begin(watch, watch.attempt + 1)
+
+    def awaited(self) -> list[Watch]:
+        """Units that someone else has yet to start."""
+        return [
+            watch
+            for watch in self.watches.values()
+            if watch.is_live and watch.is_awaited and not watch.contacts
+        ]
 
     def handles(self) -> list[Handle]:
         """Of all that must be gone before the coordinator is."""
-        return [watch.handle for watch in self.watches.values() if watch.handle and not watch.unit.elastic]
+        return [watch.handle for watch in self.watches.values() if watch.handle and not watch.is_awaited]

@@ -58,6 +58,9 @@ class Record(Struct, kw_only=True):
     roles: list[Process] = []
     warnings: list[str] = []
     errors_forgiven: int = 0
+    hosts: list[str] = []  # on which a role has ever run
+    cpu_hours: float = 0.0
+    gpu_hours: float = 0.0
 
     @property
     def main(self) -> GroupRecord:

@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from hpcrl.config.validation import validate
 from hpcrl.errors import InputError
 from hpcrl.placement import Plan, Unit
 from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, read_json, to_json
+from hpcrl.store.identity import Change, Identity, Launch, Origin
 from hpcrl.store.record import Process, Record, State
 
 RUNS = Path("runs")  # where run directories go by default
@@ -27,36 +29,6 @@ _NAMES = (
     "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve",
     "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests",
 )  # fmt: skip
-
-
-class SlurmOptions(Struct, frozen=True, kw_only=True):
-    # sbatch directives by their long names. True is a bare flag; None removes one that hpcrl would set.
-    directives: dict[str, str | bool | None] = {}
-    collector_directives: dict[str, str | bool | None] | None = None  # None: no separate array
-    replay_bytes: int = 0  # estimated
-
-
-class Launch(Struct, frozen=True, kw_only=True):
-    """How the run was last started."""
-
-    cwd: str
-    serial: bool = False
-    slurm: SlurmOptions | None = None  # None: in the foreground
-
-
-class Change(Struct, frozen=True):
-    time: float
-    env_steps: int
-    keys: Changes
-
-
-class Identity(Struct, kw_only=True):
-    """run.json, whose presence makes a folder a run."""
-
-    format: int = FORMAT
-    id: str
-    launch: Launch
-    changes: list[Change] = []
 
 
 class Start(Struct, frozen=True, kw_only=True):
@@ -83,10 +55,17 @@ class RunDir:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunDir":
         run = cls(Path(path))
+        if inside := cls.within(run.path):
+            raise InputError(f"{path} holds several runs. Name one, such as {inside[0].path}.")
         if not run.exists():
             raise InputError(f"{path} is not a run directory. `hpcrl status` lists the runs under runs/.")
         run.identity()  # refuses a newer format
         return run
+
+    @classmethod
+    def open_all(cls, path: Path) -> list["RunDir"]:
+        """A run, or the runs of a sweep."""
+        return cls.within(path) or [cls.open(path)]
 
     @classmethod
     def within(cls, folder: Path) -> list["RunDir"]:
@@ -109,11 +88,11 @@ class RunDir:
                 "Choose another --run-dir."
             )
 
-    def erase(self, *, folder_too: bool) -> None:
-        """Undoes the making of a run that never started."""
+    def erase(self, made: Sequence[Path]) -> None:
+        """Undoes the making of a run that never started. `made` are the folders made for it, deepest first."""
         for path in (self.path / name for name in _NAMES if name != "logs"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        for folder in [self.logs, self.path] if folder_too else [self.logs]:
+        for folder in self.logs, *made:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
@@ -195,6 +174,13 @@ class RunDir:
         draft.write_text(str(count))
         draft.replace(self._requests / "collectors")
 
+    def request_stacks(self) -> None:
+        (self._requests / "stacks").touch()
+
+    def stacks(self) -> str:
+        """The answer to the latest such request."""
+        return "".join(path.read_text(encoding="utf-8") for path in self.logs.glob("stacks.txt"))
+
     def requests(self) -> set[str]:
         return {path.name for path in self._requests.glob("[!.]*")}  # a listing gets past NFS's cache
 
@@ -207,6 +193,14 @@ class Owner:
         self.epoch = epoch
         self.fence = run.fence(epoch)
         self.record = run.record()
+        self._charged_at = time.monotonic()
+
+    def charge(self, cpus: int, gpus: int) -> None:
+        """Adds the time since the last charge, at so many cores and GPUs, to the run's cost."""
+        last, self._charged_at = self._charged_at, time.monotonic()
+        record, hours = self.record, (self._charged_at - last) / 3600
+        record.cpu_hours, record.gpu_hours = record.cpu_hours + cpus * hours, record.gpu_hours + gpus * hours
+        record.hosts = sorted({*record.hosts, *(role.host for role in record.roles)})
 
     def save_record(self) -> None:
         self.record.epoch, self.record.heartbeat = self.epoch, time.time()
@@ -223,7 +217,7 @@ class Owner:
             self.fence.remove(self.run.path / ".reserve")
             self.save_record()
 
-    def set_up(self, config: Config, launch: Launch, changes: Changes, reason: str) -> None:
+    def set_up(self, config: Config, launch: Launch, origin: Origin, changes: Changes, reason: str) -> None:
         """Makes a new or an ended run pending."""
         path = self.run.path
         if not (path / "secret").exists():
@@ -232,9 +226,13 @@ class Owner:
             draft.write_text(os.urandom(32).hex())
             draft.replace(path / "secret")
         self.fence.write(path / ".reserve", os.urandom(_RESERVE_BYTES), durable=False)
-        self.save_config(config, changes, launch)
-        self.fence.remove(path / "requests" / "stop")
-        self.fence.remove(path / "requests" / "collectors")
+        identity = (
+            self.run.identity() if self.run.exists() else Identity(id=uuid.uuid4().hex[:12], launch=launch)
+        )
+        identity.launch, identity.origins = launch, [*identity.origins, origin]
+        self.save_config(config, changes, identity)
+        for request in self.run.requests():
+            self.drop_request(request)
         record = self.record
         record.state, record.reason, record.bad_input, record.job_ids = "pending", reason, False, []
         record.roles = [
@@ -244,13 +242,8 @@ class Owner:
             group.fruitless_starts = 0
         self.save_record()
 
-    def save_config(self, config: Config, changes: Changes, launch: Launch | None = None) -> None:
-        if self.run.exists():
-            identity = self.run.identity()
-            identity.launch = launch or identity.launch
-        else:
-            assert launch
-            identity = Identity(id=uuid.uuid4().hex[:12], launch=launch)
+    def save_config(self, config: Config, changes: Changes, identity: Identity | None = None) -> None:
+        identity = identity or self.run.identity()
         if changes:
             identity.changes.append(Change(time.time(), self.record.main.progress.env_steps, changes))
         self.fence.write(self.run.path / "config.json", to_json(config.model_dump()))
@@ -261,6 +254,12 @@ class Owner:
 
     def announce(self, start: Start) -> None:
         self.fence.write(self.fence.folder.parent / "start.json", to_json(start))
+
+    def drop_request(self, name: str) -> None:
+        self.fence.remove(self.run.path / "requests" / name)
+
+    def save_stacks(self, text: str) -> None:
+        self.fence.write(self.run.logs / "stacks.txt", text.encode(errors="replace"), durable=False)
 
     def take_collectors_request(self) -> int | None:
         with contextlib.suppress(FileNotFoundError, ValueError):

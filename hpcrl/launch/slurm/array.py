@@ -17,6 +17,8 @@ _GATHER_SECONDS = 0.2  # so that collectors which are wanted together share an a
 class Element:
     """A collector's place in the queue. Its job restarts the process, and Slurm requeues the job."""
 
+    awaited = True
+
     def __init__(self, changed: threading.Event) -> None:
         self.job_id: str | None = None
         self.ending: str | None = None
@@ -92,11 +94,8 @@ class CollectorArray:
 
     def _submit(self, elements: dict[int, Element]) -> None:
         launch = self._run.identity().launch
-        assert launch.slurm
         try:
-            array_id = script.collector_array(
-                self._run, self._run.config(), launch.cwd, launch.slurm, elements
-            ).submit()
+            array_id = script.collector_array(self._run, self._run.config(), launch, elements).submit()
         except HpcrlError as error:
             if self.job_ids:  # a limit on queued jobs, say
                 raise

@@ -30,6 +30,7 @@ _PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
 
 class Job(NamedTuple):
     id: str  # 12, or 12_3 for an element of an array
+    number: str  # which each element has too
     state: str
     reason: str
     preempted: bool
@@ -65,7 +66,15 @@ def require_slurm() -> None:
 
 
 def own_job_id() -> str | None:
-    return os.environ.get("SLURM_JOB_ID") if shutil.which("srun") else None
+    """An element goes by its index, since one of them shares its number with the whole array."""
+    if "SLURM_JOB_ID" not in os.environ or not shutil.which("srun"):
+        return None
+    array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{index}" if array and index else os.environ["SLURM_JOB_ID"]
+
+
+def own_restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def call(*command: str) -> str:
@@ -90,7 +99,7 @@ def call(*command: str) -> str:
 
 
 def _queue(*selection: str) -> list[Job]:
-    columns = "JobArrayID:|,State:|,PreemptTime:|,RestartCnt:|,TimeLeft:|,Reason:|"
+    columns = "JobArrayID:|,JobID:|,State:|,PreemptTime:|,RestartCnt:|,TimeLeft:|,Reason:|"
     try:
         listing = call(
             "squeue", "--noheader", "--all", "--array", "--states=all", f"--Format={columns}", *selection
@@ -101,11 +110,14 @@ def _queue(*selection: str) -> list[Job]:
         listing = ""
     found = []
     for line in listing.splitlines():
-        job_id, state, preempted, restarts, left, reason = (part.strip() for part in line.split("|")[:6])
+        job_id, number, state, preempted, restarts, left, reason = (
+            part.strip() for part in line.split("|")[:7]
+        )
         seconds = (parse_time(left) or 0) if left[:1].isdigit() else None
         found.append(
             Job(
                 job_id,
+                number,
                 state,
                 "" if reason == "None" else reason,
                 preempted[:1].isdigit(),
@@ -122,6 +134,13 @@ def jobs(ids: Sequence[str]) -> list[Job]:
 
 def job(job_id: str) -> Job | None:
     return next(iter(jobs([job_id])), None)
+
+
+def settings(job_id: str) -> dict[str, str | None]:
+    """Those directives of a job that do not follow from a run's config."""
+    line = call("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%P|%l|%a|%q|%f").strip()
+    values = [None if value in ("", "(null)", "N/A", "NOT_SET") else value for value in line.split("|", 4)]
+    return dict(zip(("partition", "time", "account", "qos", "constraint"), values, strict=False))
 
 
 def jobs_named(name: str) -> list[Job]:

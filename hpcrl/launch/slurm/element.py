@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from hpcrl.launch.children import Child, reap
+from hpcrl.launch.children import Child, reap, self_numbered
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.status import read_status
 from hpcrl.placement import Unit
@@ -41,7 +41,7 @@ def follow(run: RunDir, index: int) -> int:
             signals[:] = [one for one in signals if one != signal.SIGUSR1]
             started, is_running, seen = time.monotonic(), False, record.heartbeat
             child = Child(
-                run, unit, record.epoch, time.time_ns() // 10**6, [], without_launcher_variables(os.environ)
+                run, unit, record.epoch, self_numbered(), [], without_launcher_variables(os.environ)
             )
             while child.poll() is None and not signals and run.latest_epoch() == record.epoch:
                 time.sleep(1.0)

@@ -85,7 +85,7 @@ class Keeper:
             self._ticks.value += 1
             self._observer(record)
 
-        elastic = self._launch.slurm and self._launch.slurm.collector_directives is not None
+        elastic = self._launch.is_elastic
         launcher = SlurmLauncher(self._run, self._job_id, CollectorArray(self._run) if elastic else None)
         try:
             coordinate(owner, launcher, observe, self._signals)
@@ -129,13 +129,13 @@ class Keeper:
         """After an interruption: the run is requeued, continues in a new job, or stays stopped."""
         job, ended = self._job(), signal.SIGTERM in self._signals
         cause = _cause(job, ended)
-        if job and job.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        if job and job.restarts > commands.own_restarts():
             owner.declare("pending", f"Slurm has requeued job {self._job_id}")
         elif "stop" in self._run.requests():
             owner.declare("stopped", "stopped by hpcrl stop")
         elif cause is None:
             owner.declare("stopped", f"job {self._job_id} was cancelled")
-        elif self._launch.slurm is None and not commands.is_batch_job():
+        elif self._launch.slurm is None:
             owner.declare("stopped", f"allocation {self._job_id} ended: {cause}")
         else:
             owner.declare("pending", f"continuing after {cause}")
@@ -143,8 +143,9 @@ class Keeper:
 
     def _continue(self, owner: Owner, cause: str, *, may_requeue: bool) -> None:
         options = self._launch.slurm
+        assert options
         # Requeueing a job that is no longer RUNNING would bring a cancelled one back.
-        if may_requeue and not (options and options.directives.get("no-requeue")):
+        if may_requeue and not options.directives.get("no-requeue"):
             try:
                 commands.call("scontrol", "requeue", self._job_id)
                 log.info("Requeued after %s.", cause)
@@ -153,13 +154,10 @@ class Keeper:
                 if signal.SIGTERM in self._signals:  # the requeue itself has ended scontrol
                     return
                 log.info("Requeue is refused: %s", error)
-        if options is None:
-            owner.declare("stopped", f"job {self._job_id} ended ({cause}), and could not be requeued")
-            return
         after = {**options.directives, "dependency": f"afterany:{self._job_id}", "begin": None, "hold": None}
         try:
             successor = script.main_job(
-                self._run, self._run.config(), self._launch.cwd, replace(options, directives=after)
+                self._run, self._run.config(), replace(self._launch, slurm=replace(options, directives=after))
             )
             owner.record.job_ids[0] = successor.submit()
             owner.declare("pending", f"continuing after {cause}")
@@ -179,6 +177,13 @@ def _cause(job: Job | None, ended: bool) -> str | None:
     return "the wall limit" if not ended and (job is None or job.state == "RUNNING") else None
 
 
+def _main(*paths: str) -> None:
+    """Of a sweep's runs, each element of its array takes one."""
+    path = paths[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(paths) > 1 else 0]
+    run = RunDir(await_path(Path(path, "run.json")).parent)
+    log_to_output(run.log("job") if "SLURM_ARRAY_TASK_ID" in os.environ else None)
+    Keeper(run, commands.own_job_id() or "").keep()
+
+
 if __name__ == "__main__":
-    log_to_output(None)
-    Keeper(RunDir(await_path(Path(sys.argv[1], "run.json")).parent), os.environ["SLURM_JOB_ID"]).keep()
+    _main(*sys.argv[1:])

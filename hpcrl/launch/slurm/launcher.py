@@ -1,7 +1,6 @@
 """The launcher inside a Slurm allocation: each unit is a job step."""
 
 import contextlib
-import os
 import signal
 import time
 
@@ -9,20 +8,16 @@ from hpcrl.config import Config
 from hpcrl.errors import InputError, RunError
 from hpcrl.launch import mpi
 from hpcrl.launch.base import Handle, Launcher
-from hpcrl.launch.children import Child, kill_leftovers, reap
+from hpcrl.launch.children import Child, kill_leftovers, python_of, reap
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.slurm.array import CollectorArray
+from hpcrl.launch.slurm.steps import step_command
 from hpcrl.placement import Plan, Unit, transform
-from hpcrl.processes import kill_tree, without_launcher_variables
+from hpcrl.processes import kill_tree
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
 
 _KILL_SECONDS = 5.0
-# srun reads these as options. They describe the whole job, or an enclosing step, and not the step to start.
-_NOT_FOR_STEPS = (
-    "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_NPROCS",
-    "SLURM_MEM_PER_", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_EXPORT_ENV", "SLURM_STEP", "SLURM_PTY_",
-)  # fmt: skip
 
 
 class Step(Child):
@@ -46,9 +41,9 @@ class SlurmLauncher(Launcher):
         self._run = run
         self._job_id = job_id
         self._array = array
-        self.elastic = array is not None
         self._steps: list[Child] = []
         self._method = "auto"
+        self._python = python_of(run.identity().launch.site)
 
     @property
     def _prefix(self) -> str:
@@ -56,7 +51,7 @@ class SlurmLauncher(Launcher):
 
     def plan(self, config: Config) -> Plan:
         self._method = config.cluster.mpi
-        return transform(config, commands.allocation(self._job_id), "slurm", elastic=self.elastic)
+        return transform(config, commands.allocation(self._job_id), "slurm", elastic=self._array is not None)
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(earlier)
@@ -66,52 +61,25 @@ class SlurmLauncher(Launcher):
     def start(self, unit: Unit, epoch: int, attempt: int) -> Handle:
         if self._array and unit.elastic:
             return self._array.want(unit.slots[0].index)
-        environment = {
-            name: value
-            for name, value in without_launcher_variables(os.environ, keep_slurm=True).items()
-            if not name.startswith(_NOT_FOR_STEPS)
-        }
         method = self._mpi_method() if len(unit.slots) > 1 else "none"
-        if method == "mpiexec":  # it calls srun itself, which reads these
-            prefix = mpi.mpiexec(len(unit.slots), unit.hosts)
-            environment |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_MEM_PER_NODE": "0"}
-        else:
-            prefix = self._srun(unit, method)
-        if unit.kind != "learner":
-            prefix.append("--gres=none")
-            environment = {k: v for k, v in environment.items() if not k.startswith("SLURM_GPUS")}
+        prefix, environment = step_command(
+            self._prefix + unit.name,
+            unit.hosts,
+            len(unit.slots),
+            method,
+            self._python,
+            gpus=unit.kind == "learner",
+        )
         step = Step(self._run, unit, epoch, attempt, prefix, environment)
         self._steps = [*(other for other in self._steps if other.poll() is None), step]
         return step
-
-    def _srun(self, unit: Unit, method: str) -> list[str]:
-        return [
-            "srun",
-            f"--jobid={self._job_id}",
-            f"--job-name={self._prefix}{unit.name}",
-            f"--mpi={method}",
-            f"--nodelist={','.join(unit.hosts)}",
-            f"--nodes={len(unit.hosts)}",
-            f"--ntasks={len(unit.slots)}",
-            f"--ntasks-per-node={len(unit.slots) // len(unit.hosts)}",
-            "--distribution=block",
-            # Overlapping steps that ask for some cores may all be given the same ones. So each gets all of
-            # the job's, and the plan's thread counts do the sharing.
-            "--overlap",
-            "--whole",
-            "--cpu-bind=none",
-            "--mem=0",
-            "--export=ALL",
-            "--input=none",
-            "--kill-on-bad-exit=1",
-        ]
 
     def _mpi_method(self) -> str:
         if self._method == "mpiexec":
             return self._method
         offered = commands.mpi_plugins()
         if self._method == "auto":
-            suited = "pmix" if mpi.family() == "openmpi" else "pmi2"
+            suited = "pmix" if mpi.family(self._python) == "openmpi" else "pmi2"
             return suited if suited in offered else "mpiexec"
         if self._method not in offered:
             raise InputError(

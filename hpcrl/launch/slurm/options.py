@@ -1,12 +1,12 @@
 """A user's sbatch directives, and Slurm's spellings of time."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
 from hpcrl.errors import InputError
-from hpcrl.store.rundir import SlurmOptions
+from hpcrl.store.identity import Directives, SlurmOptions
 
-Directives = dict[str, str | bool | None]
 Given = Mapping[str, str | int | bool | None]
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -35,6 +35,15 @@ def format_time(seconds: int | None) -> str:
     return f"{seconds // 86400}-{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
 
 
+def parse_megabytes(text: str) -> int:
+    """Such as `4000` (megabytes), `64G`, `1.5GB` or `2TiB`. As in Slurm, the units are powers of two."""
+    if not (
+        match := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kmgt])(?:i?b)?)?", text.strip().lower())
+    ):
+        raise InputError(f"{text!r} is not a size. Write such as 4000M or 64G.")
+    return math.ceil(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") - 1))
+
+
 def parse_directives(settings: Sequence[str]) -> Directives:
     """KEY=VALUE sets one, KEY sets a bare flag, and KEY= removes one."""
     parts = [setting.partition("=") for setting in settings]
@@ -49,6 +58,8 @@ def checked(given: Given) -> Directives:
             raise InputError(f"{name!r} is not an sbatch directive. Use its long name, as in mem=64G.")
         if key == "time" and not isinstance(value, bool | None):
             value = format_time(parse_time(str(value)))
+        if key in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp") and not isinstance(value, bool | None):
+            value = f"{parse_megabytes(str(value))}M"
         directives[key] = value or None if isinstance(value, bool | None) else str(value)
     return directives
 
@@ -59,6 +70,7 @@ def slurm_options(
     collector_partition: str | None,
     collector_sbatch: Given,
     base: SlurmOptions | None = None,
+    parallel: int | None = None,
 ) -> SlurmOptions:
     """`named` holds flags such as --partition, where None means that one was not given."""
     base = base or SlurmOptions()
@@ -74,4 +86,5 @@ def slurm_options(
         directives=directives | checked(sbatch),
         collector_directives=None if collectors is None else collectors | checked(collector_sbatch),
         replay_bytes=base.replay_bytes,
+        parallel=parallel or base.parallel,
     )

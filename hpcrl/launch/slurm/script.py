@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 import tempfile
 import threading
@@ -15,9 +16,10 @@ from hpcrl.errors import InputError, RunError
 from hpcrl.launch.children import python_module
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.slurm.commands import Partition
-from hpcrl.launch.slurm.options import Directives, format_time, parse_time
+from hpcrl.launch.slurm.options import format_time, parse_megabytes, parse_time
 from hpcrl.placement import Node, Plan, Slot, hosts_wanted, transform
-from hpcrl.store.rundir import RunDir, SlurmOptions
+from hpcrl.store.identity import Directives, Launch, SlurmOptions
+from hpcrl.store.rundir import RunDir
 
 # Slurm refuses these pairs, so a user's directive drops hpcrl's.
 _DISPLACED = {
@@ -27,6 +29,8 @@ _DISPLACED = {
     "cpus-per-task": ("cpus-per-gpu",),
 }
 _SHARED_WITH_COLLECTORS = ("account", "time", "no-requeue", "requeue")
+_ONLY_FOR_BATCH = ("requeue", "no-requeue", "output", "error", "open-mode", "signal", "array")
+_KEEPER = "hpcrl.launch.slurm.keeper"
 _MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "evaluator": 1000}
 _CUDA_MEGABYTES = 3000
 _submitting = threading.Lock()
@@ -35,6 +39,7 @@ _submitting = threading.Lock()
 @dataclass(frozen=True)
 class Script:
     directives: Directives
+    setup: Sequence[str]
     command: list[str]
 
     def __post_init__(self) -> None:
@@ -49,8 +54,29 @@ class Script:
         for key, value in self.directives.items():
             if value is not None:
                 lines.append(f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}"))
+        lines += ["", "set -e", *self.setup] if self.setup else []
         # With exec, the wall-time warning reaches Python, where it would kill a shell.
         return "\n".join([*lines, "", f"exec {shlex.join(self.command)}", ""])
+
+    def shape(self) -> tuple:
+        """Jobs of one shape can be elements of one array."""
+        alike = sorted(
+            (key, str(value))
+            for key, value in self.directives.items()
+            if key not in ("output", "mem", "job-name")
+        )
+        return (*alike, *self.setup)
+
+    def size(self) -> tuple[int, int, int]:
+        """Nodes, cores and GPUs."""
+
+        def count(key: str) -> int:
+            return int(match[0]) if (match := re.search(r"[0-9]+$", str(self.directives.get(key)))) else 0
+
+        nodes, tasks = count("nodes") or 1, count("ntasks-per-node") or 1
+        gres = commands.count_gpus(str(self.directives.get("gres") or ""))
+        gpus = count("gpus") or nodes * (count("gpus-per-node") or gres or tasks * count("gpus-per-task"))
+        return nodes, gpus * count("cpus-per-gpu") or nodes * tasks * (count("cpus-per-task") or 1), gpus
 
     def submit(self) -> str:
         """Returns the job's id."""
@@ -93,9 +119,10 @@ def imagined_plan(
     return transform(config, nodes, "slurm", elastic=elastic)
 
 
-def main_job(run: RunDir, config: Config, cwd: str, options: SlurmOptions) -> Script:
-    given, elastic = options.directives, options.collector_directives is not None
-    partition, limit = _partition(given)
+def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
+    options = launch.slurm or SlurmOptions()
+    given, elastic = options.directives, launch.is_elastic
+    partition, limit = partition_of(given)
     plan = imagined_plan(config, partition, elastic=elastic)
     cpus: Counter[str] = Counter()
     megabytes: Counter[str] = Counter()
@@ -126,18 +153,51 @@ def main_job(run: RunDir, config: Config, cwd: str, options: SlurmOptions) -> Sc
         "gpus-per-node": str((config.learner.gpus_per_rank or 1) * tasks) if has_gpus else None,
         "mem": f"{memory}M" if not partition or partition.megabytes > 1 else None,  # 1: memory is not tracked
         "signal": f"B:USR2@{warning_seconds(limit)}",
-        **_common(run.log("job"), cwd),
+        **common(run.log("job"), launch.cwd),
     }
-    return Script(_overlay(ours, given), python_module("hpcrl.launch.slurm.keeper", run.path))
+    return Script(overlay(ours, given), launch.site.setup, python_module(_KEEPER, run.path))
 
 
-def collector_array(
-    run: RunDir, config: Config, cwd: str, options: SlurmOptions, indices: Iterable[int]
+def sweep_array(
+    runs: Sequence[RunDir], jobs: Sequence[Script], parallel: int | None, after: str | None
 ) -> Script:
+    """Element i is the main job of run i. The jobs are of one shape."""
+    folder, memory = (
+        runs[0].path.parent,
+        [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")],
+    )
+    directives: Directives = {
+        **jobs[0].directives,
+        "array": f"0-{len(runs) - 1}" + (f"%{parallel}" if parallel else ""),
+        "mem": max(memory, key=parse_megabytes, default=None),
+        "output": _pattern(folder / "job.log"),  # until each keeper turns to its own run's
+        **({"dependency": f"afterany:{after}"} if after else {}),
+    }
+    return Script(directives, jobs[0].setup, python_module(_KEEPER, *(run.path for run in runs)))
+
+
+def interactive(config: Config, options: SlurmOptions) -> Directives:
+    """For srun: room for a serial run on one node, for an hour."""
+    given = {key: value for key, value in options.directives.items() if key not in _ONLY_FOR_BATCH}
+    partition, _ = partition_of(given)
+    assert partition
+    wants_gpu = partition.gpus and config.learner.gpus_per_rank != 0 and config.learner.device != "cpu"
+    ours: Directives = {
+        "job-name": f"debug-{config.name}",
+        "time": format_time(min(3600, partition.max_seconds or 3600)),
+        "cpus-per-task": str(min(2, partition.cpus)),
+        "gpus-per-node": "1" if wants_gpu else None,
+        "mem": f"{min(8000, partition.megabytes)}M" if partition.megabytes > 1 else None,
+    }
+    return overlay(ours, given) | {"nodes": "1", "ntasks": "1", "ntasks-per-node": None}
+
+
+def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterable[int]) -> Script:
+    options = launch.slurm or SlurmOptions()
     shared = {key: value for key, value in options.directives.items() if key in _SHARED_WITH_COLLECTORS}
     shared |= {"mem": None} if options.directives.get("mem", "") is None else {}  # the site refuses it
     given = options.collector_directives or {}
-    partition, _ = _partition(given)
+    partition, _ = partition_of(given)
     wanted = parse_time(str(shared.get("time") or 0))
     if partition and partition.max_seconds and (wanted or 0) > partition.max_seconds:
         shared["time"] = format_time(partition.max_seconds)
@@ -148,25 +208,33 @@ def collector_array(
         "ntasks": "1",
         "cpus-per-task": str(config.collector.cpus),
         "mem": f"{2 * _MEGABYTES['collector']}M" if not partition or partition.megabytes > 1 else None,
-        **_common(run.log("collector-array"), cwd),
+        **common(run.log("collector-array"), launch.cwd),
     }
-    return Script(_overlay(ours, shared | given), python_module("hpcrl.launch.slurm.element", run.path))
+    return Script(
+        overlay(ours, shared | given),
+        launch.site.setup,
+        python_module("hpcrl.launch.slurm.element", run.path),
+    )
 
 
-def _common(log: Path, cwd: str) -> Directives:
-    return {"requeue": True, "chdir": cwd, "output": str(log).replace("%", "%%"), "open-mode": "append"}
+def common(log: Path, cwd: str) -> Directives:
+    return {"requeue": True, "chdir": cwd, "output": _pattern(log), "open-mode": "append"}
+
+
+def _pattern(path: Path) -> str:
+    return str(path).replace("%", "%%")
 
 
 def _megabytes(slot: Slot) -> int:
     return _MEGABYTES[slot.kind] + (_CUDA_MEGABYTES if slot.gpu is not None else 0)
 
 
-def _overlay(ours: Directives, given: Directives) -> Directives:
+def overlay(ours: Directives, given: Directives) -> Directives:
     dropped = {key for key, rivals in _DISPLACED.items() if any(given.get(rival) for rival in rivals)}
     return {key: value for key, value in ours.items() if key not in dropped} | given
 
 
-def _partition(given: Directives) -> tuple[Partition | None, int | None]:
+def partition_of(given: Directives) -> tuple[Partition | None, int | None]:
     """The partition, if there is a Slurm to ask, and the job's time limit in seconds."""
     limit = parse_time(str(given.get("time") or 0))
     if not commands.has_slurm():

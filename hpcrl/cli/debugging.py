@@ -1,0 +1,137 @@
+"""Commands for finding out what is wrong."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcrl.cli import parameters as p
+
+
+def doctor(
+    save: Annotated[
+        bool, typer.Option("--save", help="Write what was found to work into the profile.")
+    ] = False,
+    json: p.Json = False,
+    partition: Annotated[
+        str | None, typer.Option("--partition", "-p", help="Also check it, with a short job on two nodes.")
+    ] = None,
+    account: p.Account = None,
+    qos: p.Plain = None,
+    constraint: p.Plain = None,
+    sbatch: p.Sbatch = None,
+) -> None:
+    """Check this machine, or a partition. Each failure comes with its fix."""
+    from hpcrl.cli import display
+    from hpcrl.doctor.cluster import check_cluster
+    from hpcrl.doctor.findings import Report
+    from hpcrl.doctor.machine import check_machine
+    from hpcrl.errors import InputError
+    from hpcrl.launch.profile import load_profile, save_profile
+    from hpcrl.launch.slurm import commands
+    from hpcrl.launch.slurm.options import checked, parse_directives
+
+    profile, report = load_profile(), Report()
+    flags = p.SlurmFlags(partition, None, account, qos, constraint, sbatch=sbatch)
+    options = flags.options(profile)
+    if not partition and (save or flags.given):
+        raise InputError("That is for the check of a partition. Add --partition P.")
+    if partition:
+        commands.require_slurm()
+        commands.partition(partition)
+    check_machine(report, profile)
+    if partition:
+        check_cluster(report, profile, options, lambda news: print(news, file=sys.stderr))
+    display.print_json(report) if json else display.print_findings(report.findings)
+    if save and report.profile:
+        given = {key: value for key, value in flags.named.items() if value}
+        directives = {key: value or False for key, value in checked(parse_directives(sbatch or [])).items()}
+        path = save_profile(given | report.profile | ({"sbatch": directives} if directives else {}))
+        print(f"Saved in {path}.", file=sys.stderr)
+    elif save:
+        print("Nothing is saved, as no way to start MPI was found.", file=sys.stderr)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def debug(
+    target: Annotated[
+        Path, typer.Argument(metavar="CONFIG|RUN", help="A config to debug, or a live run to look into.")
+    ],
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: one that is deleted afterwards.")
+    ] = None,
+    settings: p.Set = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="Stay here, though the profile names a partition.")
+    ] = False,
+    role: Annotated[
+        str, typer.Option(metavar="NAME", help="Of a run: open the shell on this role's node.")
+    ] = "coordinator",
+    stacks: Annotated[
+        bool, typer.Option("--stacks", help="Of a run: print each role's Python stack.")
+    ] = False,
+    partition: p.Partition = None,
+    time: Annotated[
+        str | None, typer.Option("--time", "-t", help="Default: an hour.", rich_help_panel="Slurm")
+    ] = None,
+    account: p.Account = None,
+    qos: p.Plain = None,
+    constraint: p.Plain = None,
+    nodelist: p.Plain = None,
+    sbatch: p.Sbatch = None,
+) -> None:
+    """Run a config serially on a node, with pdb on an exception. Or open a shell on a live run's node."""
+    from hpcrl.cli.training import foreground
+    from hpcrl.config.loading import parse_overrides
+    from hpcrl.errors import InputError
+    from hpcrl.launch import debugging
+    from hpcrl.launch.profile import load_profile
+    from hpcrl.launch.request import Request
+    from hpcrl.launch.slurm import commands
+    from hpcrl.store.rundir import RunDir
+
+    flags = p.SlurmFlags(partition, time, account, qos, constraint, nodelist, sbatch)
+    if target.is_dir() or stacks:
+        if flags.given or settings or run_dir:
+            raise InputError("Those flags are for debugging a config. A live run takes --role and --stacks.")
+        if stacks:
+            print(debugging.stacks(RunDir.open(target)), end="")
+            return
+        command, environment = debugging.shell(RunDir.open(target), role)
+        os.execvpe(command[0], command, environment)
+    profile, overrides = load_profile().model_copy(update={"time": None}), parse_overrides(settings or [])
+    flags.refuse_with_local(local)
+    with contextlib.ExitStack() as stack:
+        folder = run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcrl-debug-")))
+        request = Request.from_config(target, folder, overrides, profile, check=False)
+        if local or not (
+            flags.given or (profile.partition and commands.has_slurm() and not commands.own_job_id())
+        ):
+            foreground(request, serial=True, post_mortem=True)
+            return
+    arguments = [
+        "debug",
+        "--local",
+        *(f"--set={one}" for one in settings or []),
+        *([f"--run-dir={run_dir}"] if run_dir else []),
+    ]
+    command, environment = debugging.on_a_node(
+        request, flags.options(profile), [*arguments, "--", str(target)]
+    )
+    os.execvpe(command[0], command, environment)
+
+
+def role(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="learner, evaluator or collector-N.")],
+    run: p.Run,
+) -> None:
+    """Start one role here, and join a live run with it. It takes the place of one with the same name."""
+    from hpcrl.launch.byhand import run_role
+    from hpcrl.store.rundir import RunDir
+
+    raise typer.Exit(run_role(RunDir.open(run), name))

@@ -1,0 +1,114 @@
+"""Commands that make something from a run."""
+
+import contextlib
+import enum
+import statistics
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcrl.cli import parameters as p
+
+
+class Weights(enum.StrEnum):
+    auto = "auto"
+    best = "best"
+    latest = "latest"
+
+
+class Axis(enum.StrEnum):
+    env_steps = "env_steps"
+    updates = "updates"
+    seconds = "seconds"
+
+
+WeightsOption = Annotated[
+    Weights, typer.Option(help="auto: the best if they met stop.eval_return, else the latest.")
+]
+
+
+def eval(
+    run: p.Run,
+    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="How many to play.")] = 10,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also film one, as .mp4 or .gif.")
+    ] = None,
+    weights: WeightsOption = Weights.auto,
+    seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
+    json: p.Json = False,
+) -> None:
+    """Play episodes with a run's policy."""
+    from hpcrl.cli import display
+    from hpcrl.errors import HpcrlError, RunError, explain
+    from hpcrl.store.rundir import RunDir
+
+    folder = RunDir.open(run)  # before the slow import
+
+    from hpcrl.policy import Policy
+
+    policy = Policy(folder, weights.value)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            if video:
+                policy.film(video, seed)
+            returns = policy.evaluate(episodes, seed)
+    except HpcrlError:
+        raise
+    except Exception as error:
+        raise RunError(explain(error)) from None
+    mean = statistics.fmean(returns)
+    if json:
+        display.print_json(
+            {
+                "mean_return": mean,
+                "returns": returns,
+                "weights": policy.weights,
+                "env_steps": policy.env_steps,
+            }
+        )
+    else:
+        print(
+            f"Mean return {mean:.6g} (from {min(returns):.6g} to {max(returns):.6g}) over {episodes} "
+            f"episodes, with the {policy.weights} weights, from {policy.env_steps:,} env steps."
+        )
+
+
+def plot(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs or sweeps.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .png, .pdf or .svg.")],
+    metric: Annotated[str | None, typer.Option(help="Such as train/loss. Default: the return.")] = None,
+    x: Annotated[Axis, typer.Option(help="The horizontal axis.")] = Axis.env_steps,
+) -> None:
+    """Draw learning curves. Runs that differ only in their seed make one, with a 95% interval."""
+    from hpcrl.results import figures
+    from hpcrl.store.rundir import RunDir
+
+    found = {run.path.resolve(): run for path in runs for run in RunDir.open_all(path)}
+    for run in figures.plot(list(found.values()), output, metric, x.value):
+        print(f"Left out {run.path.name}, which has no such data yet.", file=sys.stderr)
+    print(f"Wrote {output}.")
+
+
+def export(
+    run: p.Runs,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv or a .pt2.")],
+    weights: WeightsOption = Weights.auto,
+) -> None:
+    """Write the metrics as CSV, or the policy as a file that loads with torch alone."""
+    from hpcrl.results.output import require_kind
+    from hpcrl.results.tables import write_csv
+    from hpcrl.store.rundir import RunDir
+
+    runs = RunDir.open_all(run)
+    if require_kind(output, (".csv", ".pt2")) == ".csv":
+        print(f"Wrote {write_csv(runs, output):,} rows to {output}.")
+        return
+
+    from hpcrl.policy import Policy
+
+    for folder, policy in [(one, Policy(one, weights.value)) for one in runs]:
+        path = output.with_stem(f"{output.stem}-{folder.path.name}") if RunDir.within(run) else output
+        policy.export(path)
+        print(f"Wrote the {policy.weights} weights, from {policy.env_steps:,} env steps, to {path}.")

@@ -1,0 +1,91 @@
+"""`status --watch`: a table that follows some runs until they end."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from hpcrl.cli.display import duration, gist, number
+from hpcrl.launch.control import follow, have_ended
+from hpcrl.launch.status import Status
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+
+_BARS = "▁▂▃▄▅▆▇█"
+_COLOURS = {
+    "pending": "yellow",
+    "running": "cyan",
+    "stopped": "dim",
+    "completed": "green",
+    "failed": "bold red",
+}
+_CURVE_SECONDS = 5.0  # between two readings of a run's metrics
+_LOG_SECONDS = 30.0  # between tables, where the output is not a terminal
+
+
+def sparkline(values: Sequence[float], width: int = 12) -> str:
+    parts = min(width, len(values))
+    means = [
+        statistics.fmean(values[i * len(values) // parts : (i + 1) * len(values) // parts])
+        for i in range(parts)
+    ]
+    low, span = min(means, default=0), max(means, default=0) - min(means, default=0)
+    return "".join(_BARS[round(7 * (mean - low) / span) if span else 0] for mean in means)
+
+
+class Board:
+    def __init__(self, runs: Sequence[RunDir]) -> None:
+        self._runs = runs
+        self._curves: dict[
+            str, tuple[float, object, str]
+        ] = {}  # when it was read, at which progress, and the bars
+
+    def _curve(self, run: RunDir, status: Status) -> str:
+        read_at, seen, bars = self._curves.get(status.run_dir, (0.0, None, ""))
+        progress = status.env_steps, status.state
+        if progress != seen and (time.monotonic() > read_at + _CURVE_SECONDS or status.state != "running"):
+            rows = [row for row in read_rows(run.metrics, MAIN_GROUP) if row.get("return") is not None]
+            bars = sparkline(
+                [row["return"] for row in [row for row in rows if row["kind"] == "eval"] or rows]
+            )
+            self._curves[status.run_dir] = time.monotonic(), progress, bars
+        return bars
+
+    def table(self, statuses: Sequence[Status]) -> Table:
+        table = Table(box=None, pad_edge=False)
+        for title in "RUN", "STATE", "ENV STEPS", "RETURN", "", "STEPS/S", "RESTARTS", "SAVED", "REASON":
+            is_number = title in ("ENV STEPS", "RETURN", "STEPS/S", "RESTARTS", "SAVED")
+            table.add_column(title, justify="right" if is_number else "left", no_wrap=title != "REASON")
+        for run, one in zip(self._runs, statuses, strict=True):
+            note = gist(one.reason) or (f"WARNING: {one.warnings[-1][:40]}" if one.warnings else "")
+            table.add_row(
+                Text(run.path.name),
+                Text(one.state, _COLOURS[one.state]),
+                f"{one.env_steps:,}",
+                number(one.train_return if one.eval_return is None else one.eval_return),
+                Text(self._curve(run, one), "cyan"),
+                f"{one.steps_per_second:,.0f}",
+                str(one.restarts),
+                f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
+                Text(note, no_wrap=True, overflow="ellipsis"),
+            )
+        return table
+
+
+def watch(runs: Sequence[RunDir]) -> None:
+    console, board, due = Console(), Board(runs), 0.0
+    if not console.is_terminal:
+        console.width = 200
+    with Live(console=console, auto_refresh=False) as live:
+        for statuses in follow(runs, 1.0):
+            live.update(board.table(statuses), refresh=True)
+            if have_ended(statuses):
+                return
+            if not console.is_terminal and time.monotonic() > due:
+                due = time.monotonic() + _LOG_SECONDS
+                console.print(board.table(statuses), "")

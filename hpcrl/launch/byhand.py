@@ -1,0 +1,68 @@
+"""`hpcrl role`: one unit of a live run, started from this terminal."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+
+from hpcrl.config.schema import MAX_COLLECTORS
+from hpcrl.errors import InputError
+from hpcrl.launch.children import THREAD_DEFAULTS, python_of, role_command, self_numbered
+from hpcrl.launch.mpi import mpiexec
+from hpcrl.launch.status import read_status
+from hpcrl.placement import Plan, Unit
+from hpcrl.processes import host_name, kill_tree, without_launcher_variables
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
+
+_QUICK_SECONDS = 20.0  # a role that fails sooner has probably done nothing
+
+
+def run_role(run: RunDir, name: str) -> int:
+    """Returns the exit status. Where no scheduler would, it starts the role again while the run lives."""
+    launch, failures = run.identity().launch, 0
+    if (status := read_status(run)).state != "running" or launch.serial:
+        raise InputError(
+            f"{run.path} is {'serial' if launch.serial else status.state}, so no role can join it."
+        )
+    while (record := run.record()).state in LIVE_STATES:
+        start = run.start(record.epoch)
+        if start.plan.platform == "local" and start.coordinator.host != host_name():
+            raise InputError(
+                f"The run listens only on {start.coordinator.host} itself. Start it with --hosts."
+            )
+        unit, python, began = _unit(start.plan, name), python_of(launch.site), time.monotonic()
+        spread = unit.hosts if len(unit.hosts) > 1 and launch.hosts else []
+        prefix = mpiexec(len(unit.slots), spread, python=python) if len(unit.slots) > 1 else []
+        # In a terminal it may sit at a breakpoint, and must not be taken to hang.
+        manner = "attended" if sys.stdin.isatty() and not launch.hosts else "by-hand"
+        command = [*prefix, *role_command(run, unit, record.epoch, self_numbered(), python), manner]
+        child = subprocess.Popen(command, env={**THREAD_DEFAULTS, **without_launcher_variables(os.environ)})
+        try:
+            failed = child.wait() != 0
+        except KeyboardInterrupt:
+            kill_tree(child.pid)
+            return 0
+        failures = failures + 1 if failed and time.monotonic() - began < _QUICK_SECONDS else 0
+        if not launch.hosts or failures >= run.config().coordinator.max_fruitless_starts:
+            return int(failed)
+        time.sleep(1.0)  # for a coordinator that is ending to say so
+        if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):
+            break
+    return int(read_status(run).state == "failed")
+
+
+def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:
+    was_planned = any(slot.name == unit.name for slot in plan.roles)
+    return unit.kind == "collector" and was_planned and unit.slots[0].index >= run.config().collector.count
+
+
+def _unit(plan: Plan, name: str) -> Unit:
+    if (match := re.fullmatch(r"collector-([0-9]{1,9})", name)) and int(match[1]) < MAX_COLLECTORS:
+        return Unit.of_collector(int(match[1]))
+    for unit in plan.units():
+        if name in (unit.name, unit.kind, *(slot.name for slot in unit.slots)):  # ranks start only together
+            return unit
+    names = ", ".join(unit.name for unit in plan.units() if unit.kind != "collector")
+    raise InputError(f"There is no role {name!r} to start. Choose {names}, or collector-N with any number.")

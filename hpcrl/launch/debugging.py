@@ -1,0 +1,76 @@
+"""Terminals on compute nodes, and the stacks of a live run."""
+
+import os
+import time
+
+from hpcrl.errors import InputError, RunError
+from hpcrl.launch.children import python_module, python_of
+from hpcrl.launch.request import Request
+from hpcrl.launch.slurm import commands, script
+from hpcrl.launch.status import Status, read_status
+from hpcrl.processes import host_name, without_launcher_variables
+from hpcrl.store.identity import SlurmOptions
+from hpcrl.store.rundir import RunDir
+
+_STACKS_SECONDS = 90.0  # NFS may hide the request, and then the answer
+
+
+def on_a_node(
+    request: Request, options: SlurmOptions, arguments: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run `hpcrl ARGUMENTS` on a new node, with this terminal."""
+    commands.require_slurm()
+    directives = script.interactive(request.config, options)
+    flags = [
+        f"--{key}" + ("" if value is True else f"={value}") for key, value in directives.items() if value
+    ]
+    command = python_module("hpcrl", *arguments, python=python_of(request.site, set_up=True))
+    return ["srun", *flags, *_terminal(), *command], without_launcher_variables(os.environ)
+
+
+def _terminal() -> list[str]:
+    return ["--pty"] if os.isatty(0) else ["--unbuffered"]
+
+
+def _running(run: RunDir) -> Status:
+    status = read_status(run)
+    if status.state != "running":
+        raise InputError(
+            f"{run.path} is {status.state}, so there is nothing live to look into. See `hpcrl logs`."
+        )
+    return status
+
+
+def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment of a shell on the node of a role."""
+    status, program = _running(run), os.environ.get("SHELL") or "bash"
+    hosts = {one.name: one.host for one in status.roles}
+    if role not in hosts:
+        raise InputError(f"The run has no live role {role!r}. It has: {', '.join(hosts)}.")
+    if not status.job_ids:
+        if hosts[role] != host_name():
+            raise InputError(f"{role} runs on {hosts[role]}, without a scheduler. Log in there.")
+        return [program], dict(os.environ)
+    kind, _, index = role.partition("-")
+    ids = [f"{array}_{index}" for array in status.job_ids[1:]] if kind == "collector" else []
+    jobs = [job for job in commands.jobs(ids or status.job_ids[:1]) if job.state == "RUNNING"]
+    if not jobs:
+        raise InputError(f"The job of {role} is not running just now. See `hpcrl status`.")
+    step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={hosts[role]}"]
+    return ["srun", f"--jobid={jobs[0].number}", *step, *_terminal(), program], without_launcher_variables(
+        os.environ
+    )
+
+
+def stacks(run: RunDir) -> str:
+    if run.identity().launch.serial:
+        raise InputError("A serial run has one process. Use breakpoint(), or `hpcrl debug CONFIG`.")
+    if _running(run).unresponsive:
+        raise RunError("The coordinator is paused or stuck, so it cannot ask the roles.")
+    before, deadline = run.stacks(), time.monotonic() + _STACKS_SECONDS
+    run.request_stacks()
+    while (text := run.stacks()) == before:
+        if time.monotonic() > deadline or run.record().state != "running":
+            raise RunError("The coordinator did not answer. See `hpcrl logs RUN coordinator`.")
+        time.sleep(0.2)
+    return text

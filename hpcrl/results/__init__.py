@@ -1,0 +1,1 @@
+"""What is made from a run: figures, tables, videos and standalone policies."""

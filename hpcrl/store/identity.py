@@ -1,0 +1,64 @@
+"""run.json: which run this is, how it was started, and what has changed since."""
+
+from msgspec import Struct
+
+from hpcrl.config.changes import Changes
+from hpcrl.store.files import FORMAT
+
+# sbatch directives by their long names. True is a bare flag; None removes one that hpcrl would set.
+Directives = dict[str, str | bool | None]
+
+
+class SlurmOptions(Struct, frozen=True, kw_only=True):
+    directives: Directives = {}
+    collector_directives: Directives | None = None  # None: no separate array
+    replay_bytes: int = 0  # estimated
+    parallel: int | None = None  # the most runs of its sweep at a time
+
+
+class Site(Struct, frozen=True, kw_only=True):
+    """How to reach a working Python on a compute node."""
+
+    setup: tuple[str, ...] = ()  # shell lines at the start of each job
+    wrapper: tuple[str, ...] = ()  # a command, such as a container's, that each role runs in
+    python: str | None = None  # within the wrapper
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """How the run was last started."""
+
+    cwd: str
+    site: Site = Site()
+    serial: bool = False
+    hosts: tuple[str, ...] = ()  # machines without a scheduler
+    slurm: SlurmOptions | None = None  # None: it has no batch job of its own
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.slurm is not None and self.slurm.collector_directives is not None
+
+
+class Change(Struct, frozen=True):
+    time: float
+    env_steps: int
+    keys: Changes
+
+
+class Origin(Struct, frozen=True, kw_only=True):
+    """What one `run`, `submit` or `resume` started from."""
+
+    time: float
+    host: str
+    versions: dict[str, str]
+    git_commit: str | None  # of the frozen code
+    git_dirty: bool | None
+
+
+class Identity(Struct, kw_only=True):
+    """Its presence makes a folder a run."""
+
+    format: int = FORMAT
+    id: str
+    launch: Launch
+    changes: list[Change] = []
+    origins: list[Origin] = []
