@@ -27,8 +27,9 @@ from hpcrl.config.loading import load, parse_overrides
 from hpcrl.launch.local import this_machine
 from hpcrl.placement import transform
 from hpcrl.roles.collector import Collector
-from hpcrl.roles.hardware import tune_allocator, use_threads
+from hpcrl.roles.hardware import tune_allocator, use_learning_threads, use_threads
 
+SETTLED = {"algo.learning_rate": 1e-9}  # so that one batch, learned for ever, stays ordinary work
 AHEAD = 2  # iterations by which acting may lead
 
 
@@ -57,7 +58,7 @@ def learn(config, slot, acted, learned, path):
         Trainer(config, Collective(), torch.device("cpu")),
     )
     algorithm.prepare(trainer)
-    use_threads(config, slot.cpus, algorithm.model)
+    use_learning_threads(config, slot.cpus, algorithm.model, trainer)
     steps = config.cadence.iteration_steps
     unrolls, _ = collector.fill(
         Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
@@ -67,18 +68,25 @@ def learn(config, slot, acted, learned, path):
         observation, targets = algorithm.samples(unrolls, trainer)
         size = config.algo.minibatch_size // ranks
         batch = [{name: tensor[:size] for name, tensor in part.items()} for part in (observation, targets)]
+
+        def update():
+            algorithm.update(*batch, trainer)
+
     else:
         updates = round(steps / config.algo.steps_per_update)
         algorithm.replay.add(unrolls)
-        batch = [algorithm.draw(config.algo.batch_size // ranks, trainer)]
+        batch = algorithm.batch(algorithm.draw(config.algo.batch_size // ranks, trainer), trainer)
+
+        def update():
+            next_q = trainer.ahead(lambda: trainer.forward(algorithm.target, batch.next_observation))
+            algorithm.update(batch, trainer)
+            next_q()
+
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
-    trainer._config = config.model_copy(
-        update={"algo": config.algo.model_copy(update={"learning_rate": 1e-9})}
-    )
     while True:
         await_count(acted, learned[slot.index] + 1)
         for _ in range(updates):
-            algorithm.update(*batch, trainer)
+            update()
         learned[slot.index] += 1
         if slot.index == 0:
             await_count(learned, done := learned[0])
@@ -89,7 +97,7 @@ def learn(config, slot, acted, learned, path):
 
 def main(workload, folder, *settings):
     tune_allocator()
-    config = load(ROOT / f"benchmarks/workloads/{workload}.py", parse_overrides(settings))
+    config = load(ROOT / f"benchmarks/workloads/{workload}.py", parse_overrides(settings) | SETTLED)
     slots = transform(config, [this_machine()], "local").units()[0].slots
     context = multiprocessing.get_context("fork")
     acted, learned = context.RawArray("q", 1), context.RawArray("q", len(slots))

@@ -7,6 +7,7 @@ import torch
 
 from harness import DQN, PPO, configured
 from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.algos.dqn import Draw
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.comm.mpi import MpiCollective
@@ -42,7 +43,8 @@ def dqn(ranks, device):
     algorithm.replay.add(unrolls)
     mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
     index, overall = rng.integers(len(algorithm.replay), size=16)[mine], rng.uniform(0.001, 0.02, 16)[mine]
-    algorithm.update(algorithm.batch(index, overall * 16 / len(index), trainer), trainer)
+    draw = Draw(index, trainer.importance_weights(overall * 16 / len(index), 16, 0.4))
+    algorithm.update(algorithm.batch(draw, trainer), trainer)
     return algorithm.optimizer.gradient, {}
 
 

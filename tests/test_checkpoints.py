@@ -100,6 +100,17 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, name, damag
     assert (tmp_path / "checkpoints/000002.damaged" / name).exists()
 
 
+def test_preparing_batches_in_a_helper_thread_changes_no_weight(tmp_path):
+    digests = []
+    for name in "inline", "helped":
+        (tmp_path / name).mkdir()
+        rank = Rank(tmp_path / name, steps_per_update=2, target_every_updates=7)
+        if name == "helped":
+            rank.trainer.use_helper()
+        digests.append(rank.advance().weights_digests)
+    assert digests[0] == digests[1]
+
+
 def test_with_every_checkpoint_damaged_training_does_not_quietly_start_over(tmp_path):
     Rank(tmp_path).advance()
     flip_a_bit(tmp_path / "checkpoints/000001/model.safetensors")

@@ -12,6 +12,7 @@ from hpcrl.algos.optimizer import Optimizer
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import EpsilonConfig
 from hpcrl.models.distributions import Categorical, Gaussian
+from hpcrl.models.networks import WideLinear
 
 
 @pytest.mark.parametrize(
@@ -103,3 +104,12 @@ def test_the_flat_optimiser_steps_as_torchs_adam_does():
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         adam.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_wide_layer_computes_what_a_plain_one_does():
+    wide, features = WideLinear(300, 200), torch.randn(5, 300, requires_grad=True)
+    results = wide(features), torch.nn.Linear.forward(wide, features)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), [features, *wide.parameters()]) for y in results)
+    )

@@ -78,7 +78,7 @@ for name in sys.argv[1:]:
     observations, expected = torch.load(f"{name}.pt")
     policy = torch.export.load(f"{name}.pt2").module()
     torch.testing.assert_close(policy(observations), expected)
-    first = {k: v[:1] for k, v in observations.items()} if isinstance(observations, dict) else observations[:1]
+    first = torch.utils._pytree.tree_map(lambda leaf: leaf[:1], observations)
     torch.testing.assert_close(policy(first), expected[:1])
 assert "hpcrl" not in sys.modules
 """

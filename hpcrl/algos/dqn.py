@@ -17,16 +17,22 @@ from hpcrl.models import QNetwork, Tensors
 from hpcrl.replay import Unrolls
 
 
-class Batch(NamedTuple):
-    """Transitions on the device."""
-
+class Draw(NamedTuple):
     place: np.ndarray  # in the replay
+    weight: np.ndarray | None  # of importance, if drawn by priority
+
+
+class Batch(NamedTuple):
+    """Transitions on the device, with all that does not depend on the weights being learned."""
+
+    place: np.ndarray
+    weight: Tensor | None
     observation: Tensors
     action: Tensor
     reward: Tensor
     discount: Tensor
     next_observation: Tensors
-    weight: Tensor | None  # of importance, if they were drawn by priority
+    next_q: Tensor  # by the target network
 
 
 class DQN(Algorithm):
@@ -53,46 +59,58 @@ class DQN(Algorithm):
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         self.replay.add(unrolls)
-        for _ in range(self._earned(trainer.env_steps) - self._earned(trainer.env_steps - trainer.new_steps)):
-            if trainer.updates % self._config.target_every_updates == 0:
+        due = self._earned(trainer.env_steps) - self._earned(trainer.env_steps - trainer.new_steps)
+        count, every = trainer.share(self._config.batch_size), self._config.target_every_updates
+        upcoming = None
+        for left in reversed(range(due)):
+            if trainer.updates % every == 0:
                 self.target.load_state_dict(self.model.state_dict())
-            yield self.update(self.draw(trainer.share(self._config.batch_size), trainer), trainer)
+            batch = upcoming() if upcoming else self.batch(self.draw(count, trainer), trainer)
+            upcoming = None
+            if left and (trainer.updates + 1) % every:  # neither replay nor target changes before it is used
+                upcoming = trainer.ahead(functools.partial(self.batch, self.draw(count, trainer), trainer))
+            yield self.update(batch, trainer)
 
     def _earned(self, env_steps: int) -> int:
         """The updates that so many steps pay for."""
         return int(max(0, env_steps - self._config.warmup_steps) / self._config.steps_per_update)
 
-    def draw(self, count: int, trainer: Trainer) -> Batch:
-        return self.batch(*self.replay.sample(count, trainer.rng), trainer)
+    def draw(self, count: int, trainer: Trainer) -> Draw:
+        config, (place, probability) = self._config, self.replay.sample(count, trainer.rng)
+        if not config.prioritized:
+            return Draw(place, None)
+        return Draw(
+            place, trainer.importance_weights(probability, config.batch_size, self._beta(trainer.updates))
+        )
 
-    def batch(self, index: np.ndarray, probability: np.ndarray, trainer: Trainer) -> Batch:
-        config, weight = self._config, None
-        drawn = self.replay.transitions(index, config.n_step, config.discount)
-        if config.prioritized:
-            beta = self._beta(trainer.updates)
-            weight = trainer.tensor(trainer.importance_weights(probability, config.batch_size, beta))
+    @torch.no_grad()
+    def batch(self, draw: Draw, trainer: Trainer) -> Batch:
+        drawn = self.replay.transitions(draw.place, self._config.n_step, self._config.discount)
+        next_observation = self.model.encoder.arrange(trainer.tensors(drawn.next_observation))
         return Batch(
-            place=index,
+            place=draw.place,
+            weight=None if draw.weight is None else trainer.tensor(draw.weight),
             observation=self.model.encoder.arrange(trainer.tensors(drawn.observation)),
             action=trainer.tensor(drawn.action),
             reward=trainer.tensor(drawn.reward.sum(1)),
             discount=trainer.tensor(drawn.discount),
-            next_observation=self.model.encoder.arrange(trainer.tensors(drawn.next_observation)),
-            weight=weight,
+            next_observation=next_observation,
+            next_q=trainer.forward(self.target, next_observation),
         )
 
     def update(self, batch: Batch, trainer: Trainer) -> Metrics:
         config = self._config
         with torch.no_grad():
-            next_q = trainer.forward(self.target, batch.next_observation)
-            next_selector = trainer.forward(self.model, batch.next_observation) if config.double else next_q
+            next_selector = (
+                trainer.forward(self.model, batch.next_observation) if config.double else batch.next_q
+            )
         q = trainer.forward(self.model, batch.observation)
         error = q_learning_error(
             q=q,
             action=batch.action,
             reward=batch.reward,
             discount=batch.discount,
-            next_q=next_q,
+            next_q=batch.next_q,
             next_selector=next_selector,
         )
         losses = huber(error) if config.loss == "huber" else error.square()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from hpcrl.models import Tensors
 from hpcrl.replay import Replay
 from hpcrl.seeds import stream
 
+Result = TypeVar("Result")
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -29,6 +31,7 @@ class Trainer:
         self.updates = 0
         self.replay: Replay | None = None
         self._config = config
+        self._helper: ThreadPoolExecutor | None = None
         self._kept: dict[str, Tensor] = {}
         self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
@@ -69,6 +72,20 @@ class Trainer:
         """For this rank's share of a batch, drawn with these probabilities within its own shard."""
         weights = (probability * len(probability) / batch_size) ** -beta
         return (weights / self.ranks.max(weights.max(keepdims=True))).astype(np.float32)
+
+    def use_helper(self) -> None:
+        """Gives `ahead` a thread. That pays only where its work is long, and mostly outside Python."""
+        on_gpu = self.device.type == "cuda"
+        self._helper = ThreadPoolExecutor(
+            1, "helper", lambda: torch.cuda.set_device(self.device) if on_gpu else None
+        )
+
+    def ahead(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Does the work during the next update if it can, and else when the result is asked for.
+
+        So the work must use nothing that the update changes, no random state and no collective.
+        """
+        return self._helper.submit(work).result if self._helper else work
 
     def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
         """Hands a result to the host. From a GPU it comes an update late, so that the GPU stays busy."""

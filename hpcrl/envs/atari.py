@@ -51,7 +51,7 @@ class AtariEnvs(Scorekeeper):
         self.steps_per_second = 60 / int(options.get("frameskip", 4))
         self._twin = None
         if rendering:  # it plays the same game in colour, as ale-py's vector env cannot render
-            screen = {
+            screen: dict[str, Any] = {
                 "grayscale": False,
                 "img_height": 210,
                 "img_width": 160,

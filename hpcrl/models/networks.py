@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import torch
 from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
@@ -10,6 +11,23 @@ from hpcrl.envs import Spec
 from hpcrl.models.distributions import Categorical, Gaussian
 from hpcrl.models.encoder import Encoder, Tensors
 from hpcrl.models.normalizer import Normalizer
+
+_WIDE = 500_000  # weights
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+    "AVX"
+)
+
+
+class WideLinear(nn.Linear):
+    """On an x86 CPU in float32 it uses oneDNN, which on AMD's is twice as fast as torch's default, MKL."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        is_plain = (
+            features.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+        )
+        if _HAS_ONEDNN and is_plain:
+            return super().forward(features.to_mkldnn()).to_dense()
+        return super().forward(features)
 
 
 class Dense(nn.Sequential):
@@ -21,7 +39,8 @@ class Dense(nn.Sequential):
         widths = [encoder.size, *(default if config.hidden is None else config.hidden)]
         activation = config.activation or ("relu" if encoder.has_images else vector_activation)
         for inputs, outputs in itertools.pairwise(widths):
-            self.extend([nn.Linear(inputs, outputs), nn.Tanh() if activation == "tanh" else nn.ReLU()])
+            layer = WideLinear if inputs * outputs >= _WIDE else nn.Linear
+            self.extend([layer(inputs, outputs), nn.Tanh() if activation == "tanh" else nn.ReLU()])
         self.size = widths[-1]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from hpcrl.algos import Trainer
 from hpcrl.config import Config
 from hpcrl.errors import InputError
 from hpcrl.placement import Slot
@@ -49,11 +50,20 @@ def tune_allocator() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def use_threads(config: Config, cpus: int, model: nn.Module | None = None) -> int:
+def use_threads(config: Config, cpus: int) -> int:
     """Sums depend on the number of threads, so a deterministic run has one."""
-    small = model is not None and sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL
-    threads = 1 if config.deterministic or small else min(cpus, cpu_count())
+    threads = 1 if config.deterministic else min(cpus, cpu_count())
     torch.set_num_threads(threads)
     if config.deterministic:
         torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler
     return threads
+
+
+def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: Trainer) -> int:
+    """A second core does more by preparing the next batch from replay than by sharing each operation."""
+    if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
+        return use_threads(config, 1)
+    if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):
+        trainer.use_helper()
+        return use_threads(config, 1)
+    return use_threads(config, cpus)

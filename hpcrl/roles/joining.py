@@ -95,7 +95,7 @@ class Member:
             server = Server(host, slot.port, keys, MAX_DATA_BYTES)
             link.announce(server.address, server.port)
 
-            from hpcrl.roles.hardware import choose_device, tune_allocator, use_threads
+            from hpcrl.roles.hardware import choose_device, tune_allocator, use_learning_threads, use_threads
             from hpcrl.roles.learner import Learner, shared_spec
 
             use_threads(config, 1)
@@ -113,9 +113,8 @@ class Member:
             feed = SocketFeed(server, ledger, link)
             learner = Learner(config, shared_spec(config, ranks), ranks, device, link, feed, signals)
             neighbours = sum(other.host == slot.host for other in self._unit.slots)
-            threads = use_threads(
-                config, min(slot.cpus, max(1, cpu_count() // neighbours)), learner.algorithm.model
-            )
+            cpus = min(slot.cpus, max(1, cpu_count() // neighbours))
+            threads = use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
             log.info(
                 "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
             )

@@ -17,7 +17,7 @@ from hpcrl.replay import Unrolls
 from hpcrl.roles.collector import Collector
 from hpcrl.roles.coordinator import STOP_SIGNALS, Observer, Outcome, conclude
 from hpcrl.roles.evaluator import Evaluator
-from hpcrl.roles.hardware import choose_device, use_threads
+from hpcrl.roles.hardware import choose_device, use_learning_threads, use_threads
 from hpcrl.roles.journal import Journal
 from hpcrl.roles.learner import Learner
 from hpcrl.roles.ledger import Ledger
@@ -101,7 +101,7 @@ class _Serial:
         device = choose_device(config, slot, lambda text: self._hear(Warned(text)))
         spec = self._collectors[0].envs.spec
         learner = Learner(config, spec, Collective(), device, self._link, self, self._signals)
-        use_threads(config, self._plan.nodes[0].cpus, learner.algorithm.model)
+        use_learning_threads(config, self._plan.nodes[0].cpus, learner.algorithm.model, learner.trainer)
         learner.restore(Checkpoints(owner.run.checkpoints(MAIN_GROUP)), owner.fence)
         learner.train()
         if self._journal.completion:

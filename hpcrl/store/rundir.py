@@ -89,7 +89,7 @@ class RunDir:
             )
 
     def erase(self, made: Sequence[Path]) -> None:
-        """Undoes the making of a run that never started. `made` are the folders made for it, deepest first."""
+        """Undoes a run that never started. `made` are the folders made for it, deepest first."""
         for path in (self.path / name for name in _NAMES if name != "logs"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for folder in self.logs, *made:
