@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import logging
 import os
 import signal
@@ -20,6 +21,7 @@ from hpcrl.store.record import Process
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
+@functools.cache
 def host_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 

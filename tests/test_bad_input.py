@@ -54,10 +54,17 @@ def test_submitting_without_slurm(run):
 
 
 def test_a_folder_with_someone_elses_files(run):
-    run.path.mkdir()
+    (run.path / "epochs/1").mkdir(parents=True)
     (run.path / "config.json").write_text("mine")
     assert "already has config.json" in run.write(PPO).command("run", expect=2).stderr
     assert snapshot(run.path) == {run.path / "config.json": b"mine"}
+
+
+def test_a_single_run_cannot_hide_a_sweep(finished):
+    assert (
+        "holds other runs"
+        in hpcrl("run", finished.config_file, "--run-dir", finished.path.parent, expect=2).stderr
+    )
 
 
 def test_a_directory_that_holds_another_run_and_changes_that_a_run_cannot_take(finished):

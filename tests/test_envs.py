@@ -88,3 +88,11 @@ def test_non_finite_values_are_named(fault, name):
 def test_envs_that_cannot_be_made_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         make_envs(EnvConfig(**settings), 1)
+
+
+def test_a_slow_env_shows_life_between_its_copies():
+    envs, pulses = make_envs(EnvConfig(**toy("Counting", length=1)), 3), []
+    envs.pulse = lambda: pulses.append(1)
+    envs.reset([0, 1, 2])
+    envs.step(np.zeros(3, int))
+    assert len(pulses) == 3 + 3 + 3  # resets, steps, and the resets after them

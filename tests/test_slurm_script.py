@@ -88,3 +88,9 @@ def test_paths_stay_text(name):
 def test_directives_that_are_no_directives_are_refused(setting):
     with pytest.raises(InputError):
         job(setting)
+
+
+def test_a_later_directive_drops_its_rivals_but_not_other_resources():
+    profile = slurm_options({}, {"mem-per-cpu": "4G", "gres": "tmp:10"}, None, {})
+    options = slurm_options({}, {"mem": "1G", "gpus": 2}, None, {}, profile)
+    assert options.directives == {"mem": "1024M", "gres": "tmp:10", "gpus": "2"}

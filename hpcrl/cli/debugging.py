@@ -109,9 +109,9 @@ def debug(
     with contextlib.ExitStack() as stack:
         folder = run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcrl-debug-")))
         request = Request.from_config(target, folder, overrides, profile, check=False)
-        if local or not (
-            flags.given or (profile.partition and commands.has_slurm() and not commands.own_job_id())
-        ):
+        node = None if local or flags.given else debugging.node_of_own_job()
+        by_profile = profile.partition and commands.has_slurm() and not commands.own_job_id()
+        if local or not (flags.given or node or by_profile):
             foreground(request, serial=True, post_mortem=True)
             return
     arguments = [
@@ -120,9 +120,11 @@ def debug(
         *(f"--set={one}" for one in settings or []),
         *([f"--run-dir={run_dir}"] if run_dir else []),
     ]
-    command, environment = debugging.on_a_node(
-        request, flags.options(profile), [*arguments, "--", str(target)]
-    )
+    arguments += ["--", str(target)]
+    if node:
+        command, environment = debugging.in_own_job(node, arguments)
+    else:
+        command, environment = debugging.on_a_node(request, flags.options(profile), arguments)
     os.execvpe(command[0], command, environment)
 
 

@@ -32,7 +32,8 @@ def plan(
     from hpcrl.launch.slurm import commands, script
     from hpcrl.placement import transform
 
-    loaded = load(config, parse_overrides(settings or []), load_profile().config_defaults)
+    profile = load_profile()
+    loaded = load(config, parse_overrides(settings or []), profile.config_defaults)
     if platform == Platform.local and (hosts or partition):
         raise InputError(
             "A local run has only this machine. Leave out --hosts and --partition, or use slurm."
@@ -40,8 +41,13 @@ def plan(
     if platform == Platform.slurm or partition:
         if partition:
             commands.require_slurm()
+        known = (
+            commands.partition(partition or profile.partition)
+            if commands.has_slurm() and (partition or not hosts)
+            else None
+        )
         result = script.imagined_plan(
-            loaded, commands.partition(partition) if partition else None, hosts=p.host_list(hosts)
+            loaded, known, elastic=bool(profile.collector_partition), hosts=p.host_list(hosts)
         )
     elif p.host_list(hosts):
         result = plan_for_hosts(loaded, p.host_list(hosts))

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
+from typing import Literal
 
 from rich.console import Console
 from rich.live import Live
@@ -24,6 +25,7 @@ _COLOURS = {
     "completed": "green",
     "failed": "bold red",
 }
+_REASON_WIDTH = 17  # at least
 _CURVE_SECONDS = 5.0  # between two readings of a run's metrics
 _LOG_SECONDS = 30.0  # between tables, where the output is not a terminal
 
@@ -56,25 +58,37 @@ class Board:
             self._curves[status.run_dir] = time.monotonic(), progress, bars
         return bars
 
-    def table(self, statuses: Sequence[Status]) -> Table:
+    def table(self, statuses: Sequence[Status], width: int) -> Table:
+        rows = [self._cells(run, status) for run, status in zip(self._runs, statuses, strict=True)]
+        widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
+        widths["REASON"] = min(widths["REASON"], _REASON_WIDTH)
+        for title in "RESTARTS", "SAVED", "STEPS/S", "CURVE":  # what a narrow terminal does without
+            if sum(widths.values()) + 2 * len(widths) > width:
+                del widths[title]
+        widths["REASON"] += max(0, width - sum(widths.values()) - 2 * len(widths))
         table = Table(box=None, pad_edge=False)
-        for title in "RUN", "STATE", "ENV STEPS", "RETURN", "", "STEPS/S", "RESTARTS", "SAVED", "REASON":
-            is_number = title in ("ENV STEPS", "RETURN", "STEPS/S", "RESTARTS", "SAVED")
-            table.add_column(title, justify="right" if is_number else "left", no_wrap=title != "REASON")
-        for run, one in zip(self._runs, statuses, strict=True):
-            note = gist(one.reason) or (f"WARNING: {one.warnings[-1][:40]}" if one.warnings else "")
-            table.add_row(
-                Text(run.path.name),
-                Text(one.state, _COLOURS[one.state]),
-                f"{one.env_steps:,}",
-                number(one.train_return if one.eval_return is None else one.eval_return),
-                Text(self._curve(run, one), "cyan"),
-                f"{one.steps_per_second:,.0f}",
-                str(one.restarts),
-                f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
-                Text(note, no_wrap=True, overflow="ellipsis"),
+        for title in widths:
+            justify: Literal["left", "right"] = (
+                "left" if title in ("RUN", "STATE", "CURVE", "REASON") else "right"
             )
+            table.add_column(title, justify=justify, no_wrap=True, max_width=widths[title])
+        for row in rows:
+            styles = {"STATE": _COLOURS[row["STATE"]], "CURVE": "cyan"}
+            table.add_row(*(Text(row[title], styles.get(title, "")) for title in widths))
         return table
+
+    def _cells(self, run: RunDir, one: Status) -> dict[str, str]:
+        return {
+            "RUN": run.path.name,
+            "STATE": one.state,
+            "STEPS": f"{one.env_steps:,}",
+            "RETURN": number(one.train_return if one.eval_return is None else one.eval_return),
+            "CURVE": self._curve(run, one),
+            "STEPS/S": f"{one.steps_per_second:,.0f}",
+            "RESTARTS": str(one.restarts),
+            "SAVED": f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
+            "REASON": gist(one.reason) or (f"WARNING: {one.warnings[-1]}" if one.warnings else ""),
+        }
 
 
 def watch(runs: Sequence[RunDir]) -> None:
@@ -83,9 +97,9 @@ def watch(runs: Sequence[RunDir]) -> None:
         console.width = 200
     with Live(console=console, auto_refresh=False) as live:
         for statuses in follow(runs, 1.0):
-            live.update(board.table(statuses), refresh=True)
+            live.update(board.table(statuses, console.width), refresh=True)
             if have_ended(statuses):
                 return
             if not console.is_terminal and time.monotonic() > due:
                 due = time.monotonic() + _LOG_SECONDS
-                console.print(board.table(statuses), "")
+                console.print(board.table(statuses, console.width), "")

@@ -19,7 +19,7 @@ from hpcrl.launch import mpi
 from hpcrl.launch.children import python_module, python_of
 from hpcrl.launch.profile import Profile
 from hpcrl.launch.slurm import commands, script
-from hpcrl.launch.slurm.options import format_time
+from hpcrl.launch.slurm.options import format_time, overlay
 from hpcrl.launch.slurm.steps import step_command
 from hpcrl.processes import handling
 from hpcrl.store.identity import Directives, SlurmOptions
@@ -37,7 +37,11 @@ def check_cluster(
     given = options.directives | {"time": None}
     partition, _ = script.partition_of(given)
     assert partition
-    folder = Path(tempfile.mkdtemp(prefix="hpcrl-doctor-", dir=Path.cwd()))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="hpcrl-doctor-", dir=Path.cwd()))
+    except OSError as error:
+        report.add("shared folder", False, f"{Path.cwd()}: {error.strerror}", _SHARE)
+        return
     try:
         (folder / "secret").write_bytes(os.urandom(32))
         (folder / "profile.json").write_text(profile.model_dump_json())
@@ -55,9 +59,7 @@ def check_cluster(
             "time": format_time(seconds),
             "requeue": None,
         }
-        job = script.Script(
-            script.overlay(ours, given) | fixed, profile.setup, python_module(__name__, folder)
-        )
+        job = script.Script(overlay(ours, given) | fixed, profile.setup, python_module(__name__, folder))
         try:
             job_id = job.submit()
         except RunError as error:
@@ -119,7 +121,7 @@ class _Examination:
     def _probe(self, method: str, *arguments: object, seconds: float = 180) -> tuple[list[dict], str]:
         tasks = len(self._hosts) if method == "none" else self._ranks
         prefix, environment = step_command(
-            "hpcrl-doctor", self._hosts, tasks, method, self._python, gpus=True
+            "hpcrl-doctor", self._hosts, tasks, method, self._python, os.environ, gpus=True
         )
         return probe(prefix, self._python, environment, *arguments, seconds=seconds)
 

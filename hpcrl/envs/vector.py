@@ -1,6 +1,6 @@
 """The vector env interface, and its implementation over a list of Gymnasium envs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -33,6 +33,7 @@ class Envs(Protocol):
     spec: Spec
     count: int
     steps_per_second: float  # at which a video looks natural
+    pulse: Callable[[], None]  # called between envs, where they are stepped one by one
     scores: np.ndarray  # [E]: of the episodes under way
 
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
@@ -50,6 +51,7 @@ class Scorekeeper:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.pulse: Callable[[], None] = lambda: None
         self.scores = np.zeros(count)
         self._steps = np.zeros(count, np.int64)
 
@@ -78,14 +80,19 @@ class EnvList(Scorekeeper):
         self.spec = Spec.of(envs[0].observation_space, envs[0].action_space)
         self.steps_per_second = float(envs[0].metadata.get("render_fps") or 30)
 
+    def _each(self) -> Iterator[gymnasium.Env]:
+        for env in self._envs:
+            self.pulse()
+            yield env
+
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
-        return self._batch([env.reset(seed=seed)[0] for env, seed in zip(self._envs, seeds, strict=True)])
+        return self._batch([env.reset(seed=seed)[0] for env, seed in zip(self._each(), seeds, strict=True)])
 
     def step(self, actions: np.ndarray) -> Step:
         actions = self.spec.actions.for_env(actions)
         each = actions.tolist() if self.spec.actions.choices else actions
-        results = [env.step(action) for env, action in zip(self._envs, each, strict=True)]
+        results = [env.step(action) for env, action in zip(self._each(), each, strict=True)]
         observations, rewards, terminations, truncations, _ = map(list, zip(*results, strict=True))
         reward = np.array(rewards, np.float64).reshape(self.count)
         terminated = np.array(terminations, bool).reshape(self.count)
@@ -94,6 +101,7 @@ class EnvList(Scorekeeper):
         ended = (terminated | truncated).nonzero()[0].tolist()
         final = self._batch([observations[i] for i in ended]) if ended else {}
         for i in ended:
+            self.pulse()
             observations[i] = self._envs[i].reset()[0]
         episodes = self._score(reward, ended)
         return Step(self._batch(observations), reward, terminated, truncated, final, episodes)

@@ -47,19 +47,32 @@ def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
     hosts = {one.name: one.host for one in status.roles}
     if role not in hosts:
         raise InputError(f"The run has no live role {role!r}. It has: {', '.join(hosts)}.")
-    if not status.job_ids:
-        if hosts[role] != host_name():
-            raise InputError(f"{role} runs on {hosts[role]}, without a scheduler. Log in there.")
-        return [program], dict(os.environ)
     kind, _, index = role.partition("-")
     ids = [f"{array}_{index}" for array in status.job_ids[1:]] if kind == "collector" else []
-    jobs = [job for job in commands.jobs(ids or status.job_ids[:1]) if job.state == "RUNNING"]
-    if not jobs:
-        raise InputError(f"The job of {role} is not running just now. See `hpcrl status`.")
-    step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={hosts[role]}"]
-    return ["srun", f"--jobid={jobs[0].number}", *step, *_terminal(), program], without_launcher_variables(
-        os.environ
-    )
+    for job in commands.jobs(ids + status.job_ids[:1]):
+        if job.state == "RUNNING" and hosts[role] in [node.name for node in commands.allocation(job.id)]:
+            return [*_in_job(job.number, hosts[role]), program], without_launcher_variables(os.environ)
+    if hosts[role] != host_name():
+        raise InputError(
+            f"{role} is on {hosts[role]}, outside any job. Log in there, or name another --role."
+        )
+    return [program], dict(os.environ)
+
+
+def _in_job(number: str, host: str) -> list[str]:
+    step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
+    return ["srun", f"--jobid={number}", *step, *_terminal()]
+
+
+def node_of_own_job() -> str | None:
+    """A node of the allocation, if this shell has one but is not on it, as after `salloc` at many sites."""
+    nodes = [node.name for node in commands.allocation(job)] if (job := commands.own_job_id()) else []
+    return nodes[0] if nodes and host_name() not in nodes else None
+
+
+def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    command = [*_in_job(os.environ["SLURM_JOB_ID"], node), *python_module("hpcrl", *arguments)]
+    return command, without_launcher_variables(os.environ)
 
 
 def stacks(run: RunDir) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from hpcrl.config.loading import load
 from hpcrl.errors import InputError
@@ -42,6 +43,7 @@ def run(
     slurm = _own_options(job, options) if job and commands.is_batch_job() else None
     launch = Launch(cwd=request.cwd, site=request.site, serial=serial, hosts=tuple(hosts), slurm=slurm)
     with request.checked() as (code, replay_bytes):
+        launch = replace(launch, slurm=slurm and replace(slurm, replay_bytes=replay_bytes))
         plan = _plan(request, launch, job)
         if plan.platform == "local" and replay_bytes > (memory := psutil.virtual_memory().total):
             raise InputError(

@@ -159,13 +159,19 @@ def _on_slurm(record: Record, queue: Queue) -> tuple[State, str, bool]:
     if job and job.state == "RUNNING":
         if record.state == "pending":
             return "pending", f"job {job_id} is starting or saving", False
+        if _silence(record) > _STALE_SECONDS:
+            return "running", f"job {job_id} runs, but its coordinator is silent", True
         return "running", record.reason, False
     if job and job.state == "COMPLETING":
         return record.state, f"job {job_id} is ending", False
     if job and job.is_live:
         return "pending", job.reason or job.state.lower(), False
     if job is None and record.state == "pending":
-        return "stopped", f"job {job_id} left the queue without running", False
+        return (
+            "stopped",
+            f"job {job_id} left the queue without training; if it was not cancelled, see its log",
+            False,
+        )
     if job and job.state == "CANCELLED":
         return "stopped", f"job {job_id} was cancelled", False
     ending = f"ended as {job.state}" if job else "is gone"

@@ -104,11 +104,13 @@ def requests(
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
     if not all(axes.values()):
         raise InputError("Each swept key needs at least one value.")
+    first = load(source, {**overrides, **{key: values[0] for key, values in axes.items()}})
+    # Sorted, and always with the seed, so that a later command with more seeds finds the same folders.
     axes = dict(
-        sorted(axes.items(), key=lambda axis: (axis[0] == "seed", axis[0]))
-    )  # any order, the same names
+        sorted(({"seed": [first.seed]} | axes).items(), key=lambda axis: (axis[0] == "seed", axis[0]))
+    )
     combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    folder = folder or RUNS / f"{load(source, {**overrides, **combinations[0]}).name}-sweep"
+    folder = folder or RUNS / f"{first.name}-sweep"
     if RunDir(folder).exists():
         raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
     found = {}

@@ -32,6 +32,7 @@ class Collector:
         self.envs = make_envs(config.env, config.collector.envs, threads=threads)
         self._algorithm = make_algorithm(config, self.envs.spec)
         self._observation = self.envs.reset(env_seeds(rng, self.envs.count))
+        self.envs.pulse = pulse  # only now, as the first pulse ends the time allowed for starting
         self._tally = Tally()
         self.forget()
 
@@ -101,8 +102,8 @@ class Courier:
     def work(self) -> None:
         """Does one thing, or waits briefly for something to do."""
         self._link.pulse()
-        self._greet()
         self._listen(0)
+        self._greet()
         in_order = self._link.orders.in_order
         due = [
             (rank, lease)

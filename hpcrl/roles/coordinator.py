@@ -233,7 +233,7 @@ class Coordinator:
 
     def _beginning(self, watch: Watch) -> None:
         if watch is self._learners:
-            self._journal.starting(watch.fault)
+            self._journal.starting(watch.fault, counts=not watch.unreachable)
 
     def _save_record(self) -> None:
         record = self._owner.record

@@ -60,6 +60,7 @@ class Evaluator:
         self._fence = fence
         self._pulse = pulse
         self.envs = evaluation_envs(config, config.eval.episodes)
+        self.envs.pulse = pulse
         self._algorithm = make_algorithm(config, self.envs.spec)
         self._best = -math.inf
         with contextlib.suppress(FileNotFoundError, RunError):  # a damaged file is replaced

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 
 from hpcrl.comm.addresses import listening_host
@@ -24,6 +25,8 @@ from hpcrl.store.files import Fence, Superseded, await_path
 from hpcrl.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
+
+_ASK_SECONDS = 10.0
 
 
 class Member:
@@ -153,15 +156,16 @@ class Member:
         )
         with contextlib.closing(evaluator.envs):
             for aggregator, lasts in self._learner_attempts(slice(1)):
-                attempt = link.orders.attempt
-                aggregator.send(0, WantCandidate(link.orders.evaluated_steps))
+                attempt, done, ask_at = link.orders.attempt, link.orders.evaluated_steps, 0.0
                 while lasts():
                     link.pulse()
+                    if time.monotonic() >= ask_at:  # again and again, as a reconnection loses the question
+                        aggregator.send(0, WantCandidate(done))
+                        ask_at = time.monotonic() + _ASK_SECONDS
                     for _, candidate in aggregator.receive(0.1):
-                        if isinstance(candidate, Candidate):
+                        if isinstance(candidate, Candidate) and candidate.progress.env_steps > done:
                             link.tell(evaluator.evaluate(candidate, attempt))
-                            link.fruitful = True
-                            aggregator.send(0, WantCandidate(candidate.progress.env_steps))
+                            link.fruitful, done, ask_at = True, candidate.progress.env_steps, 0.0
 
     def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, Callable[[], bool]]]:
         """Until dismissal: connections to the ranks of each attempt, and whether that one still lasts."""

@@ -36,15 +36,15 @@ class Journal:
         self._unwritten = Tally()
         self._row = Progress()  # of the latest row of the training curve
 
-    def starting(self, last_fault: str) -> None:
+    def starting(self, last_fault: str, *, counts: bool) -> None:
         """Called before each start of the group. A crash loop ends here."""
         limit = self._config.coordinator.max_fruitless_starts
-        if self.record.fruitless_starts >= limit:
+        if counts and self.record.fruitless_starts >= limit:
             raise RunError(
                 f"The learners started {limit} times without reaching a new checkpoint "
                 f"(coordinator.max_fruitless_starts). {last_fault}"
             )
-        self.record.fruitless_starts += 1
+        self.record.fruitless_starts += counts
         self.record.steps_per_second, self.notable = 0.0, True
         self._reset()
 

@@ -16,6 +16,7 @@ from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 
+_MAX_PAUSE = 5.0
 _DYING_SECONDS = 30.0  # a unit that cannot be killed is fenced off, so its successor need not wait for ever
 
 
@@ -37,6 +38,8 @@ class Watch:
     contacts: dict[str, Contact] = field(default_factory=dict)
     fruitless: int = 0  # attempts in a row that did none of their work
     fault: str = ""
+    heard_at: float | None = None  # of any attempt
+    unreachable: bool = False  # it worked lately, but its last attempt never spoke
 
     @property
     def is_live(self) -> bool:
@@ -45,6 +48,11 @@ class Watch:
     @property
     def is_awaited(self) -> bool:
         return self.handle is not None and self.handle.awaited
+
+    @property
+    def pause(self) -> float:
+        """Seconds before the next attempt."""
+        return _MAX_PAUSE if self.unreachable else min(self.fruitless - 1, _MAX_PAUSE)
 
     @property
     def addresses(self) -> list[str]:
@@ -106,6 +114,7 @@ class Supervisor:
         elif beat.attempt != watch.attempt or not watch.is_live or (watch.is_awaited and not watch.contacts):
             return None
         watch.contacts[beat.process.name] = Contact(peer, beat, self._clock.now())
+        watch.heard_at = self._clock.now()
         if beat.fruitful:
             watch.fruitless = 0
         return watch
@@ -166,12 +175,20 @@ class Supervisor:
             elif contact.beat.stuck_seconds > hang:
                 where = f"Its stack is in {self._owner.run.log(name)}"
                 faults.append((2, f"{name} was stuck for {hang:g} s (coordinator.hang_seconds). {where}."))
-        return min(faults)[1] if faults else None  # a silent rank is why the others are stuck
+        # A silent rank is why the others are stuck. While any rank works, the stuck ones only wait for it.
+        is_fault = faults and (min(faults)[0] < 2 or len(faults) == len(watch.names))
+        return min(faults)[1] if is_fault else None
 
     def condemn(self, watch: Watch, fault: str, *, counts: bool = True) -> None:
         log.warning(fault)
         watch.fault = fault
-        watch.fruitless += counts and not any(contact.beat.fruitful for contact in watch.contacts.values())
+        # Slurm takes minutes to declare a node dead and requeue the job. Until then each start there fails.
+        lately = (
+            watch.heard_at is not None and self._clock.now() - watch.heard_at < self._limits.start_seconds
+        )
+        watch.unreachable = lately and not watch.contacts
+        worked = any(contact.beat.fruitful for contact in watch.contacts.values())
+        watch.fruitless += counts and not worked and not watch.unreachable
         self.undisturbed &= watch.unit.kind == "evaluator"
         self._kill(watch)
 
@@ -190,7 +207,7 @@ class Supervisor:
         return [
             watch
             for name, watch in self.watches.items()
-            if name in self._wanted and not watch.handle and now - watch.since >= min(watch.fruitless - 1, 5)
+            if name in self._wanted and not watch.handle and now - watch.since >= watch.pause
         ]
 
     def start(self, watch: Watch) -> None:

@@ -81,8 +81,11 @@ class RunDir:
         """Refuses a folder in which a new run would overwrite something."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose another --run-dir.")
+        if RunDir.within(self.path):
+            raise InputError(f"{self.path} holds other runs. Give --seeds or --sweep, or another --run-dir.")
         taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
-        if taken and not (self._epochs.is_dir() and "checkpoints" not in taken):  # a start that was cut short
+        was_cut_short = any(self._epochs.glob("*/open")) and "checkpoints" not in taken  # an earlier start
+        if taken and not was_cut_short:
             raise InputError(
                 f"{self.path} is not a run directory, but already has {', '.join(taken)}. "
                 "Choose another --run-dir."

@@ -42,13 +42,20 @@ def test_preemption(run, partition, flags):
     assert (run.status.job_ids == [job]) == (not flags)
 
 
-@pytest.mark.parametrize("flags", [[], ["--sbatch", "no-requeue"]], ids=["requeued", "without requeue"])
-def test_the_wall_limit(run, flags):
-    run.write(DQN, checkpoint=RARE).command("submit", "--time", "1m", *flags)
+def test_the_wall_limit(run):
+    run.write(DQN, checkpoint=RARE).command("submit", "--time", "1m")
     unsaved(run)
     steps = run.until(lambda status: status.state == "pending").env_steps
     assert_continues(run, 1, steps)
     assert "after the wall limit" in run.log("job")
+
+
+def test_where_requeue_is_refused_a_successor_follows_the_warning(run):
+    run.write(DQN, checkpoint=RARE).command("submit", "--sbatch", "no-requeue")
+    steps, (job,) = unsaved(run), run.status.job_ids
+    shell("scancel", "--batch", "--signal=USR2", job)
+    assert_continues(run, 1, steps)
+    assert run.status.job_ids != [job]
 
 
 def test_a_run_is_requeued_any_number_of_times_while_it_progresses(run):
@@ -66,6 +73,19 @@ def test_a_dead_node(run, node):
     shell(TESTBED, "kill-node", node)
     run.until(lambda status: status.state == "pending")
     shell(TESTBED, "revive-node", node)
+    assert_continues(run, 1, steps)
+
+
+def test_a_node_that_is_cut_off_for_long_is_not_a_crash_loop(run):
+    """As a dead node looks until Slurm notices, which by default takes five minutes."""
+    run.write(DQN, learner=TWO_NODES, coordinator=dict(hang_seconds=4, max_fruitless_starts=2))
+    run.command("submit", "-p", "gpu")
+    steps = run.progressed().checkpoint_env_steps
+    shell(TESTBED, "cut", "gpu1", "gpu2")
+    try:
+        run.until(lambda _: run.log("coordinator").count("Starting learners-main") == 4)
+    finally:
+        shell(TESTBED, "mend", "gpu1", "gpu2")
     assert_continues(run, 1, steps)
 
 

@@ -89,9 +89,11 @@ def test_the_seeds_script_makes_a_sweep(run):
     assert statuses[0]["weights_digests"] != statuses[1]["weights_digests"]
 
 
-def test_debug_stops_at_a_breakpoint_on_a_compute_node(run):
+@pytest.mark.parametrize("in_salloc", [False, True])
+def test_debug_stops_at_a_breakpoint_on_a_compute_node(run, in_salloc):
     run.write(PPO, env=toy("Faulty", fault="breakpoint"), collector=dict(envs=1))
-    terminal = Terminal(*HPCRL, "debug", run.config_file, "-p", "gpu", "--nodelist", "gpu2")
+    command, where = [*HPCRL, "debug", run.config_file], ["--partition=gpu", "--nodelist=gpu2"]
+    terminal = Terminal("salloc", *where, *command) if in_salloc else Terminal(*command, *where)
     terminal.expect("(Pdb) ")
     terminal.type("p os.uname().nodename.upper(), self.steps\n")
     terminal.expect("('GPU2', 10)")

@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from hpcrl.errors import InputError, RunError
 from hpcrl.launch.slurm.options import parse_time
 from hpcrl.placement import Node
+
+T = TypeVar("T")
 
 _SECONDS = 60
 _ENDED = {
@@ -96,6 +99,19 @@ def call(*command: str) -> str:
     if done.returncode:
         raise RunError(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout
+
+
+def patiently(question: Callable[[], T], seconds: float) -> T:
+    """A busy controller drops requests now and then, and that must not end a run."""
+    deadline, pause = time.monotonic() + seconds, 0.2
+    while True:
+        try:
+            return question()
+        except RunError as error:
+            if time.monotonic() + pause > deadline or "Invalid job id" in str(error):
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 15.0)
 
 
 def _queue(*selection: str) -> list[Job]:

@@ -26,6 +26,7 @@ from hpcrl.store.rundir import Owner, RunDir
 log = logging.getLogger("hpcrl.keeper")
 
 _QUICK_SECONDS = 10.0  # a coordinator that dies sooner has probably done nothing
+_ASKING_SECONDS = 20.0
 _SUPERSEDED = 3  # its exit status
 
 
@@ -114,16 +115,20 @@ class Keeper:
         """Whether it is time to save. Slurm's own warning does not come in every kind of allocation."""
         job = self._job()
         left = job.seconds_left if job else None
+        if job is None:
+            self._save_at = time.monotonic() + _ASKING_SECONDS
+            return False
         self._margin = self._margin or script.warning_seconds(left)
         is_due = left is not None and left <= self._margin + 1
         self._save_at = None if left is None or is_due else time.monotonic() + left - self._margin
         return is_due
 
     def _job(self) -> Job | None:
-        for _ in range(3):
-            with contextlib.suppress(RunError):
-                return commands.job(self._job_id)
-        return None
+        """None if Slurm does not answer."""
+        try:
+            return commands.patiently(lambda: commands.job(self._job_id), _ASKING_SECONDS)
+        except RunError:
+            return None
 
     def _settle(self, owner: Owner) -> None:
         """After an interruption: the run is requeued, continues in a new job, or stays stopped."""
@@ -133,6 +138,8 @@ class Keeper:
             owner.declare("pending", f"Slurm has requeued job {self._job_id}")
         elif "stop" in self._run.requests():
             owner.declare("stopped", "stopped by hpcrl stop")
+        elif job is None and ended:  # if it was cancelled, `status` will see that for itself
+            owner.declare("pending", f"Slurm is ending job {self._job_id}")
         elif cause is None:
             owner.declare("stopped", f"job {self._job_id} was cancelled")
         elif self._launch.slurm is None:

@@ -1,6 +1,7 @@
 """The launcher inside a Slurm allocation: each unit is a job step."""
 
 import contextlib
+import os
 import signal
 import time
 
@@ -12,7 +13,7 @@ from hpcrl.launch.children import Child, kill_leftovers, python_of, reap
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.slurm.array import CollectorArray
 from hpcrl.launch.slurm.steps import step_command
-from hpcrl.placement import Plan, Unit, transform
+from hpcrl.placement import Node, Plan, Unit, transform
 from hpcrl.processes import kill_tree
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
@@ -43,6 +44,8 @@ class SlurmLauncher(Launcher):
         self._array = array
         self._steps: list[Child] = []
         self._method = "auto"
+        self._nodes: list[Node] = []
+        self._environment = dict(os.environ)  # submitit empties the real one while the array is submitted
         self._python = python_of(run.identity().launch.site)
 
     @property
@@ -51,7 +54,9 @@ class SlurmLauncher(Launcher):
 
     def plan(self, config: Config) -> Plan:
         self._method = config.cluster.mpi
-        return transform(config, commands.allocation(self._job_id), "slurm", elastic=self._array is not None)
+        patience = config.coordinator.start_seconds / 2
+        self._nodes = self._nodes or commands.patiently(lambda: commands.allocation(self._job_id), patience)
+        return transform(config, self._nodes, "slurm", elastic=self._array is not None)
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(earlier)
@@ -68,6 +73,7 @@ class SlurmLauncher(Launcher):
             len(unit.slots),
             method,
             self._python,
+            self._environment,
             gpus=unit.kind == "learner",
         )
         step = Step(self._run, unit, epoch, attempt, prefix, environment)
@@ -97,7 +103,7 @@ class SlurmLauncher(Launcher):
 
     def is_ending(self) -> bool:
         try:
-            job = commands.job(self._job_id)
+            job = commands.patiently(lambda: commands.job(self._job_id), 5)
         except RunError:
             return False
         return job is None or job.state != "RUNNING" or job.preempted

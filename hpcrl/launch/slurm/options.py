@@ -9,6 +9,13 @@ from hpcrl.store.identity import Directives, SlurmOptions
 
 Given = Mapping[str, str | int | bool | None]
 
+# Slurm refuses two of a family, so a later one drops the others.
+_RIVALS = (
+    {"requeue", "no-requeue"},
+    {"mem", "mem-per-cpu", "mem-per-gpu"},
+    {"gpus-per-node", "gres", "gpus", "gpus-per-task", "gpus-per-socket"},
+    {"cpus-per-task", "cpus-per-gpu"},
+)
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -64,6 +71,18 @@ def checked(given: Given) -> Directives:
     return directives
 
 
+def overlay(earlier: Directives, later: Directives) -> Directives:
+    # Other generic resources than GPUs, such as local disk, are nobody's rivals.
+    def counts(key: str, value: object) -> bool:
+        return bool(value) and (key != "gres" or "gpu" in str(value))
+
+    chosen = {key for key, value in later.items() if counts(key, value)}
+    dropped = {key for family in _RIVALS if family & chosen for key in family}
+    return {
+        key: value for key, value in earlier.items() if not (key in dropped and counts(key, value))
+    } | later
+
+
 def slurm_options(
     named: Given,
     sbatch: Given,
@@ -83,8 +102,8 @@ def slurm_options(
             "--collector-sbatch is for the collectors' own job, so it needs --collector-partition."
         )
     return SlurmOptions(
-        directives=directives | checked(sbatch),
-        collector_directives=None if collectors is None else collectors | checked(collector_sbatch),
+        directives=overlay(directives, checked(sbatch)),
+        collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
         replay_bytes=base.replay_bytes,
         parallel=parallel or base.parallel,
     )

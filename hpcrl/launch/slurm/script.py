@@ -16,18 +16,11 @@ from hpcrl.errors import InputError, RunError
 from hpcrl.launch.children import python_module
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.slurm.commands import Partition
-from hpcrl.launch.slurm.options import format_time, parse_megabytes, parse_time
+from hpcrl.launch.slurm.options import format_time, overlay, parse_megabytes, parse_time
 from hpcrl.placement import Node, Plan, Slot, hosts_wanted, transform
 from hpcrl.store.identity import Directives, Launch, SlurmOptions
 from hpcrl.store.rundir import RunDir
 
-# Slurm refuses these pairs, so a user's directive drops hpcrl's.
-_DISPLACED = {
-    "requeue": ("no-requeue",),
-    "mem": ("mem-per-cpu", "mem-per-gpu"),
-    "gpus-per-node": ("gres", "gpus", "gpus-per-task", "gpus-per-socket"),
-    "cpus-per-task": ("cpus-per-gpu",),
-}
 _SHARED_WITH_COLLECTORS = ("account", "time", "no-requeue", "requeue")
 _ONLY_FOR_BATCH = ("requeue", "no-requeue", "output", "error", "open-mode", "signal", "array")
 _KEEPER = "hpcrl.launch.slurm.keeper"
@@ -211,7 +204,7 @@ def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterab
         **common(run.log("collector-array"), launch.cwd),
     }
     return Script(
-        overlay(ours, shared | given),
+        overlay(ours, overlay(shared, given)),
         launch.site.setup,
         python_module("hpcrl.launch.slurm.element", run.path),
     )
@@ -227,11 +220,6 @@ def _pattern(path: Path) -> str:
 
 def _megabytes(slot: Slot) -> int:
     return _MEGABYTES[slot.kind] + (_CUDA_MEGABYTES if slot.gpu is not None else 0)
-
-
-def overlay(ours: Directives, given: Directives) -> Directives:
-    dropped = {key for key, rivals in _DISPLACED.items() if any(given.get(rival) for rival in rivals)}
-    return {key: value for key, value in ours.items() if key not in dropped} | given
 
 
 def partition_of(given: Directives) -> tuple[Partition | None, int | None]:

@@ -1,7 +1,6 @@
 """How to start processes on the nodes of the job that this process is in."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hpcrl.launch import mpi
 from hpcrl.processes import without_launcher_variables
@@ -14,11 +13,18 @@ _NOT_FOR_STEPS = (
 
 
 def step_command(
-    name: str, hosts: Sequence[str], tasks: int, method: str, python: tuple[str, ...], *, gpus: bool
+    name: str,
+    hosts: Sequence[str],
+    tasks: int,
+    method: str,
+    python: tuple[str, ...],
+    job_environment: Mapping[str, str],
+    *,
+    gpus: bool,
 ) -> tuple[list[str], dict[str, str]]:
     """What goes before the tasks' own command, and the environment. `method` is as in cluster.mpi."""
     dropped = (*_NOT_FOR_STEPS, *(() if gpus else ("SLURM_GPUS",)))
-    inherited = without_launcher_variables(os.environ, keep_slurm=True)
+    inherited = without_launcher_variables(job_environment, keep_slurm=True)
     environment = {key: value for key, value in inherited.items() if not key.startswith(dropped)}
     if method == "mpiexec":  # it calls srun itself, which reads these
         environment |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_MEM_PER_NODE": "0"}
