@@ -59,7 +59,6 @@ def learn(config, slot, acted, learned, path):
     )
     algorithm.prepare(trainer)
     use_learning_threads(config, slot.cpus, algorithm.model, trainer)
-    torch.set_flush_denormal(True)  # which the gradients of one repeated batch may sink to
     steps = config.cadence.iteration_steps
     unrolls, _ = collector.fill(
         Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)

@@ -196,7 +196,7 @@ def main() -> None:
         measure_collectors(collectors)
     if commands.has_slurm() and "SLURM_TESTBED_DIR" in os.environ:
         header("Ranks on nodes", *(f"{size:,} parameters" for size in SIZES))
-        for ranks, nodes in (1, 1), (2, 2), (4, 2), (4, 4):
+        for ranks, nodes in (1, 1), (2, 2), (4, 2):
             srun = [
                 "srun",
                 "--partition=urgent",

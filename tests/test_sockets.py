@@ -1,5 +1,6 @@
 import contextlib
 import random
+import resource
 import socket
 
 import pytest
@@ -97,3 +98,13 @@ def test_an_interface_can_be_named():
     assert own_address("lo") == "127.0.0.1"
     with pytest.raises(InputError, match=r"only on .*lo"):
         own_address("ib9")
+
+
+def test_a_server_makes_room_for_more_than_a_thousand_peers():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+    try:
+        Server("127.0.0.1", "auto", KEYS, LIMIT).close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(before[1], 16384)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

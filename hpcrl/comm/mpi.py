@@ -5,10 +5,14 @@ import time
 from typing import TYPE_CHECKING
 
 import numpy as np
-from mpi4py import MPI
 
 from hpcrl.comm.collective import Collective
+from hpcrl.comm.mpich import avoid_long_addresses
 from hpcrl.errors import InputError
+
+avoid_long_addresses()
+
+from mpi4py import MPI  # noqa: E402
 
 if TYPE_CHECKING:
     from torch import Tensor, device

@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import random
+import resource
 import socket
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from hpcrl.errors import InputError, RunError
 
 MAX_CONTROL_BYTES = 4 << 20
 MAX_DATA_BYTES = 1 << 30
+_OPEN_FILES = 16384
 _BIND_SECONDS = 10.0  # for a fixed port that the role's predecessor still holds
 
 
@@ -48,11 +50,19 @@ def _checked(message: Message, limit: int) -> bytes:
     return data
 
 
+def _allow_many_connections() -> None:
+    """Each collector is an open file, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 class Server:
     """Listens for many clients. Use it from one thread."""
 
     def __init__(self, host: str, port: int | str, keys: Keys, limit: int) -> None:
         self._limit = limit
+        _allow_many_connections()
         self._admitted = z85.decode(keys.client_public)
         self._context = zmq.Context()
         self._doorman = self._context.socket(zmq.REP)

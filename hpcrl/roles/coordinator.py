@@ -139,12 +139,12 @@ class Coordinator:
             observer(owner.record)
 
     def _hear(self, peer: bytes, beat: Beat) -> None:
-        known = len(list(self._supervisor.contacts())) if beat.stuck_seconds is None else None
+        is_new = not self._supervisor.knows(beat.process.name)
         watch = self._supervisor.admit(peer, beat)
         if not watch:
             self._dismiss(peer)
             return
-        self._journal.notable |= known is not None and known != len(list(self._supervisor.contacts()))
+        self._journal.notable |= is_new
         for event in beat.events:
             if isinstance(event, Failed):
                 self._failed(watch, beat.process.name, event)

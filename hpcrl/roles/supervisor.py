@@ -136,6 +136,9 @@ class Supervisor:
         if watch.unit.kind != "collector":  # they write nothing
             self._owner.fence.delegate(f"{watch.unit.name}.{attempt}")
 
+    def knows(self, role: str) -> bool:
+        return role in self._by_role and role in self._by_role[role].contacts
+
     def contacts(self) -> Iterator[Contact]:
         for watch in self.watches.values():
             yield from watch.contacts.values()

@@ -59,6 +59,16 @@ def test_open_mpi_works_locally_too(run, local_digests):
     assert run.status.weights_digests == local_digests
 
 
+def test_mpich_starts_under_pmi2_whatever_was_in_memory():
+    program = (
+        "import os; junk = [os.urandom(3000) for _ in range(300)]; del junk[::2]\n"
+        "import hpcrl.roles.joining; from hpcrl.comm.mpi import MpiCollective; print(MpiCollective().size)"
+    )
+    assert (
+        shell("srun", "--time=1", "-K", "-N2", "-n2", "--mpi=pmi2", sys.executable, "-c", program) == "2\n2"
+    )
+
+
 def test_ranks_that_each_think_they_are_alone_are_refused(run):
     run.write(PPO, learner=TWO_NODES, cluster=dict(mpi="none")).command("submit", "-p", "gpu")
     assert "MPI made a world of 1" in run.command("wait", expect=1).stderr
