@@ -8,7 +8,7 @@ def avoid_long_addresses() -> None:
     """Call it before MPI starts.
 
     With UCX, its default, the wheel publishes an address that is padded with whatever was in memory. That can
-    be more than the plugin reads at once, and the start then crashes or hangs. libfabric's addresses are short.
+    be more than the plugin reads at once, and the start then crashes or hangs. libfabric's are short.
     A site's own MPICH may have no libfabric, so only the wheel is steered.
     """
     under_srun = "PMI_FD" in os.environ and "PMI_JOBID" in os.environ
