@@ -31,7 +31,7 @@ def test_roles_started_by_hand_join_or_take_over_and_show_their_stacks(run):
     assert "There is no role 'chef'" in hpcrl("role", "chef", run.path, expect=2).stderr
 
     by_hand = run.role("collector-0")
-    stand_in.send_signal(2)
+    stand_in.terminate()
     assert stand_in.wait() == 0
     run.replaced(by_hand)  # the launcher's own is back
     run.command("stop")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from hpcrl.launch.children import THREAD_DEFAULTS, python_of, role_command, self
 from hpcrl.launch.mpi import mpiexec
 from hpcrl.launch.status import read_status
 from hpcrl.placement import Plan, Unit
-from hpcrl.processes import host_name, kill_tree, without_launcher_variables
+from hpcrl.processes import handling, host_name, kill_tree, without_launcher_variables
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
@@ -40,7 +41,8 @@ def run_role(run: RunDir, name: str) -> int:
         command = [*prefix, *role_command(run, unit, record.epoch, self_numbered(), python), manner]
         child = subprocess.Popen(command, env={**THREAD_DEFAULTS, **without_launcher_variables(os.environ)})
         try:
-            failed = child.wait() != 0
+            with handling(_interrupt, signal.SIGTERM, signal.SIGHUP):
+                failed = child.wait() != 0
         except KeyboardInterrupt:
             kill_tree(child.pid)
             return 0
@@ -51,6 +53,10 @@ def run_role(run: RunDir, name: str) -> int:
         if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):
             break
     return int(read_status(run).state == "failed")
+
+
+def _interrupt(_: signal.Signals) -> None:
+    raise KeyboardInterrupt
 
 
 def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:
