@@ -13,7 +13,7 @@ from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server
 from hpcrl.config import Config
 from hpcrl.config.changes import differences
 from hpcrl.config.loading import load
-from hpcrl.errors import HpcrlError, InputError, RunError, explain
+from hpcrl.errors import InputError, RunError, explain
 from hpcrl.launch.base import Launcher
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.processes import Clock, handling, this_process
@@ -112,7 +112,7 @@ class Coordinator:
             config=self._config.model_dump(),
             plan=self._plan,
             cwd=owner.run.identity().launch.cwd,
-            restarts=self._journal.record.restarts + (self._journal.record.checkpoint is not None),
+            restarts=self._journal.record.restarts_once_resumed,
         )
         owner.announce(start)
         owner.record.state, owner.record.warnings = "running", []
@@ -272,9 +272,7 @@ class Coordinator:
         if "collectors" in requests and (count := self._owner.take_collectors_request()) is not None:
             try:
                 self._scale(load(self._config.model_dump(), {"collector.count": count}))
-            except HpcrlError as error:
-                if isinstance(error, RunError):
-                    raise
+            except InputError as error:
                 log.warning("Not scaling: %s", error)
 
     def _scale(self, config: Config) -> None:

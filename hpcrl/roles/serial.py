@@ -6,8 +6,6 @@ import signal
 import time
 from bdb import BdbQuit
 
-from msgspec.structs import replace
-
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Event, Orders, Tally, Warned, Weights
 from hpcrl.errors import explain
@@ -80,7 +78,7 @@ class _Serial:
         owner.save_plan(plan)
         owner.save_record()
         use_threads(config, 1)
-        restarts = record.main.restarts + (record.main.checkpoint is not None)
+        restarts = record.main.restarts_once_resumed
         self._ledger = Ledger(config, 0, 1, in_order=True)
         self._collectors = []
         for index in range(config.collector.count):
@@ -118,8 +116,7 @@ class _Serial:
             self._owner.charge(*self._plan.holdings(()))
             self._owner.save_record()
             stop |= "stop" in self._owner.run.requests()
-        orders = Orders(evaluated_steps=journal.evaluated_steps, stop=stop)
-        self._link.obey(replace(orders, stop=True) if journal.goal_met else orders)
+        self._link.obey(Orders(evaluated_steps=journal.evaluated_steps, stop=stop or bool(journal.goal_met)))
         self._observer(self._owner.record)
 
     def advance(self, weights: Weights, env_steps: int) -> None:

@@ -45,6 +45,11 @@ class GroupRecord(Struct, kw_only=True):
     time_shares: dict[str, float] = {}
     policy_lag: float | None = None
 
+    @property
+    def restarts_once_resumed(self) -> int:
+        """Seeds a start's collectors, which must get the same ones serially and apart."""
+        return self.restarts + (self.checkpoint is not None)
+
 
 class Record(Struct, kw_only=True):
     format: int = FORMAT

@@ -54,7 +54,7 @@ def _checked(wishes: Sequence[Wish], stack: contextlib.ExitStack) -> list[list[_
         options = replace(options, replay_bytes=replay_bytes or options.replay_bytes)
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
         job = script.main_job(request.run, request.config, launch)
-        if options.collector_directives is not None:  # the coordinator submits it; its faults should show now
+        if launch.is_elastic:  # the coordinator submits it; its faults should show now
             script.collector_array(request.run, request.config, launch, [0])
         groups[job.shape()].append(_Entry(request, launch, code, job))
     return list(groups.values())
@@ -76,7 +76,7 @@ def dry_run(wishes: Sequence[Wish], *, is_sweep: bool) -> str:
         groups = _checked(_missing(wishes, is_sweep) if is_sweep else wishes, stack)
     texts = [_script(group, alone=not is_sweep).text() + _cost(group) for group in groups]
     for request, launch, *_ in groups[0][:1] if groups else []:
-        if launch.slurm and launch.slurm.collector_directives is not None:
+        if launch.is_elastic:
             texts.append(
                 script.collector_array(
                     request.run, request.config, launch, range(request.config.collector.count)
@@ -89,11 +89,8 @@ def _cost(group: Sequence[_Entry]) -> str:
     (request, launch, _, job), runs = group[0], len(group)
     assert launch.slurm
     nodes, cpus, gpus = job.size()
-    cpus += (
-        request.config.collector.count
-        * request.config.collector.cpus
-        * (launch.slurm.collector_directives is not None)
-    )
+    if launch.is_elastic:
+        cpus += request.config.collector.count * request.config.collector.cpus
     at_once = min(runs, launch.slurm.parallel or runs)
     lines = [
         f"{runs} run(s), {at_once} at a time, each with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
@@ -116,12 +113,8 @@ def submit(wishes: Sequence[Wish], *, is_sweep: bool) -> tuple[list[Status], lis
     for request, _ in wanted:
         if request.config.learner.ranks > 1:
             mpi.family(python_of(request.site, set_up=True))
-    earlier = [
-        job
-        for request, _ in wanted
-        for job in request.run.record().job_ids[:1]
-        if request.run.record().state in LIVE_STATES
-    ]
+    records = [request.run.record() for request, _ in wanted]
+    earlier = [job for record in records if record.state in LIVE_STATES for job in record.job_ids[:1]]
     with contextlib.ExitStack() as stack:
         groups = _checked(wanted, stack)
         owners = [
