@@ -20,7 +20,9 @@ import numpy as np
 import torch
 
 from common import ROOT
-from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.algos import Acting, Draw, Trainer
+from hpcrl.algos.actors import NetworkActor, fresh_state
+from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
@@ -38,21 +40,21 @@ def await_count(counter, least):
         time.sleep(0.001)
 
 
-@torch.inference_mode()
 def act(config, acted, learned):
     use_threads(config, config.collector.cpus)
     rng = np.random.default_rng(0)
-    envs = Collector(config, rng, 1, lambda: None).envs
-    algorithm, observation = make_algorithm(config, envs.spec), envs.reset(range(envs.count))
+    envs = Collector(config, 0, rng, 1, lambda: None).envs
+    actor = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
+    observation, state = envs.reset(range(envs.count)), fresh_state(actor, envs.count)
     while True:
         await_count(learned, acted[0] - AHEAD + 1)
         for _ in range(config.cadence.iteration_steps // envs.count):
-            observation = envs.step(algorithm.explore(observation, rng, 0)["action"]).observation
+            observation = envs.step(actor.act(observation, state, Acting(rng))[0]["action"]).observation
         acted[0] += 1
 
 
 def learn(config, slot, acted, learned, path):
-    collector, ranks = Collector(config, np.random.default_rng(0), 1, lambda: None), config.learner.ranks
+    collector, ranks = Collector(config, 0, np.random.default_rng(0), 1, lambda: None), config.learner.ranks
     algorithm, trainer = (
         make_algorithm(config, collector.envs.spec),
         Trainer(config, Collective(), torch.device("cpu")),
@@ -65,17 +67,15 @@ def learn(config, slot, acted, learned, path):
     )
     if config.algo.name == "ppo":
         updates = config.algo.epochs * steps // config.algo.minibatch_size
-        observation, targets = algorithm.samples(unrolls, trainer)
-        size = config.algo.minibatch_size // ranks
-        batch = [{name: tensor[:size] for name, tensor in part.items()} for part in (observation, targets)]
+        batch = next(algorithm.minibatches(unrolls.take(slice(None, None, ranks)).unpacked(), trainer))
 
         def update():
-            algorithm.update(*batch, trainer)
+            algorithm.update(batch, trainer)
 
     else:
         updates = round(steps / config.algo.steps_per_update)
         algorithm.replay.add(unrolls)
-        batch = algorithm.batch(algorithm.draw(config.algo.batch_size // ranks, trainer), trainer)
+        batch = algorithm.batch(Draw(trainer.draw().place[::ranks], None), trainer)
 
         def update():
             next_q = trainer.ahead(lambda: trainer.forward(algorithm.target, batch.next_observation))

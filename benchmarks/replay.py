@@ -40,7 +40,7 @@ ONE_RANK = {
 def played() -> list[dict]:
     """Unrolls of random play, as they come off the wire. Replay is filled with copies of them."""
     torch.set_num_threads(1)
-    collector = Collector(load(CONFIG), np.random.default_rng(0), 2, lambda: None)
+    collector = Collector(load(CONFIG), 0, np.random.default_rng(0), 2, lambda: None)
     lease = Lease(number=0, iteration=0, unrolls=16, oldest=-1, version=0, env_steps=0)
     return [pack(collector.fill(lease)[0].to_arrays()) for _ in range(PLAYED // 512)]
 

@@ -65,7 +65,7 @@ def host_collectors(path: Path, epoch: int, indices: range) -> None:
     start, secret = run.start(epoch), run.secret()
     config = validate(start.config)
     lease = Lease(number=0, iteration=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
-    unrolls, _ = Collector(config, np.random.default_rng(0), 1, lambda: None).fill(lease)
+    unrolls, _ = Collector(config, 0, np.random.default_rng(0), 1, lambda: None).fill(lease)
     unrolls.origin["version"][:] = 0
 
     def collect(index: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import HPCRL, ROOT, has_bf16, header, machine, row, spread, tree_cpu_seconds, until
-from hpcrl.algos import make_algorithm
+from hpcrl.algos.building import make_algorithm
 from hpcrl.config.loading import load
 from hpcrl.envs import make_envs
 from hpcrl.processes import cpu_count, kill_tree

@@ -1,9 +1,11 @@
 """The errors that hpcrl shows as a message, with no traceback of its own."""
 
+import importlib
 import os
 import traceback
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent) + os.sep
 
@@ -18,6 +20,24 @@ class InputError(HpcrlError):
 
 class RunError(HpcrlError):
     """A run failed. Commands exit with status 1."""
+
+
+class SpaceError(InputError):
+    """An env has given something that its own spaces rule out."""
+
+
+class Crashed(RunError):
+    """A helper process has died. A role that meets this is replaced, as if it had died itself."""
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Imports a module that one of hpcrl's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs {error.name}. Install hpcrl's extra: pip install '.[{extra}]'"
+        ) from None
 
 
 def explain(error: BaseException) -> str:

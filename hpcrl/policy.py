@@ -3,26 +3,21 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-import torch
-
-from hpcrl.algos import make_algorithm
-from hpcrl.envs import make_envs
-from hpcrl.errors import InputError
-from hpcrl.models import load_arrays
-from hpcrl.placement import MAIN_GROUP
+from hpcrl.agents import rebuilt
+from hpcrl.algos import Acting
+from hpcrl.algos.actors import NetworkActor, fresh_state
+from hpcrl.envs import MASK, make_envs
+from hpcrl.errors import InputError, SpaceError
 from hpcrl.results import video
 from hpcrl.results.standalone import export_policy
 from hpcrl.roles.evaluator import evaluation_envs, play
 from hpcrl.seeds import stream
 from hpcrl.store import weights
-from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import using_frozen
+from hpcrl.store.inputs import Which, weights_of
 from hpcrl.store.rundir import RunDir
-
-Which = Literal["auto", "best", "latest"]
 
 
 class Policy:
@@ -30,40 +25,29 @@ class Policy:
 
     def __init__(self, run: RunDir, which: Which) -> None:
         self._run, self._config = run, run.config()
-        self.weights, data, self._about = self._read(which)
-        self._algorithm = make_algorithm(self._config, self._about.spec)
-        load_arrays(self._algorithm.model, weights.decode(data))
-        self.model = self._algorithm.model.eval()
-        self.env_steps = self._about.progress.env_steps
+        self.weights, path = weights_of(run, which)
+        self.env_steps = weights.read_about(path).progress.env_steps
+        with using_frozen(run.code):
+            self._actor = NetworkActor(rebuilt(path.read_bytes()), greedy=True)
+        self.model = self._actor.algorithm.model
+        self._acting = Acting(stream(0, "test"))
+        self.reset()
 
-    def _read(self, which: Which) -> tuple[str, bytes, weights.About]:
-        best, goal = self._run.best_weights(MAIN_GROUP), self._config.stop.eval_return
-        if which not in ("auto", "best", "latest"):
-            raise InputError(f'weights must be "auto", "best" or "latest", not {which!r}.')
-        if which != "latest" and best.exists():
-            about = weights.read_about(best)
-            # Training goes on while the evaluator plays, so the weights that met the goal are not the latest.
-            if which == "best" or (goal is not None and (about.eval_return or 0.0) >= goal):
-                return "best", best.read_bytes(), about
-        if which == "best":
-            raise InputError(
-                f"{self._run.path} has had no evaluation, so no weights are best. Use the latest."
-            )
-        store = Checkpoints(self._run.checkpoints(MAIN_GROUP))
-        manifest, _ = store.latest()
-        if not manifest:
-            raise InputError(f"{self._run.path} has no checkpoint yet. Let it train first.")
-        return "latest", store.read(manifest.model), weights.read_about(store.folder / manifest.model.path)
+    def reset(self) -> None:
+        """Wipes a recurrent policy's memory. Call it when an episode starts."""
+        self._state = fresh_state(self._actor, 1)
 
-    @torch.inference_mode()
-    def __call__(self, observation: Any) -> Any:
-        spec, batch = self._about.spec, {}
-        for name, field in spec.fields.items():
-            batch[name] = np.array([field.pick(observation)], field.dtype)
-            if batch[name].shape[1:] != field.shape:
-                raise InputError(f"The {name} must have shape {field.shape}, not {batch[name].shape[1:]}.")
-        action = spec.actions.for_env(self._algorithm.exploit(batch))[0]
-        return int(action) if spec.actions.choices else action
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """`action_mask` is for an env that gives its mask beside the observation."""
+        spec = self._actor.algorithm.spec
+        if spec.has_outside_mask and action_mask is None:
+            raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
+        try:
+            batch = spec.batch([observation], [action_mask])
+        except SpaceError:
+            raise InputError(f"The policy takes {spec}. It got {observation!r:.200}.") from None
+        decision, self._state = self._actor.act(batch, self._state, self._acting)
+        return spec.actions.each(decision["action"])[0]
 
     def evaluate(self, episodes: int = 10, seed: int = 0) -> list[float]:
         """The returns of so many episodes in the run's env, on seeds that training did not use."""
@@ -72,9 +56,7 @@ class Policy:
         config = self._config
         with using_frozen(self._run.code), contextlib.closing(evaluation_envs(config, episodes)) as envs:
             rng = stream(seed, "test")
-            return play(
-                self._algorithm, envs, rng, episodes=episodes, max_steps=config.eval.max_episode_steps
-            )
+            return play(self._actor, envs, rng, episodes=episodes, max_steps=config.eval.max_episode_steps)
 
     def film(self, path: str | os.PathLike[str], seed: int = 0) -> None:
         """Plays one episode into an .mp4 or a .gif."""
@@ -82,18 +64,12 @@ class Policy:
         with using_frozen(self._run.code):
             envs = make_envs(self._config.env, 1, training=False, rendering=True)
             with contextlib.closing(envs), video.recording(Path(path), envs.steps_per_second) as add:
-                play(
-                    self._algorithm,
-                    envs,
-                    stream(seed, "test"),
-                    episodes=1,
-                    max_steps=steps,
-                    pulse=lambda: add(envs.render()),
-                )
+                rng = stream(seed, "test")
+                play(self._actor, envs, rng, episodes=1, max_steps=steps, pulse=lambda: add(envs.render()))
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a .pt2 file for `torch.export.load`."""
-        export_policy(self._algorithm, self._about.spec, Path(path))
+        export_policy(self._actor.algorithm, Path(path))
 
 
 def load_policy(run_dir: str | os.PathLike[str], weights: Which = "auto") -> Policy:

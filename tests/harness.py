@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+import hpcrl as library
 from hpcrl.config.loading import load
 from hpcrl.config.validation import merged
 from hpcrl.launch.status import read_status
@@ -36,6 +37,19 @@ DQN = PPO | dict(
     algo=dict(name="dqn", prioritized=True, batch_size=16, steps_per_update=16, warmup_steps=64,
               unroll_steps=16, publish_every_steps=64, replay_capacity=2_000_000)
 )  # fmt: skip
+_REPLAY = dict(batch_size=16, steps_per_update=16, warmup_steps=64, unroll_steps=8, publish_every_steps=64)
+ALGORITHMS = {
+    "ppo": PPO | dict(model=dict(recurrent=True)),
+    "dqn": DQN,
+    "impala": PPO | dict(algo=dict(name="impala", unroll_steps=16, batch_steps=128)),
+    "r2d2": PPO | dict(algo=dict(name="r2d2", **_REPLAY)),
+    "sac": PPO | dict(env=dict(id="Pendulum-v1"), model=dict(hidden=[32]), algo=dict(name="sac", **_REPLAY)),
+    "a2c": PPO | dict(algo=dict(name="a2c:A2C")),
+}
+
+
+def serial(base, run_dir="run", **sections):
+    return library.run(merged(base, sections), run_dir=run_dir, serial=True, check=False)
 
 
 def configured(base, **sections):
@@ -106,7 +120,8 @@ class Run:
         self.output = folder / "output.txt"
         self.process = None
         self._started = []
-        shutil.copy(Path(__file__).with_name("toys.py"), folder)
+        for toys in Path(__file__).parent.glob("toy*.py"):
+            shutil.copy(toys, folder)
 
     def write(self, base, **sections):
         self.config_file.write_text(f"config = {merged(base, sections)!r}\n")

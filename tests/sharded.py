@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import torch
 
-from harness import DQN, PPO, configured
-from hpcrl.algos import Trainer, make_algorithm
-from hpcrl.algos.dqn import Draw
+from harness import ALGORITHMS, DQN, PPO, configured
+from hpcrl.algos import Draw, Trainer
+from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.comm.mpi import MpiCollective
@@ -20,7 +20,7 @@ UNROLLS = 8  # which three ranks cannot share evenly
 
 
 def build(config, ranks, device):
-    collector = Collector(config, np.random.default_rng(0), 1, lambda: None)
+    collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None)
     algorithm, trainer = make_algorithm(config, collector.envs.spec), Trainer(config, ranks, device)
     collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
     algorithm.model.to(device)
@@ -29,8 +29,8 @@ def build(config, ranks, device):
     return algorithm, trainer, collector.fill(lease)[0]
 
 
-def ppo(ranks, device, env):
-    config = configured(PPO, env=dict(id=env), algo=dict(minibatch_size=128, epochs=1, max_grad_norm=None))
+def on_policy(ranks, device, base, env):
+    config = configured(base, env=dict(id=env), algo=dict(epochs=1, max_grad_norm=None))
     algorithm, trainer, unrolls = build(config, ranks, device)
     assert len(list(algorithm.learn(unrolls.take(slice(ranks.rank, None, ranks.size)), trainer))) == 1
     return algorithm.optimizer.gradient, dict(algorithm.model.named_buffers())  # which are the normalisers
@@ -43,7 +43,7 @@ def dqn(ranks, device):
     algorithm.replay.add(unrolls)
     mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
     index, overall = rng.integers(len(algorithm.replay), size=16)[mine], rng.uniform(0.001, 0.02, 16)[mine]
-    draw = Draw(index, trainer.importance_weights(overall * 16 / len(index), 16, 0.4))
+    draw = Draw(index, trainer.tensor(trainer.importance_weights(overall * 16 / len(index), 16, 0.4)))
     algorithm.update(algorithm.batch(draw, trainer), trainer)
     return algorithm.optimizer.gradient, {}
 
@@ -55,6 +55,15 @@ def tiny_minibatches(ranks, device):
     assert len(set(ranks.gather(weights.encode(to_arrays(algorithm.model.state_dict()))))) == 1
 
 
+WHOLE = dict(algo=PPO["algo"] | dict(minibatch_size=128))
+CASES = [
+    (on_policy, PPO | WHOLE, "CartPole-v1"),
+    (on_policy, ALGORITHMS["ppo"] | WHOLE, "Pendulum-v1"),
+    (on_policy, ALGORITHMS["impala"], "CartPole-v1"),
+    (dqn,),
+]
+
+
 def main(size, device):
     for way in "plain", "in rank order", "overlapped":
         ranks = MpiCollective(in_rank_order=way == "in rank order")
@@ -64,7 +73,7 @@ def main(size, device):
             if has_gpus:
                 torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
             use_nccl(ranks, "127.0.0.1", "nccl" if has_gpus else "gloo")
-        for learn, *arguments in (ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (dqn,):
+        for learn, *arguments in CASES:
             gradient, buffers = learn(ranks, device, *arguments)
             expected, expected_buffers = learn(Collective(), device, *arguments)
             assert expected.abs().max() > 0.01

@@ -9,7 +9,8 @@ import torch
 
 from harness import DQN, PPO, configured
 from hpcrl import InputError, RunError
-from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.algos import Trainer
+from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.models import to_arrays
@@ -29,8 +30,8 @@ class Rank:
     """A lone rank's state, with the data for it."""
 
     def __init__(self, folder, base=DQN, **algo):
-        self.config = config = configured(base, algo=algo)
-        self.collector = Collector(config, np.random.default_rng(0), 1, lambda: None)
+        self.config = config = configured(base, algo=algo, checkpoint=dict(keep=2))
+        self.collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None)
         spec = self.collector.envs.spec
         self.algorithm, self.trainer = (
             make_algorithm(config, spec),
@@ -41,10 +42,15 @@ class Rank:
         (folder / "fence").mkdir(exist_ok=True)
         self.store, self.warnings = Checkpoints(folder / "checkpoints"), []
         self.saver = Saver(
-            self.store, Fence(folder / "fence"), Collective(),
-            spec=spec, model=self.algorithm.model, trainer=self.trainer, keep=2, pulse=lambda: None,
-        )  # fmt: skip
-        self.restored = self.saver.restore(0, self.warnings.append)
+            self.store,
+            Fence(folder / "fence"),
+            Collective(),
+            config,
+            self.algorithm,
+            self.trainer,
+            lambda: None,
+        )
+        self.restored = self.saver.restore(self.warnings.append)
 
     def collect(self):
         lease = Lease(
@@ -159,7 +165,7 @@ def test_segments_are_hdf5_written_once_and_deleted_when_no_checkpoint_needs_the
 def test_non_finite_weights_never_reach_a_checkpoint(tmp_path):
     rank = Rank(tmp_path)
     good = rank.advance()
-    rank.algorithm.model.head.bias.data[0] = np.nan
+    rank.algorithm.model.head[0].bias.data[0] = np.nan
     with pytest.raises(RunError, match=r"head\.bias became non-finite"):
         rank.advance(0)
     assert Rank(tmp_path).restored == good

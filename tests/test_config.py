@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 from hypothesis import given
@@ -36,7 +37,7 @@ def test_examples_load_and_survive_being_stored(path):
         ({"collector.count": "many"}, "collector.count: should be a valid integer, got 'many'"),
         ({"collector.count": True}, "collector.count: should be a valid integer"),
         ({"algo.learning_rate": float("nan")}, "algo.learning_rate: should be a finite number"),
-        ({"algo.name": "pop"}, "one of: dqn, ppo"),
+        ({"algo.name": "pop"}, "dqn, impala, ppo"),
         ({"algo.batch_steps": 100}, "try batch_steps=128"),
         ({"learner.ranks_per_node": 9}, "too few for 9 learner ranks"),
         ({"env.factory": "a:b"}, "and not both"),
@@ -111,7 +112,7 @@ def test_any_override_gives_a_storable_config_or_an_input_error(key, text):
     assert load(config.model_dump()) == config
 
 
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/config.md").read_text()
-    leaves = [key for key in KEYS if not any(other.startswith(f"{key}.") for other in KEYS)]
-    assert [key for key in leaves if f"`{key}`" not in manual] == []
+def test_the_page_of_keys_is_the_schemas():
+    page = runpy.run_path(str(ROOT / "docs/keys.py"))["page"]()
+    assert page == (ROOT / "docs/keys.md").read_text(), "run: python docs/keys.py"
+    assert "| None |" not in page  # every key has a description

@@ -1,36 +1,91 @@
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness import toy
 from hpcrl import InputError, RunError
 from hpcrl.config import EnvConfig
-from hpcrl.envs import Spec, make_envs
+from hpcrl.envs import Actions, Spec, make_envs, trees
+from hpcrl.errors import Crashed
 from hpcrl.replay import Recorder
+from toys import Panel
 
 
 def record(envs, steps, act):
+    """Of the first env. Without an overlap, so the envs that have longer episodes are cut short."""
     recorder, observation, episodes = Recorder(envs.spec, steps, 0), envs.reset([7] * envs.count), []
-    for t in range(steps):
+    for t in itertools.takewhile(lambda _: not recorder.full, itertools.count()):
         result = envs.step(action := np.full(envs.count, act(t)))
-        recorder.add(observation, {"action": action}, result, 0)
+        recorder.add(observation, np.zeros((envs.count, 0)), {"action": action}, result, 0)
         observation = result.observation
-        episodes += result.episodes
+        episodes += [episode for episode in result.episodes if episode.env == 0]
     unrolls, index = recorder.cut(), (np.zeros(steps, int), np.arange(steps))
     before, after = (unrolls.observations(*index, after=flag)["observation"] for flag in (False, True))
+    envs.close()
     return unrolls.steps, before, after, episodes
 
 
-def test_no_transition_of_gymnasium_envs_spans_a_reset():
-    steps, before, after, episodes = record(
-        make_envs(EnvConfig(**toy("Counting", length=3)), 2), 7, lambda t: 0
-    )
+BACKENDS = {
+    "list": (toy("Counting", length=3), 0),
+    "workers": (toy("Counting", length=3), 2),
+    **{mode: (toy("counting_vector", mode=mode), 0) for mode in ("NextStep", "SameStep", "Disabled")},
+    "vectors in workers": (toy("counting_vector", mode="NextStep"), 2),
+    "gym 0.21": (toy("old_gym", api=21), 0),
+    "gym 0.26": (toy("old_gym", api=26), 0),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_transition_spans_a_reset(backend):
+    env, workers = BACKENDS[backend]
+    steps, before, after, episodes = record(make_envs(EnvConfig(**env), 3, workers=workers), 7, lambda t: 0)
     assert before.tolist() == [[0, 0], [0, 1], [0, 2], [1, 0], [1, 1], [1, 2], [2, 0]]
     assert (after == before + [0, 1]).all()  # noqa: RUF005
+    assert (steps["reward"][0, :, 0] == after[:, 1]).all()
     assert np.flatnonzero(steps["terminated"][0]).tolist() == [2]
     assert np.flatnonzero(steps["truncated"][0]).tolist() == [5]
     assert {(episode.score, episode.steps) for episode in episodes} == {(6.0, 3)}
+
+
+@pytest.mark.parametrize("backend", ["list", "workers", "NextStep", "SameStep", "Disabled"])
+def test_numbers_in_info_are_logged_at_the_ends_of_episodes_too(backend):
+    env, workers = BACKENDS[backend]
+    with contextlib.closing(
+        make_envs(EnvConfig(**env, log_info=["at.step", "absent"]), 1, workers=workers)
+    ) as envs:
+        envs.reset([0])
+        logged = [number for _ in range(5) for number in envs.step(np.zeros(1, int)).logged]
+    assert logged[:4] == [("at.step", 1), ("at.step", 2), ("at.step", 3), ("at.step", 1)]
+
+
+def test_an_id_of_the_old_gym_keeps_its_time_limit():
+    steps, *_ = record(make_envs(EnvConfig(id="gym:MountainCar-v0"), 1), 201, lambda t: 0)
+    assert np.flatnonzero(steps["truncated"]).tolist() == [199]
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"), [("raise", RunError, "toys.py"), ("die", Crashed, "exit code 3")]
+)
+def test_a_workers_fault_reaches_its_parent(fault, error, message):
+    envs = make_envs(EnvConfig(**toy("Faulty", fault=fault)), 2, workers=2)
+    with contextlib.closing(envs), pytest.raises(error, match=message):
+        record(envs, 12, lambda t: t % 2)
+
+
+@given(st.integers(0, 99))
+def test_actions_of_any_space_survive_the_way_to_the_env_and_back(seed):
+    space = spaces.Tuple([Panel.action_space, spaces.Discrete(3, start=-1), spaces.MultiBinary((2, 2))])
+    actions = Actions.of(space)
+    ours = actions.random(np.random.default_rng(seed), 4)
+    assert all(space.contains(action) for action in actions.each(ours))
+    batches = [trees.pick(actions.for_env(ours), part.path) for part in actions.parts]
+    assert actions.from_env(batches) == pytest.approx(ours, abs=1e-6)
 
 
 def test_no_transition_of_atari_spans_a_reset():

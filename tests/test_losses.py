@@ -5,14 +5,25 @@ import math
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch import tensor
 
-from hpcrl.algos.losses import clipped_surrogate, generalized_advantages, huber, q_learning_error
+from hpcrl.algos.losses import (
+    clipped_surrogate,
+    generalized_advantages,
+    huber,
+    q_learning_error,
+    rescaled,
+    soft_q_target,
+    unscaled,
+    vtrace,
+)
 from hpcrl.algos.optimizer import Optimizer
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import EpsilonConfig
-from hpcrl.models.distributions import Categorical, Gaussian
-from hpcrl.models.networks import WideLinear
+from hpcrl.envs import Actions
+from hpcrl.models.distributions import Distribution, squashed_gaussian
+from hpcrl.models.layers import WideLinear
 
 
 @pytest.mark.parametrize(
@@ -72,24 +83,74 @@ def test_epsilon_schedules():
     assert EpsilonConfig(schedule="exponential", end=0.0, steps=100).at(100) == pytest.approx(1 / math.e)
 
 
-def test_categorical_samples_and_scores_alike():
-    logits = np.log(np.tile(np.float32([1, 3]), (4000, 1)))
-    action, acting = Categorical().sample(logits, np.random.default_rng(0))
-    log_prob, entropy = Categorical()(tensor(logits), tensor(action))
-    assert action.mean() == pytest.approx(0.75, abs=0.02)
-    assert np.exp(acting) == pytest.approx(np.where(action, 0.75, 0.25))
-    assert log_prob.numpy() == pytest.approx(acting)
-    assert entropy[0].item() == pytest.approx(0.5623, abs=1e-4)
+@pytest.mark.parametrize(
+    ("terminated", "cut", "targets", "advantages"),
+    [
+        # The errors are 1, 3 and 3 as above, and the ratios 0.5, 1 (clipped from 2) and 0.5.
+        (
+            False,
+            False,
+            [1 + 0.5 + 3.75 / 4, 2 + 3 + 1.5 / 2, 4 + 1.5],
+            [0.5 * (1 + 3.75 / 2), 3 + 1.5 / 2, 1.5],
+        ),
+        (False, True, [1 + 0.5 + 3 / 4, 2 + 3, 5.5], [0.5 * (1 + 3 / 2), 3, 1.5]),
+        (True, False, [1.5, 2, 5.5], [0.5, 0, 1.5]),
+    ],
+)
+def test_vtrace(terminated, cut, targets, advantages):
+    result = vtrace(
+        log_ratio=tensor([[0.5, 2, 0.5]]).log(),
+        reward=tensor([[1.0, 2, 3]]),
+        value=tensor([[1.0, 2, 4]]),
+        next_value=tensor([[2.0, 6, 8]]),
+        terminated=tensor([[False, terminated, False]]),
+        cut=tensor([[False, cut, False]]),
+        discount=0.5,
+    )
+    torch.testing.assert_close(result, (tensor([targets]), tensor([advantages])))
 
 
-def test_gaussian_samples_and_scores_as_torch_does():
-    mean, gaussian = np.ones((5, 2), np.float32), Gaussian(2).requires_grad_(False)
-    action, acting = gaussian.sample(mean, np.random.default_rng(0))
-    log_prob, entropy = gaussian(tensor(mean), tensor(action))
-    reference = torch.distributions.Normal(tensor(mean), math.exp(-0.5))
-    torch.testing.assert_close(log_prob, reference.log_prob(tensor(action)).sum(1))
-    torch.testing.assert_close(entropy, reference.entropy().sum(1))
+def test_the_soft_target_takes_the_lower_critic_and_the_entropy():
+    target = soft_q_target(
+        reward=tensor([1.0]),
+        discount=tensor([0.5]),
+        next_qs=tensor([[6.0], [4.0]]),
+        next_log_prob=tensor([-2.0]),
+        temperature=tensor(0.5),
+    )
+    assert target.tolist() == [1 + (4 + 1) / 2]
+
+
+def test_value_rescaling():
+    values = tensor([-1e4, -3, -1e-2, 0, 8, 1e3])
+    assert rescaled(values)[[1, 4]].tolist() == pytest.approx([-1.003, 2.008])
+    torch.testing.assert_close(unscaled(rescaled(values)), values, rtol=1e-4, atol=1e-6)
+
+
+def test_a_mixed_distribution_samples_and_scores_as_torch_does():
+    space = spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])])
+    distribution = Distribution(Actions.of(space)).requires_grad_(False)
+    outputs = tensor([0, math.log(3), 0, 1, 2, 5, -5]).repeat(4000, 1)
+    action, acting = distribution.sample(outputs, np.random.default_rng(0))
+    log_prob, entropy = distribution(outputs, action := tensor(action))
+
+    def parts(outputs):
+        choices = [torch.distributions.Categorical(logits=one) for one in outputs[:, :5].split([2, 3], 1)]
+        return [*choices, *(torch.distributions.Normal(mean, math.exp(-0.5)) for mean in outputs.T[5:])]
+
+    assert action.mean(0).tolist() == pytest.approx([0.75, 1.575, 5, -5], abs=0.03)
+    torch.testing.assert_close(log_prob, sum(map(lambda part, x: part.log_prob(x), parts(outputs), action.T)))
+    torch.testing.assert_close(entropy, sum(part.entropy() for part in parts(outputs)))
     torch.testing.assert_close(tensor(acting), log_prob)
+    divergence = sum(map(torch.distributions.kl_divergence, parts(outputs), parts(outputs / 2)))
+    torch.testing.assert_close(distribution.divergence(outputs, outputs / 2), divergence)
+
+
+def test_the_squashed_gaussian_has_torchs_density():
+    action, log_prob = squashed_gaussian(tensor([[0.5, -1.0, 0.0, -1.0]]), tensor([[1.0, -2.0]]))
+    normal = torch.distributions.Normal(tensor([0.5, -1.0]), tensor([0.0, -1.0]).exp())
+    reference = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
+    torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1))
 
 
 def test_the_flat_optimiser_steps_as_torchs_adam_does():

@@ -32,7 +32,7 @@ def experience(rng, *, stack, image, end_chance):
             ended, following = terminated | truncated, led_to.copy()
             following[ended] = frames(stack)[ended]
             result = Step(
-                shown(following), rng.normal(size=ENVS), terminated, truncated, shown(led_to[ended]), []
+                shown(following), rng.normal(size=(ENVS, 1)), terminated, truncated, shown(led_to[ended]), []
             )
             yield shown(now), rng.integers(9, size=ENVS), result, shown(led_to)["observation"]
             now = following
@@ -48,7 +48,7 @@ def filled(replay, count, rng, n_step=1, **kind):
         while not recorder.full:
             history.append(next(steps))
             observation, action, result, _ = history[-1]
-            recorder.add(observation, {"action": action}, result, 0)
+            recorder.add(observation, np.zeros((ENVS, 0)), {"action": action}, result, 0)
         replay.add(Unrolls.from_arrays(unpack(pack(recorder.cut().to_arrays()))))
     return history
 
@@ -72,7 +72,7 @@ def test_compact_replay_equals_a_naive_one(seed, stack, image, end_chance, unrol
         for i in range(unroll):
             env, start, reward = number % ENVS, number // ENVS * unroll + i, 0.0
             for k, (_, _, result, led_to) in enumerate(history[start : start + n_step]):  # noqa: B007
-                reward += 0.9**k * result.reward[env]
+                reward += 0.9**k * result.reward[env, 0]
                 if result.terminated[env] or result.truncated[env]:
                     break
             assert (batch.observation["observation"][i] == history[start][0]["observation"][env]).all()
@@ -108,7 +108,7 @@ def test_atari_frames_are_stored_about_once_and_compressed():
     recorder, observation = Recorder(envs.spec, 32, 2), envs.reset([0, 1])
     while not recorder.full:
         result = envs.step(action := rng.integers(6, size=2))
-        recorder.add(observation, {"action": action}, result, 0)
+        recorder.add(observation, np.zeros((ENVS, 0)), {"action": action}, result, 0)
         observation = result.observation
     unrolls = recorder.cut()
     assert unrolls.steps["position"].max() + 5 == 32 + 2 + 4

@@ -11,12 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hpcrl as library
-from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, toy, until
-from hpcrl.config.validation import merged
-
-
-def serial(base, run_dir="run", **sections):
-    return library.run(merged(base, sections), run_dir=run_dir, serial=True, check=False)
+from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, serial, toy, until
 
 
 def test_the_demo_learns_and_every_command_can_look_at_it(run):

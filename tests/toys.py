@@ -24,13 +24,19 @@ class Counting(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.state[:] = self.state[0] + 1, 0
+        self.state[:] = self.state[0] + 1 if seed is None else 0, 0
         return self.state, {}
 
     def step(self, action):
         self.state[1] += 1
         over, odd = self.state[1] == self.length, self.state[0] % 2 == 1
-        return self.state, float(self.state[1]), over and not odd, over and odd, {}
+        return (
+            self.state,
+            float(self.state[1]),
+            over and not odd,
+            over and odd,
+            {"at": {"step": self.state[1]}},
+        )
 
 
 class Slow(gymnasium.Wrapper):
@@ -91,6 +97,8 @@ class Faulty(gymnasium.Wrapper):
                 raise ValueError("the simulator fell over")
             case "crash":
                 os.kill(os.getpid(), signal.SIGSEGV)
+            case "die":
+                os._exit(3)
             case "hang":
                 threading.Event().wait()
             case "jitter":
@@ -105,3 +113,120 @@ class Faulty(gymnasium.Wrapper):
             case "inf observation":
                 observation[0] = np.inf
         return observation, reward, *rest
+
+
+class Liar(Counting):
+    """Breaks its spaces from the second step on."""
+
+    def __init__(self, lie):
+        super().__init__()
+        self.lie = lie
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        lies = {"shape": np.zeros(3), "bounds": np.array([0, -5]), "text": "hello"}
+        if observation[1] < 2:
+            return observation, reward, *rest
+        if self.lie == "old step":
+            return observation, reward, False, {}
+        return lies.get(self.lie, observation), [1, 2] if self.lie == "vector reward" else reward, *rest
+
+
+def counting_vector(num_envs, mode):
+    """Envs whose episodes have 3, 4, 5... steps. Gymnasium needs them not to reuse their array."""
+    envs = [gymnasium.wrappers.TransformObservation(Counting(3 + i), np.copy, None) for i in range(num_envs)]
+    return gymnasium.vector.SyncVectorEnv([lambda env=env: env for env in envs], autoreset_mode=mode)
+
+
+def old_gym(api):
+    """Counting, as gym 0.21 or 0.26 would have it."""
+    import gym
+
+    class Old(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, np.inf, (2,)), gym.spaces.Discrete(2)
+        inner = Counting(3)
+
+        def step(self, action):
+            observation, reward, terminated, truncated, _ = result = self.inner.step(action)
+            old = observation, reward, terminated or truncated, {"TimeLimit.truncated": truncated}
+            return old if api == 21 else result
+
+    if api == 26:
+        Old.reset = lambda self, seed=None, options=None: self.inner.reset(seed=seed)
+    else:
+        Old.seed = lambda self, seed: self.inner.state.fill(-1)
+        Old.reset = lambda self: self.inner.reset()[0]
+    return Old()
+
+
+class Recall(gymnasium.Env):
+    """Shows -1 or 1, and then 0 twice. The third action must say which it was."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1]), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([0]), float(self.steps == 3 and action == self.cue), self.steps == 3, False, {}
+
+
+class Panel(gymnasium.Env):
+    """One step, with a point for each part of the action. The mask forbids the middle of the second dial."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Dict(
+        dials=spaces.MultiDiscrete([2, 3], start=[5, 5]),
+        lever=spaces.Box(0, 10, (1,)),
+        switches=spaces.MultiBinary(2),
+    )
+
+    def action_masks(self):
+        return [1, 1, 1, 0, 1, 1, 1, 1, 1]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.hint = int(self.np_random.integers(2))
+        return self.hint, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert action["dials"][1] != 6
+        dials, switches = (
+            action["dials"].tolist() == [5 + self.hint, 7],
+            action["switches"].tolist() == [self.hint, 0],
+        )
+        return 0, dials + switches + 1 - abs(action["lever"][0] - 7) / 5, True, False, {}
+
+
+class Picky(gymnasium.Env):
+    """Allows one action in five, and says which in `info`."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.allowed = self.np_random.integers(5)
+        return 0, {"action_mask": np.arange(5) == self.allowed}
+
+    def step(self, action):
+        assert action == self.allowed
+        observation, info = self.reset()
+        return observation, 1.0, self.allowed == 0, False, info
+
+
+class TwoRewards(gymnasium.Env):
+    """Each action pays in its own channel."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+    reward_space = spaces.Box(0, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, np.eye(2)[action], True, False, {}

@@ -1,26 +1,37 @@
-"""Algorithms. They know nothing of sockets, MPI or schedulers."""
+"""All that an algorithm is written against, with `hpcrl.algos.losses`. The built-in ones use nothing else."""
 
-import torch
-
-from hpcrl.algos.base import Algorithm
-from hpcrl.algos.dqn import DQN
-from hpcrl.algos.ppo import PPO
-from hpcrl.algos.trainer import Trainer
-from hpcrl.config import Config
+from hpcrl.algos.base import Acting, Algorithm, Decision, Metrics
+from hpcrl.algos.batches import Minibatch, Samples, Sequences
+from hpcrl.algos.trainer import Draw, Trainer
+from hpcrl.config import ModelConfig
+from hpcrl.config.algo_base import OnPolicyConfig, ReplayConfig
 from hpcrl.envs import Spec
-from hpcrl.errors import InputError
+from hpcrl.models import ActorCritic, Critics, Memory, Network, QNetwork, Tensors
+from hpcrl.models.distributions import squashed_gaussian
+from hpcrl.models.networks import masked
+from hpcrl.replay import Unrolls
 
-__all__ = ["Algorithm", "Trainer", "make_algorithm"]
-
-_ALGORITHMS: dict[str, type[Algorithm]] = {"dqn": DQN, "ppo": PPO}
-
-
-def make_algorithm(config: Config, spec: Spec) -> Algorithm:
-    """On the CPU, with weights that depend on the seed alone."""
-    if problem := config.algo.unsupported(discrete_actions=bool(spec.actions.choices)):
-        raise InputError(problem)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        algorithm = _ALGORITHMS[config.algo.name](config.algo, config.model, spec)
-    algorithm.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return algorithm
+__all__ = [
+    "Acting",
+    "ActorCritic",
+    "Algorithm",
+    "Critics",
+    "Decision",
+    "Draw",
+    "Memory",
+    "Metrics",
+    "Minibatch",
+    "ModelConfig",
+    "Network",
+    "OnPolicyConfig",
+    "QNetwork",
+    "ReplayConfig",
+    "Samples",
+    "Sequences",
+    "Spec",
+    "Tensors",
+    "Trainer",
+    "Unrolls",
+    "masked",
+    "squashed_gaussian",
+]

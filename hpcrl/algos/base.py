@@ -2,39 +2,61 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpcrl.algos.trainer import Trainer
-from hpcrl.config import ModelConfig
-from hpcrl.envs import Arrays, Spec
-from hpcrl.models import Tensors
+from hpcrl.config import AlgoConfig, ModelConfig
+from hpcrl.envs import MASK, Arrays, Spec
+from hpcrl.models import Memory, Tensors
 from hpcrl.replay import Unrolls
 
 Metrics = dict[str, Tensor]  # scalars, left on the device
+# An "action" for each env, with whatever else `learn` wants among the unroll's steps; and the next state.
+Decision = tuple[Arrays, Tensor | None]
+
+
+class Acting(NamedTuple):
+    """The circumstances of a batch of decisions."""
+
+    rng: np.random.Generator
+    env_steps: int = 0  # at which they will be learned from
+    rung: np.ndarray | float = 0.0  # each env's place among those of all collectors, from 0 to 1
 
 
 class Algorithm(ABC):
     """Every role builds one. Collectors and the evaluator only act; learner ranks only learn."""
 
-    model: nn.Module  # its state is all that acting may depend on
+    Config: ClassVar[type[AlgoConfig]]
+
+    def __init__(self, config: Any, model: ModelConfig, spec: Spec) -> None:
+        self.config = config
+        self.spec = spec
+        self.model = self.build(model)
 
     @abstractmethod
-    def __init__(self, config: Any, model: ModelConfig, spec: Spec) -> None: ...
+    def build(self, model: ModelConfig) -> Any:
+        """The torch module, which holds all that acting depends on. A recurrent one has `state_size`."""
 
-    @abstractmethod
-    def explore(self, observation: Arrays, rng: np.random.Generator, env_steps: int) -> Arrays:
-        """An "action" for each env, and whatever else `learn` wants to find among the unroll's steps."""
+    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, Tensor | None]:
+        """A score for each option and then the best value of each number, [N, outputs]; and the next state.
 
-    @abstractmethod
-    def best(self, observation: Tensors) -> Tensor:
-        """The best action for each env, by torch's operations alone, so that it can be exported."""
+        Evaluation takes the highest scores. To be exported, it must use torch's operations alone.
+        """
+        return self.model.policy(observation, memory)
 
-    def exploit(self, observation: Arrays) -> np.ndarray:
-        return self.best(as_tensors(observation)).numpy()
+    def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
+        """By default a draw from an `ActorCritic`'s distribution, with its "log_prob"."""
+        outputs, state = self.outputs(observation, memory)
+        action, log_prob = self.model.distribution.sample(outputs, acting.rng)
+        return {"action": action, "log_prob": log_prob}, state
+
+    def random_actions(self, observation: Tensors, rng: np.random.Generator) -> np.ndarray:
+        """Uniform among those that the env allows."""
+        mask = observation[MASK].numpy() if MASK in observation else None
+        return self.spec.actions.random(rng, len(next(iter(observation.values()))), mask)
 
     @abstractmethod
     def prepare(self, trainer: Trainer) -> None:
@@ -46,7 +68,3 @@ class Algorithm(ABC):
 
         All ranks must make equally many updates. The run may be saved or stopped at any yield.
         """
-
-
-def as_tensors(arrays: Arrays) -> Tensors:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_SLOPE = 1e-3  # keeps the inverse of `rescaled` Lipschitz
+
 
 def generalized_advantages(
     *,
@@ -15,7 +17,7 @@ def generalized_advantages(
     discount: float,
     trace_decay: float,
 ) -> np.ndarray:
-    """GAE (Schulman et al., 2016) over [unrolls, steps].
+    """GAE (Schulman et al., 2016) over [unrolls, steps, ...].
 
     `next_value` is that of the observation a step led to. `cut` marks steps that the next column does
     not continue. A cut that is no termination, such as a time limit, still bootstraps.
@@ -33,16 +35,72 @@ def clipped_surrogate(*, log_prob: Tensor, acting_log_prob: Tensor, advantage: T
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
+@torch.no_grad()
+def vtrace(
+    *,
+    log_ratio: Tensor,
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    cut: Tensor,
+    discount: float,
+    trace_decay: float = 1.0,
+    rho_clip: float = 1.0,
+    trace_clip: float = 1.0,
+    policy_rho_clip: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """V-trace's value targets and advantages (Espeholt et al., 2018) over [unrolls, steps].
+
+    `log_ratio` is of the learned policy to the acting one. The rest is as for `generalized_advantages`.
+    """
+    ratio, carry = log_ratio.exp(), discount * ~(cut | terminated)
+    error = reward + discount * ~terminated * next_value - value
+    gain, trace = ratio.clamp(max=rho_clip) * error, carry * trace_decay * ratio.clamp(max=trace_clip)
+    later = torch.zeros_like(gain)  # the next step's target, less its value
+    for t in reversed(range(reward.shape[1] - 1)):
+        later[:, t] = gain[:, t + 1] + trace[:, t + 1] * later[:, t + 1]
+    return value + gain + trace * later, ratio.clamp(max=policy_rho_clip) * (error + carry * later)
+
+
+def soft_q_target(
+    *, reward: Tensor, discount: Tensor, next_qs: Tensor, next_log_prob: Tensor, temperature: Tensor
+) -> Tensor:
+    """SAC's target [N], from the least of several critics' values [critics, N]."""
+    return reward + discount * (next_qs.amin(0) - temperature * next_log_prob)
+
+
+def rescaled(value: Tensor) -> Tensor:
+    """About the square root, with its sign (Pohlen et al., 2018)."""
+    return value.sign() * ((value.abs() + 1).sqrt() - 1) + _SLOPE * value
+
+
+def unscaled(value: Tensor) -> Tensor:
+    """The inverse of `rescaled`, in a form that float32 gets right near zero."""
+    shifted = value.abs() + 1 + _SLOPE
+    root = 2 * shifted / ((1 + 4 * _SLOPE * shifted).sqrt() + 1)
+    return value.sign() * (root.square() - 1)
+
+
 def q_learning_error(
-    *, q: Tensor, action: Tensor, reward: Tensor, discount: Tensor, next_q: Tensor, next_selector: Tensor
+    *,
+    q: Tensor,
+    action: Tensor,
+    reward: Tensor,
+    discount: Tensor,
+    next_q: Tensor,
+    next_selector: Tensor,
+    rescale: bool = False,
 ) -> Tensor:
     """The TD error [N] of q [N, actions].
 
     `next_selector` picks the next action and `next_q` values it: the online and the target network for
-    double Q-learning (van Hasselt et al., 2016), or the target network twice.
+    double Q-learning (van Hasselt et al., 2016), or the target network twice. With `rescale`, the
+    networks' values are `rescaled` ones.
     """
     bootstrap = next_q.gather(1, next_selector.argmax(1, keepdim=True)).squeeze(1)
-    return (reward + discount * bootstrap).detach() - q.gather(1, action[:, None]).squeeze(1)
+    target = rescaled(reward + discount * unscaled(bootstrap)) if rescale else reward + discount * bootstrap
+    return target.detach() - q.gather(1, action[:, None]).squeeze(1)
 
 
 def huber(error: Tensor) -> Tensor:

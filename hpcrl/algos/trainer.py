@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hpcrl.algos.optimizer import Optimizer, Ranks
 from hpcrl.config import Config
+from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
 from hpcrl.replay import Replay
@@ -18,6 +19,11 @@ from hpcrl.seeds import stream
 
 Result = TypeVar("Result")
 Module = TypeVar("Module", bound=nn.Module)
+
+
+class Draw(NamedTuple):
+    place: np.ndarray  # in the replay
+    weight: Tensor | None  # of importance, if drawn by priority
 
 
 class Trainer:
@@ -29,6 +35,8 @@ class Trainer:
         self.env_steps = 0
         self.new_steps = 0
         self.updates = 0
+        self.player_began = 0  # the env steps at which a league last swapped the weights
+        self.algo = config.algo  # a league may change it between periods
         self.replay: Replay | None = None
         self._config = config
         self._helper: ThreadPoolExecutor | None = None
@@ -36,33 +44,86 @@ class Trainer:
         self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
     @property
+    def player_steps(self) -> int:
+        """Env steps since the weights were new, or came from elsewhere."""
+        return self.env_steps - self.player_began
+
+    @property
     def learning_rate(self) -> float:
-        algo, last = self._config.algo, self._config.stop.env_steps
-        if algo.learning_rate_schedule == "linear" and last:
-            return algo.learning_rate * max(0.0, 1 - (self.env_steps - self.new_steps) / last)
-        return algo.learning_rate
+        return self.scheduled(self.algo.learning_rate)
+
+    def scheduled(self, learning_rate: float) -> float:
+        last = self._config.stop.env_steps
+        if self.algo.learning_rate_schedule == "linear" and last:
+            return learning_rate * max(0.0, 1 - (self.env_steps - self.new_steps) / last)
+        return learning_rate
+
+    def weigh(self, reward: np.ndarray) -> np.ndarray:
+        """Sums [..., channels] by algo.reward_weights."""
+        weights = self.algo.reward_weights
+        return reward @ np.array(weights, np.float32) if weights else reward.sum(-1)
+
+    def standardized(self, values: np.ndarray) -> np.ndarray:
+        """By the mean and deviation over all ranks, which must call it together."""
+        exact = values.astype(np.float64)
+        count, total, squares = self.ranks.sum(np.array([exact.size, exact.sum(), np.square(exact).sum()]))
+        mean = total / count
+        return ((exact - mean) / (np.sqrt(max(0.0, squares / count - mean**2)) + 1e-8)).astype(np.float32)
 
     def share(self, total: int) -> int:
         """This rank's part of a global size."""
         return len(range(self.ranks.rank, total, self.ranks.size))
 
-    def make_optimizer(self, name: str, parameters: Iterable[nn.Parameter], epsilon: float) -> Optimizer:
-        limit = self._config.algo.max_grad_norm
+    def make_optimizer(
+        self, name: str, parameters: Iterable[nn.Parameter], epsilon: float = 1e-8
+    ) -> Optimizer:
+        limit = self.algo.max_grad_norm
         optimizer = Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon)
         self._kept |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.items()}
         return optimizer
 
     def make_target(self, name: str, module: Module) -> Module:
         """A copy that gets no gradients."""
-        target = copy.deepcopy(module).requires_grad_(False)
+        target = copy.deepcopy(module).requires_grad_(False).eval()
         self._kept |= {f"{name}/{key}": tensor for key, tensor in target.state_dict().items()}
         return target
 
-    def make_replay(self, alpha: float) -> Replay:
-        cadence = self._config.cadence
-        slots = self.share(cadence.replay_capacity // cadence.unroll_steps)
-        self.replay = Replay(slots * cadence.unroll_steps, cadence.unroll_steps, alpha)
+    @staticmethod
+    @torch.no_grad()
+    def move_target(target: nn.Module, module: nn.Module, step: float = 1.0) -> None:
+        """So much of the way to the module's weights."""
+        torch._foreach_lerp_(list(target.parameters()), list(module.parameters()), step)
+        for ours, theirs in zip(target.buffers(), module.buffers(), strict=True):
+            ours.copy_(theirs)
+
+    def make_replay(self) -> Replay:
+        """This rank's shard. Like `updates_due` and `draw`, it is for algorithms with a ReplayConfig."""
+        algo = self._replay_config
+        slots = self.share(algo.replay_capacity // algo.unroll_steps)
+        self.replay = Replay(
+            slots * algo.unroll_steps, algo.unroll_steps, algo.priority_alpha * algo.prioritized
+        )
         return self.replay
+
+    @property
+    def _replay_config(self) -> ReplayConfig:
+        assert isinstance(self.algo, ReplayConfig), "the algorithm's Config must be a ReplayConfig"
+        return self.algo
+
+    def updates_due(self) -> int:
+        """The updates that this iteration's steps pay for."""
+        earned = self._replay_config.updates_earned
+        return earned(self.env_steps) - earned(self.env_steps - self.new_steps)
+
+    def draw(self) -> Draw:
+        """This rank's share of a batch. All ranks must call it together."""
+        algo = self._replay_config
+        assert self.replay is not None, "prepare() must call make_replay()"
+        place, probability = self.replay.sample(self.share(algo.batch_size), self.rng)
+        if not algo.prioritized:
+            return Draw(place, None)
+        weights = self.importance_weights(probability, algo.batch_size, algo.priority_beta_at(self.updates))
+        return Draw(place, self.tensor(weights))
 
     def state(self) -> Tensors:
         """The live tensors of all optimisers and targets. They are equal on all ranks."""
@@ -106,7 +167,7 @@ class Trainer:
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """On the device. The host does not wait, so it prepares a batch while a GPU learns the last."""
-        tensor = torch.from_numpy(array)
+        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
         return (
             tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
         )

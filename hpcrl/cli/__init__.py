@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from hpcrl.cli import debugging, looking, results, training
+from hpcrl.cli import debugging, looking, project, results, training
 from hpcrl.errors import HpcrlError, InputError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
+    "Prepare": [project.init, project.check],
     "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
     "Look": [looking.plan, looking.status, looking.logs, looking.wait],
     "Results": [results.eval, results.plot, results.export],

@@ -1,52 +1,33 @@
 """Settings of the built-in algorithms. They live apart from the algorithms so that reading needs no torch."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
+from hpcrl.config.algo_base import AlgoConfig, OnPolicyConfig, ReplayConfig
 from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
 
-
-@dataclass(frozen=True)
-class Cadence:
-    """All that the runtime knows of how an algorithm consumes data."""
-
-    unroll_steps: int
-    unrolls: int  # per iteration, over all ranks
-    overlap: int = 0  # steps that an unroll repeats from the start of the next
-    max_lag: int | None = None  # in iterations; None means that data of any age will do
-    replay_capacity: int = 0
-
-    @property
-    def iteration_steps(self) -> int:
-        return self.unrolls * self.unroll_steps
+if TYPE_CHECKING:
+    from hpcrl.envs import Spec
 
 
-class AlgoConfig(Section):
-    atari_defaults: ClassVar[dict[str, Any]] = {}
-    # Keys that shape the model or the stored replay, and so cannot change in mid-run.
-    fixed_keys: ClassVar[frozenset[str]] = frozenset()
+def restated(base: type[AlgoConfig], key: str, default: Any) -> Any:
+    """A base class's key with another default."""
+    return Field(default, description=base.model_fields[key].description)
 
-    name: str
-    learning_rate: Positive = Field(1e-3, description="Adam's step size.")
-    learning_rate_schedule: Literal["constant", "linear"] = Field(
-        "constant", description="`linear` falls to zero at `stop.env_steps`."
+
+class ActorCriticConfig(OnPolicyConfig):
+    fixed_keys = frozenset({"normalize_observations"})
+
+    value_weight: Weight = Field(0.5, description="Weight of the squared value error.")
+    entropy_weight: Weight = Field(0.0, description="Weight of the entropy bonus.")
+    normalize_observations: bool = Field(
+        True, description="Standardise vector observations by running statistics."
     )
-    discount: Fraction = Field(0.99, description="Discount per step.")
-    max_grad_norm: Positive | None = Field(0.5, description="Limit on the averaged gradient's norm.")
-
-    def cadence(self, ranks: int) -> Cadence:
-        """Raises ValueError if the settings cannot be divided among so many ranks."""
-        raise NotImplementedError
-
-    def unsupported(self, *, discrete_actions: bool) -> str | None:
-        """Why this algorithm cannot learn such an env, if it cannot."""
-        return None
 
 
-class PPOConfig(AlgoConfig):
+class PPOConfig(ActorCriticConfig):
     atari_defaults = {  # noqa: RUF012
         "learning_rate": 2.5e-4,
         "epochs": 4,
@@ -54,45 +35,39 @@ class PPOConfig(AlgoConfig):
         "entropy_weight": 0.01,
         "normalize_returns": False,
     }
-    fixed_keys = frozenset({"normalize_observations", "normalize_returns"})
+    fixed_keys = ActorCriticConfig.fixed_keys | {"normalize_returns", "value_per_channel"}
 
-    unroll_steps: Size = Field(128, description="Consecutive steps of one env in an unroll.")
-    batch_steps: Size = Field(2048, description="Env steps per iteration, over all ranks.")
-    minibatch_size: Size = Field(256, description="Steps per update, over all ranks.")
-    epochs: Size = Field(10, description="Passes over each batch.")
-    max_lag: Count = Field(
-        1,
-        description="Iterations by which the acting policy may trail. 0 makes collecting wait for learning.",
+    minibatch_size: Size = Field(
+        256, description="Steps per update, over all ranks. A recurrent model takes whole unrolls."
     )
+    epochs: Size = Field(10, description="Passes over each batch.")
     gae_lambda: Fraction = Field(0.95, description="GAE's trace decay.")
     clip: Positive = Field(0.2, description="Clipping range of the probability ratio.")
-    value_weight: Weight = Field(0.5, description="Weight of the squared value error.")
-    entropy_weight: Weight = Field(0.0, description="Weight of the entropy bonus.")
-    normalize_observations: bool = Field(
-        True, description="Standardise vector observations by running statistics."
-    )
     normalize_returns: bool = Field(True, description="The critic predicts standardised returns.")
+    value_per_channel: bool = Field(
+        True, description="A value head for each channel of a vector reward, or one for the weighted sum."
+    )
+    value_warmup_steps: Count = Field(
+        0, description="Env steps in which only the critic learns, after a player has got new weights."
+    )
 
-    @model_validator(mode="after")
-    def _divisible(self) -> Self:
-        for key in ("unroll_steps", "minibatch_size"):
-            size = getattr(self, key)
-            if self.batch_steps % size:
-                nearest = math.lcm(self.unroll_steps, self.minibatch_size)
-                raise ValueError(
-                    f"batch_steps ({self.batch_steps}) must be a multiple of {key} ({size}); "
-                    f"try batch_steps={nearest * math.ceil(self.batch_steps / nearest)}"
-                )
-        return self
+    def _divisors(self) -> dict[str, int]:
+        return {"unroll_steps": self.unroll_steps, "minibatch_size": self.minibatch_size}
 
-    def cadence(self, ranks: int) -> Cadence:
-        unrolls = self.batch_steps // self.unroll_steps
-        if unrolls < ranks:
-            raise ValueError(
-                f"algo.batch_steps holds {unrolls} unrolls, too few for {ranks} learner ranks; "
-                f"raise it to {ranks * self.unroll_steps} or lower algo.unroll_steps"
-            )
-        return Cadence(self.unroll_steps, unrolls, max_lag=self.max_lag)
+
+class IMPALAConfig(ActorCriticConfig):
+    atari_defaults = {"learning_rate": 6e-4, "batch_steps": 640, "unroll_steps": 20}  # noqa: RUF012
+
+    unroll_steps: Size = restated(OnPolicyConfig, "unroll_steps", 32)
+    batch_steps: Size = restated(OnPolicyConfig, "batch_steps", 512)
+    max_lag: Count = restated(OnPolicyConfig, "max_lag", 2)
+    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", 40.0)
+    entropy_weight: Weight = restated(ActorCriticConfig, "entropy_weight", 0.01)
+    epochs: Size = Field(1, description="Updates on each batch. V-trace corrects the later ones.")
+    trace_decay: Fraction = Field(1.0, description="V-trace's lambda.")
+    rho_clip: Positive = Field(1.0, description="Limit on the importance ratio in value targets.")
+    trace_clip: Positive = Field(1.0, description="Limit on the ratio in the trace.")
+    policy_rho_clip: Positive = Field(1.0, description="Limit on the ratio in the policy gradient.")
 
 
 class EpsilonConfig(Section):
@@ -102,14 +77,39 @@ class EpsilonConfig(Section):
     steps: Size = Field(
         20_000, description="Env steps of the linear fall, or the exponential's time constant."
     )
+    ladder: Weight = Field(
+        0.0,
+        description="Env i of all collectors' N gets epsilon to the power 1 + ladder * i / (N - 1). "
+        "Ape-X has 7, and an epsilon of 0.4.",
+    )
 
-    def at(self, env_steps: int) -> float:
+    def at(self, env_steps: int, rung: Any = 0.0) -> Any:
+        """`rung` is from 0 to 1, and may be an array."""
         elapsed = env_steps / self.steps
         left = math.exp(-elapsed) if self.schedule == "exponential" else max(0.0, 1 - elapsed)
-        return self.end + (self.start - self.end) * left
+        return (self.end + (self.start - self.end) * left) ** (1 + self.ladder * rung)
 
 
-class DQNConfig(AlgoConfig):
+class QLearningConfig(ReplayConfig):
+    fixed_keys = ReplayConfig.fixed_keys | {"dueling"}
+
+    target_every_updates: Size = Field(100, description="Updates between moves of the target network.")
+    target_step: Fraction = Field(1.0, description="How far each move goes. 1 copies the weights.")
+    double: bool = Field(True, description="The online network picks the bootstrap action.")
+    dueling: bool = Field(True, description="Separate value and advantage outputs.")
+    loss: Literal["huber", "squared"] = Field("huber", description="Loss on the TD error.")
+    epsilon: EpsilonConfig = EpsilonConfig()
+
+    def unsupported(self, spec: "Spec") -> str | None:
+        if spec.actions.is_discrete:
+            return None
+        return (
+            f"{self.name.upper()} needs Discrete actions, but the env's are {spec.actions}. Use "
+            'algo.name="ppo".'
+        )
+
+
+class DQNConfig(QLearningConfig):
     atari_defaults = {  # noqa: RUF012
         "learning_rate": 1e-4,
         "batch_size": 32,
@@ -118,46 +118,66 @@ class DQNConfig(AlgoConfig):
         "target_every_updates": 2_000,
         "epsilon": {"end": 0.01, "steps": 250_000},
     }
-    fixed_keys = frozenset({"dueling", "n_step", "unroll_steps"})
+    recurrence = (False,)
 
-    max_grad_norm: Positive | None = Field(10.0, description="Limit on the averaged gradient's norm.")
-    batch_size: Size = Field(128, description="Transitions per update, over all ranks.")
-    steps_per_update: Positive = Field(4.0, description="Env steps per update: the replay ratio.")
-    n_step: Size = Field(3, description="Rewards summed before bootstrapping.")
-    replay_capacity: Size = Field(100_000, description="Transitions kept, over all ranks.")
-    warmup_steps: Count = Field(1_000, description="Env steps before the first update.")
-    target_every_updates: Size = Field(100, description="Updates between copies to the target network.")
-    double: bool = Field(True, description="The online network picks the bootstrap action.")
-    dueling: bool = Field(True, description="Separate value and advantage outputs.")
-    loss: Literal["huber", "squared"] = Field("huber", description="Loss on the TD error.")
-    prioritized: bool = Field(False, description="Draw transitions by their TD error.")
-    priority_alpha: Fraction = Field(0.6, description="Exponent of the priorities.")
-    priority_beta: Fraction = Field(0.4, description="Exponent of the importance weights at first.")
-    priority_beta_updates: Count = Field(
-        100_000, description="Updates over which that exponent rises to 1. 0 holds it."
-    )
-    epsilon: EpsilonConfig = EpsilonConfig()
-    unroll_steps: Size = Field(32, description="Consecutive steps of one env in an unroll.")
-    publish_every_steps: Size = Field(
-        256, description="Env steps between new weights for collectors, rounded up to an unroll a rank."
-    )
 
-    def cadence(self, ranks: int) -> Cadence:
-        if self.batch_size < ranks:
-            raise ValueError(
-                f"algo.batch_size ({self.batch_size}) must be at least the {ranks} learner ranks"
-            )
-        if self.replay_capacity < ranks * self.unroll_steps:
-            raise ValueError(
-                f"algo.replay_capacity must hold an unroll for each rank: {ranks * self.unroll_steps} or more"
-            )
-        unrolls = ranks * math.ceil(self.publish_every_steps / self.unroll_steps / ranks)
-        return Cadence(self.unroll_steps, unrolls, self.n_step - 1, replay_capacity=self.replay_capacity)
+class R2D2Config(QLearningConfig):
+    atari_defaults = DQNConfig.atari_defaults | {
+        "batch_size": 64,
+        "discount": 0.997,
+        "n_step": 5,
+        "unroll_steps": 40,
+        "burn_in_steps": 40,
+        "steps_per_update": 640.0,
+    }
+    fixed_keys = QLearningConfig.fixed_keys | {"burn_in_steps", "rescale_values"}
+    recurrence = (True,)
 
-    def unsupported(self, *, discrete_actions: bool) -> str | None:
-        if discrete_actions:
+    batch_size: Size = Field(32, description="Sequences per update, over all ranks.")
+    unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")
+    steps_per_update: Positive = restated(ReplayConfig, "steps_per_update", 16.0)
+    prioritized: bool = restated(ReplayConfig, "prioritized", True)
+    priority_alpha: Fraction = restated(ReplayConfig, "priority_alpha", 0.9)
+    priority_beta: Fraction = restated(ReplayConfig, "priority_beta", 0.6)
+    burn_in_steps: Count = Field(4, description="Steps before those, which only renew the stored state.")
+    rescale_values: bool = Field(True, description="The network predicts about the square root of values.")
+
+    @property
+    def overlap(self) -> int:
+        return self.burn_in_steps + self.n_step - 1
+
+
+class SACConfig(ReplayConfig):
+    recurrence = (False,)
+
+    learning_rate: Positive = Field(3e-4, description="Adam's step size for the critics.")
+    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", None)
+    batch_size: Size = restated(ReplayConfig, "batch_size", 256)
+    steps_per_update: Positive = restated(ReplayConfig, "steps_per_update", 1.0)
+    n_step: Size = restated(ReplayConfig, "n_step", 1)
+    replay_capacity: Size = restated(ReplayConfig, "replay_capacity", 1_000_000)
+    warmup_steps: Count = Field(1_000, description="Env steps of random actions before the first update.")
+    actor_learning_rate: Positive | None = Field(None, description="Default: `learning_rate`.")
+    temperature_learning_rate: Positive | None = Field(None, description="Default: `learning_rate`.")
+    temperature: Positive = Field(0.2, description="Weight of the entropy at first.")
+    learn_temperature: bool = Field(True, description="Move it so that the entropy meets its target.")
+    target_entropy: float | None = Field(None, description="Default: minus the dimensions of an action.")
+    target_step: Fraction = Field(0.005, description="How far the target critics move after each update.")
+
+    def unsupported(self, spec: "Spec") -> str | None:
+        if not spec.actions.choices and spec.actions.is_bounded:
             return None
-        return 'DQN needs discrete actions, but the env\'s are continuous. Use algo.name="ppo".'
+        return (
+            f"SAC needs actions in a Box with finite bounds, but the env's are {spec.actions}. "
+            'Use algo.name="ppo".'
+        )
 
 
-ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {"dqn": DQNConfig, "ppo": PPOConfig}
+# Each is the `Config` of the class of its name, in capitals, in the module of its name in hpcrl.algos.
+ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
+    "dqn": DQNConfig,
+    "impala": IMPALAConfig,
+    "ppo": PPOConfig,
+    "r2d2": R2D2Config,
+    "sac": SACConfig,
+}

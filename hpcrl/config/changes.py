@@ -1,9 +1,10 @@
 """Which differences between two configs make another run, and which a run can take on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from hpcrl.config.schema import Config
+from hpcrl.errors import InputError
 
 Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
 
@@ -17,15 +18,22 @@ def differences(old: Config, new: Config) -> Changes:
 
 def defines_experiment(key: str) -> bool:
     """Whether the key says what is learned, and not where, how long or how fast."""
-    return key.partition(".")[0] in {"name", "seed", "env", "model", "algo"} and key != "env.error_budget"
+    sections = {"name", "seed", "init_from", "env", "model", "algo"}
+    return key.partition(".")[0] in sections and key not in ("env.error_budget", "env.log_info")
 
 
-def is_fixed(key: str, config: Config) -> bool:
-    """Whether checkpoints depend on the key, so that not even `resume --set` may change it."""
-    section, _, name = key.partition(".")
-    if section == "algo":
-        return name == "name" or name in config.algo.fixed_keys
-    return defines_experiment(key)
+def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> None:
+    """Refuses keys that checkpoints depend on, which not even `resume --set` may change."""
+
+    def is_fixed(key: str) -> bool:
+        section, _, name = key.partition(".")
+        return name in ("name", *fixed_algo_keys) if section == "algo" else defines_experiment(key)
+
+    if fixed := {key: change for key, change in changes.items() if is_fixed(key)}:
+        raise InputError(
+            f"This cannot change in mid-run, as the checkpoints depend on it: {describe(fixed)}. "
+            "Start a new run for that."
+        )
 
 
 def describe(changes: Changes) -> str:

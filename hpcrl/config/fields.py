@@ -1,5 +1,6 @@
 """The base class and value types of every config section."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -20,3 +21,8 @@ Port = Annotated[int, Field(ge=1024, le=65535)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]  # module:name
+
+
+def is_reference(text: str | None) -> bool:
+    return bool(text and re.fullmatch(r"[\w.]+:[\w.]+", text))

@@ -17,6 +17,11 @@ from hpcrl.errors import InputError, user_traceback
 # The name under which roles can import the config file, for the envs that it defines or registers.
 CONFIG_MODULE = "hpcrl_config"
 MAX_CONFIG_BYTES = 1 << 20
+_CODE_KEYS = (
+    "env.factory",
+    "model.factory",
+    "algo.name",
+)  # may hold a function or class in place of its name
 
 
 def load(
@@ -88,12 +93,12 @@ def _plain(value: Any, key: str) -> Any:
         return [_plain(item, key) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if callable(value) and key == "env.factory":
+    if callable(value) and key.startswith(_CODE_KEYS):
         name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '<unnamed>')}"
         if "<" in name or name.startswith("__main__:"):
             raise InputError(
-                f"env.factory is {name}, which other processes cannot import. Define it at the top level of "
-                "the config file or of a module, and pass its arguments in env.kwargs."
+                f"{key} is {name}, which other processes cannot import. Define it at the top level of "
+                "the config file or of a module. A factory's arguments go in the kwargs beside it."
             )
         return name
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 
-from hpcrl.config.algos import AlgoConfig, Cadence
-from hpcrl.config.fields import Count, Port, Positive, Section, Size
+from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
+from hpcrl.config.fields import Count, Port, Positive, Reference, Section, Size
 
 MAX_COLLECTORS = 4096
 HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
@@ -19,12 +19,11 @@ def is_atari(env_id: str | None) -> bool:
 
 class EnvConfig(Section):
     id: str | None = Field(None, description="A Gymnasium id. `module:Id` imports the module first.")
-    factory: str | None = Field(
-        None,
-        pattern=r"^[\w.]+:[\w.]+$",
-        description="`module:function`, or the function itself, that returns a Gymnasium env.",
+    factory: Reference | None = Field(
+        None, description="`module:function`, or the function itself, that returns an env."
     )
     kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env, as JSON values.")
+    log_info: list[str] = Field([], description="Keys of `info` whose means go into the curves.")
     error_budget: Count = Field(
         0, description="Exceptions in collectors and the evaluator that are forgiven over the whole run."
     )
@@ -41,12 +40,41 @@ class EnvConfig(Section):
 
 
 class ModelConfig(Section):
+    factory: Reference | None = Field(
+        None, description="`module:function`, or the function itself, that returns your own encoder."
+    )
+    kwargs: dict[str, JsonValue] = Field({}, description="Its arguments after the observation space.")
+    encoder: Literal["nature", "impala"] = Field(
+        "nature", description="For images: the Nature CNN, or IMPALA's ResNet."
+    )
+    channels: list[Size] | None = Field(
+        None, min_length=1, description="Its widths. Default: [32, 64, 64], or [16, 32, 32] for the ResNet."
+    )
     hidden: list[Size] | None = Field(
-        None, description="Widths of the dense layers. Default: [64, 64], or [512] after the Nature CNN."
+        None,
+        description="Widths of the dense layers after the encoder. Default: [64, 64]; [512] after a CNN; "
+        "[] after your own; [256, 256] for SAC.",
     )
+    head_hidden: list[Size] = Field([], description="Widths of further layers that each head has to itself.")
     activation: Literal["tanh", "relu"] | None = Field(
-        None, description="Of the dense layers. Default: tanh for PPO on vectors, else relu."
+        None, description="Of the dense layers. Default: tanh for an actor-critic on vectors, else relu."
     )
+    shared: bool | None = Field(
+        None,
+        description="The critic uses the actor's dense layers. Default: with images, an LSTM or a factory.",
+    )
+    recurrent: bool = Field(False, description="An LSTM follows the dense layers. On for R2D2.")
+    lstm_size: Size | None = Field(None, description="Default: the width of the layer before it.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kwargs and not self.factory:
+            raise ValueError("kwargs are for model.factory, which is not set")
+        if self.encoder == "nature" and self.channels and len(self.channels) != 3:
+            raise ValueError("the Nature CNN has three layers, so channels needs three widths")
+        if self.recurrent and self.shared is False:
+            raise ValueError("the actor and the critic of a recurrent model share its LSTM; leave out shared")
+        return self
 
 
 class LearnerConfig(Section):
@@ -79,6 +107,9 @@ class LearnerConfig(Section):
 class CollectorConfig(Section):
     count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes.")
     envs: Size = Field(8, le=65536, description="Envs in each.")
+    workers: Count = Field(
+        0, le=1024, description="Subprocesses of each that step its envs side by side. For slow envs."
+    )
     cpus: Size = Field(1, description="Cores for each.")
     nodes: Count = Field(
         0, le=1024, description="Further Slurm nodes for collectors. 0 shares the learners'."
@@ -146,6 +177,9 @@ class Config(Section):
     )
     seed: Count = Field(0, description="Seeds the weights, the envs and all sampling.")
     deterministic: bool = Field(False, description="The same weights whatever the timing.")
+    init_from: str | None = Field(
+        None, description="A run, a checkpoint or a weights file, whose weights the run starts from."
+    )
     env: EnvConfig
     algo: SerializeAsAny[AlgoConfig]
     model: ModelConfig = ModelConfig()
@@ -159,7 +193,13 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        self.algo.cadence(self.learner.ranks)
+        if not isinstance(self.algo, UnresolvedAlgoConfig):
+            self.algo.cadence(self.learner.ranks)
+        if self.model.recurrent not in self.algo.recurrence:
+            raise ValueError(
+                f"algo.name={self.algo.name!r} needs model.recurrent={not self.model.recurrent}; "
+                "ppo and impala take either, and r2d2 is the recurrent dqn"
+            )
         if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
             raise ValueError(
                 'algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero'
@@ -175,3 +215,14 @@ class Config(Section):
     @property
     def cadence(self) -> Cadence:
         return self.algo.cadence(self.learner.ranks)
+
+    @property
+    def references(self) -> list[str]:
+        """All that the config names as `module:name`."""
+        named = [self.env.label, self.model.factory, self.algo.name]
+        return [name for name in named if name and ":" in name]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The weights that the run takes from elsewhere: config key -> path."""
+        return {"init_from": self.init_from} if self.init_from else {}

@@ -2,29 +2,34 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import NoneType
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from hpcrl.config.algos import ALGO_CONFIGS, AlgoConfig
+from hpcrl.config.algo_base import AlgoConfig, UnresolvedAlgoConfig
+from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.fields import is_reference
+from hpcrl.config.references import resolve
 from hpcrl.config.schema import Config, is_atari
 from hpcrl.errors import InputError
 
-_ATARI_EVAL = {"every_steps": 250_000}
+ATARI_DEFAULTS = {"eval": {"every_steps": 250_000}}
 
 
-def validate(data: Mapping[str, Any]) -> Config:
+def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None) -> Config:
     """Checks the data and fills in the defaults, which for Atari differ."""
-    algo_type = _algo_type(data.get("algo"))
+    algo_type = algo_type or _algo_type(data.get("algo"))
+    data = merged({"model": {"recurrent": algo_type.recurrence[0]}}, data)
     env = data.get("env")
     if isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"]):
-        data = merged({"algo": algo_type.atari_defaults, "eval": _ATARI_EVAL}, data)
+        data = merged({"algo": algo_type.atari_defaults, **ATARI_DEFAULTS}, data)
     problems = []
     try:
         algo = algo_type.model_validate(data["algo"])
     except ValidationError as error:
         problems += _explain(error, algo_type, ("algo",))
-        algo = algo_type(name=data["algo"]["name"])  # so that the other sections are checked too
+        algo = UnresolvedAlgoConfig(name=data["algo"]["name"])  # so that the other sections are checked too
     try:
         config = Config.model_validate({**data, "algo": algo})
     except ValidationError as error:
@@ -32,6 +37,21 @@ def validate(data: Mapping[str, Any]) -> Config:
     if problems:
         raise InputError("The config is not valid:\n" + "\n".join(f"  {problem}" for problem in problems))
     return config
+
+
+def resolved(config: Config) -> Config:
+    """With the settings of a user's algorithm checked by its own class. That imports the user's module."""
+    if not isinstance(config.algo, UnresolvedAlgoConfig):
+        return config
+    name = config.algo.name
+    algo_type = getattr(resolve(name, "algo.name"), "Config", None)
+    is_config = isinstance(algo_type, type) and issubclass(algo_type, AlgoConfig)
+    if not algo_type or not is_config or algo_type.cadence is AlgoConfig.cadence:
+        raise InputError(
+            f"algo.name: {name} must be a subclass of hpcrl.algos.Algorithm, whose attribute `Config` is a "
+            f"subclass of OnPolicyConfig or ReplayConfig. That attribute is {algo_type!r}."
+        )
+    return validate(config.model_dump(), algo_type)
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,17 +66,25 @@ def _algo_type(algo: Any) -> type[AlgoConfig]:
     name = algo.get("name") if isinstance(algo, Mapping) else None
     if isinstance(name, str) and name in ALGO_CONFIGS:
         return ALGO_CONFIGS[name]
+    if isinstance(name, str) and is_reference(name):
+        return UnresolvedAlgoConfig
     found = "is missing" if name is None else f"is {name!r}, which is not an algorithm"
     raise InputError(
-        f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}.'
+        f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}, or '
+        "module:Class."
     )
+
+
+def section_type(annotation: Any) -> type[BaseModel] | None:
+    """The section that a key holds, or may hold."""
+    inner = next((one for one in get_args(annotation) if NoneType in get_args(annotation)), annotation)
+    return inner if isinstance(inner, type) and issubclass(inner, BaseModel) else None
 
 
 def known_keys(model: type[BaseModel], algo_type: type[AlgoConfig], prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield prefix + name
-        section = algo_type if field.annotation is AlgoConfig else field.annotation
-        if isinstance(section, type) and issubclass(section, BaseModel):
+        if section := algo_type if field.annotation is AlgoConfig else section_type(field.annotation):
             yield from known_keys(section, algo_type, f"{prefix}{name}.")
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from hpcrl.envs.base import Envs, Step
 from hpcrl.envs.spec import Arrays, Spec
-from hpcrl.envs.vector import Scorekeeper, Step
-from hpcrl.errors import InputError
+from hpcrl.errors import InputError, require
 
 
-class AtariEnvs(Scorekeeper):
+class AtariEnvs(Envs):
     """84x84 grey frames, 4 skipped and 4 stacked, up to 30 no-ops and FIRE at the start.
 
     In training, rewards are clipped and a lost life counts as termination. Both are done here and not
@@ -29,12 +29,7 @@ class AtariEnvs(Scorekeeper):
         rendering: bool,
     ) -> None:
         super().__init__(count)
-        try:
-            from ale_py.vector_env import AtariVectorEnv
-        except ImportError:
-            raise InputError(
-                f"{env_id} needs ale-py. Install hpcrl's extra: pip install '.[atari]'"
-            ) from None
+        AtariVectorEnv = require("ale_py.vector_env", "atari", env_id).AtariVectorEnv
         registered = gymnasium.spec(env_id.removeprefix("ale_py:")).kwargs
         options = {"repeat_action_probability": registered["repeat_action_probability"], **kwargs}
         self._clip = options.pop("reward_clipping", True) and training
@@ -75,7 +70,7 @@ class AtariEnvs(Scorekeeper):
         frames, reward, terminated, truncated, info = self._env.step(self.spec.actions.for_env(actions))
         if self._twin:
             self._screen = self._twin.step(actions[:1])[0]
-        over = terminated | truncated
+        reward, over = reward[:, None], terminated | truncated
         episodes = self._score(reward, over.nonzero()[0].tolist())
         if self._lives_end:
             terminated = terminated | (~over & (info["lives"] < self._lives))

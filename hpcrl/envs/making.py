@@ -1,32 +1,88 @@
 """Builds envs from their config."""
 
+import contextlib
 import difflib
 import importlib
 import importlib.util
-import pkgutil
+import inspect
+from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 from hpcrl.config import EnvConfig
 from hpcrl.config.loading import CONFIG_MODULE
+from hpcrl.config.references import resolve
 from hpcrl.config.schema import is_atari
+from hpcrl.envs import legacy
 from hpcrl.envs.atari import AtariEnvs
-from hpcrl.envs.vector import EnvList, Envs
+from hpcrl.envs.base import Envs
+from hpcrl.envs.batched import BatchedEnvs
+from hpcrl.envs.listed import EnvList
+from hpcrl.envs.workers import EnvWorkers
 from hpcrl.errors import InputError
 
 
 def make_envs(
-    config: EnvConfig, count: int, *, training: bool = True, threads: int = 1, rendering: bool = False
+    config: EnvConfig,
+    count: int,
+    *,
+    training: bool = True,
+    threads: int = 1,
+    workers: int = 0,
+    rendering: bool = False,
 ) -> Envs:
-    try:
-        if config.id and is_atari(config.id):
+    """A factory that returns a vector env may settle on another count."""
+    if workers:
+        return EnvWorkers(lambda share: make_envs(config, share, training=training), count, workers)
+    if config.id and is_atari(config.id):
+        with _naming_faults(config):
             return AtariEnvs(
                 config.id, count, config.kwargs, training=training, threads=threads, rendering=rendering
             )
-        envs = [_make_one(config) for _ in range(count)]
-        if rendering:  # set here, and not passed, as a factory need not take it
-            envs[0].unwrapped.render_mode = "rgb_array"
-        return EnvList(envs)
+    first = make_one(config, count)
+    if isinstance(first, VectorEnv):
+        return BatchedEnvs(first, config.log_info)
+    if not isinstance(first, gymnasium.Env):
+        raise InputError(
+            f"env.factory {config.factory} returned {first!r:.60}; it must return a gymnasium.Env, a "
+            "Gymnasium vector env, or an env of the old gym package."
+        )
+    if rendering:  # set here, and not passed, as a factory need not take it
+        first.unwrapped.render_mode = "rgb_array"
+    return EnvList([first, *(make_one(config) for _ in range(count - 1))], config.log_info)
+
+
+def make_one(config: EnvConfig, num_envs: int = 1) -> Any:
+    """Whatever the id or the factory gives. `num_envs` goes to a factory that has such a parameter."""
+    kwargs: dict = config.model_dump()["kwargs"]  # a copy, which the env may change
+    with _naming_faults(config):
+        if config.id:
+            return _by_id(config.id, kwargs)
+        factory = resolve(config.label, "env.factory")
+        with contextlib.suppress(ValueError, TypeError):  # it has no signature
+            if "num_envs" in inspect.signature(factory).parameters:
+                kwargs.setdefault("num_envs", num_envs)
+        env = factory(**kwargs)
+    return legacy.modernized(env) if legacy.is_old(env) else env
+
+
+def _by_id(env_id: str, kwargs: dict[str, Any]) -> Any:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        resolve(f"{module}:__name__", "env.id")
+    elif name not in gymnasium.registry and importlib.util.find_spec(CONFIG_MODULE):
+        importlib.import_module(CONFIG_MODULE)  # which may register it, or import what does
+    if legacy.knows(name) and (module == "gym" or name not in gymnasium.registry):
+        return legacy.make(name, kwargs)
+    return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+
+
+@contextlib.contextmanager
+def _naming_faults(config: EnvConfig) -> Iterator[None]:
+    try:
+        yield
     except gymnasium.error.DependencyNotInstalled as error:
         raise InputError(f"env {config.label} needs a package: {error}") from None
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
@@ -35,31 +91,3 @@ def make_envs(
         raise InputError(
             f"env.id {config.id!r} is unknown. {str(error).partition(' Did')[0]} {hint}"
         ) from None
-
-
-def _make_one(config: EnvConfig) -> gymnasium.Env:
-    kwargs: dict = config.model_dump()["kwargs"]  # a copy, which the env may change
-    if config.id:
-        unknown = config.id not in gymnasium.registry and ":" not in config.id
-        if unknown and importlib.util.find_spec(CONFIG_MODULE):
-            importlib.import_module(CONFIG_MODULE)  # which may register it, or import what does
-        return gymnasium.make(config.id, **{"disable_env_checker": True, **kwargs})
-    module = config.label.partition(":")[0]
-    try:
-        importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        raise InputError(
-            f"env.factory: there is no module {module}. Put it beside the config, or install it."
-        ) from None
-    try:
-        factory = pkgutil.resolve_name(config.label)
-    except AttributeError as error:
-        raise InputError(f"env.factory: {error}. Correct the name after the colon.") from None
-    env = factory(**kwargs)
-    if not isinstance(env, gymnasium.Env):
-        raise InputError(
-            f"env.factory {config.factory} returned {env!r:.60}; it must return a gymnasium.Env."
-        )
-    return env

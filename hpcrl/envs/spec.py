@@ -1,57 +1,49 @@
 """What an env observes and accepts, as plain data that can be sent and stored."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from msgspec import Struct
 
-from hpcrl.errors import InputError
+from hpcrl.envs import trees
+from hpcrl.envs.actions import Actions
+from hpcrl.errors import InputError, RunError, SpaceError
 
 Arrays = dict[str, np.ndarray]  # a tree of arrays, flattened to names
+
+MASK = "action_mask"  # the field that says which options are allowed: uint8, [sum of the choices]
 
 
 class Field(Struct, frozen=True):
     """One leaf of the observation."""
 
-    path: tuple[str | int, ...]  # how to index the env's observation to reach it
+    path: trees.Path | None  # None: a mask that the env gives beside its observation
     shape: tuple[int, ...]
     dtype: str
-    categories: int = 0  # of a Discrete space
+    categories: int = 0  # of each element of a Discrete or MultiDiscrete space
     start: int = 0
 
     @property
     def is_image(self) -> bool:
-        return self.dtype == "uint8" and len(self.shape) in (2, 3) and sorted(self.shape)[-2] >= 36
-
-    def pick(self, observation: Any) -> Any:
-        for key in self.path:
-            observation = observation[key]
-        return observation
-
-
-class Actions(Struct, frozen=True):
-    """Either `choices` discrete actions, or a box. Policies give 0..choices-1, or flat vectors in [-1, 1]."""
-
-    choices: int = 0
-    start: int = 0
-    shape: tuple[int, ...] = ()
-    dtype: str = "int64"
-    # Per dimension, or None where the box is not bounded.
-    low: tuple[float | None, ...] = ()
-    high: tuple[float | None, ...] = ()
+        is_picture = len(self.shape) == 3 or (len(self.shape) == 2 and self.dtype == "uint8")
+        return is_picture and not self.categories and sorted(self.shape)[-2] >= 36
 
     @property
-    def size(self) -> int:
-        return self.choices or len(self.low)
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
-    def for_env(self, actions: np.ndarray) -> np.ndarray:
-        if self.choices:
-            return actions + self.start
-        low, high = np.array(self.low, float), np.array(self.high, float)  # None becomes NaN
-        scaled = np.where(np.isnan(low + high), actions, low + (actions + 1) / 2 * (high - low))
-        return np.fmin(np.fmax(scaled, low), high).astype(self.dtype).reshape(-1, *self.shape)
+    def space(self) -> spaces.Space:
+        if self.categories and not self.shape:
+            return spaces.Discrete(self.categories, start=self.start)
+        if self.categories:
+            counts, starts = np.full(self.shape, self.categories), np.full(self.shape, self.start)
+            return spaces.MultiDiscrete(counts, start=starts)
+        if self.dtype == "uint8":
+            return spaces.Box(0, 255, self.shape, np.uint8)
+        return spaces.Box(-np.inf, np.inf, self.shape)
 
 
 class Spec(Struct, frozen=True):
@@ -59,34 +51,137 @@ class Spec(Struct, frozen=True):
     actions: Actions
     # Above 1, each observation is the latest so many frames along its first axis, oldest first.
     stack: int = 1
+    reward_channels: int = 1
 
     @classmethod
-    def of(cls, observation_space: spaces.Space, action_space: spaces.Space, stack: int = 1) -> "Spec":
-        return cls(_fields(observation_space, ()), _actions(action_space), stack)
+    def of(
+        cls,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        stack: int = 1,
+        *,
+        masked: bool = False,
+        reward_channels: int = 1,
+    ) -> "Spec":
+        """`masked`: the env gives a mask beside its observation."""
+        actions, fields = Actions.of(action_space), {}
+        mask = Field(None, (sum(actions.choices),), "uint8")
+        for path, space in trees.leaves(observation_space):
+            if path == (MASK,) and actions.choices:
+                if space.shape is None or math.prod(space.shape) != mask.shape[0]:
+                    raise SpaceError(
+                        f"The env's {MASK} is {space}, but its actions have {mask.shape[0]} options. "
+                        "It must have one element for each."
+                    )
+                fields[MASK] = Field(path, mask.shape, mask.dtype)
+            else:
+                fields[trees.name_of("observation", path)] = _field(path, space)
+        if masked and actions.choices:
+            fields.setdefault(MASK, mask)
+        return cls(fields, actions, stack, reward_channels)
 
+    @property
+    def inputs(self) -> dict[str, Field]:
+        """The fields that networks read."""
+        return {name: field for name, field in self.fields.items() if name != MASK}
 
-def _fields(space: spaces.Space, path: tuple[str | int, ...]) -> dict[str, Field]:
-    name = ".".join(map(str, ("observation", *path)))
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts: Any = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        return {leaf: field for key, part in parts for leaf, field in _fields(part, (*path, key)).items()}
-    if isinstance(space, spaces.Discrete):
-        return {name: Field(path, (), "int64", int(space.n), int(space.start))}
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return {name: Field(path, space.shape, "uint8" if space.dtype == np.uint8 else "float32")}
-    raise InputError(
-        f"The env's {name} is {space}, which hpcrl cannot learn from. "
-        "Wrap the env so that it is a Box, Discrete or MultiBinary, or a Dict or Tuple of these."
-    )
+    @property
+    def has_outside_mask(self) -> bool:
+        return MASK in self.fields and self.fields[MASK].path is None
 
+    def __str__(self) -> str:
+        fields = ", ".join(f"{name} {field.dtype} {field.shape}" for name, field in self.fields.items())
+        return f"{fields}; actions: {self.actions}"
 
-def _actions(space: spaces.Space) -> Actions:
-    if isinstance(space, spaces.Discrete):
-        return Actions(choices=int(space.n), start=int(space.start))
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        low, high = (
-            tuple(float(x) if abs(float(x)) < 1e30 else None for x in bound.flat)
-            for bound in (space.low, space.high)
+    def tree(self, leaves: Mapping[str, Any]) -> Any:
+        """Arranges the leaves as the env does."""
+        return trees.nest(
+            (field.path, leaves[name]) for name, field in self.fields.items() if field.path is not None
         )
-        return Actions(shape=space.shape, dtype=str(space.dtype), low=low, high=high)
-    raise InputError(f"The env's actions are {space}. Wrap it so that they are Discrete or a Box of floats.")
+
+    def observation_space(self) -> spaces.Space:
+        found = [(field.path, field.space()) for field in self.fields.values() if field.path is not None]
+        return trees.nest(found, spaces.Dict, spaces.Tuple)
+
+    def batch(self, observations: Sequence[Any], masks: Sequence[Any] = ()) -> Arrays:
+        """Copies of some envs' observations, and of the masks that they give beside them."""
+        batch = {}
+        for name, field in self.fields.items():
+            try:
+                if field.path is None:
+                    found: Any = [np.hstack(mask) if isinstance(mask, tuple) else mask for mask in masks]
+                else:
+                    found = (
+                        [trees.pick(one, field.path) for one in observations] if field.path else observations
+                    )
+                batch[name] = self.checked(name, np.array(found, field.dtype))
+            except (LookupError, TypeError, ValueError, OverflowError):
+                given = (masks if field.path is None else observations)[0]
+                raise SpaceError(
+                    f"The env's spaces promise an {name} of {field.dtype} with shape {field.shape}, "
+                    "but it gave "
+                    f"{' '.join(repr(given).split()):.200}. Correct one of them."
+                ) from None
+        return batch
+
+    def checked(self, name: str, array: np.ndarray) -> np.ndarray:
+        """A batch of one field, unless it breaks the space."""
+        field = self.fields[name]
+        if name == MASK and array.size == len(array) * field.shape[0]:
+            array = array.reshape(-1, *field.shape) != 0
+            # At the end of a game nothing may be allowed. The networks still need something to rate.
+            return (array | ~array.any(1, keepdims=True)).view(np.uint8)
+        if array.shape[1:] != field.shape:
+            raise SpaceError(
+                f"The env gave an {name} of shape {array.shape[1:]}, but its spaces say {field.shape}. "
+                "Correct one of them."
+            )
+        if field.dtype == "float32":
+            require_finite(name, array)
+        elif field.categories:
+            last = field.start + field.categories - 1
+            if len(outside := array[(array < field.start) | (array > last)]):
+                raise SpaceError(
+                    f"The env gave an {name} of {outside[0]}, but its space has {field.start} to {last}. "
+                    "Correct one of them."
+                )
+        return array
+
+    def rewards(self, rewards: Any) -> np.ndarray:
+        """[envs, channels]."""
+        try:
+            array = np.array(rewards, np.float64).reshape(len(rewards), self.reward_channels)
+        except (TypeError, ValueError):
+            raise SpaceError(
+                f"The env gave the reward {rewards[0]!r:.100}, where {self.reward_channels} number(s) were "
+                "expected. An env with a vector reward declares its shape in `reward_space`, a Box."
+            ) from None
+        require_finite("reward", array)
+        return array
+
+
+def reward_channels(env: Any) -> int:
+    space = getattr(getattr(env, "unwrapped", env), "reward_space", None)
+    return math.prod(space.shape) if isinstance(space, spaces.Box) else 1
+
+
+def require_finite(name: str, values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        value = values[~np.isfinite(values)][0]
+        raise RunError(
+            f"The env gave a non-finite {name} ({value}). Correct the env, or clip it in a wrapper."
+        )
+
+
+def _field(path: trees.Path, space: Any) -> Field:
+    if isinstance(space, spaces.Discrete):
+        return Field(path, (), "int64", int(space.n), int(space.start))
+    if isinstance(space, spaces.MultiDiscrete):
+        start = int(space.start.min())
+        return Field(path, space.shape, "int64", int((space.start + space.nvec).max()) - start, start)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return Field(path, space.shape, "uint8" if space.dtype == np.uint8 else "float32")
+    raise InputError(
+        f"The env's {trees.name_of('observation', path)} is {space}, which hpcrl cannot learn from. Wrap the "
+        "env so that it is a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of these."
+    )

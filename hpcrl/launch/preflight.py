@@ -1,17 +1,16 @@
-"""Tries the env before anything is written or queued. It runs in a child, which may import anything."""
+"""Tries the env and the user's code before anything is written, in a child that may import anything."""
 
-import contextlib
 import json
-import math
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcrl.config import Config
-from hpcrl.config.validation import validate
+from hpcrl.config.validation import resolved, validate
 from hpcrl.errors import HpcrlError, InputError, user_traceback
 from hpcrl.launch.children import python_module
 from hpcrl.processes import describe_exit, exit_with_children, without_launcher_variables
@@ -20,11 +19,16 @@ from hpcrl.store.code import using_frozen
 _SECONDS = 300
 _SKIP = "If the env works only on compute nodes, pass --no-check."
 _SAMPLE_UNROLLS = 4
-_PACKING_MARGIN = 1.5  # a trained agent sees busier screens than a random one
+_STEPS = 8
 
 
-def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> int:
-    """Raises InputError if the config cannot train. Returns an estimate of a full replay's bytes."""
+class Verdict(NamedTuple):
+    replay_bytes: int  # an estimate, for a full replay
+    fixed_keys: list[str]  # of the algorithm
+
+
+def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> Verdict:
+    """Raises InputError if the config cannot train."""
     with tempfile.TemporaryDirectory() as folder:
         verdict = Path(folder, "verdict.json")
         try:
@@ -56,57 +60,32 @@ def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> in
         result = json.loads(verdict.read_text())
     if isinstance(result, str):
         raise InputError(result)
-    return int(result)
+    return Verdict(*result)
 
 
-def _try_env(config: Config) -> int:
-    import numpy as np
+def _try(config: Config, code: Path) -> Verdict:
+    from hpcrl.checks.env import try_env
 
-    from hpcrl.envs import make_envs
-    from hpcrl.replay import Recorder
-
+    has_own_code, config = ":" in config.algo.name or config.model.factory, resolved(config)
     cadence = config.cadence
-    with contextlib.closing(make_envs(config.env, 1)) as envs:
-        actions = envs.spec.actions
-        if problem := config.algo.unsupported(discrete_actions=bool(actions.choices)):
-            raise InputError(problem)
-        if not cadence.replay_capacity:
-            return 0
-        recorder, rng, size = (
-            Recorder(envs.spec, cadence.unroll_steps, cadence.overlap),
-            np.random.default_rng(0),
-            0.0,
-        )
-        try:
-            observation = envs.reset([config.seed % 2**31])
-            for _ in range(_SAMPLE_UNROLLS):
-                while not recorder.full:
-                    action = (
-                        rng.integers(actions.choices, size=1)
-                        if actions.choices
-                        else np.zeros((1, actions.size))
-                    )
-                    result = envs.step(action)
-                    recorder.add(observation, {"action": action}, result, 0)
-                    observation = result.observation
-                unrolls = recorder.cut()
-                size = max(size, unrolls.blank(1).nbytes, _PACKING_MARGIN * unrolls.nbytes)
-        except Exception:  # the run will meet this too, and may be allowed to forgive it
-            size = cadence.unroll_steps * sum(
-                4 * math.prod(field.shape) for field in envs.spec.fields.values()
-            )
-        return int((size / cadence.unroll_steps + 8) * cadence.replay_capacity)  # 8 for the priority
+    steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
+    env = try_env(config, steps, forgiving=True)
+    if has_own_code or config.inputs:  # else it is not worth the seconds that importing torch takes
+        from hpcrl.agents import initial
+
+        initial(config, env.spec, code)
+    return Verdict(int(env.step_bytes * cadence.replay_capacity), sorted(config.algo.fixed_keys))
 
 
 def _main(code: Path, verdict: Path) -> None:
     config = validate(json.loads(sys.stdin.buffer.read()))
     try:
         with using_frozen(code):
-            result: int | str = _try_env(config)
+            result: Verdict | str = _try(config, code)
     except HpcrlError as error:
         result = str(error)
     except (Exception, SystemExit) as error:
-        result = f"{user_traceback(error)}\nMaking the env raised this; correct it or env.kwargs. {_SKIP}"
+        result = f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {_SKIP}"
     verdict.write_text(json.dumps(result))
     exit_with_children(0)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from hpcrl.config import Config
-from hpcrl.config.changes import Changes, defines_experiment, describe, differences, is_fixed
+from hpcrl.config.changes import Changes, defines_experiment, describe, differences, require_changeable
 from hpcrl.config.loading import load
 from hpcrl.errors import InputError
 from hpcrl.launch.children import python_of
-from hpcrl.launch.preflight import preflight
+from hpcrl.launch.preflight import Verdict, preflight
 from hpcrl.launch.profile import Profile
 from hpcrl.launch.provenance import origin
 from hpcrl.launch.status import Status, read_status
@@ -21,6 +21,7 @@ from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
 from hpcrl.store.identity import Launch, Site
+from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
 
@@ -36,7 +37,7 @@ class Request:
     keeps_code: bool  # the run's frozen code stays, where otherwise today's is frozen
     check: bool
     epoch: int  # the latest when the request was checked
-    verdicts: dict[str, int] = field(default_factory=dict)  # of `checked`; a sweep's requests share one
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # of `checked`; a sweep's requests share one
 
     @classmethod
     def from_config(
@@ -71,11 +72,7 @@ class Request:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
         config = load(old.model_dump(), overrides)
         changes = differences(old, config)
-        if fixed := {key: change for key, change in changes.items() if is_fixed(key, old)}:
-            raise InputError(
-                f"This cannot change in mid-run, as the checkpoints depend on it: {describe(fixed)}. "
-                "Start a new run for that."
-            )
+        require_changeable(changes, old.algo.fixed_keys)
         launch = run.identity().launch
         site = launch.site if profile.site == Site() else profile.site  # the site's modules may have moved on
         return cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_epoch())
@@ -104,17 +101,21 @@ class Request:
             code = self.run.code if self.keeps_code else Path(folder)
             if not self.keeps_code:
                 freeze(self.config, self.config_file, code)
+                freeze_inputs(self.config, code, self.run.code)
             if not self.check:
                 yield code, 0
                 return
             # A sweep's runs mostly differ in what the check does not depend on.
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
-            key = repr((self.config.env, self.config.algo.name, self.config.cadence, self.cwd, sources))
+            config = self.config
+            algo = config.algo if ":" in config.algo.name else (config.algo.name, config.cadence)
+            key = repr((config.env, config.model, config.inputs, algo, self.cwd, sources))
             if key not in self.verdicts:
                 self.verdicts[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up)
                 )
-            yield code, self.verdicts[key]
+            require_changeable(self.changes, self.verdicts[key].fixed_keys)  # a user's algorithm's, by now
+            yield code, self.verdicts[key].replay_bytes
 
     @contextlib.contextmanager
     def claimed(self, code: Path, launch: Launch, reason: str) -> Iterator[Owner]:

@@ -1,4 +1,4 @@
-"""Action distributions over a network's outputs.
+"""Actions' distributions, given a network's outputs: a logit for each option, then a mean for each number.
 
 Sampling is in numpy with the caller's generator: it is several times faster than torch.distributions at
 a collector's batch sizes, and owes nothing to global random state.
@@ -10,40 +10,94 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpcrl.envs import Actions
+
+FORBIDDEN = -1e9  # the logit of an option that cannot be taken; finite, so that 0 times it is 0
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Categorical(nn.Module):
-    def sample(self, logits: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Actions [N] by the Gumbel-max trick, and their log-probabilities [N]."""
-        action = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-        return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
-
-    def mode(self, logits: Tensor) -> Tensor:
-        return logits.argmax(1)
-
-    def forward(self, logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [N] and entropies [N]."""
-        log_probs = logits.log_softmax(1)
-        return log_probs.gather(1, action[:, None]).squeeze(1), -(log_probs.exp() * log_probs).sum(1)
+def logit_table(outputs: Tensor, actions: Actions) -> Tensor:
+    """[N, K, most options]: a row for each choice."""
+    counts, most = actions.choices, max(actions.choices)
+    logits = outputs[:, : sum(counts)] if actions.numbers else outputs
+    if min(counts) == most:
+        return logits.unflatten(1, (len(counts), most))
+    rows = [
+        nn.functional.pad(row, (0, most - row.shape[1]), value=FORBIDDEN)
+        for row in logits.split(list(counts), 1)
+    ]
+    return torch.stack(rows, 1)
 
 
-class Gaussian(nn.Module):
-    """Independent normals around the network's outputs, with a learned deviation for each dimension."""
+def best_action(outputs: Tensor, actions: Actions) -> Tensor:
+    """By torch's operations alone, so that it can be exported."""
+    if actions.is_discrete:
+        return outputs.argmax(1)
+    if not actions.choices:
+        return outputs
+    choices = logit_table(outputs, actions).argmax(2)
+    return torch.cat([choices, outputs[:, -actions.numbers :]], 1) if actions.numbers else choices
 
-    def __init__(self, size: int) -> None:
+
+class Distribution(nn.Module):
+    """Independent categoricals for the choices, and normals with learned deviations for the numbers."""
+
+    def __init__(self, actions: Actions) -> None:
         super().__init__()
-        self.log_std = nn.Parameter(torch.full((size,), -0.5))
+        self._actions = actions
+        if actions.numbers:
+            self.log_std = nn.Parameter(torch.full((actions.numbers,), -0.5))
 
-    def sample(self, mean: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        log_std = self.log_std.detach().numpy()
-        noise = rng.standard_normal(mean.shape, np.float32)
-        return mean + np.exp(log_std) * noise, (-0.5 * noise**2 - log_std - _LOG_SQRT_2PI).sum(1)
+    def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Actions, and their log-probabilities [N]."""
+        actions, log_prob = self._actions, np.zeros(len(outputs), np.float32)
+        choices = numbers = np.zeros((len(outputs), 0), np.float32)
+        if actions.choices:
+            logits = (
+                outputs.numpy()[:, None] if actions.is_discrete else logit_table(outputs, actions).numpy()
+            )
+            choices = (logits + rng.gumbel(size=logits.shape)).argmax(2)  # the Gumbel-max trick
+            chosen = logits[np.arange(len(logits))[:, None], np.arange(logits.shape[1]), choices]
+            log_prob += (chosen - np.logaddexp.reduce(logits, 2)).sum(1)
+        if actions.numbers:
+            log_std = self.log_std.detach().numpy()
+            noise = rng.standard_normal((len(outputs), actions.numbers), np.float32)
+            numbers = outputs.numpy()[:, -actions.numbers :] + np.exp(log_std) * noise
+            log_prob += (-0.5 * noise**2 - log_std - _LOG_SQRT_2PI).sum(1)
+        return actions.joined(choices, numbers), log_prob
 
-    def mode(self, mean: Tensor) -> Tensor:
-        return mean
+    def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [N] and entropies [N]."""
+        actions, terms = self._actions, []
+        action = action.reshape(len(action), -1)
+        if actions.choices:
+            log_probs = logit_table(outputs, actions).log_softmax(2)
+            chosen = log_probs.gather(2, action[:, : len(actions.choices), None].long())
+            terms.append((chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))))
+        if numbers := actions.numbers:
+            noise = (action[:, -numbers:] - outputs[:, -numbers:]) * (-self.log_std).exp()
+            log_prob = (-0.5 * noise.square() - self.log_std - _LOG_SQRT_2PI).sum(1)
+            terms.append((log_prob, (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(outputs))))
+        return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
 
-    def forward(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        noise = (action - mean) * (-self.log_std).exp()
-        log_prob = (-0.5 * noise.square() - self.log_std - _LOG_SQRT_2PI).sum(1)
-        return log_prob, (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(mean))
+    def divergence(self, outputs: Tensor, other: Tensor) -> Tensor:
+        """KL(outputs || other), [N]. Both take their normals' deviations from this distribution."""
+        actions, total = self._actions, outputs.new_zeros(len(outputs))
+        if actions.choices:
+            ours, theirs = (logit_table(one, actions).log_softmax(2) for one in (outputs, other))
+            total = total + (ours.exp() * (ours - theirs)).sum((1, 2))
+        if numbers := actions.numbers:
+            distance = (outputs - other)[:, -numbers:] * (-self.log_std.detach()).exp()
+            total = total + 0.5 * distance.square().sum(1)
+        return total
+
+
+def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """tanh of a normal whose means and log deviations are `outputs`' halves, and its log-density [N]."""
+    mean, log_std = outputs.chunk(2, 1)
+    log_std = log_std.clamp(-20, 2)
+    raw = mean + log_std.exp() * noise
+    log_slope = 2 * (
+        math.log(2) - raw - nn.functional.softplus(-2 * raw)
+    )  # log(1 - tanh^2), without overflow
+    return raw.tanh(), (-0.5 * noise.square() - log_std - _LOG_SQRT_2PI - log_slope).sum(1)

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from hpcrl.envs import Field, Spec
+from hpcrl.config import ModelConfig
+from hpcrl.config.references import resolve
+from hpcrl.envs import Spec
+from hpcrl.errors import InputError, user_traceback
+from hpcrl.models.cnns import CNN, ImpalaResNet, NatureCNN
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 Tensors = dict[str, Tensor]
@@ -14,55 +18,51 @@ Tensors = dict[str, Tensor]
 _CLIP = 10.0  # deviations; bounds the effect of a feature that was constant so far
 
 
-class NatureCNN(nn.Module):
-    """The convolutions of Mnih et al. (2015), on uint8 images in either layout."""
-
-    def __init__(self, field: Field) -> None:
-        super().__init__()
-        shape = field.shape if len(field.shape) == 3 else (1, *field.shape)
-        self._channels_first = shape[0] <= shape[2]
-        channels, *sides = shape if self._channels_first else (shape[2], shape[0], shape[1])
-        self.layers = nn.ModuleList()
-        for width, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
-            self.layers.append(nn.Conv2d(channels, width, kernel, stride))
-            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
-        self.size = channels * math.prod(sides)
-
-    def arrange(self, images: Tensor) -> Tensor:
-        """The same images, with each pixel's channels side by side in memory: twice as fast to convolve."""
-        if not self._channels_first or images.dim() < 4 or images.stride(1) == 1:
-            return images
-        return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
-
-    def forward(self, images: Tensor) -> Tensor:
-        images = self.arrange(images) if images.dim() == 4 else images[:, None]
-        if not self._channels_first:
-            images = images.permute(0, 3, 1, 2)
-        device = images.device.type
-        features = images.to(
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
-        )
-        for depth, layer in enumerate(self.layers):
-            assert isinstance(layer, nn.Conv2d)
-            weight = layer.weight if depth else layer.weight / 255  # far fewer numbers than the pixels
-            features = nn.functional.conv2d(features, weight, layer.bias, layer.stride).relu_()
-        return features.permute(0, 2, 3, 1).flatten(1)  # in this order, nothing is copied
-
-
 class Encoder(nn.Module):
+    size: int  # of its features
+    default_hidden: Sequence[int]  # the dense layers that suit it
+    is_learned: bool
+
+    def arrange(self, observation: Tensors) -> Tensors:
+        """Lays images out as `forward` would, for those that pass through it many times."""
+        return observation
+
+    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+        """Adds a batch to the normaliser's statistics, if there is one. All ranks call it together."""
+
+
+def make_encoder(spec: Spec, config: ModelConfig, *, normalize: bool = False) -> Encoder:
+    return UsersEncoder(spec, config) if config.factory else FieldEncoder(spec, config, normalize=normalize)
+
+
+def example_observation(spec: Spec, count: int) -> Tensors:
+    return {
+        name: torch.full(
+            (count, *field.shape), field.start if field.categories else 1, dtype=getattr(torch, field.dtype)
+        )
+        for name, field in spec.fields.items()
+    }
+
+
+class FieldEncoder(Encoder):
     """Joins a CNN's features for each image with the other fields, flattened or one-hot."""
 
-    def __init__(self, spec: Spec, *, normalize: bool = False) -> None:
+    def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool) -> None:
         super().__init__()
-        self._images = [name for name, field in spec.fields.items() if field.is_image]
-        self._categories = {name: field for name, field in spec.fields.items() if field.categories}
-        self._vectors = [name for name in spec.fields if name not in (*self._images, *self._categories)]
-        cnns = [NatureCNN(spec.fields[name]) for name in self._images]
+        fields, is_resnet = spec.inputs, config.encoder == "impala"
+        # The ResNet also suits boards, which are too small for the Nature CNN.
+        self._images = [name for name, f in fields.items() if f.is_image or (is_resnet and len(f.shape) == 3)]
+        self._categories = {name: field for name, field in fields.items() if field.categories}
+        self._vectors = [name for name in fields if name not in (*self._images, *self._categories)]
+        cnns = [
+            (ImpalaResNet if is_resnet else NatureCNN)(fields[name], config.channels) for name in self._images
+        ]
         self.cnns = nn.ModuleList(cnns)
-        numbers = sum(math.prod(spec.fields[name].shape) for name in self._vectors)
+        numbers = sum(math.prod(fields[name].shape) for name in self._vectors)
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
-        self.has_images = bool(cnns)
-        self.size = numbers + sum(c.size for c in cnns) + sum(f.categories for f in self._categories.values())
+        one_hot = sum(field.categories * math.prod(field.shape) for field in self._categories.values())
+        self.size = numbers + one_hot + sum(cnn.size for cnn in cnns)
+        self.is_learned, self.default_hidden = bool(cnns), [512] if cnns else [64, 64]
 
     def forward(self, observation: Tensors) -> Tensor:
         parts = []
@@ -70,25 +70,65 @@ class Encoder(nn.Module):
             numbers = self._numbers(observation)
             parts.append(self.normalizer(numbers).clamp_(-_CLIP, _CLIP) if self.normalizer else numbers)
         for name, field in self._categories.items():
-            parts.append(nn.functional.one_hot(observation[name] - field.start, field.categories).float())
-        if self.has_images:
+            parts.append(
+                nn.functional.one_hot(observation[name] - field.start, field.categories).flatten(1).float()
+            )
+        if self.is_learned:
             parts += [cnn(observation[name]) for name, cnn in zip(self._images, self.cnns, strict=True)]
         return _joined(parts)
 
     def arrange(self, observation: Tensors) -> Tensors:
-        """Lays images out as `forward` would, for those that pass through it many times."""
         cnns = zip(self._images, self.cnns, strict=True)
         return observation | {
-            name: cnn.arrange(observation[name]) for name, cnn in cnns if isinstance(cnn, NatureCNN)
+            name: cnn.arrange(observation[name]) for name, cnn in cnns if isinstance(cnn, CNN)
         }
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
-        """Adds a batch to the normaliser's statistics."""
         if self.normalizer:
             self.normalizer.update(self._numbers(observation), sum_over_ranks)
 
     def _numbers(self, observation: Tensors) -> Tensor:
         return _joined([observation[name][:, None].flatten(1).float() for name in self._vectors])
+
+
+class UsersEncoder(Encoder):
+    """The module that model.factory returns. It gets batches in the shape of the env's own tree."""
+
+    default_hidden, is_learned = (), True
+
+    def __init__(self, spec: Spec, config: ModelConfig) -> None:
+        super().__init__()
+        self._spec, name = spec, f"model.factory {config.factory}"
+        factory, space = resolve(str(config.factory), "model.factory"), spec.observation_space()
+        try:
+            self.module = factory(space, **config.model_dump()["kwargs"])
+            if not isinstance(self.module, nn.Module):
+                raise InputError(f"{name} returned {self.module!r:.60}; it must return a torch.nn.Module.")
+            with torch.no_grad():  # which also gives lazy layers their shapes
+                features = self.eval()(example_observation(spec, 3))
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{user_traceback(error)}\n{name} raised this. It is called with the observation space and "
+                f"model.kwargs, and its module with a batch of 3 observations: {spec}."
+            ) from None
+        is_tensor = isinstance(features, Tensor)
+        if not (is_tensor and features.is_floating_point() and features.dim() == 2 and len(features) == 3):
+            came = (
+                f"{features.dtype} of shape {tuple(features.shape)}"
+                if is_tensor
+                else f"a {type(features).__name__}"
+            )
+            raise InputError(
+                f"The module of {name} must return one float tensor of shape (batch, features); hpcrl adds "
+                f"the heads. For a batch of 3 it returned {came}."
+            )
+        self.size = features.shape[1]
+        self.train()
+
+    def forward(self, observation: Tensors) -> Tensor:
+        return self.module(self._spec.tree(observation))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

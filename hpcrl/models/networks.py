@@ -1,90 +1,124 @@
-"""The networks of PPO and DQN."""
+"""Whole networks, built to the config's `model` section. Their outputs are float32 in any precision."""
 
-import itertools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
-from hpcrl.envs import Spec
-from hpcrl.models.distributions import Categorical, Gaussian
-from hpcrl.models.encoder import Encoder, Tensors
+from hpcrl.envs import MASK, Spec
+from hpcrl.models.distributions import FORBIDDEN, Distribution
+from hpcrl.models.encoder import Tensors, UsersEncoder, make_encoder
+from hpcrl.models.layers import Memory, Trunk
 from hpcrl.models.normalizer import Normalizer
 
-_WIDE = 500_000  # weights
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-    "AVX"
-)
+
+def masked(outputs: Tensor, observation: Tensors) -> Tensor:
+    """Rules out the options that the env forbids. They are the first columns of [N, outputs]."""
+    if MASK not in observation:
+        return outputs
+    forbidden = observation[MASK] == 0
+    if numbers := outputs.shape[1] - forbidden.shape[1]:
+        forbidden = nn.functional.pad(forbidden, (0, numbers))
+    return outputs.masked_fill(forbidden, FORBIDDEN)
 
 
-class WideLinear(nn.Linear):
-    """On an x86 CPU in float32 it uses oneDNN, which on AMD's is twice as fast as torch's default, MKL."""
+class Network(nn.Module):
+    """An encoder, a trunk and one head. It maps N observations to [N, outputs], and the next state."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        is_plain = (
-            features.is_cpu and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-        )
-        if _HAS_ONEDNN and is_plain:
-            return super().forward(features.to_mkldnn()).to_dense()
-        return super().forward(features)
-
-
-class Dense(nn.Sequential):
-    """The hidden layers after an encoder."""
-
-    def __init__(self, encoder: Encoder, config: ModelConfig, vector_activation: str) -> None:
+    def __init__(
+        self, spec: Spec, config: ModelConfig, outputs: int, hidden: list[int] | None = None
+    ) -> None:
+        """`hidden` replaces the default dense layers for vectors."""
         super().__init__()
-        default = [512] if encoder.has_images else [64, 64]
-        widths = [encoder.size, *(default if config.hidden is None else config.hidden)]
-        activation = config.activation or ("relu" if encoder.has_images else vector_activation)
-        for inputs, outputs in itertools.pairwise(widths):
-            layer = WideLinear if inputs * outputs >= _WIDE else nn.Linear
-            self.extend([layer(inputs, outputs), nn.Tanh() if activation == "tanh" else nn.ReLU()])
-        self.size = widths[-1]
+        self.encoder = encoder = make_encoder(spec, config)
+        default = hidden if hidden and not encoder.is_learned else encoder.default_hidden
+        self.trunk = Trunk(encoder.size, default, "relu", config)
+        self.head = self.trunk.head(outputs)
+        self.state_size = self.trunk.state_size
+
+    def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        features, state = self.trunk(self.encoder(observation), memory)
+        return self.head(features).float(), state
+
+
+class QNetwork(Network):
+    """Its outputs are the values of the actions."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, *, dueling: bool) -> None:
+        super().__init__(spec, config, spec.actions.outputs)
+        self.value_head = self.trunk.head(1) if dueling else None
+
+    def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        features, state = self.trunk(self.encoder(observation), memory)
+        q = self.head(features).float()
+        if self.value_head:
+            q = self.value_head(features).float() + q - q.mean(1, keepdim=True)
+        return masked(q, observation), state
+
+
+class Critics(nn.Module):
+    """Several estimates of the value of an observation with a continuous action, [count, N]."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, count: int, hidden: list[int]) -> None:
+        super().__init__()
+        self.encoder = make_encoder(spec, config)
+        trunks = [
+            Trunk(self.encoder.size + spec.actions.numbers, hidden, "relu", config) for _ in range(count)
+        ]
+        self.each = nn.ModuleList(nn.Sequential(*trunk.layers, *trunk.head(1)) for trunk in trunks)
+
+    def forward(self, observation: Tensors, action: Tensor) -> Tensor:
+        inputs = torch.cat([self.encoder(observation), action], 1)
+        return torch.stack([critic(inputs).squeeze(1) for critic in self.each]).float()
+
+
+class Prediction(NamedTuple):
+    outputs: Tensor  # [N, outputs]: for the distribution
+    value: Tensor  # [N, values]
+    state: Tensor | None
 
 
 class ActorCritic(nn.Module):
-    """On images the actor and the critic share all hidden layers; on vectors, none."""
-
-    def __init__(self, spec: Spec, config: ModelConfig, *, normalize_observations: bool) -> None:
+    def __init__(
+        self, spec: Spec, config: ModelConfig, *, normalize_observations: bool = True, values: int = 1
+    ) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, normalize=normalize_observations)
-        self.actor = Dense(self.encoder, config, "tanh")
-        self.critic = None if self.encoder.has_images else Dense(self.encoder, config, "tanh")
-        self.policy_head = nn.Linear(self.actor.size, spec.actions.size)
-        self.value_head = nn.Linear(self.actor.size, 1)
-        self.distribution = Categorical() if spec.actions.choices else Gaussian(spec.actions.size)
-        self.returns = Normalizer(1)  # values are in its units
-        gains: dict[nn.Module, float] = {self.policy_head: 0.01, self.value_head: 1.0}
+        self.encoder = encoder = make_encoder(spec, config, normalize=normalize_observations)
+        shape = (encoder.size, encoder.default_hidden, "relu" if encoder.is_learned else "tanh", config)
+        shared = encoder.is_learned or config.recurrent if config.shared is None else config.shared
+        self.actor = Trunk(*shape)
+        self.critic = None if shared else Trunk(*shape)
+        self.policy_head = self.actor.head(spec.actions.outputs)
+        self.value_head = self.actor.head(values)
+        self.distribution = Distribution(spec.actions)
+        self.value_scale = Normalizer(values)  # for algorithms whose critic predicts standardised returns
+        self.state_size = self.actor.state_size
+        gains = {self.policy_head[-1]: 0.01, self.value_head[-1]: 1.0}
+        left_alone = set(encoder.modules() if isinstance(encoder, UsersEncoder) else ())
+        # In a ResNet the sums of layers with this gain would grow with each block.
+        left_alone |= set(encoder.modules() if config.encoder == "impala" else ())
         for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+            if (
+                isinstance(layer, nn.Linear | nn.Conv2d)
+                and layer.bias is not None
+                and layer not in left_alone
+            ):
                 nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(layer.bias)
 
-    def policy(self, observation: Tensors) -> Tensor:
-        return self.policy_head(self.actor(self.encoder(observation)))
+    def policy(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        hidden, state = self.actor(self.encoder(observation), memory)
+        return masked(self.policy_head(hidden).float(), observation), state
 
-    def forward(self, observation: Tensors) -> tuple[Tensor, Tensor]:
-        """The distribution's inputs [N, actions] and the values [N], in float32."""
-        features = self.encoder(observation)
-        hidden = self.actor(features)
-        value = self.value_head(hidden if self.critic is None else self.critic(features))
-        return self.policy_head(hidden).float(), value.squeeze(1).float()
-
-
-class QNetwork(nn.Module):
-    def __init__(self, spec: Spec, config: ModelConfig, *, dueling: bool) -> None:
-        super().__init__()
-        self.encoder = Encoder(spec)
-        self.hidden = Dense(self.encoder, config, "relu")
-        self.head = nn.Linear(self.hidden.size, spec.actions.choices + dueling)
-        self._dueling = dueling
-
-    def forward(self, observation: Tensors) -> Tensor:
-        """Action values [N, actions], in float32."""
-        outputs = self.head(self.hidden(self.encoder(observation))).float()
-        if not self._dueling:
-            return outputs
-        value, advantages = outputs[:, :1], outputs[:, 1:]
-        return value + advantages - advantages.mean(1, keepdim=True)
+    def forward(
+        self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
+    ) -> Prediction:
+        """With `hold_policy`, gradients reach only the layers that the critic has to itself."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not hold_policy):
+            features = self.encoder(observation)
+            hidden, state = self.actor(features, memory)
+            outputs = masked(self.policy_head(hidden).float(), observation)
+        value = self.value_head(hidden if self.critic is None else self.critic(features)[0])
+        return Prediction(outputs, value.float(), state)

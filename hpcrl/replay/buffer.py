@@ -31,10 +31,9 @@ class Replay:
         self._ring: Unrolls | None = None
         self._tree = SumTree(self.slots * unroll_steps)
         self._top_priority = 1.0
-        self._size = 0
 
     def __len__(self) -> int:
-        return self._size
+        return len(self.held) * self.unroll_steps
 
     @property
     def held(self) -> range:
@@ -50,17 +49,14 @@ class Replay:
         """New steps get the highest priority so far, unless given theirs as [B, unroll_steps]."""
         if self._ring is None:
             self._ring = unrolls.blank(self.slots)
-        valid = unrolls.steps["valid"][:, : self.unroll_steps]
         if priorities is None or not self._alpha:
-            priorities = np.full(valid.shape, self._top_priority)
+            priorities = np.full((len(unrolls), self.unroll_steps), self._top_priority)
         self._top_priority = max(self._top_priority, float(priorities.max()))
         self.added += len(unrolls)
         kept = slice(-self.slots, None)
         slots = self._slots(range(self.added - len(unrolls), self.added)[kept])
-        leaves = self._leaves(slots).reshape(-1)
-        self._size += int(valid[kept].sum()) - int(np.count_nonzero(self._tree.leaves[leaves]))
         self._ring.put(slots, unrolls.take(kept))
-        self._tree.set(leaves, (priorities * valid)[kept].reshape(-1))
+        self._tree.set(self._leaves(slots).reshape(-1), priorities[kept].reshape(-1))
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """An index from each of `count` equal slices of the mass, and its probability in this shard."""
@@ -70,21 +66,25 @@ class Replay:
 
     def transitions(self, index: np.ndarray, n_step: int, discount: float) -> Transitions:
         rows, times = np.divmod(index, self.unroll_steps)
-        steps, span = self.ring.steps, (rows[:, None], times[:, None] + np.arange(n_step))
-        ended = steps["terminated"][span] | steps["truncated"][span]
-        counted = steps["valid"][span] & (ended.cumsum(1) == ended)  # up to and with the first end
-        weights = (counted * discount ** np.arange(n_step)).astype(np.float32)
-        length = counted.sum(1)
-        last = times + length - 1
+        reward, remaining, last = self.ring.n_step_returns(rows, times, n_step, discount)
         after = np.arange(2 * len(index)) >= len(index)
         both = self.ring.observations(np.concatenate([rows, rows]), np.concatenate([times, last]), after)
         return Transitions(
             observation={name: array[: len(index)] for name, array in both.items()},
-            action=steps["action"][rows, times],
-            reward=(steps["reward"][span] * weights[..., None]).sum(1),
-            discount=(discount**length * ~steps["terminated"][rows, last]).astype(np.float32),
+            action=self.ring.steps["action"][rows, times],
+            reward=reward,
+            discount=remaining,
             next_observation={name: array[len(index) :] for name, array in both.items()},
         )
+
+    def unrolls_at(self, index: np.ndarray) -> Unrolls:
+        """The unrolls in which these steps lie."""
+        return self.ring.take(index // self.unroll_steps)
+
+    def reprioritize_unrolls(self, index: np.ndarray, errors: np.ndarray) -> None:
+        """Gives each error to all steps of the unroll in which its step lies."""
+        steps = self._leaves(index // self.unroll_steps).reshape(-1)
+        self.reprioritize(steps, errors.repeat(self.unroll_steps))
 
     def reprioritize(self, index: np.ndarray, errors: np.ndarray) -> None:
         # A non-finite loss ends the run; until it is noticed, the tree must stay usable.

@@ -11,6 +11,7 @@ from hpcrl.replay.unrolls import Unrolls
 
 class _Entry(NamedTuple):
     observation: Arrays
+    state: np.ndarray
     decision: Arrays
     result: Step
     version: int
@@ -19,34 +20,40 @@ class _Entry(NamedTuple):
 class Recorder:
     def __init__(self, spec: Spec, steps: int, overlap: int) -> None:
         self._spec = spec
-        self._steps = steps
+        self._overlap = overlap
         self._length = steps + overlap
         self._entries: list[_Entry] = []
+        self._skipped: np.ndarray | int = 0  # how many of the entries are no step, for each env
 
     @property
     def full(self) -> bool:
-        return len(self._entries) == self._length
+        count = len(self._entries)
+        return count >= self._length and count - np.max(self._skipped) >= self._length
 
-    def add(self, observation: Arrays, decision: Arrays, result: Step, version: int) -> None:
-        """Records that the envs saw `observation`, did decision["action"] and got `result`."""
-        self._entries.append(_Entry(observation, decision, result, version))
+    def add(
+        self, observation: Arrays, state: np.ndarray, decision: Arrays, result: Step, version: int
+    ) -> None:
+        """Records that a policy in `state` saw `observation`, did decision["action"] and got `result`."""
+        self._entries.append(_Entry(observation, state, decision, result, version))
+        if result.skipped is not None:
+            self._skipped = self._skipped + result.skipped
 
-    def cut(self, player: int = 0) -> Unrolls:
+    def cut(self) -> Unrolls:
         """An unroll for each env. Its overlap stays behind as the start of the next."""
-        entries, self._entries = self._entries, self._entries[self._steps :]
+        entries, self._entries, self._skipped = self._entries, [], 0
+        for entry in entries[len(entries) - self._overlap :]:
+            self.add(*entry)
+        if entries[0].result.skipped is not None:
+            entries = _without_skipped(entries, self._length)
         steps = {name: np.stack([e.decision[name] for e in entries], 1) for name in entries[0].decision}
-        steps["reward"] = np.stack([e.result.reward for e in entries], 1).astype(np.float32)[..., None]
+        steps["reward"] = np.stack([e.result.reward for e in entries], 1).astype(np.float32)
         steps["terminated"] = np.stack([e.result.terminated for e in entries], 1)
         steps["truncated"] = np.stack([e.result.truncated for e in entries], 1)
         ended = steps["terminated"] | steps["truncated"]
-        steps["valid"] = np.ones_like(ended)
         earlier_ends = ended.cumsum(1) - ended
         steps["position"] = (np.arange(self._length) + self._spec.stack * earlier_ends).astype(np.int32)
         frames = {name: self._frames(name, entries, steps["position"], ended) for name in self._spec.fields}
-        origin: Arrays = {
-            "player": np.full(len(ended), player, np.int32),
-            "version": np.full(len(ended), entries[0].version, np.int64),
-        }
+        origin = {"state": entries[0].state, "version": np.full(len(ended), entries[0].version, np.int64)}
         return Unrolls(frames, steps, origin, self._spec.stack)
 
     def _frames(self, name: str, entries: list[_Entry], position: np.ndarray, ended: np.ndarray) -> Frames:
@@ -67,4 +74,34 @@ class Recorder:
             if t + 1 < len(entries):
                 columns = position[rows, t + 1, None] + np.arange(stack)
                 data[rows[:, None], columns] = windows(result.observation)[rows]
-        return PackedFrames.pack(data, used) if field.is_image else PlainFrames(data)
+        return (
+            PackedFrames.pack(data, used) if field.is_image and field.dtype == "uint8" else PlainFrames(data)
+        )
+
+
+def _without_skipped(entries: list[_Entry], length: int) -> list[_Entry]:
+    """Each env's first so many real steps, as if it had been reset in the step that ended an episode.
+
+    Envs that skipped less lose their last few steps. An unroll needs nothing of the one before it.
+    """
+    skipped = np.array([entry.result.skipped for entry in entries])
+    times, envs = skipped.argsort(0, kind="stable")[:length], np.arange(skipped.shape[1])
+
+    def picked(arrays: list[np.ndarray]) -> np.ndarray:  # [length, E, ...]
+        return np.stack(arrays)[times, envs]
+
+    def each(batches: list[Arrays]) -> list[Arrays]:
+        whole = {name: picked([batch[name] for batch in batches]) for name in batches[0]}
+        return [{name: array[t] for name, array in whole.items()} for t in range(length)]
+
+    seen, led_to = each([e.observation for e in entries]), each([e.result.observation for e in entries])
+    decisions, states = each([e.decision for e in entries]), picked([e.state for e in entries])
+    reward, terminated, truncated = (
+        picked([getattr(e.result, name) for e in entries]) for name in ("reward", "terminated", "truncated")
+    )
+    compact = []
+    for t, following in enumerate([*seen[1:], led_to[-1]]):
+        final = {name: array[terminated[t] | truncated[t]] for name, array in led_to[t].items()}
+        result = Step(following, reward[t], terminated[t], truncated[t], final, [])
+        compact.append(_Entry(seen[t], states[t], decisions[t], result, entries[0].version))
+    return compact

@@ -21,10 +21,10 @@ class Unrolls:
     """
 
     frames: dict[str, Frames]
-    # [B, T, ...]: position, action, reward (with a channel axis), terminated, truncated, valid, and
-    # whatever else the algorithm's `act` returned. Steps that are not valid are padding at the end.
+    # [B, T, ...]: position, action, reward (with a channel axis), terminated, truncated, and whatever
+    # else the algorithm's `explore` returned. An unroll runs on through episodes, so it needs no padding.
     steps: Arrays
-    # [B, ...]: the player and the weights version that made the unroll.
+    # [B, ...]: the policy's recurrent state before the first step, and the version of its weights.
     origin: Arrays
     stack: int = 1
 
@@ -45,6 +45,21 @@ class Unrolls:
         starts = self.steps["position"][rows, times] + after
         windows = {name: frames.windows(rows, starts, self.stack) for name, frames in self.frames.items()}
         return windows if self.stack > 1 else {name: window[:, 0] for name, window in windows.items()}
+
+    def n_step_returns(
+        self, rows: np.ndarray, times: np.ndarray, n_step: int, discount: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From each step, over n steps or to its episode's end: the discounted reward [N, channels], the
+        discount [N] on what the last of them led to, which is zero after termination, and that step's time.
+        """
+        steps, span = self.steps, (rows[:, None], times[:, None] + np.arange(n_step))
+        ended = steps["terminated"][span] | steps["truncated"][span]
+        counted = ended.cumsum(1) == ended  # up to and with the first end
+        weights = (counted * discount ** np.arange(n_step)).astype(np.float32)
+        length = counted.sum(1)
+        last = times + length - 1
+        remaining = (discount**length * ~steps["terminated"][rows, last]).astype(np.float32)
+        return (steps["reward"][span] * weights[..., None]).sum(1), remaining, last
 
     def take(self, rows: Rows) -> "Unrolls":
         frames = {name: part.take(rows) for name, part in self.frames.items()}

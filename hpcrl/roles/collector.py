@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
-from hpcrl.algos import make_algorithm
+from hpcrl.algos import Acting
+from hpcrl.algos.actors import NetworkActor, fresh_state, wiped
+from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.messages import Delivery, Hello, Lease, Tally, WantWeights, Weights, pack
 from hpcrl.comm.sockets import Clients
 from hpcrl.config import Config
@@ -24,13 +25,21 @@ class Collector:
     """Makes an unroll for each env at a time. What a lease leaves over waits for the next."""
 
     def __init__(
-        self, config: Config, rng: np.random.Generator, threads: int, pulse: Callable[[], None]
+        self, config: Config, index: int, rng: np.random.Generator, threads: int, pulse: Callable[[], None]
     ) -> None:
         self._cadence = config.cadence
         self._rng = rng
         self._pulse = pulse
-        self.envs = make_envs(config.env, config.collector.envs, threads=threads)
-        self._algorithm = make_algorithm(config, self.envs.spec)
+        self.envs = make_envs(
+            config.env, config.collector.envs, threads=threads, workers=config.collector.workers
+        )
+        self._actor = NetworkActor(make_algorithm(config, self.envs.spec), greedy=False)
+        self._state = fresh_state(self._actor, self.envs.count)
+        # Collectors take the rungs in turn, so that those which are missing leave no gap in the ladder.
+        count = config.collector.count
+        self._rung = (np.arange(self.envs.count) * count + index % count) / max(
+            1, self.envs.count * count - 1
+        )
         self._observation = self.envs.reset(env_seeds(rng, self.envs.count))
         self.envs.pulse = pulse  # only now, as the first pulse ends the time allowed for starting
         self._tally = Tally()
@@ -47,7 +56,7 @@ class Collector:
 
     def load(self, new: Weights) -> None:
         if new.version > self.version:
-            load_arrays(self._algorithm.model, weights.decode(new.data))
+            load_arrays(self._actor.algorithm.model, weights.decode(new.data))
             self.version = new.version
 
     def _stock(self, lease: Lease) -> int:
@@ -68,15 +77,16 @@ class Collector:
         tally, self._tally = self._tally, Tally()
         return Unrolls.join(parts), tally
 
-    @torch.inference_mode()
     def _collect(self, env_steps: int) -> Unrolls:
-        started = time.perf_counter()
+        started, acting = time.perf_counter(), Acting(self._rng, env_steps, self._rung)
         while not self._recorder.full:
             self._pulse()
-            decision = self._algorithm.explore(self._observation, self._rng, env_steps)
+            decision, state = self._actor.act(self._observation, self._state, acting)
             result = self.envs.step(decision["action"])
-            self._recorder.add(self._observation, decision, result, self.version)
-            self._observation = result.observation
+            self._recorder.add(self._observation, self._state, decision, result, self.version)
+            self._observation, self._state = result.observation, wiped(state, result)
+            for key, value in result.logged:
+                self._tally.add(f"info/{key}", value)
             for episode in result.episodes:
                 self._tally.add("return", episode.score)
                 self._tally.add("episode_steps", episode.steps)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from hpcrl.algos import Algorithm, make_algorithm
+from hpcrl.algos import Acting
+from hpcrl.algos.actors import Actor, NetworkActor, fresh_state, wiped
+from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.messages import Candidate, Evaluated
 from hpcrl.config import Config
 from hpcrl.envs import Envs, make_envs
@@ -26,9 +27,8 @@ def evaluation_envs(config: Config, episodes: int) -> Envs:
     return make_envs(config.env, math.ceil(episodes / rounds), training=False)
 
 
-@torch.inference_mode()
 def play(
-    algorithm: Algorithm,
+    actor: Actor,
     envs: Envs,
     rng: np.random.Generator,
     *,
@@ -39,12 +39,13 @@ def play(
     """The returns. Only each env's first episode of a round counts: more would favour short episodes."""
     returns: list[float] = []
     while len(returns) < episodes:
-        observation = envs.reset(env_seeds(rng, envs.count))
+        observation, state = envs.reset(env_seeds(rng, envs.count)), fresh_state(actor, envs.count)
         scores: dict[int, float] = {}
         for _ in range(max_steps):
             pulse()
-            step = envs.step(algorithm.exploit(observation))
-            observation = step.observation
+            decision, state = actor.act(observation, state, Acting(rng))
+            step = envs.step(decision["action"])
+            observation, state = step.observation, wiped(state, step)
             for episode in step.episodes:
                 scores.setdefault(episode.env, episode.score)
             if len(scores) == envs.count:
@@ -61,16 +62,16 @@ class Evaluator:
         self._pulse = pulse
         self.envs = evaluation_envs(config, config.eval.episodes)
         self.envs.pulse = pulse
-        self._algorithm = make_algorithm(config, self.envs.spec)
+        self._actor = NetworkActor(make_algorithm(config, self.envs.spec), greedy=True)
         self._best = -math.inf
         with contextlib.suppress(FileNotFoundError, RunError):  # a damaged file is replaced
             self._best = weights.read_about(best_path).eval_return or 0.0
 
     def evaluate(self, candidate: Candidate, attempt: int) -> Evaluated:
         settings, arrays = self._config.eval, weights.decode(candidate.data)
-        load_arrays(self._algorithm.model, arrays)
+        load_arrays(self._actor.algorithm.model, arrays)
         returns = play(
-            self._algorithm,
+            self._actor,
             self.envs,
             stream(self._config.seed, "evaluation", candidate.progress.env_steps),
             episodes=settings.episodes,
@@ -79,7 +80,12 @@ class Evaluator:
         )
         mean = float(np.mean(returns))
         if mean >= self._best:
-            about = weights.About(spec=self.envs.spec, progress=candidate.progress, eval_return=mean)
+            about = weights.About(
+                spec=self.envs.spec,
+                config=self._config.model_dump(),
+                progress=candidate.progress,
+                eval_return=mean,
+            )
             self._fence.write(self._best_path, weights.encode(arrays, about))
             self._best = mean
         return Evaluated(attempt, candidate.progress, mean, float(np.std(returns)))

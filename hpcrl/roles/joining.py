@@ -11,15 +11,14 @@ from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Failed, WantCandidate, Warned
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
-from hpcrl.config.validation import validate
-from hpcrl.errors import InputError, explain
+from hpcrl.config.validation import resolved, validate
+from hpcrl.errors import Crashed, InputError, explain
 from hpcrl.placement import Unit
 from hpcrl.processes import cpu_count, handling, log_to_output, without_launcher_variables
 from hpcrl.roles.feed import SocketFeed
 from hpcrl.roles.ledger import Ledger
 from hpcrl.roles.link import Manner, SocketLink
 from hpcrl.seeds import stream
-from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import using_frozen
 from hpcrl.store.files import Fence, Superseded, await_path
 from hpcrl.store.rundir import RunDir
@@ -74,11 +73,12 @@ class Member:
             with contextlib.suppress(OSError):
                 os.chdir(self._start.cwd)
             with using_frozen(self._run.code):
+                self._config = resolved(self._config)
                 work[self._slot.kind]()
             return 0
         except BaseException as error:
             log.exception("%s failed.", self._slot.name)
-            if not isinstance(error, Superseded) and not self._ranks.is_own_error(error):
+            if not isinstance(error, Superseded | Crashed) and not self._ranks.is_own_error(error):
                 self._link.tell(Failed(explain(error), bad_input=isinstance(error, InputError)))
                 self._link.await_dismissal()  # exiting could hide the cause behind a peer's crash
             return 1
@@ -114,14 +114,16 @@ class Member:
             link.await_orders()
             ledger = Ledger(config, ranks.rank, ranks.size, in_order=link.orders.in_order)
             feed = SocketFeed(server, ledger, link)
-            learner = Learner(config, shared_spec(config, ranks), ranks, device, link, feed, signals)
+            learner = Learner(
+                self._run, config, shared_spec(config, ranks), ranks, device, link, feed, signals
+            )
             neighbours = sum(other.host == slot.host for other in self._unit.slots)
             cpus = min(slot.cpus, max(1, cpu_count() // neighbours))
             threads = use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
             log.info(
                 "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
             )
-            learner.restore(Checkpoints(self._run.checkpoints(slot.group)), self._fence())
+            learner.restore(slot.group, self._fence())
             learner.train()
             link.await_dismissal()  # the evaluator may still want the last weights
             ranks.close()
@@ -132,7 +134,7 @@ class Member:
 
         config, slot, link = self._config, self._slot, self._link
         rng = stream(config.seed, "collector", slot.index, self._start.restarts, self._incarnation())
-        collector = Collector(config, rng, use_threads(config, slot.cpus), link.pulse)
+        collector = Collector(config, slot.index, rng, use_threads(config, slot.cpus), link.pulse)
         with contextlib.closing(collector.envs):
             for ranks, lasts in self._learner_attempts(slice(None)):
                 collector.forget()

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _RECENT_SECONDS = 10.0
 _MAX_WARNINGS = 20
+_TIMES = "seconds/"  # begins the names of a tally that are no part of the curves
 
 
 class Journal:
@@ -112,7 +113,9 @@ class Journal:
 
     def _time_shares(self, tally: Tally) -> dict[str, float]:
         """Of the ranks' time, and for `collecting`, of the collectors'."""
-        seconds = {name.partition("/")[2]: total for name, (total, _) in tally.items() if "/" in name}
+        seconds = {
+            name.removeprefix(_TIMES): total for name, (total, _) in tally.items() if name.startswith(_TIMES)
+        }
         if not (whole := seconds.get("all")):
             return {}
         shares = {name: seconds.get(name, 0.0) / whole for name in ("waiting", "allreduce", "saving")}
@@ -125,7 +128,9 @@ class Journal:
     def _write_row(self) -> None:
         progress = self.record.progress
         if self._curves and progress.env_steps > self._row.env_steps:
-            values = {name: mean for name, mean in self._unwritten.means().items() if "/" not in name}
+            values = {
+                name: mean for name, mean in self._unwritten.means().items() if not name.startswith(_TIMES)
+            }
             self._curves.add("train", progress, {**values, "steps_per_second": _rate(self._row, progress)})
             self._row, self._unwritten = progress, Tally()
 

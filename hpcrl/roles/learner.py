@@ -9,22 +9,23 @@ from collections.abc import Iterator, Sized
 import msgspec
 import torch
 
-from hpcrl.algos import Trainer, make_algorithm
+from hpcrl.agents import initial
+from hpcrl.algos import Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Finished, Report, Resumed, Tally, Warned, Weights
 from hpcrl.config import Config
 from hpcrl.envs import Spec, make_envs
 from hpcrl.errors import RunError
-from hpcrl.models import to_arrays
 from hpcrl.replay import Unrolls
 from hpcrl.roles.aggregator import Aggregator, Verdict
 from hpcrl.roles.feed import Feed
 from hpcrl.roles.link import Link
-from hpcrl.roles.saver import Saver, finite
+from hpcrl.roles.saver import Saver
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
+from hpcrl.store.rundir import RunDir
 
 _WAIT_SECONDS = 0.1
 
@@ -48,6 +49,7 @@ def shared_spec(config: Config, ranks: Collective) -> Spec:
 class Learner:
     def __init__(
         self,
+        run: RunDir,
         config: Config,
         spec: Spec,
         ranks: Collective,
@@ -58,33 +60,30 @@ class Learner:
     ) -> None:
         """`signals` is where a handler notes those that ask for a save and a stop."""
         self._config = config
-        self._spec = spec
+        self._run = run
         self._ranks = ranks
         self._link = link
         self._feed = feed
         self.aggregator = Aggregator(config, ranks, link, signals)
-        self.algorithm = make_algorithm(config, spec)
-        self.algorithm.model.to(device)
+        self.algorithm = initial(config, spec, run.code)
+        self.algorithm.model.to(device).train()
         self.trainer = Trainer(config, ranks, device)
         self.algorithm.prepare(self.trainer)
         self._tally = Tally()
         self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
         self._saved = (0, 0)  # env steps and updates
 
-    def restore(self, store: Checkpoints, fence: Fence) -> None:
+    def restore(self, group: str, fence: Fence) -> None:
         """Starting is resuming: a new run only has no checkpoint yet."""
-        self._saver = Saver(
-            store,
-            fence,
-            self._ranks,
-            spec=self._spec,
-            model=self.algorithm.model,
-            trainer=self.trainer,
-            keep=self._config.checkpoint.keep,
-            pulse=lambda: self._link.pulse() if self._link.pulses else None,  # loading is part of the start
-        )
-        torch.manual_seed(self._config.seed + self._ranks.rank)
-        checkpoint = self._saver.restore(self._config.seed, lambda text: self._link.tell(Warned(text)))
+
+        def pulse() -> None:
+            if self._link.pulses:  # loading is part of the start
+                self._link.pulse()
+
+        config, store = self._config, Checkpoints(self._run.checkpoints(group))
+        self._saver = Saver(store, fence, self._ranks, config, self.algorithm, self.trainer, pulse)
+        torch.manual_seed(config.seed + self._ranks.rank)
+        checkpoint = self._saver.restore(lambda text: self._link.tell(Warned(text)))
         self._saved = self.trainer.env_steps, self.trainer.updates
         self.aggregator.begin(checkpoint.progress.seconds if checkpoint else 0.0)
         self.aggregator.tell(Resumed(checkpoint))
@@ -146,7 +145,7 @@ class Learner:
             trainer.updates += 1
             self._link.pulse()
             for name, value in metrics.items():
-                self._metrics[name].append(value.detach())
+                self._metrics[name].append(torch.as_tensor(value).detach())
             self._stop_at("updates", trainer.updates)
             if trainer.updates == 1:
                 self._report()
@@ -174,7 +173,7 @@ class Learner:
 
     def _snapshot(self) -> bytes:
         self._settle_metrics()
-        return weights.encode(finite(to_arrays(self.algorithm.model.state_dict())))
+        return weights.encode(self._saver.model_arrays())
 
     def _offer(self, snapshot: bytes) -> None:
         if self._ranks.rank == 0:

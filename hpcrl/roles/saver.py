@@ -6,12 +6,12 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 import torch
-from torch import nn
 
-from hpcrl.algos import Trainer
+from hpcrl.algos import Algorithm, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Saved
-from hpcrl.envs import Arrays, Spec
+from hpcrl.config import Config
+from hpcrl.envs import Arrays
 from hpcrl.errors import InputError, RunError
 from hpcrl.models import load_arrays, to_arrays
 from hpcrl.seeds import stream
@@ -38,24 +38,21 @@ class Saver:
         store: Checkpoints,
         fence: Fence,
         ranks: Collective,
-        *,
-        spec: Spec,
-        model: nn.Module,
+        config: Config,
+        algorithm: Algorithm,
         trainer: Trainer,
-        keep: int,
         pulse: Callable[[], None],
     ) -> None:
         self._store = store
         self._fence = fence
         self._ranks = ranks
-        self._spec = spec
-        self._model = model
+        self._config = config
+        self._spec, self._model = algorithm.spec, algorithm.model
         self._trainer = trainer
-        self._keep = keep
         replay = trainer.replay
         self._archive = None if replay is None else ReplayArchive(replay, store, fence, pulse)
 
-    def restore(self, seed: int, warn: Callable[[str], None]) -> Saved | None:
+    def restore(self, warn: Callable[[str], None]) -> Saved | None:
         chosen = self._choose(warn) if self._ranks.rank == 0 else None
         manifest = msgspec.json.decode(
             self._ranks.broadcast(msgspec.json.encode(chosen)), type=Manifest | None
@@ -74,7 +71,7 @@ class Saver:
                 torch.frombuffer(bytearray(manifest.shards[rank].torch_rng), dtype=torch.uint8)
             )
         else:
-            trainer.rng = stream(seed, "learner", rank, trainer.updates)
+            trainer.rng = stream(self._config.seed, "learner", rank, trainer.updates)
         for loss in self._archive.load(manifest.shards, rank, self._ranks.size) if self._archive else []:
             warn(loss)
         return Saved(
@@ -96,6 +93,18 @@ class Saver:
             )
         return manifest
 
+    def model_arrays(self) -> Arrays:
+        """The model's state. Each rank's batch norms have seen other samples, so they are averaged first."""
+        for module in self._model.modules() if self._ranks.size > 1 else ():
+            if getattr(module, "track_running_stats", False):
+                for buffer in module.buffers(recurse=False):
+                    total = self._ranks.sum(buffer.double().cpu().numpy().reshape(-1))
+                    buffer.copy_(torch.from_numpy(total / self._ranks.size).view_as(buffer))
+        return finite(to_arrays(self._model.state_dict()))
+
+    def about(self, progress: Progress) -> weights.About:
+        return weights.About(spec=self._spec, config=self._config.model_dump(), progress=progress)
+
     def replay_size(self) -> int | None:
         replay = self._trainer.replay
         return None if replay is None else int(self._ranks.sum(np.array([len(replay)]))[0])
@@ -108,7 +117,7 @@ class Saver:
     def save(self, progress: Progress) -> Saved:
         store, fence, ranks, trainer = self._store, self._fence, self._ranks, self._trainer
         number = int(ranks.broadcast(b"" if ranks.rank else str(store.next_number()).encode()))
-        model = finite(to_arrays(self._model.state_dict()))
+        model = self.model_arrays()
         pieces: list[Piece] = []
         priorities = None
         if self._archive:
@@ -125,17 +134,18 @@ class Saver:
             msgspec.msgpack.decode(one, type=Shard) for one in ranks.gather(msgspec.msgpack.encode(shard))
         ]
         if ranks.rank == 0:
-            about = weights.About(spec=self._spec, progress=progress)
             state = weights.encode(finite(to_arrays(trainer.state())))
             manifest = Manifest(
                 number=number,
                 progress=progress,
                 model=store.write(
-                    fence, store.path(number, "model.safetensors"), weights.encode(model, about)
+                    fence,
+                    store.path(number, "model.safetensors"),
+                    weights.encode(model, self.about(progress)),
                 ),
                 trainer=store.write(fence, store.path(number, "trainer.safetensors"), state),
                 shards=shards,
             )
-            store.commit(fence, manifest, self._keep)
+            store.commit(fence, manifest, self._config.checkpoint.keep)
         ranks.broadcast(b"")  # the commit deletes segments that it does not know, so none may be written yet
         return Saved(progress, self.replay_size(), [one.weights_digest for one in shards])

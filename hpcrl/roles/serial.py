@@ -8,6 +8,7 @@ from bdb import BdbQuit
 
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Event, Orders, Tally, Warned, Weights
+from hpcrl.config.validation import resolved
 from hpcrl.errors import explain
 from hpcrl.placement import MAIN_GROUP, Plan
 from hpcrl.processes import handling, this_process
@@ -21,7 +22,6 @@ from hpcrl.roles.learner import Learner
 from hpcrl.roles.ledger import Ledger
 from hpcrl.roles.link import Link
 from hpcrl.seeds import stream
-from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import using_frozen
 from hpcrl.store.rundir import Owner
 
@@ -68,7 +68,7 @@ class _Serial:
         stack: contextlib.ExitStack,
     ) -> None:
         self._owner, self._plan, self._observer, self._signals = owner, plan, observer, signals
-        self._config = config = owner.run.config()
+        self._config = config = resolved(owner.run.config())
         self._journal = stack.enter_context(contextlib.closing(Journal(owner, config, MAIN_GROUP)))
         self._link = Link(self._hear)
         self._next_record = 0.0
@@ -83,7 +83,7 @@ class _Serial:
         self._collectors = []
         for index in range(config.collector.count):
             collector = Collector(
-                config, stream(config.seed, "collector", index, restarts, 0), 1, self._link.pulse
+                config, index, stream(config.seed, "collector", index, restarts, 0), 1, self._link.pulse
             )
             stack.callback(collector.envs.close)
             self._collectors.append(collector)
@@ -98,9 +98,9 @@ class _Serial:
         config, owner, slot = self._config, self._owner, self._plan.slot("learner-0")
         device = choose_device(config, slot, lambda text: self._hear(Warned(text)))
         spec = self._collectors[0].envs.spec
-        learner = Learner(config, spec, Collective(), device, self._link, self, self._signals)
+        learner = Learner(owner.run, config, spec, Collective(), device, self._link, self, self._signals)
         use_learning_threads(config, self._plan.nodes[0].cpus, learner.algorithm.model, learner.trainer)
-        learner.restore(Checkpoints(owner.run.checkpoints(MAIN_GROUP)), owner.fence)
+        learner.restore(MAIN_GROUP, owner.fence)
         learner.train()
         if self._journal.completion:
             return Outcome("completed", self._journal.completion)

@@ -33,8 +33,7 @@ def freeze(config: Config, config_file: Path | None, target: Path) -> None:
     """Copies the Python files of each module or package that can be reached by `import` statements."""
     roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
     origins = _Origins(FORMAT, [str(root) for root in roots], {})
-    module, colon, _ = config.env.label.partition(":")
-    wanted = {module.partition(".")[0]} if colon else set()
+    wanted = {name.partition(":")[0].partition(".")[0] for name in config.references}
     if config_file:
         source = read_source(config_file)
         (target / f"{CONFIG_MODULE}.py").write_bytes(source)

@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import safetensors
@@ -16,6 +17,7 @@ from hpcrl.store.record import Progress
 class About(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     spec: Spec
+    config: dict[str, Any]  # of the run that made them
     progress: Progress
     eval_return: float | None = None
 
@@ -33,6 +35,12 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+def about(data: bytes) -> About:
+    """Of a file's bytes, which `read_about` has passed. They begin with the length of a JSON header."""
+    header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return msgspec.json.decode(header["__metadata__"]["hpcrl"], type=About)
+
+
 def read_about(path: Path) -> About:
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -40,4 +48,4 @@ def read_about(path: Path) -> About:
         require_known_format(msgspec.json.decode(text)["format"], path)
         return msgspec.json.decode(text, type=About)
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
-        raise RunError(f"{path} is damaged ({error}).") from None
+        raise RunError(f"{path} is damaged, or no weights file of hpcrl's ({error}).") from None

@@ -171,3 +171,18 @@ def test_a_sweep_keeps_its_cap_survives_preemption_and_starts_only_what_is_missi
     run.command("wait")
     run.command("plot", "-o", "figure.svg")
     assert "(4 seeds)" in Path("figure.svg").read_text()
+
+
+def test_the_manuals_own_algorithm_learns_on_two_nodes(run):
+    settings = [
+        "--set",
+        "learner.nodes=2",
+        "--set",
+        "learner.ranks_per_node=1",
+        "--set",
+        "stop.eval_return=150",
+    ]
+    hpcrl("submit", ROOT / "examples/cartpole_a2c.py", "--run-dir", run.path, "--partition", "cpu", *settings)
+    assert "reached stop.eval_return" in run.command("wait").stdout
+    first, second = run.status.weights_digests
+    assert (first, run.status.hosts) == (second, ["cpu1", "cpu2"])

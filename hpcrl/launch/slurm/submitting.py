@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from hpcrl.errors import InputError, RunError
 from hpcrl.launch import mpi
 from hpcrl.launch.children import python_of
+from hpcrl.launch.preflight import Verdict
 from hpcrl.launch.request import Request
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.slurm.options import format_time, parse_time
@@ -47,7 +48,7 @@ def _missing(wishes: Sequence[Wish], is_sweep: bool) -> list[Wish]:
 def _checked(wishes: Sequence[Wish], stack: contextlib.ExitStack) -> list[list[_Entry]]:
     """Grouped by what they ask of Slurm, since an array's elements are all alike."""
     groups: dict[tuple, list[_Entry]] = defaultdict(list)
-    verdicts: dict[str, int] = {}
+    verdicts: dict[str, Verdict] = {}
     for request, options in wishes:
         request = dataclasses.replace(request, verdicts=verdicts)
         code, replay_bytes = stack.enter_context(request.checked(set_up=True))

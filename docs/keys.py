@@ -1,0 +1,47 @@
+"""Writes keys.md from the config schema: python docs/keys.py. A test holds the page to it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from hpcrl.config import AlgoConfig, Config
+from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.changes import flat
+from hpcrl.config.validation import ATARI_DEFAULTS, section_type
+
+PAGE = Path(__file__).with_suffix(".md")
+INTRODUCTION = """# Config keys
+
+`python docs/keys.py` writes this page from the schema. [Config](config.md) says how to write one.
+The first rule in `stop` that is met ends the run. With none, it trains until it is stopped.
+"""
+
+
+def rows(section: type[BaseModel], prefix: str, atari: dict[str, Any]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        key, inner = prefix + name, section_type(field.annotation)
+        if inner and not field.description:
+            yield from () if inner is AlgoConfig else rows(inner, f"{key}.", atari)
+            continue
+        default = "required" if field.is_required() else "" if inner else f"`{field.default!r}`"
+        default += f"; Atari `{atari[key]!r}`" if key in atari else ""
+        yield f"| `{key}` | {default.replace(chr(39), chr(34))} | {field.description} |"
+
+
+def table(lines: Iterator[str]) -> str:
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *lines]) + "\n"
+
+
+def page() -> str:
+    parts = [INTRODUCTION, table(rows(Config, "", flat(ATARI_DEFAULTS)))]
+    for name, section in ALGO_CONFIGS.items():
+        fixed = ", ".join(f"`algo.{key}`" for key in sorted(section.fixed_keys))
+        parts += [f"## `{name}`\n", table(rows(section, "algo.", flat(section.atari_defaults, "algo.")))]
+        parts.append(f"These cannot change in mid-run: {fixed}.\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -1,0 +1,43 @@
+"""Algorithms with stored weights."""
+
+from pathlib import Path
+
+from hpcrl.algos import Algorithm
+from hpcrl.algos.building import adopt, make_algorithm
+from hpcrl.config import Config
+from hpcrl.config.validation import resolved, validate
+from hpcrl.envs import Spec
+from hpcrl.errors import InputError
+from hpcrl.models import load_arrays
+from hpcrl.store import weights
+from hpcrl.store.inputs import input_path
+
+
+def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
+    if (found.fields, found.actions) != (wanted.fields, wanted.actions):
+        raise InputError(f"{key}: those weights are for an env with {found}. This one has {wanted}.")
+
+
+def rebuilt(data: bytes) -> Algorithm:
+    """The algorithm that made a weights file, whichever run that was."""
+    about = weights.about(data)
+    algorithm = make_algorithm(resolved(validate(about.config)), about.spec)
+    load_arrays(algorithm.model, weights.decode(data))
+    return algorithm
+
+
+def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> None:
+    """`key` is the config key that names the weights file, for errors."""
+    about = weights.about(data)
+    require_spaces(about.spec, algorithm.spec, key)
+    if (activation := about.config["model"]["activation"]) != config.model.activation:
+        raise InputError(f"{key}: those weights need model.activation={activation!r}.")
+    adopt(algorithm, weights.decode(data), key)
+
+
+def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
+    """As a new run starts it. `code` is the run's frozen code."""
+    algorithm = make_algorithm(config, spec)
+    if config.init_from:
+        start_from(algorithm, config, input_path(code, "init_from").read_bytes(), "init_from")
+    return algorithm

@@ -1,0 +1,54 @@
+"""IMPALA (Espeholt et al., 2018): an actor-critic whose lag V-trace corrects."""
+
+from collections.abc import Iterator
+
+from hpcrl.algos import ActorCritic, Algorithm, Metrics, ModelConfig, Sequences, Trainer, Unrolls
+from hpcrl.algos.losses import vtrace
+from hpcrl.config.algos import IMPALAConfig
+
+
+class IMPALA(Algorithm):
+    Config = IMPALAConfig
+    config: IMPALAConfig
+    model: ActorCritic
+
+    def build(self, model: ModelConfig) -> ActorCritic:
+        return ActorCritic(self.spec, model, normalize_observations=self.config.normalize_observations)
+
+    def prepare(self, trainer: Trainer) -> None:
+        self.optimizer = trainer.make_optimizer("adam", self.model.parameters(), epsilon=1e-5)
+
+    def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
+        config, model, batch = self.config, self.model, Sequences(unrolls, trainer)
+        steps, observation = batch.steps, model.encoder.arrange(batch.observation)
+        reward = trainer.tensor(trainer.weigh(unrolls.steps["reward"]))
+        model.encoder.observe(batch.seen(), trainer.ranks.sum)
+        for _ in range(config.epochs):
+            outputs, values, _ = trainer.forward(model, observation, batch.memory)
+            value = batch.now(values[:, 0])
+            log_prob, entropy = model.distribution(
+                batch.now(outputs).flatten(0, 1), steps["action"].flatten(0, 1)
+            )
+            log_prob = log_prob.view_as(value)
+            target, advantage = vtrace(
+                log_ratio=log_prob - steps["log_prob"],
+                reward=reward,
+                value=value,
+                next_value=batch.next(values[:, 0]),
+                terminated=steps["terminated"],
+                cut=steps["truncated"],
+                discount=config.discount,
+                trace_decay=config.trace_decay,
+                rho_clip=config.rho_clip,
+                trace_clip=config.trace_clip,
+                policy_rho_clip=config.policy_rho_clip,
+            )
+            policy_loss, value_loss = -(log_prob * advantage).mean(), (target - value).square().mean()
+            loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy.mean()
+            self.optimizer.step(loss, value.numel(), trainer.learning_rate)
+            yield {
+                "loss": loss,
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "entropy": entropy.mean(),
+            }

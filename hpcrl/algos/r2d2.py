@@ -1,0 +1,55 @@
+"""R2D2 (Kapturowski et al., 2019): recurrent Q-learning on sequences that start from stored states."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from hpcrl.algos import Draw, Metrics, Sequences, Trainer, Unrolls
+from hpcrl.algos.dqn import QLearning
+from hpcrl.algos.losses import q_learning_error
+from hpcrl.config.algos import R2D2Config
+
+_WORST_SHARE = 0.9  # of a sequence's priority that its largest error makes; the mean error makes the rest
+
+
+class R2D2(QLearning):
+    Config = R2D2Config
+    config: R2D2Config
+
+    def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
+        self.replay.add(unrolls)
+        for _ in range(trainer.updates_due()):
+            self._move_target(trainer)
+            yield self.update(trainer.draw(), trainer)
+
+    def update(self, draw: Draw, trainer: Trainer) -> Metrics:
+        config, unrolls = self.config, self.replay.unrolls_at(draw.place)
+        batch = Sequences(unrolls, trainer, config.burn_in_steps)
+        rows, times = np.divmod(np.arange(len(unrolls) * config.unroll_steps), config.unroll_steps)
+        times += config.burn_in_steps
+        reward, discount, last = unrolls.n_step_returns(rows, times, config.n_step, config.discount)
+        row, time, last_time = map(trainer.tensor, (rows, times, last))
+        observation = self.model.encoder.arrange(batch.observation)
+        q, _ = trainer.forward(self.model, observation, batch.memory)
+        with torch.no_grad():
+            next_q = batch.next(trainer.forward(self.target, observation, batch.memory)[0])[row, last_time]
+            selector = batch.next(q)[row, last_time] if config.double else next_q
+        error = q_learning_error(
+            q=batch.now(q)[row, time],
+            action=batch.steps["action"][row, time],
+            reward=trainer.tensor(trainer.weigh(reward)),
+            discount=trainer.tensor(discount),
+            next_q=next_q,
+            next_selector=selector,
+            rescale=config.rescale_values,
+        ).view(len(unrolls), -1)
+        losses = self._losses(error).mean(1)
+        if draw.weight is not None:
+            losses, size = losses * draw.weight, error.detach().abs()
+            priority = _WORST_SHARE * size.amax(1) + (1 - _WORST_SHARE) * size.mean(1)
+            trainer.fetch(priority, functools.partial(self.replay.reprioritize_unrolls, draw.place))
+        loss = losses.mean()
+        self.optimizer.step(loss, len(unrolls), trainer.learning_rate)
+        return {"loss": loss, "q": q.detach().amax(1).mean()}

@@ -1,0 +1,99 @@
+"""Builds the algorithm, makes a few updates, saves and loads."""
+
+import contextlib
+import itertools
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hpcrl.agents import initial
+from hpcrl.algos import Algorithm, Trainer, Unrolls
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Lease, Weights
+from hpcrl.config import Config
+from hpcrl.config.loading import load
+from hpcrl.config.validation import resolved
+from hpcrl.envs import Spec
+from hpcrl.errors import RunError
+from hpcrl.models import to_arrays
+from hpcrl.roles.collector import Collector
+from hpcrl.roles.saver import Saver, finite
+from hpcrl.store import weights
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.files import Fence
+from hpcrl.store.record import Progress
+
+_UPDATES = 3
+_ITERATIONS = 1000  # within which the updates must come
+_PAST_WARM_UP = 1 << 40  # env steps
+_MAX_SLOTS = 64
+
+
+class TrainingReport(NamedTuple):
+    parameters: int
+    metrics: dict[str, float]  # of the last update
+    state_bytes: int  # weights, optimisers and targets
+
+
+def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
+    config = _small(config)
+    with tempfile.TemporaryDirectory() as folder:
+        algorithm, trainer, saver = _learner(config, spec, code, Path(folder))
+        unrolls = _collect(config, algorithm)
+        trainer.env_steps, trainer.new_steps = _PAST_WARM_UP, config.cadence.iteration_steps
+        metrics: dict[str, np.ndarray] = {}
+        for _ in range(_ITERATIONS):
+            trainer.env_steps += trainer.new_steps
+            for update in itertools.islice(algorithm.learn(unrolls, trainer), _UPDATES - trainer.updates):
+                metrics |= {
+                    name: np.asarray(torch.as_tensor(value).detach()) for name, value in update.items()
+                }
+                trainer.updates += 1
+            if trainer.updates == _UPDATES:
+                break
+        else:
+            raise RunError(
+                f"The algorithm's learn() yielded {trainer.updates} times in {_ITERATIONS} iterations."
+            )
+        saver.save(Progress(trainer.env_steps, trainer.updates))
+        twin, twins_trainer, _ = _learner(config, spec, code, Path(folder))
+    saved, loaded = _state(algorithm, trainer), _state(twin, twins_trainer)
+    if saved != loaded:
+        raise RunError("The model or its optimisers differ after saving and loading.")
+    parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
+    return TrainingReport(
+        parameters, {name: float(value) for name, value in finite(metrics).items()}, len(saved)
+    )
+
+
+def _small(config: Config) -> Config:
+    """One rank on the CPU, two envs and a short replay. The batches stay as they are."""
+    cadence = config.cadence
+    overrides = {"learner": {"precision": config.learner.precision}, "collector": {"envs": 2}}
+    replay = {"algo.replay_capacity": min(cadence.replay_capacity, _MAX_SLOTS * cadence.unroll_steps)}
+    has_key = cadence.replay_capacity and hasattr(config.algo, "replay_capacity")
+    return resolved(load(config.model_dump(), overrides | (replay if has_key else {})))
+
+
+def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Saver]:
+    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), torch.device("cpu"))
+    algorithm.model.train()
+    algorithm.prepare(trainer)
+    store = Checkpoints(folder / "checkpoints")
+    saver = Saver(store, Fence(folder), Collective(), config, algorithm, trainer, lambda: None)
+    saver.restore(print)
+    return algorithm, trainer, saver
+
+
+def _collect(config: Config, algorithm: Algorithm) -> Unrolls:
+    collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None)
+    with contextlib.closing(collector.envs):
+        collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
+        return collector.fill(Lease(number=0, iteration=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]
+
+
+def _state(algorithm: Algorithm, trainer: Trainer) -> bytes:
+    return weights.encode(to_arrays({**algorithm.model.state_dict(), **trainer.state()}))

@@ -1,0 +1,24 @@
+"""Finds what a config names as `module:name`."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from hpcrl.errors import InputError
+
+
+def resolve(reference: str, key: str) -> Any:
+    """`key` is the config key that holds the reference, for errors."""
+    module = reference.partition(":")[0]
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"{key}: there is no module {module}. Put it beside the config, or install it."
+        ) from None
+    try:
+        return pkgutil.resolve_name(reference)
+    except AttributeError as error:
+        raise InputError(f"{key}: {error}. Correct the name after the colon.") from None

@@ -1,0 +1,107 @@
+"""The vector env interface that every role steps."""
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from hpcrl.envs.spec import Arrays, Spec
+from hpcrl.errors import InputError
+
+
+class Episode(NamedTuple):
+    """A whole episode, scored as the env scores it: by the first channel of its reward."""
+
+    env: int
+    score: float
+    steps: int
+
+
+class Step(NamedTuple):
+    """The result of stepping E envs. An env whose episode ends is reset in the same step."""
+
+    observation: Arrays  # [E, ...]: what to act on next
+    reward: np.ndarray  # [E, channels]: as the learner should see it
+    terminated: np.ndarray  # [E]
+    truncated: np.ndarray  # [E]
+    final: Arrays  # [ended, ...]: the true last observations, in the order of the envs
+    episodes: list[Episode]
+    logged: Sequence[tuple[str, float]] = ()  # what env.log_info asks for
+    # [E], from envs that are instead reset by the step after the end: those for which this was that step.
+    skipped: np.ndarray | None = None
+
+    @property
+    def starting(self) -> np.ndarray:
+        """[E]: where a policy's memory must be wiped before it acts."""
+        ended = self.terminated | self.truncated
+        return ended if self.skipped is None else ended | self.skipped
+
+
+class Envs(ABC):
+    spec: Spec
+    observation_space: gymnasium.Space | None = None  # the env's own, where its bounds are worth checking
+    steps_per_second = 30.0  # at which a video looks natural
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.pulse: Callable[[], None] = lambda: (
+            None
+        )  # called between envs, where they are stepped one by one
+        self.scores = np.zeros(count)  # of the episodes under way
+        self._steps = np.zeros(count, np.int64)
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int]) -> Arrays: ...
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def render(self) -> np.ndarray:
+        """The first env's picture, [height, width, 3]. Only of envs that were made for rendering."""
+        raise InputError("This kind of env cannot be filmed.")
+
+    def _start_scores(self) -> None:
+        self.scores[:] = self._steps[:] = 0
+
+    def _score(self, reward: np.ndarray, ended: Sequence[int]) -> list[Episode]:
+        self.scores += reward[:, 0]
+        self._steps += 1
+        episodes = [Episode(i, float(self.scores[i]), int(self._steps[i])) for i in ended]
+        for i in ended:
+            self.scores[i] = self._steps[i] = 0
+        return episodes
+
+
+def logged(infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[tuple[str, float]]:
+    """A key with dots reaches into nested dicts. Steps that lack a key do not count."""
+    found = []
+    for key in keys:
+        for info in infos:
+            value: Any = info.get(key, info)
+            for part in key.split(".") if value is info else ():
+                value = value.get(part) if isinstance(value, Mapping) else None
+            if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+                value = value.item()
+            if isinstance(value, numbers.Real):
+                found += [(key, float(value))] if np.isfinite(float(value)) else []
+            elif value is not None:
+                raise InputError(f"env.log_info names {key!r}, which is {value!r:.60}. It must be a number.")
+    return found
+
+
+def picture(render: Callable[[], Any]) -> np.ndarray:
+    try:
+        frame = render()
+    except NotImplementedError:
+        frame = None
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise InputError(f"Rendering this env needs a package: {error}") from None
+    if np.ndim(frame) != 3:
+        raise InputError('The env gives no picture. With render_mode "rgb_array", render() must return one.')
+    return np.asarray(frame, np.uint8)

@@ -1,0 +1,87 @@
+"""The convolutional networks, for images in either layout."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hpcrl.envs import Field
+
+
+class CNN(nn.Module):
+    size: int  # of its features
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        shape = field.shape if len(field.shape) == 3 else (1, *field.shape)
+        self._channels_first = shape[0] <= shape[2]
+        self._channels, *self._sides = shape if self._channels_first else (shape[2], shape[0], shape[1])
+        self._scale = 255 if field.dtype == "uint8" else 1
+
+    def arrange(self, images: Tensor) -> Tensor:
+        """The same images, with each pixel's channels side by side in memory: twice as fast to convolve."""
+        if not self._channels_first or images.dim() < 4 or images.stride(1) == 1:
+            return images
+        return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
+
+    def _convolved(self, images: Tensor, first: nn.Conv2d) -> Tensor:
+        images = self.arrange(images) if images.dim() == 4 else images[:, None]
+        if not self._channels_first:
+            images = images.permute(0, 3, 1, 2)
+        device = images.device.type
+        pixels = images.to(
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        )
+        weight = first.weight / self._scale  # far fewer numbers than the pixels
+        return nn.functional.conv2d(pixels, weight, first.bias, first.stride, first.padding)
+
+
+def _flat(features: Tensor) -> Tensor:
+    return features.permute(0, 2, 3, 1).flatten(1)  # in this order, nothing is copied
+
+
+class NatureCNN(CNN):
+    """The convolutions of Mnih et al. (2015)."""
+
+    def __init__(self, field: Field, widths: Sequence[int] | None) -> None:
+        super().__init__(field)
+        channels, sides, layers = self._channels, self._sides, []
+        for width, kernel, stride in zip(widths or (32, 64, 64), (8, 4, 3), (4, 2, 1), strict=True):
+            layers.append(nn.Conv2d(channels, width, kernel, stride))
+            channels, sides = width, [(side - kernel) // stride + 1 for side in sides]
+        self.first, self.second, self.third = layers
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self._convolved(images, self.first).relu_()
+        return _flat(self.third(self.second(features).relu_()).relu_())
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(
+            nn.ReLU(), nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + super().forward(features)
+
+
+class ImpalaResNet(CNN):
+    """Espeholt et al. (2018): stages of a convolution, a pooling and two residual blocks."""
+
+    def __init__(self, field: Field, widths: Sequence[int] | None) -> None:
+        super().__init__(field)
+        channels, sides = self._channels, self._sides
+        layers: list[nn.Module] = []
+        for width in widths or (16, 32, 32):
+            layers += [nn.Conv2d(channels, width, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+            layers += [_Residual(width), _Residual(width)]
+            channels, sides = width, [(side + 1) // 2 for side in sides]
+        self.first, self.rest = layers[0], nn.Sequential(*layers[1:])
+        self.size = channels * math.prod(sides)
+
+    def forward(self, images: Tensor) -> Tensor:
+        assert isinstance(self.first, nn.Conv2d)
+        return _flat(self.rest(self._convolved(images, self.first)).relu())

@@ -1,0 +1,31 @@
+"""Your simulator goes here. Any Gymnasium env will do."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Corridor(gymnasium.Env):
+    """Walk left or right. The right end pays 1, and each step before it costs 0.01."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.observation_space = spaces.Box(0, 1, (1,), np.float32)
+        self.action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.position = self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.position = max(0, self.position + (1 if action else -1))
+        self.steps += 1
+        reached, out_of_time = self.position == self.length, self.steps == 10 * self.length
+        info = {"reached_goal": reached} if reached or out_of_time else {}
+        return self._observe(), 1.0 if reached else -0.01, reached, out_of_time, info
+
+    def _observe(self) -> np.ndarray:
+        return np.array([self.position / self.length], np.float32)
