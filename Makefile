@@ -10,7 +10,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --ignore=tests/cluster
 
-# Needs root on Debian 12: it installs and starts a real Slurm.
+# Needs root on Debian 12: it installs and starts a real Slurm and a real Kubernetes.
 test-cluster: $(READY)
 	$(BIN)/pytest tests/cluster
 
@@ -24,7 +24,7 @@ bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,plot,video]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,k8s,plot,video]"
 	touch $@
 
 .venv-%/.installed: benchmarks/peers/%.txt

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hpcrl.errors import InputError, RunError
-from hpcrl.launch import starting
+from hpcrl.launch import queueing, starting
 from hpcrl.launch.profile import Profile, load_profile
 from hpcrl.launch.request import Request
-from hpcrl.launch.slurm import submitting
 from hpcrl.launch.slurm.options import slurm_options
 from hpcrl.launch.status import Status
 
@@ -47,13 +46,17 @@ def submit(
     sbatch: Mapping[str, str | int | bool | None] | None = None,
     collector_sbatch: Mapping[str, str | int | bool | None] | None = None,
     check: bool = True,
+    platform: str = "slurm",
 ) -> Status:
-    """Queues the run and returns. In `sbatch`, True sets a bare flag and None removes a directive."""
+    """Queues the run and returns. In `sbatch`, True sets a bare flag and None removes a directive.
+
+    With `platform="k8s"`, the config's `kubernetes` section takes the place of the Slurm arguments.
+    """
     profile, named = load_profile(), {"partition": partition, "time": time}
     base = profile.slurm_options(collector_partition)
     options = slurm_options(named, sbatch or {}, collector_partition, collector_sbatch or {}, base)
-    statuses, _ = submitting.submit(
-        [(_request(config, run_dir, overrides, profile, check), options)], is_sweep=False
+    statuses, _ = queueing.submit(
+        platform, [(_request(config, run_dir, overrides, profile, check), options)], is_sweep=False
     )
     return statuses[0]
 

@@ -13,6 +13,7 @@ from hpcrl.cli import parameters as p
 class Platform(enum.StrEnum):
     local = "local"
     slurm = "slurm"
+    k8s = "k8s"
 
 
 def plan(
@@ -31,14 +32,17 @@ def plan(
     from hpcrl.launch.profile import load_profile
     from hpcrl.launch.slurm import commands, script
     from hpcrl.placement import transform
+    from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
 
     profile = load_profile()
     loaded = load(config, parse_overrides(settings or []), profile.config_defaults)
-    if platform == Platform.local and (hosts or partition):
+    if platform in (Platform.local, Platform.k8s) and (hosts or partition):
         raise InputError(
-            "A local run has only this machine. Leave out --hosts and --partition, or use slurm."
+            f"--platform {platform} takes no --hosts or --partition. Leave them out, or use slurm."
         )
-    if platform == Platform.slurm or partition:
+    if platform == Platform.k8s:
+        result = transform_for_kubernetes(loaded, object_name(loaded.name, "xxxxxx"))
+    elif platform == Platform.slurm or partition:
         if partition:
             commands.require_slurm()
         known = (
@@ -97,12 +101,19 @@ def logs(
     """Print the roles' logs, merged by time."""
     from hpcrl.errors import InputError
     from hpcrl.launch import control
+    from hpcrl.launch.scheduler import scheduler_of
     from hpcrl.store.logs import LogReader
     from hpcrl.store.record import LIVE_STATES
     from hpcrl.store.rundir import RunDir
 
     folder = RunDir.open(run)
-    reader = LogReader(folder.logs, role)
+    reader, scheduler = LogReader(folder.logs, role), scheduler_of(folder)
+
+    def fetch() -> None:
+        if scheduler:
+            scheduler.fetch_logs(folder)
+
+    fetch()
     if role and not reader.paths() and not (follow and folder.record().state in LIVE_STATES):
         names = ", ".join(path.stem for path in LogReader(folder.logs, None).paths())
         raise InputError(
@@ -110,6 +121,7 @@ def logs(
         )
 
     for statuses in control.follow([folder], 0.5) if follow else ():
+        fetch()
         sys.stdout.writelines(reader.read(unfinished_too=False))
         sys.stdout.flush()
         if control.have_ended(statuses):

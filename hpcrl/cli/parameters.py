@@ -1,5 +1,6 @@
 """Arguments and flags that several commands take."""
 
+import enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -37,9 +38,45 @@ Sbatch = Annotated[
 CollectorSbatch = Annotated[
     list[str] | None, _slurm(metavar="KEY=VALUE", help="The same for the collectors' array.")
 ]
-DryRun = Annotated[bool, _slurm("--dry-run", help="Print the sbatch script, and queue nothing.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the sbatch script or the manifests, and queue nothing.")
+]
 Runs = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or a sweep's folder.")]
 Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="The most runs of a sweep at a time.")]
+
+
+class Scheduler(enum.StrEnum):
+    slurm = "slurm"
+    k8s = "k8s"
+
+
+def _kubernetes(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Kubernetes")
+
+
+Platform = Annotated[Scheduler | None, typer.Option(help="Default: k8s with any of its flags, else slurm.")]
+Image = Annotated[str | None, _kubernetes("Sets kubernetes.image.")]
+VolumeClaim = Annotated[str | None, _kubernetes("Sets kubernetes.volume_claim.")]
+Namespace = Annotated[str | None, _kubernetes("Sets kubernetes.namespace.")]
+
+
+def kubernetes_overrides(
+    image: str | None, volume_claim: str | None, namespace: str | None
+) -> dict[str, str]:
+    given = {"image": image, "volume_claim": volume_claim, "namespace": namespace}
+    return {f"kubernetes.{key}": value for key, value in given.items() if value is not None}
+
+
+def chosen_platform(
+    platform: Scheduler | None, slurm: "SlurmFlags", kubernetes: dict[str, str]
+) -> str | None:
+    """The scheduler that the flags ask for, if any."""
+    named = {
+        name for name, given in [("slurm", slurm.given), ("k8s", kubernetes), (platform, platform)] if given
+    }
+    if len(named) > 1:
+        raise InputError("Some of these flags are for Slurm and some for Kubernetes. Leave one kind out.")
+    return str(named.pop()) if named else None
 
 
 class SlurmFlags(NamedTuple):

@@ -12,7 +12,7 @@ from hpcrl.errors import InputError
 
 if TYPE_CHECKING:
     from hpcrl.launch.request import Request
-    from hpcrl.launch.slurm.submitting import Wish
+    from hpcrl.launch.scheduler import Wish
 
 # Each command imports what it needs, so that `--help` and `status` are quick.
 
@@ -80,9 +80,13 @@ def submit(
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
     parallel: p.Parallel = None,
+    platform: p.Platform = None,
+    image: p.Image = None,
+    volume_claim: p.VolumeClaim = None,
+    namespace: p.Namespace = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Queue a run or a sweep on Slurm and return. Runs continue through wall limits and preemption."""
+    """Queue a run or a sweep and return. Runs continue through wall limits, preemption and eviction."""
     from hpcrl.config.loading import parse_overrides
     from hpcrl.launch.profile import load_profile
     from hpcrl.launch.request import Request
@@ -100,13 +104,15 @@ def submit(
         collector_sbatch,
         parallel,
     )
-    overrides, profile = parse_overrides(settings or []), load_profile()
-    options = flags.options(profile)
+    kubernetes = p.kubernetes_overrides(image, volume_claim, namespace)
+    scheduler = p.chosen_platform(platform, flags, kubernetes) or "slurm"
+    overrides, profile = parse_overrides(settings or []) | kubernetes, load_profile()
+    options = flags.options(profile) if scheduler == "slurm" else None
     if axes := parse_axes(sweep or [], seeds):
         found = requests(config, run_dir, overrides, axes, profile, check=check)
     else:
         found = [Request.from_config(config, run_dir, overrides, profile, check=check)]
-    _queue([(one, options) for one in found], is_sweep=bool(axes), dry_run=dry_run)
+    _queue(scheduler, [(one, options) for one in found], is_sweep=bool(axes), dry_run=dry_run)
 
 
 def resume(
@@ -114,7 +120,7 @@ def resume(
     settings: p.Set = None,
     check: p.Check = True,
     local: Annotated[
-        bool, typer.Option("--local", help="Train in the foreground, though it was on Slurm.")
+        bool, typer.Option("--local", help="Train in the foreground, though it was on a cluster.")
     ] = False,
     partition: p.Partition = None,
     time: p.Time = None,
@@ -126,13 +132,18 @@ def resume(
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
     parallel: p.Parallel = None,
+    platform: p.Platform = None,
+    image: p.Image = None,
+    volume_claim: p.VolumeClaim = None,
+    namespace: p.Namespace = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Continue a run or a sweep with its frozen code, as it was last started. Any Slurm flag submits it."""
+    """Continue a run or a sweep with its frozen code, as it was last started. Submit's flags move it."""
     from hpcrl.config.loading import parse_overrides
     from hpcrl.launch.profile import load_profile
     from hpcrl.launch.request import Request
     from hpcrl.launch.slurm import commands
+    from hpcrl.launch.status import read_statuses
     from hpcrl.store.rundir import RunDir
 
     flags = p.SlurmFlags(
@@ -147,12 +158,27 @@ def resume(
         collector_sbatch,
         parallel,
     )
-    flags.refuse_with_local(local)
-    overrides, profile, runs = parse_overrides(settings or []), load_profile(), RunDir.open_all(run)
+    kubernetes = p.kubernetes_overrides(image, volume_claim, namespace)
+    scheduler = p.chosen_platform(platform, flags, kubernetes)
+    if local and scheduler:
+        raise InputError(
+            "--local stays on this machine, so it takes no Slurm or Kubernetes flags. Leave one out."
+        )
+    overrides, profile, runs = (
+        parse_overrides(settings or []) | kubernetes,
+        load_profile(),
+        RunDir.open_all(run),
+    )
+    read_statuses(runs)  # which brings the copy of a run on Kubernetes up to date
     found = [(Request.from_run(one, overrides, profile, check=check), one.identity().launch) for one in runs]
-    if not local and (flags.given or dry_run or any(launch.slurm for _, launch in found)):
-        wishes = [(request, flags.options(profile, launch.slurm)) for request, launch in found]
-        _queue(wishes, is_sweep=bool(RunDir.within(run)), dry_run=dry_run)
+    if any(launch.kubernetes for _, launch in found):
+        scheduler = scheduler or "k8s"
+    if not local and (scheduler or dry_run or any(launch.slurm for _, launch in found)):
+        wishes = [
+            (one, None if scheduler == "k8s" else flags.options(profile, launch.slurm))
+            for one, launch in found
+        ]
+        _queue(scheduler or "slurm", wishes, is_sweep=bool(RunDir.within(run)), dry_run=dry_run)
         return
     if dry_run:
         raise InputError("--dry-run shows a job's script, and --local makes no job. Leave one out.")
@@ -181,14 +207,14 @@ def foreground(request: "Request", **how: Any) -> str:
     return status.state
 
 
-def _queue(wishes: Sequence["Wish"], *, is_sweep: bool, dry_run: bool) -> None:
+def _queue(scheduler: str, wishes: Sequence["Wish"], *, is_sweep: bool, dry_run: bool) -> None:
     from hpcrl.cli import display
-    from hpcrl.launch.slurm import submitting
+    from hpcrl.launch import queueing
 
     if dry_run:
-        print(submitting.dry_run(wishes, is_sweep=is_sweep), end="")
+        print(queueing.dry_run(scheduler, wishes, is_sweep=is_sweep), end="")
         return
-    statuses, jobs = submitting.submit(wishes, is_sweep=is_sweep)
+    statuses, jobs = queueing.submit(scheduler, wishes, is_sweep=is_sweep)
     if not jobs and not is_sweep:
         display.conclude(statuses, _NO_FAILURE)
         return

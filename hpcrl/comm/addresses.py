@@ -15,6 +15,8 @@ _VIRTUAL = ("docker", "virbr", "br-")
 def listening_host(plan: Plan, interface: str | None) -> str:
     if plan.platform == "local":
         return "127.0.0.1"
+    if plan.platform == "k8s":  # a pod has one network, and its peers' names may not resolve yet
+        return own_address(None)
     return own_address(interface, [node.name for node in plan.nodes[:2]])
 
 

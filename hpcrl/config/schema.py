@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 
 from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
-from hpcrl.config.fields import Count, Port, Positive, Reference, Section, Size
+from hpcrl.config.fields import Count, Port, Positive, Reference, Section, Size, Weight
+from hpcrl.config.kubernetes import KubernetesConfig
 
 MAX_COLLECTORS = 4096
 HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
@@ -117,6 +118,21 @@ class CollectorConfig(Section):
     hosts: list[HostName] = Field([], description="Slurm nodes to use in turn, in place of `nodes`.")
 
 
+class InferenceConfig(Section):
+    count: Count = Field(
+        0,
+        le=1024,
+        description="Servers that run the policy for a group's collectors. With 0, each runs its own.",
+    )
+    gpus: int = Field(0, ge=0, le=1, description="1 gives each server a GPU, beside the learners'.")
+    cpus: Size = Field(1, description="Cores for each.")
+    batch_size: Size | None = Field(
+        None,
+        description="Observations that make a full batch. Default: half of those of a server's collectors.",
+    )
+    timeout_ms: Weight = Field(2.0, description="How long a request may wait for a batch to fill.")
+
+
 class CoordinatorConfig(Section):
     port: Port | Literal["auto"] = Field("auto", description="Where the coordinator listens.")
     hang_seconds: Positive = Field(
@@ -187,6 +203,8 @@ class Config(Section):
     collector: CollectorConfig = CollectorConfig()
     coordinator: CoordinatorConfig = CoordinatorConfig()
     cluster: ClusterConfig = ClusterConfig()
+    kubernetes: KubernetesConfig = KubernetesConfig()
+    inference: InferenceConfig = InferenceConfig()
     eval: EvalConfig = EvalConfig()
     stop: StopConfig = StopConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -13,6 +13,9 @@ class Handle(Protocol):
     """One attempt of a unit. Neither method may block."""
 
     awaited: bool  # someone else starts its processes, at any time, and numbers their attempts
+    hindrance: (
+        str | None
+    )  # why the platform has yet to start it. Its time for starting does not run meanwhile.
 
     def poll(self) -> str | None:
         """How it ended, as in "exited with status 1", or None while it lasts."""
@@ -24,6 +27,7 @@ class Awaited:
     """A unit that a person starts."""
 
     awaited = True
+    hindrance: str | None = None
     _ending: str | None = None
 
     def poll(self) -> str | None:

@@ -40,6 +40,7 @@ def self_numbered() -> int:
 
 class Child:
     awaited = False
+    hindrance: str | None = None
 
     def __init__(
         self,

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from hpcrl.config.loading import load
-from hpcrl.errors import InputError, RunError
+from hpcrl.errors import HpcrlError, InputError, RunError
 from hpcrl.launch.children import kill_leftovers
-from hpcrl.launch.slurm import commands, script
-from hpcrl.launch.status import Queue, Status, read_status, read_statuses
+from hpcrl.launch.scheduler import scheduler_of
+from hpcrl.launch.status import Schedulers, Status, read_status, read_statuses
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
@@ -19,9 +19,9 @@ _PATIENCE_SECONDS = 180.0
 
 def follow(runs: Sequence[RunDir], seconds: float = _POLL_SECONDS) -> Iterator[list[Status]]:
     """The statuses, again and again."""
-    queue = Queue(_SCHEDULER_SECONDS)
+    schedulers = Schedulers(_SCHEDULER_SECONDS)
     while True:
-        yield read_statuses(runs, queue)
+        yield read_statuses(runs, schedulers)
         time.sleep(max(seconds, len(runs) / 100))
 
 
@@ -40,6 +40,7 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
     live = [run for run in runs if run.record().state in LIVE_STATES]
     for run in live:
         run.request_stop()
+        _pass_on_requests(run)
     hang = max((run.config().coordinator.hang_seconds for run in live), default=0)
     deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * hang
     for statuses in follow(live):
@@ -49,11 +50,16 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
                 _end(run, status)
         if not saving or time.monotonic() > deadline:
             break
-    for run in runs:
-        if run.identity().launch.is_elastic and commands.has_slurm():
-            commands.cancel_named(script.array_name(run))
+    for scheduler, its_runs in Schedulers().of(runs):
+        for run in its_runs:
+            scheduler.tidy(run)
     _await_empty_queue(runs)
     return read_statuses(runs)
+
+
+def _pass_on_requests(run: RunDir) -> None:
+    if scheduler := scheduler_of(run):
+        scheduler.pass_on_requests(run)
 
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
@@ -65,8 +71,8 @@ def _end(run: RunDir, status: Status) -> None:
     if (record := run.record()).state in LIVE_STATES:
         owner = run.claim()
         kill_leftovers(record, coordinator=True)
-        if run.identity().launch.slurm:  # an interactive allocation is the user's to end
-            commands.cancel(record.job_ids[:1])
+        if scheduler := scheduler_of(run):
+            scheduler.cancel(run, record)
         owner.declare(
             *(
                 ("stopped", "stopped by hpcrl stop")
@@ -77,12 +83,11 @@ def _end(run: RunDir, status: Status) -> None:
 
 
 def _await_empty_queue(runs: Sequence[RunDir]) -> None:
-    submitted = [run for run in runs if run.identity().launch.slurm]
-    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _POLL_SECONDS
-    with contextlib.suppress(RunError):  # Slurm cannot be asked from here
+    schedulers, deadline, pause = Schedulers(), time.monotonic() + _PATIENCE_SECONDS, _POLL_SECONDS
+    with contextlib.suppress(HpcrlError):  # the scheduler cannot be asked from here
         while time.monotonic() < deadline:
-            records = [record for run in submitted if (record := run.record()).state not in LIVE_STATES]
-            if not any(job.is_live for job in commands.jobs([job for one in records for job in one.job_ids])):
+            ended = [run for run in runs if run.record().state not in LIVE_STATES]
+            if not any(scheduler.holds_any(its_runs) for scheduler, its_runs in schedulers.of(ended)):
                 return
             time.sleep(pause := min(1.5 * pause, 2.0))
 
@@ -97,9 +102,9 @@ def scale(run: RunDir, collectors: int) -> None:
             f"Use `hpcrl resume --set collector.count={collectors}`."
         )
     run.request_collectors(collectors)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    _pass_on_requests(run)
+    deadline, statuses = time.monotonic() + _PATIENCE_SECONDS, follow([run])
     while state == "running" and run.config().collector.count != collectors:  # a pending run finds it later
         if time.monotonic() > deadline:
             raise RunError("The coordinator has not taken the request yet. See `hpcrl logs RUN coordinator`.")
-        time.sleep(_POLL_SECONDS)
-        state = run.record().state
+        state = next(statuses)[0].state

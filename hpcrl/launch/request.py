@@ -20,7 +20,7 @@ from hpcrl.launch.status import Status, read_status
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
-from hpcrl.store.identity import Launch, Site
+from hpcrl.store.identity import Identity, Launch, Site, new_id
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
@@ -118,9 +118,11 @@ class Request:
             yield code, self.verdicts[key].replay_bytes
 
     @contextlib.contextmanager
-    def claimed(self, code: Path, launch: Launch, reason: str) -> Iterator[Owner]:
+    def claimed(self, code: Path, launch: Launch, reason: str, run_id: str | None = None) -> Iterator[Owner]:
         """Makes the run pending. An InputError in the block puts the directory back as it was."""
         run = self.run
+        if not launch.kubernetes:
+            run.require_data()
         is_new, made = not run.exists(), [path for path in (run.path, *run.path.parents) if not path.exists()]
         try:
             owner = run.claim(after=self.epoch)
@@ -138,7 +140,9 @@ class Request:
                 draft.rename(run.code)
         folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
         source = run.identity().origins[-1] if self.keeps_code else folder
-        owner.set_up(self.config, launch, origin(source), self.changes, reason)
+        identity = Identity(id=run_id or new_id(), launch=launch) if is_new else run.identity()
+        identity.launch, identity.origins = launch, [*identity.origins, origin(source)]
+        owner.set_up(self.config, identity, self.changes, reason)
         try:
             yield owner
         except InputError:

@@ -13,7 +13,7 @@ from hpcrl.launch.children import python_of
 from hpcrl.launch.local import LocalLauncher, this_machine
 from hpcrl.launch.request import Request
 from hpcrl.launch.slurm import commands, script
-from hpcrl.launch.slurm.keeper import Keeper
+from hpcrl.launch.slurm.keeper import JobKeeper
 from hpcrl.launch.slurm.options import slurm_options
 from hpcrl.launch.status import Status, read_status
 from hpcrl.placement import Plan, transform
@@ -59,7 +59,7 @@ def run(
 
         run_serially(owner, plan, observer, post_mortem=post_mortem)
     elif job:
-        Keeper(request.run, job, observer).keep()
+        JobKeeper(request.run, job, observer).keep()
     else:
         coordinate(owner, LocalLauncher(request.run, launch), observer)
     return _result(request.run)
@@ -75,7 +75,7 @@ def requeued(run_dir: Path) -> RunDir | None:
 
 
 def go_on(run: RunDir, observer: Observer) -> Status:
-    Keeper(run, run.record().job_ids[0], observer).keep()
+    JobKeeper(run, run.record().job_ids[0], observer).keep()
     return _result(run)
 
 

@@ -1,18 +1,13 @@
 """A run's true state: its record, checked against the scheduler's word or the coordinator's life."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from hpcrl.errors import RunError
-from hpcrl.launch.slurm import commands
+from hpcrl.launch.scheduler import AGAIN, STALE_SECONDS, Judgement, Scheduler, scheduler_name, scheduler_named
 from hpcrl.processes import find, host_name
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
-
-_STALE_SECONDS = 180.0  # well above NFS's delay and the difference between two hosts' clocks
-_AGAIN = "Continue with `hpcrl resume`."
 
 
 class Role(Struct, frozen=True):
@@ -80,103 +75,55 @@ class Status(Struct, frozen=True, kw_only=True):
         )
 
 
-class Queue:
-    """Slurm's word on the jobs of many runs, from one question. An answer serves for `seconds`."""
+class Schedulers(dict[str, Scheduler]):
+    """By name, each made when it is first needed. Their answers serve for `seconds`."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self._seconds = seconds
-        self._expiry = 0.0
-        self._asked: set[tuple[str, int, State]] = set()
-        self._answer: dict[str, commands.Job] | RunError = {}
 
-    def refresh(self, records: Sequence[Record]) -> None:
-        """Asks again if the answer is old, or if a run has moved on since."""
-        wanted = {
-            (one.job_ids[0], one.epoch, one.state)
-            for one in records
-            if one.job_ids and one.state in LIVE_STATES
-        }
-        if time.monotonic() >= self._expiry or wanted - self._asked:
-            try:
-                self._answer = {
-                    job.id: job for job in commands.jobs(sorted({one[0].partition("_")[0] for one in wanted}))
-                }
-            except RunError as error:
-                self._answer = error
-            self._asked, self._expiry = wanted, time.monotonic() + self._seconds
+    def __missing__(self, name: str) -> Scheduler:
+        return self.setdefault(name, scheduler_named(name, self._seconds))
 
-    def job(self, job_id: str) -> commands.Job | None:
-        if isinstance(self._answer, RunError):
-            raise self._answer
-        return self._answer.get(job_id)
+    def of(self, runs: Sequence[RunDir]) -> Iterator[tuple[Scheduler, list[RunDir]]]:
+        """Each that has any of the runs, with those."""
+        names = list(map(scheduler_name, runs))
+        for name in dict.fromkeys(filter(None, names)):
+            yield self[name], [run for run, its in zip(runs, names, strict=True) if its == name]
 
 
 def read_status(run: RunDir) -> Status:
     return read_statuses([run])[0]
 
 
-def read_statuses(runs: Sequence[RunDir], queue: Queue | None = None) -> list[Status]:
-    records, queue = [run.record() for run in runs], queue or Queue()
-    queue.refresh(records)
-    return [_judge(run, record, queue) for run, record in zip(runs, records, strict=True)]
+def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) -> list[Status]:
+    schedulers = Schedulers() if schedulers is None else schedulers
+    for scheduler, its_runs in schedulers.of([run for run in runs if run.record().state in LIVE_STATES]):
+        scheduler.refresh(its_runs)
+    return [_judge(run, schedulers) for run in runs]
 
 
-def _judge(run: RunDir, record: Record, queue: Queue) -> Status:
+def _judge(run: RunDir, schedulers: Schedulers) -> Status:
+    record = run.record()
     if record.state not in LIVE_STATES:
         return Status.of(run, record)
-    state, reason, unresponsive = _on_slurm(record, queue) if record.job_ids else _by_coordinator(record)
+    name = scheduler_name(run, record)
+    state, reason, unresponsive = schedulers[name].judge(run, record) if name else _by_coordinator(record)
     if state not in LIVE_STATES and run.record() != record:  # it has ended properly, or gone on, meanwhile
         return read_status(run)
     record.state, record.reason = state, reason
     return Status.of(run, record, unresponsive=unresponsive)
 
 
-def _silence(record: Record) -> float:
-    return time.time() - record.heartbeat
-
-
-def _by_coordinator(record: Record) -> tuple[State, str, bool]:
+def _by_coordinator(record: Record) -> Judgement:
     coordinator = record.coordinator
     if coordinator and coordinator.host == host_name():
         process = find(coordinator)
         if process is None:
-            return "failed", f"The coordinator (process {coordinator.pid}) was killed. {_AGAIN}", False
-        if process.status() == "stopped" or _silence(record) > _STALE_SECONDS:
-            return record.state, f"the coordinator (process {coordinator.pid}) is paused or stuck", True
-    elif _silence(record) > _STALE_SECONDS:
-        return "failed", f"The coordinator has been silent for {_silence(record):,.0f} s. {_AGAIN}", False
-    return record.state, record.reason, False
-
-
-def _on_slurm(record: Record, queue: Queue) -> tuple[State, str, bool]:
-    job_id = record.job_ids[0]
-    try:
-        job = queue.job(job_id)
-    except RunError as error:  # such as on a laptop that mounts the folder
-        if record.state == "pending" or _silence(record) < _STALE_SECONDS:
-            return record.state, record.reason, False
-        return "pending", f"silent for {_silence(record):,.0f} s, and Slurm cannot be asked: {error}", False
-    if job and job.state == "RUNNING":
-        if record.state == "pending":
-            return "pending", f"job {job_id} is starting or saving", False
-        if _silence(record) > _STALE_SECONDS:
-            return "running", f"job {job_id} runs, but its coordinator is silent", True
-        return "running", record.reason, False
-    if job and job.state == "COMPLETING":
-        return record.state, f"job {job_id} is ending", False
-    if job and job.is_live:
-        return "pending", job.reason or job.state.lower(), False
-    if job is None and record.state == "pending":
-        return (
-            "stopped",
-            f"job {job_id} left the queue without training; if it was not cancelled, see its log",
-            False,
-        )
-    if job and job.state == "CANCELLED":
-        return "stopped", f"job {job_id} was cancelled", False
-    ending = f"ended as {job.state}" if job else "is gone"
-    return (
-        "failed",
-        f"Job {job_id} {ending} before the run had ended; see `hpcrl logs RUN job`. {_AGAIN}",
-        False,
-    )
+            return Judgement("failed", f"The coordinator (process {coordinator.pid}) was killed. {AGAIN}")
+        if process.status() == "stopped" or record.silence > STALE_SECONDS:
+            return Judgement(
+                record.state, f"the coordinator (process {coordinator.pid}) is paused or stuck", True
+            )
+    elif record.silence > STALE_SECONDS:
+        return Judgement("failed", f"The coordinator has been silent for {record.silence:,.0f} s. {AGAIN}")
+    return Judgement(record.state, record.reason)

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 MAIN_GROUP = "main"
 
-Kind = Literal["coordinator", "learner", "collector", "evaluator"]
-Platform = Literal["local", "hosts", "slurm"]
+Kind = Literal["coordinator", "learner", "collector", "evaluator", "inference"]
+Platform = Literal["local", "hosts", "slurm", "k8s"]
 
 
 class Node(Struct, frozen=True):
@@ -37,6 +37,7 @@ class Group(Struct, frozen=True):
     name: str
     ranks: list[str]
     aggregator: str
+    aggregator_port: int | None = None  # on Kubernetes, where its pod gathers the MPI world
 
 
 class Unit(Struct, frozen=True):
@@ -86,6 +87,14 @@ class Plan(Struct, frozen=True, kw_only=True):
         cpus = min(sum(slot.cpus for slot in self.roles), sum(node.cpus for node in self.nodes))
         return cpus, len({(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None})
 
+    def unit(self, name: str) -> Unit:
+        """A collector need not be in the plan: it may have been added since."""
+        kind, _, index = name.partition("-")
+        if kind == "collector":
+            like = next((slot for slot in self.roles if slot.kind == kind), None)
+            return Unit.of_collector(int(index), like.cpus if like else 1)
+        return next(unit for unit in self.units() if unit.name == name)
+
     def units(self) -> list[Unit]:
         groups = [Unit(f"learners-{group.name}", [*map(self.slot, group.ranks)]) for group in self.groups]
-        return groups + [Unit(s.name, [s]) for s in self.roles if s.kind in ("collector", "evaluator")]
+        return groups + [Unit(s.name, [s]) for s in self.roles if s.kind not in ("coordinator", "learner")]

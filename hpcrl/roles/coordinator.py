@@ -216,7 +216,11 @@ class Coordinator:
     def _refuse_starvation(self) -> None:
         steps, now = self._journal.record.progress.env_steps, self._clock.now()
         # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
-        excused = bool(self._supervisor.awaited()) or self._config.deterministic or not self._journal.training
+        excused = (
+            bool(self._supervisor.awaited() or self._supervisor.hindered())
+            or self._config.deterministic
+            or not self._journal.training
+        )
         waiting = self._journal.record.time_shares.get("waiting", 1.0) > 0.9
         if steps != self._fed[0] or excused or not waiting:
             self._fed = steps, now
@@ -254,6 +258,8 @@ class Coordinator:
             return (
                 f"waiting for `hpcrl role {unit.name} RUN` on {', '.join(unit.hosts[:1]) or 'any host'}{more}"
             )
+        if hindered := self._supervisor.hindered():
+            return f"waiting for {hindered[0]}" + (f"; and {len(hindered) - 1} more" if hindered[1:] else "")
         if not (self._journal.training and self._learners.is_live):
             return "starting the learners"
         fed = any(role.kind == "collector" for role in self._owner.record.roles)

@@ -13,7 +13,6 @@ from hpcrl.comm.messages import Candidate, Failed, WantCandidate, Warned
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.errors import Crashed, InputError, explain
-from hpcrl.placement import Unit
 from hpcrl.processes import cpu_count, handling, log_to_output, without_launcher_variables
 from hpcrl.roles.feed import SocketFeed
 from hpcrl.roles.ledger import Ledger
@@ -36,7 +35,7 @@ class Member:
         self._start = run.start(epoch)
         self._config = validate(self._start.config)
         self._secret = run.secret()
-        self._unit = self._find_unit(unit_name)
+        self._unit = self._start.plan.unit(unit_name)
         self._ranks = Collective()
         if len(self._unit.slots) > 1:
             from hpcrl.comm.mpi import MpiCollective
@@ -56,12 +55,6 @@ class Member:
             attempt=attempt,
             manner=manner,
         )
-
-    def _find_unit(self, name: str) -> Unit:
-        kind, _, index = name.partition("-")
-        if kind == "collector":  # it may have been added since the epoch began
-            return Unit.of_collector(int(index), self._config.collector.cpus)
-        return next(unit for unit in self._start.plan.units() if unit.name == name)
 
     def serve(self) -> int:
         """Returns the exit status."""

@@ -158,6 +158,8 @@ class Supervisor:
                 self.condemn(
                     watch, f"{watch.unit.name} {ending}." + (f" Its log ends:\n{words}" if words else "")
                 )
+            elif watch.handle.hindrance:
+                watch.since = now
             elif hang := self._hang(watch, now):
                 # Silence is also how a preempted collector looks, and that is no fault of the run's.
                 self.condemn(watch, hang, counts=not watch.is_awaited)
@@ -231,6 +233,14 @@ class Supervisor:
             watch
             for watch in self.watches.values()
             if watch.is_live and watch.is_awaited and not watch.contacts
+        ]
+
+    def hindered(self) -> list[str]:
+        """Why units have yet to be started by the platform."""
+        return [
+            f"{name}: {watch.handle.hindrance}"
+            for name, watch in self.watches.items()
+            if watch.is_live and watch.handle and watch.handle.hindrance and not watch.contacts
         ]
 
     def handles(self) -> list[Handle]:

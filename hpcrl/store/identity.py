@@ -1,5 +1,7 @@
 """run.json: which run this is, how it was started, and what has changed since."""
 
+import uuid
+
 from msgspec import Struct
 
 from hpcrl.config.changes import Changes
@@ -24,6 +26,12 @@ class Site(Struct, frozen=True, kw_only=True):
     python: str | None = None  # within the wrapper
 
 
+class KubernetesPlace(Struct, frozen=True, kw_only=True):
+    name: str  # of the run's objects
+    namespace: str | None
+    context: str | None  # of the kubeconfig
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """How the run was last started."""
 
@@ -32,6 +40,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     serial: bool = False
     hosts: tuple[str, ...] = ()  # machines without a scheduler
     slurm: SlurmOptions | None = None  # None: it has no batch job of its own
+    kubernetes: KubernetesPlace | None = None
 
     @property
     def is_elastic(self) -> bool:
@@ -52,6 +61,10 @@ class Origin(Struct, frozen=True, kw_only=True):
     versions: dict[str, str]
     git_commit: str | None  # of the frozen code
     git_dirty: bool | None
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 class Identity(Struct, kw_only=True):

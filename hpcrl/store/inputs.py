@@ -16,6 +16,7 @@ Which = Literal["auto", "best", "latest"]
 
 def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     """Which they are, "best" or "latest", and their file."""
+    run.require_data()
     best, goal = run.best_weights(MAIN_GROUP), run.config().stop.eval_return
     if which not in ("auto", "best", "latest"):
         raise InputError(f'weights must be "auto", "best" or "latest", not {which!r}.')

@@ -49,6 +49,15 @@ def last_lines(path: Path, count: int = 20) -> str:
         return ""
 
 
+def split_by_role(merged: str) -> dict[str, str]:
+    """Undoes `LogReader.read`. Lines that name no role are the job's."""
+    logs: dict[str, list[str]] = {}
+    for line in merged.splitlines(keepends=True):
+        match = re.match(r"([a-z][a-z0-9_-]*) \| ", line)
+        logs.setdefault(match[1] if match else "job", []).append(line[match.end() :] if match else line)
+    return {role: "".join(lines) for role, lines in logs.items()}
+
+
 class LogReader:
     """Merges logs by time, and remembers how far it has read. `role` may also be a kind, such as learner."""
 
@@ -61,12 +70,13 @@ class LogReader:
         found = sorted(self._folder.glob("*.log"))
         return [path for path in found if self._role in (None, path.stem, path.stem.rpartition("-")[0])]
 
-    def read(self, *, unfinished_too: bool) -> Iterator[str]:
+    def read(self, *, unfinished_too: bool, labelled: bool = False) -> Iterator[str]:
+        """`labelled`: for `split_by_role`, and not for the eye."""
         paths = self.paths()
-        width = max((len(path.stem) for path in paths), default=0)
+        width = 0 if labelled else max((len(path.stem) for path in paths), default=0)
         streams = [self._lines(path, unfinished_too) for path in paths]
         for _, name, line in heapq.merge(*streams, key=lambda item: item[0]):
-            yield line if name == self._role else f"{name:{width}} | {line}"
+            yield line if name == self._role else f"{name.ljust(width)} | {line}"
 
     def _lines(self, path: Path, unfinished_too: bool) -> Iterator[tuple[bytes, str, str]]:
         """(time, role, line). A line with no time, such as an env's print, stays after the one before it."""

@@ -1,5 +1,6 @@
 """status.json: what a run's owner last knew."""
 
+import time
 from typing import Literal
 
 from msgspec import Struct, field
@@ -66,6 +67,11 @@ class Record(Struct, kw_only=True):
     hosts: list[str] = []  # on which a role has ever run
     cpu_hours: float = 0.0
     gpu_hours: float = 0.0
+
+    @property
+    def silence(self) -> float:
+        """Seconds since it was written."""
+        return time.time() - self.heartbeat
 
     @property
     def main(self) -> GroupRecord:

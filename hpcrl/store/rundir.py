@@ -19,14 +19,15 @@ from hpcrl.config.validation import validate
 from hpcrl.errors import InputError
 from hpcrl.placement import Plan, Unit
 from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, read_json, to_json
-from hpcrl.store.identity import Change, Identity, Launch, Origin
+from hpcrl.store.identity import Change, Identity
 from hpcrl.store.record import Process, Record, State
 
 RUNS = Path("runs")  # where run directories go by default
+SECRET_VARIABLE = "HPCRL_SECRET_FILE"  # names a file that has the secret, as a pod's Secret does
 _RESERVE_BYTES = 256 << 10
 _EPOCHS_KEPT = 20
 _NAMES = (
-    "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve",
+    "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve", "home",
     "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests",
 )  # fmt: skip
 
@@ -135,7 +136,22 @@ class RunDir:
             return Record(state="stopped", reason="status.json is missing or damaged")
 
     def secret(self) -> bytes:
-        return await_path(self.path / "secret").read_bytes()
+        return await_path(Path(os.environ.get(SECRET_VARIABLE) or self.path / "secret")).read_bytes()
+
+    def home(self) -> str | None:
+        """Where the run's data lies, if this folder only stands for it."""
+        return (self.path / "home").read_text(encoding="utf-8") if (self.path / "home").exists() else None
+
+    def require_data(self) -> None:
+        if home := self.home():
+            raise InputError(
+                f"{self.path} only stands for a run that lies in {home}. Copy that here, or go there."
+            )
+
+    def reflect(self, home: str, files: dict[str, bytes]) -> None:
+        """Updates a folder that only stands for the run. No coordinator ever owns it."""
+        for name, data in {"home": home.encode(), **files}.items():
+            Fence(self._requests).write(self.path / name, data, durable=False)
 
     def start(self, epoch: int) -> Start:
         return read_json(await_path(self._epochs / str(epoch) / "start.json"), Start)
@@ -187,6 +203,13 @@ class RunDir:
     def requests(self) -> set[str]:
         return {path.name for path in self._requests.glob("[!.]*")}  # a listing gets past NFS's cache
 
+    def request_texts(self) -> dict[str, str]:
+        texts = {}
+        for name in self.requests() & {"stop", "collectors"}:
+            with contextlib.suppress(FileNotFoundError):  # it has just been taken
+                texts[name] = (self._requests / name).read_text()
+        return texts
+
 
 class Owner:
     """The holder of the latest epoch: the one process that may write the run's own files."""
@@ -220,7 +243,7 @@ class Owner:
             self.fence.remove(self.run.path / ".reserve")
             self.save_record()
 
-    def set_up(self, config: Config, launch: Launch, origin: Origin, changes: Changes, reason: str) -> None:
+    def set_up(self, config: Config, identity: Identity, changes: Changes, reason: str) -> None:
         """Makes a new or an ended run pending."""
         path = self.run.path
         if not (path / "secret").exists():
@@ -229,10 +252,6 @@ class Owner:
             draft.write_text(os.urandom(32).hex())
             draft.replace(path / "secret")
         self.fence.write(path / ".reserve", os.urandom(_RESERVE_BYTES), durable=False)
-        identity = (
-            self.run.identity() if self.run.exists() else Identity(id=uuid.uuid4().hex[:12], launch=launch)
-        )
-        identity.launch, identity.origins = launch, [*identity.origins, origin]
         self.save_config(config, changes, identity)
         for request in self.run.requests():
             self.drop_request(request)

@@ -1,10 +1,9 @@
 import os
-import shlex
 
 import pytest
 
 from harness import until
-from slurm import TESTBED, queue, shell
+from slurm import TESTBED, exports, queue, shell
 
 # A partition whose jobs get grace time, and one with a limit.
 EXTRA_CONF = """
@@ -18,9 +17,7 @@ def _testbed():
     """Fails, and does not skip, where the testbed cannot start."""
     shell(TESTBED, "down")
     shell(TESTBED, "up", env=os.environ | {"SLURM_TESTBED_CONF": EXTRA_CONF})
-    for line in shell(TESTBED, "env").splitlines():
-        name, _, value = shlex.split(line)[1].partition("=")
-        os.environ[name] = value
+    os.environ.update(exports(TESTBED))
     yield
     shell(TESTBED, "down")
 

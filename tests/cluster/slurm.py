@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 
 from harness import ROOT
@@ -10,6 +11,11 @@ def shell(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
+
+
+def exports(testbed):
+    """The variables that lead to a testbed."""
+    return dict(shlex.split(line)[1].split("=", 1) for line in shell(testbed, "env").splitlines())
 
 
 def queue():

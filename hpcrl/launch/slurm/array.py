@@ -18,6 +18,7 @@ class Element:
     """A collector's place in the queue. Its job restarts the process, and Slurm requeues the job."""
 
     awaited = True
+    hindrance: str | None = None
 
     def __init__(self, changed: threading.Event) -> None:
         self.job_id: str | None = None

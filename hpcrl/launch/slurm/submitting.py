@@ -14,15 +14,13 @@ from hpcrl.launch import mpi
 from hpcrl.launch.children import python_of
 from hpcrl.launch.preflight import Verdict
 from hpcrl.launch.request import Request
+from hpcrl.launch.scheduler import Wish
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.slurm.options import format_time, parse_time
 from hpcrl.launch.slurm.script import Script
-from hpcrl.launch.status import Status, read_statuses
 from hpcrl.store.files import Superseded
-from hpcrl.store.identity import Launch, SlurmOptions
+from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES
-
-Wish = tuple[Request, SlurmOptions]
 
 
 class _Entry(NamedTuple):
@@ -32,24 +30,12 @@ class _Entry(NamedTuple):
     job: Script
 
 
-def _missing(wishes: Sequence[Wish], is_sweep: bool) -> list[Wish]:
-    """Of a sweep, the runs that are neither live nor done. A single run that is live is an error."""
-    known = [request.run for request, _ in wishes if request.run.exists()]
-    statuses = {status.run_dir: status for status in read_statuses(known)}
-
-    def is_wanted(request: Request) -> bool:
-        status = statuses.get(str(request.run.path))
-        busy = status is not None and status.state in LIVE_STATES and is_sweep
-        return not busy and not request.is_done(status)
-
-    return [wish for wish in wishes if is_wanted(wish[0])]
-
-
 def _checked(wishes: Sequence[Wish], stack: contextlib.ExitStack) -> list[list[_Entry]]:
     """Grouped by what they ask of Slurm, since an array's elements are all alike."""
     groups: dict[tuple, list[_Entry]] = defaultdict(list)
     verdicts: dict[str, Verdict] = {}
     for request, options in wishes:
+        assert options
         request = dataclasses.replace(request, verdicts=verdicts)
         code, replay_bytes = stack.enter_context(request.checked(set_up=True))
         options = replace(options, replay_bytes=replay_bytes or options.replay_bytes)
@@ -74,7 +60,7 @@ def _script(group: Sequence[_Entry], *, alone: bool, after: str | None = None) -
 def dry_run(wishes: Sequence[Wish], *, is_sweep: bool) -> str:
     """The scripts that `submit` would queue, with their cost in comments."""
     with contextlib.ExitStack() as stack:
-        groups = _checked(_missing(wishes, is_sweep) if is_sweep else wishes, stack)
+        groups = _checked(wishes, stack)
     texts = [_script(group, alone=not is_sweep).text() + _cost(group) for group in groups]
     for request, launch, *_ in groups[0][:1] if groups else []:
         if launch.is_elastic:
@@ -83,7 +69,7 @@ def dry_run(wishes: Sequence[Wish], *, is_sweep: bool) -> str:
                     request.run, request.config, launch, range(request.config.collector.count)
                 ).text()
             )
-    return "\n".join(texts) or "# Every run is live or complete, so there is nothing to queue.\n"
+    return "\n".join(texts)
 
 
 def _cost(group: Sequence[_Entry]) -> str:
@@ -107,10 +93,8 @@ def _cost(group: Sequence[_Entry]) -> str:
     return "".join(f"# {line}\n" for line in lines)
 
 
-def submit(wishes: Sequence[Wish], *, is_sweep: bool) -> tuple[list[Status], list[str]]:
-    """The status of each run, and the job of each that was queued."""
+def submit(wanted: Sequence[Wish], *, is_sweep: bool) -> list[str]:
     commands.require_slurm()
-    wanted = _missing(wishes, is_sweep)
     for request, _ in wanted:
         if request.config.learner.ranks > 1:
             mpi.family(python_of(request.site, set_up=True))
@@ -138,5 +122,4 @@ def submit(wishes: Sequence[Wish], *, is_sweep: bool) -> tuple[list[Status], lis
                 with contextlib.suppress(Superseded):  # the job has started already
                     owner.declare("pending", "queued")
     commands.cancel(earlier)  # of a run that was live but did not answer
-    jobs = [owner.record.job_ids[0] for members in owners for owner in members]
-    return read_statuses([request.run for request, _ in wishes]), jobs
+    return [owner.record.job_ids[0] for members in owners for owner in members]

@@ -1,0 +1,91 @@
+"""The first process of a run's job, on any scheduler. It keeps a coordinator alive."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from abc import ABC, abstractmethod
+
+from hpcrl.launch.base import Launcher
+from hpcrl.processes import Clock, describe_exit
+from hpcrl.roles.coordinator import Observer, coordinate
+from hpcrl.store.files import Superseded
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import Owner, RunDir
+
+log = logging.getLogger("hpcrl.keeper")
+
+_QUICK_SECONDS = 10.0  # a coordinator that dies sooner has probably done nothing
+_SUPERSEDED = 3  # its exit status
+
+
+class Keeper(ABC):
+    def __init__(self, run: RunDir, job_id: str, observer: Observer = lambda _: None) -> None:
+        self._run = run
+        self._job_id = job_id
+        self._observer = observer
+        self._launch = run.identity().launch
+        self._limits = run.config().coordinator
+        self._signals: list[signal.Signals] = []
+        # Forking is safe, as this process has neither threads nor sockets.
+        self._context = multiprocessing.get_context("fork")
+        self._ticks = self._context.RawValue("q", 0)
+
+    @abstractmethod
+    def _launcher(self) -> Launcher:
+        """Is called in the coordinator's process."""
+
+    def _is_time_up(self) -> bool:
+        return False
+
+    def _keep_coordinator(self) -> Owner:
+        """Returns when the run has ended or was interrupted."""
+        crashes = 0
+        while True:
+            owner, started = self._run.claim(), time.monotonic()
+            owner.record.job_ids = [self._job_id]
+            child = self._context.Process(target=self._coordinate, args=(owner,))
+            child.start()
+            self._watch(child)
+            owner.fence.check()
+            owner.record = self._run.record()
+            if child.exitcode == 0 or self._signals:
+                return owner
+            ending = f"The coordinator {describe_exit(child.exitcode or 0)}"
+            crashes = crashes + 1 if time.monotonic() - started < _QUICK_SECONDS else 1
+            if owner.record.main.fruitless_starts == 0:
+                crashes = 1
+            if crashes >= self._limits.max_fruitless_starts:
+                owner.declare("failed", f"{ending}, {crashes} times in a row. See `hpcrl logs RUN job`.")
+                return owner
+            log.warning("%s. Starting another.", ending)
+
+    def _coordinate(self, owner: Owner) -> None:
+        def observe(record: Record) -> None:
+            self._ticks.value += 1
+            self._observer(record)
+
+        try:
+            coordinate(owner, self._launcher(), observe, self._signals)
+        except Superseded:
+            sys.exit(_SUPERSEDED)
+
+    def _watch(self, child: multiprocessing.process.BaseProcess) -> None:
+        """Passes signals on, and kills a coordinator that hangs."""
+        clock, passed = Clock(), 0
+        ticks, deadline = self._ticks.value, self._limits.start_seconds
+        while child.exitcode is None and child.pid:
+            if self._is_time_up():
+                self._signals.append(signal.SIGUSR2)
+            for number in self._signals[passed:]:
+                passed += 1
+                if number != signal.SIGINT or not sys.stdin.isatty():  # a terminal sends it to both
+                    os.kill(child.pid, number)
+            if self._ticks.value != ticks:
+                ticks, deadline = self._ticks.value, clock.now() + 2 * self._limits.hang_seconds
+            elif clock.now() > deadline:
+                log.warning("The coordinator hangs.")
+                child.kill()
+            child.join(0.05)

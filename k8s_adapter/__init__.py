@@ -1,0 +1,1 @@
+"""hpcrl on Kubernetes. hpcrl finds it by an entry point, and never imports it."""

@@ -1,0 +1,86 @@
+"""The first process of the coordinator's pod."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from hpcrl.errors import HpcrlError, explain
+from hpcrl.launch.keeper import Keeper
+from hpcrl.processes import handling, log_to_output
+from hpcrl.roles.coordinator import STOP_SIGNALS
+from hpcrl.store.files import Superseded
+from hpcrl.store.record import LIVE_STATES, Record
+from hpcrl.store.rundir import RunDir
+from k8s_adapter.api import Api
+from k8s_adapter.bundle import Bundle
+from k8s_adapter.launcher import KubernetesLauncher
+from k8s_adapter.manifests import BUNDLE, CLAIM
+from k8s_adapter.mirror import mirror, publish
+
+_GOES_ON = 75  # the exit status that makes the Job start another pod
+
+
+def _api() -> Api:
+    return Api(os.environ["HPCRL_NAMESPACE"])
+
+
+class PodKeeper(Keeper):
+    def _launcher(self) -> KubernetesLauncher:
+        return KubernetesLauncher(self._run, _api(), self._job_id, os.environ["HPCRL_JOB_UID"])
+
+    def keep(self, home: str) -> int:
+        """Returns the pod's exit status."""
+        ended = self._context.Event()
+
+        def reflect() -> None:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            mirror(self._run, _api(), self._job_id, home, ended.wait)
+
+        mirroring = self._context.Process(target=reflect)
+        mirroring.start()
+        try:
+            with handling(self._signals.append, *STOP_SIGNALS):
+                # Since this Job was made, the run may have ended or moved to another scheduler.
+                if self._run.record().state in LIVE_STATES and self._launch.kubernetes:
+                    self._keep_coordinator()
+        except Superseded:
+            return 0
+        finally:
+            ended.set()
+            mirroring.join(60)
+        state = self._run.record().state
+        return _GOES_ON if state in LIVE_STATES and self._launch.kubernetes else int(state == "failed")
+
+
+def main() -> int:
+    log_to_output(None)
+    bundle = Bundle.read(Path(BUNDLE))
+    try:
+        run, is_shared = bundle.locate(Path(CLAIM))
+        bundle.install(run)
+        _require_writable(run)
+    except (HpcrlError, OSError) as error:
+        reason = (
+            explain(error)
+            if isinstance(error, HpcrlError)
+            else (
+                f"User {os.getuid()} cannot write {error.filename} ({error.strerror}). "
+                "Set kubernetes.run_as_user to the owner of that folder on the claim."
+            )
+        )
+        print(reason, file=sys.stderr)
+        publish(_api(), bundle.label.name, Record(state="failed", reason=reason), fault=reason)
+        return 1
+    return PodKeeper(run, bundle.label.name).keep("" if is_shared else str(run.path.relative_to(CLAIM)))
+
+
+def _require_writable(run: RunDir) -> None:
+    probe = run.path / f".probe-{os.getpid()}"
+    probe.touch()
+    probe.unlink()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

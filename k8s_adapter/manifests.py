@@ -1,0 +1,213 @@
+"""A run's Kubernetes objects, as data, from its config and plan."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hpcrl.config import Config
+from hpcrl.launch.children import python_module
+from hpcrl.placement import Plan, Slot, Unit
+from hpcrl.store.rundir import SECRET_VARIABLE
+from k8s_adapter.api import Object
+
+RUN_LABEL = "hpcrl/run"
+KIND_LABEL = "hpcrl/kind"
+START_LABEL = "hpcrl/start"  # names one attempt of a unit
+
+CLAIM = "/hpcrl/claim"
+BUNDLE = "/hpcrl/bundle/run.tar.gz"
+_SECRET = "/hpcrl/secret"
+_MOUNT_KEYS = ("mountPath", "subPath", "readOnly")
+# With these the coordinator's pod says that the run has failed, or that it cannot start. Others are faults.
+_FATAL_EXITS = [1, 2, 126, 127, 128]
+_VERSIONS = {
+    "Job": "batch/v1",
+    "Role": "rbac.authorization.k8s.io/v1",
+    "RoleBinding": "rbac.authorization.k8s.io/v1",
+}
+
+
+def status_name(name: str) -> str:
+    return f"{name}-status"
+
+
+@dataclass(frozen=True)
+class Manifests:
+    config: Config
+    plan: Plan
+    name: str
+    namespace: str | None
+
+    def of_run(self, bundle: bytes, secret: bytes) -> list[Object]:
+        """What `submit` applies. The last, the coordinator's Job, starts the run."""
+        name, rules = (
+            self.name,
+            [
+                {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
+                {"apiGroups": [""], "resources": ["pods", "services"], "verbs": ["create", "list", "delete"]},
+                {
+                    "apiGroups": [""],
+                    "resources": ["configmaps"],
+                    "resourceNames": [status_name(self.name)],
+                    "verbs": ["get", "patch"],
+                },
+            ],
+        )
+        return [
+            self._object("ServiceAccount", name),
+            self._object("Role", name, rules=rules),
+            self._object(
+                "RoleBinding",
+                name,
+                roleRef={"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+                subjects=[{"kind": "ServiceAccount", "name": name}],
+            ),
+            self._object("Secret", name, data={"secret": base64.b64encode(secret).decode()}),
+            self._object("ConfigMap", name, binaryData={"run.tar.gz": base64.b64encode(bundle).decode()}),
+            self._object("ConfigMap", status_name(name), data={}),
+            self._service(name, {RUN_LABEL: name}),
+            self._coordinator(),
+        ]
+
+    def _coordinator(self) -> Object:
+        pod = self._pod([self.plan.slot("coordinator")], "k8s_adapter.keeper", [])
+        pod |= {"serviceAccountName": self.name, "automountServiceAccountToken": True}
+        pod["volumes"].append({"name": "hpcrl-bundle", "configMap": {"name": self.name}})
+        container = pod["containers"][0]
+        container["volumeMounts"].append({"name": "hpcrl-bundle", "mountPath": BUNDLE.rpartition("/")[0]})
+        for variable, path in [
+            ("HPCRL_NAMESPACE", "namespace"),
+            ("HPCRL_JOB_UID", "labels['controller-uid']"),
+        ]:
+            container["env"].append(
+                {"name": variable, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.{path}"}}}
+            )
+        spec = {
+            "backoffLimit": 10_000,
+            "podReplacementPolicy": "Failed",  # the next pod waits until this one has saved
+            "podFailurePolicy": {
+                "rules": [
+                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                    {"action": "FailJob", "onExitCodes": {"operator": "In", "values": _FATAL_EXITS}},
+                ]
+            },
+            "template": {
+                "metadata": {"labels": {RUN_LABEL: self.name, KIND_LABEL: "coordinator"}},
+                "spec": pod,
+            },
+            **({"ttlSecondsAfterFinished": 0} if self.config.kubernetes.cleanup == "all" else {}),
+        }
+        return self._object("Job", self.name, {KIND_LABEL: "coordinator"}, spec=spec)
+
+    def start_name(self, unit: Unit, epoch: int, attempt: int) -> str:
+        return f"{self.name}-{unit.group if unit.kind == 'learner' else unit.name}-{epoch}-{attempt}"
+
+    def of_unit(self, unit: Unit, run_path: str, epoch: int, attempt: int) -> list[Object]:
+        """One attempt. Kubernetes restarts none of it: its back-off would grow to minutes."""
+        name, arguments = self.start_name(unit, epoch, attempt), [run_path, unit.name, epoch, attempt]
+        labels = {RUN_LABEL: self.name, KIND_LABEL: unit.kind, START_LABEL: name}
+        pod = self._pod(
+            [slot for slot in unit.slots if slot.host == unit.hosts[0]], "k8s_adapter.worker", arguments
+        )
+        if unit.kind != "learner":
+            return [self._object("Pod", name, labels, spec=pod)]
+        del pod["hostname"]  # the Job names each pod by its index
+        spec = {
+            "completionMode": "Indexed",
+            "completions": len(unit.hosts),
+            "parallelism": len(unit.hosts),
+            "backoffLimit": 0,
+            "podReplacementPolicy": "Failed",
+            "template": {"metadata": {"labels": labels}, "spec": pod | {"subdomain": name}},
+        }
+        return [self._service(name, labels), self._object("Job", name, labels, spec=spec)]
+
+    def _object(self, kind: str, name: str, labels: dict[str, str] | None = None, **body: Any) -> Object:
+        metadata = {
+            "name": name,
+            **({"namespace": self.namespace} if self.namespace else {}),
+            "labels": {"app.kubernetes.io/name": "hpcrl", RUN_LABEL: self.name, **(labels or {})},
+        }
+        return {"apiVersion": _VERSIONS.get(kind, "v1"), "kind": kind, "metadata": metadata, **body}
+
+    def _service(self, name: str, labels: dict[str, str]) -> Object:
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": dict(labels)}
+        return self._object("Service", name, labels, spec=spec)
+
+    def _pod(self, slots: Sequence[Slot], module: str, arguments: Sequence[object]) -> Object:
+        common, first = self.config.kubernetes, slots[0]
+        settings = common.pod(first.kind)
+        planned = next(node.gpus for node in self.plan.nodes if node.name == first.host)
+        gpus = planned if settings.gpus is None else settings.gpus
+        limits = _given({"memory": settings.memory, "nvidia.com/gpu": str(gpus) if gpus else None})
+        ports = [slot.port for slot in slots if slot.port] + [common.aggregator_port] * (
+            first.kind == "learner"
+        )
+        volumes: list[dict[str, Any]] = [
+            {
+                "name": "hpcrl-claim",
+                "mountPath": CLAIM,
+                "persistentVolumeClaim": {"claimName": common.volume_claim},
+            },
+            {"name": "hpcrl-secret", "mountPath": _SECRET, "secret": {"secretName": self.name}},
+            *(settings.volumes or ()),
+        ]
+        if not any(volume["mountPath"] == "/dev/shm" for volume in volumes):  # MPI needs more than 64 MiB
+            volumes.append({"name": "hpcrl-shm", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}})
+        user = common.run_as_user
+        # Libraries look for a name and a home, which the image does not have for just any id.
+        env = {SECRET_VARIABLE: f"{_SECRET}/secret", **({"USER": "hpcrl", "HOME": "/tmp"} if user else {})}
+        container = {
+            "name": first.kind,
+            "image": settings.image,
+            "command": [_literal(word) for word in python_module(module, *arguments, python=[common.python])],
+            "env": [
+                {"name": name, "value": _literal(value)}
+                for name, value in (env | (settings.env or {})).items()
+            ],
+            "ports": [{"containerPort": port} for port in ports],
+            "resources": _given({"requests": _given({"cpu": settings.cpu}) | limits, "limits": limits}),
+            "volumeMounts": [
+                {key: one[key] for key in ("name", *_MOUNT_KEYS) if key in one} for one in volumes
+            ],
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                **({"capabilities": {"drop": ["ALL"]}} if user else {}),
+            },
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+        identity = {
+            "runAsUser": user,
+            "runAsGroup": user if common.run_as_group is None else common.run_as_group,
+        }
+        security = {**(identity if user is not None else {}), **({"runAsNonRoot": True} if user else {})}
+        optional = {
+            "imagePullSecrets": settings.pull_secret and [{"name": settings.pull_secret}],
+            "nodeSelector": settings.node_selector,
+            "tolerations": settings.tolerations,
+            "priorityClassName": settings.priority_class,
+        }
+        return {
+            "hostname": first.name,
+            "subdomain": self.name,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": common.grace_seconds,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": security | {"seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [container],
+            "volumes": [
+                {key: value for key, value in one.items() if key not in _MOUNT_KEYS} for one in volumes
+            ],
+            **_given(optional),
+        }
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value}
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would expand $(NAME)."""
+    return text.replace("$", "$$")

@@ -1,0 +1,50 @@
+"""Joins the run directory to a laptop that cannot see it: status and logs go out, and requests come in."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from hpcrl.store.logs import LogReader
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import RunDir
+from k8s_adapter.api import Api, Refused
+from k8s_adapter.manifests import status_name
+
+log = logging.getLogger("hpcrl.kubernetes")
+
+_SECONDS = 1.0
+_MAX_ROLES = 2000  # keeps the record well within a ConfigMap's 1 MiB
+
+
+def publish(api: Api, name: str, record: Record, **more: str) -> None:
+    record.roles = record.roles[:_MAX_ROLES]
+    record.hosts = record.hosts[:_MAX_ROLES]
+    api.put_data(status_name(name), {"record": msgspec.json.encode(record).decode(), **more})
+
+
+def mirror(run: RunDir, api: Api, name: str, home: str, has_ended: Callable[[float], bool]) -> None:
+    """`home` is where the run lies on the claim, or empty if the submitter sees it. `has_ended` waits."""
+    reader, last = LogReader(run.logs, None), False
+    while not last:
+        last = has_ended(_SECONDS)
+        sys.stdout.writelines(reader.read(unfinished_too=last, labelled=True))
+        try:
+            _take_requests(run, api, name)
+            publish(api, name, run.record(), home=home, collectors=str(run.config().collector.count))
+        except Refused as error:
+            log.warning("The status cannot be mirrored now. %s", error)
+
+
+def _take_requests(run: RunDir, api: Api, name: str) -> None:
+    data = (api.get("ConfigMap", status_name(name)) or {}).get("data", {})
+    if data.get("wants-stop"):
+        run.request_stop()
+    if wanted := data.get("wants-collectors"):
+        with contextlib.suppress(ValueError):
+            if int(wanted) != run.config().collector.count:
+                run.request_collectors(int(wanted))
+            else:
+                api.put_data(status_name(name), {"wants-collectors": ""})

@@ -1,0 +1,167 @@
+"""Kubernetes, as commands see it from outside a run."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from hpcrl.config.loading import load
+from hpcrl.errors import HpcrlError
+from hpcrl.launch.scheduler import AGAIN, STALE_SECONDS, Judgement, Scheduler, Wish
+from hpcrl.store.files import to_json
+from hpcrl.store.identity import KubernetesPlace
+from hpcrl.store.logs import split_by_role
+from hpcrl.store.record import LIVE_STATES, Record
+from hpcrl.store.rundir import RunDir
+from k8s_adapter import pods
+from k8s_adapter.api import Api, Object, Refused
+from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, status_name
+
+_ANSWER_SECONDS = 1.0  # the longest that one serves; an API server, unlike Slurm, is made for being asked
+
+
+class _Answer(NamedTuple):
+    job: Object | None
+    pods: list[Object]  # the Job's, oldest first
+    mirror: dict[str, str]
+
+
+class Kubernetes(Scheduler):
+    def __init__(self, seconds: float = 0.0) -> None:
+        super().__init__(min(seconds, _ANSWER_SECONDS))
+        self._apis: dict[tuple[str | None, str | None], Api] = {}
+        self._answers: dict[str, _Answer | HpcrlError] = {}
+        self._expiry = 0.0
+
+    def submit(self, wishes: Sequence[Wish], *, is_sweep: bool) -> list[str]:
+        from k8s_adapter import submitting
+
+        return submitting.submit([request for request, _ in wishes])
+
+    def dry_run(self, wishes: Sequence[Wish], *, is_sweep: bool) -> str:
+        from k8s_adapter import submitting
+
+        return submitting.dry_run([request for request, _ in wishes])
+
+    def _reach(self, run: RunDir) -> tuple[Api, str]:
+        place = _place(run)
+        if (place.namespace, place.context) not in self._apis:
+            self._apis[place.namespace, place.context] = Api(place.namespace, place.context)
+        return self._apis[place.namespace, place.context], place.name
+
+    def refresh(self, runs: Sequence[RunDir]) -> None:
+        is_old = time.monotonic() >= self._expiry
+        for run in runs:
+            if run.record().state in LIVE_STATES and (is_old or _place(run).name not in self._answers):
+                try:
+                    self._answers[_place(run).name] = answer = self._ask(run)
+                    _reflect(run, answer.mirror)
+                except HpcrlError as error:
+                    self._answers[_place(run).name] = error
+        if is_old:
+            self._expiry = time.monotonic() + self.seconds
+
+    def _ask(self, run: RunDir) -> _Answer:
+        api, name = self._reach(run)
+        job = api.get("Job", name)
+        found = self._coordinators(run)
+        # Last, so that it is no older than the end of a Job that has just ended.
+        return _Answer(job, found, (api.get("ConfigMap", status_name(name)) or {}).get("data", {}))
+
+    def _coordinators(self, run: RunDir) -> list[Object]:
+        api, name = self._reach(run)
+        found = api.list("Pod", f"{RUN_LABEL}={name},{KIND_LABEL}=coordinator")
+        return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    def judge(self, run: RunDir, record: Record) -> Judgement:
+        name = _place(run).name
+        answer = self._answers.get(name)
+        if answer is None or record.reason == "submitting":
+            return Judgement(record.state, record.reason)
+        if isinstance(answer, HpcrlError):
+            is_fresh = record.state == "running" and record.silence < STALE_SECONDS and not run.home()
+            return Judgement(record.state, record.reason if is_fresh else f"as last seen. {answer}")
+        if fault := answer.mirror.get("fault"):
+            return Judgement("failed", fault)
+        if answer.job is None:
+            return Judgement("stopped", f"Job {name} was deleted")
+        conditions = {
+            one["type"] for one in answer.job["status"].get("conditions", ()) if one["status"] == "True"
+        }
+        if conditions & {"Failed", "Complete"}:
+            ending = pods.ending(answer.pods[-1]) if answer.pods else "is gone"
+            return Judgement(
+                "failed",
+                f"The coordinator's pod {ending}\nThe image must have hpcrl, with its k8s extra. {AGAIN}",
+            )
+        live = [pod for pod in answer.pods if not pods.has_ended(pod)]
+        if not live or pods.hindrance(live[-1]):
+            return Judgement("pending", self._hindrance(run, live[-1] if live else answer.job, bool(live)))
+        if record.state == "running" and record.silence > STALE_SECONDS:
+            return Judgement(
+                "running", f"pod {pods.name(live[-1])} runs, but its coordinator is silent", True
+            )
+        return Judgement(record.state, record.reason)
+
+    def _hindrance(self, run: RunDir, waiting: Object, is_pod: bool) -> str:
+        """Some causes, such as a volume that cannot be mounted, show only in events."""
+        usual = (is_pod and pods.hindrance(waiting)) or f"Job {pods.name(waiting)} is about to start a pod"
+        if not is_pod or usual.endswith("is starting"):
+            with contextlib.suppress(Refused):
+                about = f"involvedObject.uid={waiting['metadata']['uid']},type=Warning"
+                if events := self._reach(run)[0].list("Event", fields=about):
+                    return f"{usual}: {events[-1]['message']}"
+        return usual
+
+    def pass_on_requests(self, run: RunDir) -> None:
+        self.refresh([run])
+        answer = self._answers.get(_place(run).name)
+        if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the coordinator sees them
+            return
+        if isinstance(answer, HpcrlError) and run.record().state == "running" and not run.home():
+            return
+        api, name = self._reach(run)
+        wants = {f"wants-{request}": text or "yes" for request, text in run.request_texts().items()}
+        with (
+            contextlib.suppress(Refused)
+            if isinstance(answer, _Answer) and not answer.job
+            else contextlib.nullcontext()
+        ):
+            api.put_data(status_name(name), wants)
+
+    def fetch_logs(self, run: RunDir) -> None:
+        self.refresh([run])
+        if run.home() and (found := [pod for pod in self._coordinators(run) if not pods.hindrance(pod)]):
+            for role, text in split_by_role(self._reach(run)[0].log(pods.name(found[-1]))).items():
+                path = run.log(role)
+                if not path.exists() or len(text.encode()) > path.stat().st_size:
+                    path.write_text(text, encoding="utf-8")
+
+    def cancel(self, run: RunDir, record: Record) -> None:
+        api, name = self._reach(run)
+        api.delete("Job", name)
+
+    def holds_any(self, runs: Sequence[RunDir]) -> bool:
+        for api, name in map(self._reach, runs):
+            if not all(map(pods.has_ended, api.list("Pod", f"{RUN_LABEL}={name}"))):
+                return True
+        return False
+
+
+def _place(run: RunDir) -> KubernetesPlace:
+    place = run.identity().launch.kubernetes
+    assert place
+    return place
+
+
+def _reflect(run: RunDir, mirror: dict[str, str]) -> None:
+    """Makes a run directory that the pods cannot see follow the one on the claim."""
+    if home := mirror.get("home"):
+        config = load(run.config().model_dump(), {"collector.count": int(mirror["collectors"])})
+        record = msgspec.json.decode(mirror["record"], type=Record)
+        record.job_ids = [_place(run).name]
+        where = f"{home} on the claim {config.kubernetes.volume_claim}"
+        with contextlib.suppress(PermissionError):
+            run.reflect(where, {"config.json": to_json(config.model_dump()), "status.json": to_json(record)})

@@ -1,0 +1,239 @@
+"""On a real API server, kubelet and DNS."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import DQN, PPO, ROOT, Run, configured, hpcrl, toy, until
+from hpcrl.placement.kubernetes import transform_for_kubernetes
+from k8s_adapter.api import Api
+from k8s_adapter.manifests import Manifests
+from slurm import exports, shell
+
+TESTBED = ROOT / "tests/testbed/k8s-testbed"
+USER = 4321
+SLOW = dict(env=toy("Slow"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    shell(TESTBED, "down")
+    shell(TESTBED, "up", env=os.environ | {"HPCRL_K8S_VENV": sys.prefix, "HPCRL_K8S_MOUNTS": str(ROOT)})
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in exports(TESTBED).items():
+            patch.setenv(name, value.replace("$PATH", os.environ["PATH"]))
+        yield
+    shell(TESTBED, "down")
+
+
+@pytest.fixture(autouse=True)
+def _empty_namespace():
+    yield
+    print(shell("kubectl", "get", "pods"))
+    shell("kubectl", "delete", "jobs,services", "-l", "app.kubernetes.io/name=hpcrl")
+    shell("kubectl", "delete", "pods", "--all", "--now")
+
+
+@pytest.fixture
+def shared():
+    """A run whose directory is on the claim."""
+    with tempfile.TemporaryDirectory(dir=os.environ["HPCRL_K8S_SHARED"]) as folder:
+        Path(folder).chmod(0o755)
+        one = Run(Path(folder, "it's $(HOME) é"))
+        yield one
+        one.clean_up()
+
+
+def flags():
+    return ["--platform", "k8s", "--image", os.environ["HPCRL_K8S_IMAGE"], "--volume-claim", "hpcrl-shared"]
+
+
+def pods(kind=None):
+    """Those that have not ended, and are not being deleted."""
+    found = Api(None).list(
+        "Pod", f"hpcrl/kind={kind}" if kind else "", "status.phase!=Succeeded,status.phase!=Failed"
+    )
+    return sorted(pod["metadata"]["name"] for pod in found if "deletionTimestamp" not in pod["metadata"])
+
+
+def test_two_pods_of_two_ranks_learn_for_a_user_without_the_claim_or_root(run):
+    home = Path(os.environ["HPCRL_K8S_SHARED"], "hpcrl")
+    home.mkdir(exist_ok=True)
+    home.chmod(0o1777)
+    run.config_file.write_text((ROOT / "configs/cartpole_ppo.py").read_text())
+    settings = [
+        "learner.nodes=2",
+        "learner.ranks_per_node=2",
+        "collector.count=2",
+        f"kubernetes.run_as_user={USER}",
+    ]
+    run.command("submit", *flags(), *(f"--set={one}" for one in [*settings, "name=2 é Poles!"]))
+    roles = run.until(lambda status: len(status.roles) == 8).roles
+    assert {role.name: role.port for role in roles if role.port} == {
+        "coordinator": 22273, "learner-0": 22271, "learner-1": 22280, "learner-2": 22271, "learner-3": 22280,
+    }  # fmt: skip
+    assert len({role.host for role in roles}) == 6
+    assert "reached stop.eval_return (475)" in run.command("wait").stdout
+    status = run.status
+    assert (len(status.weights_digests), len(set(status.weights_digests)), pods()) == (4, 1, [])
+    assert "as rank 3 of 4" in run.command("logs", "learner-3").stdout
+    assert "only stands for a run" in run.command("eval", expect=2).stderr
+    there = home / status.job_ids[0]
+    assert (there.name.startswith("run-2-e-poles-"), (there / "status.json").stat().st_uid) == (True, USER)
+    assert json.loads(hpcrl("eval", there, "--json").stdout)["mean_return"] > 350
+
+
+def test_a_run_outlives_its_pods_and_scales_stops_and_resumes_from_afar(run):
+    run.write(PPO, learner=dict(nodes=2), checkpoint=dict(every_seconds=2), **SLOW).command(
+        "submit", *flags()
+    )
+    for kind in "collector", "learner", "coordinator", None:
+        before, victims = run.progressed(), pods(kind)[-1:] if kind else pods()
+        shell("kubectl", "delete", "pod", "--wait=false", *victims)
+        until(lambda: not {pod["metadata"]["name"] for pod in Api(None).list("Pod")} & set(victims))  # noqa: B023
+        run.until(lambda status: status.restarts == before.restarts + (kind != "collector"), 180)  # noqa: B023
+    assert "The learners were sent SIGTERM, and saved" in run.command("logs", "coordinator").stdout
+
+    run.command("scale", "--collectors", 2)
+    run.role("collector-1")
+    run.command("scale", "--collectors", 1)
+    until(lambda: len(pods("collector")) == 1)
+    run.progressed()
+    run.command("stop")
+    stopped = run.status
+    assert (stopped.state, stopped.checkpoint_env_steps, pods()) == ("stopped", stopped.env_steps, [])
+    assert "only stands for a run" in run.command("resume", "--local", expect=2).stderr
+    run.command("resume", "--set", f"stop.updates={stopped.updates + 4}", "--set", "kubernetes.cleanup=all")
+    run.command("wait")
+    assert (run.status.updates, run.status.restarts) == (stopped.updates + 4, stopped.restarts + 1)
+    until(lambda: not Api(None).list("Pod"))
+
+
+def test_a_run_stopped_on_slurm_resumes_with_its_replay(shared):
+    shared.write(DQN, **SLOW).command("submit", "--partition", "cpu")
+    shared.progressed()
+    shared.command("stop")
+    stopped = shared.status
+    shutil.copytree(shared.path, "elsewhere")
+    hpcrl("resume", "elsewhere", *flags())
+    assert (
+        "is not on the claim, and must be, as it has checkpoints"
+        in hpcrl("wait", "elsewhere", expect=1).stderr
+    )
+
+    shared.command("resume", *flags(), "--set", f"stop.env_steps={stopped.env_steps + 640}")
+    shared.command("wait")
+    status = shared.status
+    assert (status.replay_size, status.restarts) == (stopped.replay_size + 640, 1)
+    shared.assert_one_curve()
+
+
+def test_the_dry_run_can_be_applied(run):
+    run.write(PPO, stop=dict(updates=2), **SLOW)
+    text = run.command("submit", *flags(), "--dry-run", env=os.environ | {"KUBECONFIG": "/nowhere"}).stdout
+    assert not run.path.exists()
+    shell("kubectl", "apply", "--validate=strict", "-f", "-", input=text)
+    name = list(yaml.safe_load_all(text))[-1]["metadata"]["name"]
+    shell("kubectl", "wait", "--for=condition=Complete", f"job/{name}", "--timeout=120s")
+    assert "completed at" in hpcrl("wait", Path(os.environ["HPCRL_K8S_SHARED"], "hpcrl", name)).stdout
+    account = f"--as=system:serviceaccount:default:{name}"
+    for verb, resource in ("get", "secrets"), ("patch", f"configmap/{name}"), ("create", "pods/exec"):
+        assert (
+            shell(
+                "sh",
+                "-c",
+                f"kubectl auth can-i {verb} {resource.replace('/exec', ' --subresource=exec')} "
+                f"{account} || true",
+            )
+            == "no"
+        )
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_every_manifest_passes_the_strict_dry_run(gpus):
+    settings = dict(
+        image="registry.example/team/hpcrl:1",
+        volume_claim="hpcrl-shared",
+        pull_secret="registry",
+        run_as_user=USER,
+        env=dict(THREADS=2),
+        volumes=[dict(name="data", mountPath="/data", readOnly=True, emptyDir={})],
+        collector=dict(cpu="500m", memory="1Gi"),
+        learner=dict(
+            cpu=3,
+            node_selector=dict(type="gpu"),
+            tolerations=[dict(key="nvidia.com/gpu", operator="Exists")],
+            priority_class="high",
+        ),
+    )
+    config = configured(
+        PPO,
+        learner=dict(nodes=2, ranks_per_node=4, gpus_per_rank=gpus),
+        eval=dict(every_steps=1000),
+        kubernetes=settings,
+    )
+    plan = transform_for_kubernetes(config, "strict")
+    manifests = Manifests(config, plan, "strict", "default")
+    objects = manifests.of_run(b"", b"")
+    objects += [one for unit in plan.units() for one in manifests.of_unit(unit, "/run", 1, 1)]
+    applied = shell(
+        "kubectl",
+        "apply",
+        "--dry-run=server",
+        "--validate=strict",
+        "-f",
+        "-",
+        input=yaml.safe_dump_all(objects),
+    )
+    assert len(applied.splitlines()) == len(objects)
+    (learners,) = [one for one in objects if one.get("spec", {}).get("completionMode")]
+    resources = learners["spec"]["template"]["spec"]["containers"][0]["resources"]
+    assert resources["requests"] == {"cpu": "3"} | ({"nvidia.com/gpu": "8"} if gpus else {})
+
+
+def test_what_submit_refuses(run, tmp_path):
+    run.write(PPO)
+    shell("kubectl", "create", "serviceaccount", "guest")
+    guest = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+    guest["users"][0]["user"] = {"token": shell("kubectl", "create", "token", "guest")}
+    (tmp_path / "guest").write_text(yaml.safe_dump(guest))
+    for arguments, kubeconfig, message in [
+        ([], "/nowhere", "There is no kubeconfig at /nowhere"),
+        ([], tmp_path / "guest", "is forbidden"),
+        (["--volume-claim", "typo"], None, "no claim typo in namespace default, which has: hpcrl-shared"),
+        (["--set", "kubernetes.learner.priority_class=gold"], None, "no PriorityClass with name gold"),
+        (["--set", "kubernetes.tolerations=[{'kye': 1}]"], None, "unknown field"),
+        (["--partition", "gpu"], None, "Leave one kind out"),
+    ]:
+        environment = os.environ | ({"KUBECONFIG": str(kubeconfig)} if kubeconfig else {})
+        assert (
+            message
+            in run.command("submit", *flags(), "--no-check", *arguments, expect=2, env=environment).stderr
+        )
+        assert not run.path.exists()
+    assert not Api(None).list("Job")
+
+
+@pytest.mark.parametrize(
+    ("setting", "state", "cause"),
+    [
+        (
+            "kubernetes.coordinator.image=localhost/absent:1",
+            "pending",
+            "the image localhost/absent:1 cannot be pulled",
+        ),
+        ("learner.gpus_per_rank=1", "running", "Insufficient nvidia.com/gpu"),
+        ("kubernetes.python=absent", "failed", "executable file not found"),
+    ],
+)
+def test_status_names_why_a_pod_does_not_start(run, setting, state, cause):
+    run.write(PPO).command("submit", *flags(), "--no-check", "--set", setting)
+    assert run.until(lambda status: cause in status.reason).state == state
+    run.command("stop")
+    assert not pods()
