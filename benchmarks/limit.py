@@ -21,11 +21,12 @@ import torch
 
 from common import ROOT
 from hpcrl.algos import Acting, Draw, Trainer
-from hpcrl.algos.actors import NetworkActor, fresh_state
+from hpcrl.algos.actors import NetworkActor
 from hpcrl.algos.building import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
+from hpcrl.envs.acting import fresh_state
 from hpcrl.launch.local import this_machine
 from hpcrl.placement import transform
 from hpcrl.roles.collector import Collector

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 from hpcrl.algos import Algorithm
+from hpcrl.algos.actors import NetworkActor
 from hpcrl.algos.building import adopt, make_algorithm
 from hpcrl.config import Config
+from hpcrl.config.fields import is_script
 from hpcrl.config.validation import resolved, validate
 from hpcrl.envs import Spec
+from hpcrl.envs.acting import Actor, script_actor
 from hpcrl.errors import InputError
 from hpcrl.models import load_arrays
 from hpcrl.store import weights
-from hpcrl.store.inputs import input_path
+from hpcrl.store.rundir import input_path
 
 
 def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
@@ -41,3 +44,17 @@ def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
     if config.init_from:
         start_from(algorithm, config, input_path(code, "init_from").read_bytes(), "init_from")
     return algorithm
+
+
+def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
+    """The policy that a config key names: a script, or weights of which the run has a copy."""
+    if is_script(source):
+        return script_actor(source, spec, key)
+    algorithm = rebuilt(input_path(code, key).read_bytes())
+    require_spaces(algorithm.spec, spec, key)
+    return NetworkActor(algorithm, greedy=True)
+
+
+def guide_of(config: Config, spec: Spec, code: Path) -> Actor | None:
+    guide = config.algo.guide()
+    return actor_for(guide[1], guide[0], spec, code) if guide else None

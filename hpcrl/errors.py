@@ -1,8 +1,10 @@
 """The errors that hpcrl shows as a message, with no traceback of its own."""
 
+import contextlib
 import importlib
 import os
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -47,6 +49,17 @@ def explain(error: BaseException) -> str:
     if _users_frames(error):
         return user_traceback(error)
     return "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """For a block that runs the user's code: its exception becomes a RunError with their traceback."""
+    try:
+        yield
+    except HpcrlError:
+        raise
+    except Exception as error:
+        raise RunError(explain(error)) from None
 
 
 def user_traceback(error: BaseException) -> str:

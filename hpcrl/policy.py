@@ -2,17 +2,19 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hpcrl.agents import rebuilt
-from hpcrl.algos import Acting
-from hpcrl.algos.actors import NetworkActor, fresh_state
-from hpcrl.envs import MASK, make_envs
+from hpcrl.algos.actors import NetworkActor
+from hpcrl.envs import MASK, Envs
+from hpcrl.envs.acting import Acting, fresh_state
 from hpcrl.errors import InputError, SpaceError
+from hpcrl.league.arena import envs_for
 from hpcrl.results import video
 from hpcrl.results.standalone import export_policy
-from hpcrl.roles.evaluator import evaluation_envs, play
+from hpcrl.roles.evaluator import face_eval_opponent, play_episodes, round_size
 from hpcrl.seeds import stream
 from hpcrl.store import weights
 from hpcrl.store.code import using_frozen
@@ -53,19 +55,29 @@ class Policy:
         """The returns of so many episodes in the run's env, on seeds that training did not use."""
         if episodes < 1 or seed < 0:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
-        config = self._config
-        with using_frozen(self._run.code), contextlib.closing(evaluation_envs(config, episodes)) as envs:
-            rng = stream(seed, "test")
-            return play(self._actor, envs, rng, episodes=episodes, max_steps=config.eval.max_episode_steps)
+        with self._envs(round_size(episodes)) as envs:
+            limit = self._config.eval.max_episode_steps
+            played = play_episodes(
+                self._actor, envs, stream(seed, "test"), episodes=episodes, max_steps=limit
+            )
+        return [episode.score for episode in played]
 
     def film(self, path: str | os.PathLike[str], seed: int = 0) -> None:
         """Plays one episode into an .mp4 or a .gif."""
         steps = min(video.prepare(Path(path)), self._config.eval.max_episode_steps)
+        with self._envs(1, rendering=True) as envs, video.recording(Path(path), envs.steps_per_second) as add:
+            rng = stream(seed, "test")
+            play_episodes(
+                self._actor, envs, rng, episodes=1, max_steps=steps, pulse=lambda: add(envs.render())
+            )
+
+    @contextlib.contextmanager
+    def _envs(self, count: int, *, rendering: bool = False) -> Iterator[Envs]:
         with using_frozen(self._run.code):
-            envs = make_envs(self._config.env, 1, training=False, rendering=True)
-            with contextlib.closing(envs), video.recording(Path(path), envs.steps_per_second) as add:
-                rng = stream(seed, "test")
-                play(self._actor, envs, rng, episodes=1, max_steps=steps, pulse=lambda: add(envs.render()))
+            envs = envs_for(self._config, count, training=False, rendering=rendering)
+            with contextlib.closing(envs):
+                face_eval_opponent(envs, self._config, self._actor, self._run.code)
+                yield envs
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a .pt2 file for `torch.export.load`."""

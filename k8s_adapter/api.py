@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import ValidationError
+
 from hpcrl.errors import InputError, RunError, require
 
 Object = dict[str, Any]
@@ -84,6 +86,12 @@ class Api:
             except (ValueError, TypeError, KeyError):
                 message = str(error.reason)
             raise Refused(error.status or 0, f"Kubernetes refused: {message}") from None
+        except ValidationError as error:  # newer clients check a body before the server does
+            first = error.errors()[0]
+            fault = "unknown field" if first["type"] == "extra_forbidden" else first["msg"]
+            raise Refused(
+                422, f"Kubernetes refused {'.'.join(map(str, first['loc'][1:]))}: {fault}"
+            ) from None
         except (urllib3.exceptions.HTTPError, OSError) as error:
             cause = str(getattr(error, "reason", error)).rpartition(": ")[2]
             raise Refused(0, f"Cannot reach Kubernetes at {self._host}: {cause}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from hpcrl.errors import HpcrlError, explain
 from hpcrl.launch.keeper import Keeper
 from hpcrl.processes import handling, log_to_output
-from hpcrl.roles.coordinator import STOP_SIGNALS
+from hpcrl.roles.outcome import STOP_SIGNALS
 from hpcrl.store.files import Superseded
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir

@@ -28,6 +28,8 @@ from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
 
 _PROXY = re.compile(rb"HYDRA_LAUNCH: (.*--proxy-id (\d+).*)")
+# A pod may not read another process's memory. And UCX takes two pods on one node for one host.
+_MPI_DEFAULTS = {"MPIR_CVAR_CH4_CMA_ENABLE": "0", "UCX_TLS": "^posix,sysv,cma"}
 
 
 class Worker:
@@ -64,7 +66,7 @@ class Worker:
     def _spawn(
         self, command: list[str], output: IO[bytes] | int, **variables: str
     ) -> subprocess.Popen[bytes]:
-        environment = {**THREAD_DEFAULTS, **os.environ, **variables}
+        environment = {**THREAD_DEFAULTS, **_MPI_DEFAULTS, **os.environ, **variables}
         child = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
         )
@@ -118,6 +120,5 @@ def _post_commands(output: IO[bytes], fence: Fence, log: IO[bytes]) -> None:
 
 if __name__ == "__main__":
     path, unit, epoch, attempt = sys.argv[1:]
-    print(f"The log of {unit} is in {path}/logs, and in the log of the coordinator's pod.", flush=True)
     worker = Worker(RunDir(Path(path)), unit, int(epoch), int(attempt))
     sys.exit(worker.work(int(os.environ.get("JOB_COMPLETION_INDEX", 0))))

@@ -37,6 +37,7 @@ DQN = PPO | dict(
     algo=dict(name="dqn", prioritized=True, batch_size=16, steps_per_update=16, warmup_steps=64,
               unroll_steps=16, publish_every_steps=64, replay_capacity=2_000_000)
 )  # fmt: skip
+KUHN = PPO | dict(env=dict(id="OpenSpiel/kuhn_poker"), league=dict(period_steps=256))
 _REPLAY = dict(batch_size=16, steps_per_update=16, warmup_steps=64, unroll_steps=8, publish_every_steps=64)
 ALGORITHMS = {
     "ppo": PPO | dict(model=dict(recurrent=True)),

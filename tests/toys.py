@@ -10,6 +10,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 
 class Counting(gymnasium.Env):
@@ -230,3 +231,57 @@ class TwoRewards(gymnasium.Env):
 
     def step(self, action):
         return 0, np.eye(2)[action], True, False, {}
+
+
+class Relay(ParallelEnv):
+    """Two teams of two pick numbers three times, and each is paid its team's lead. `b2` leaves after a round."""
+
+    possible_agents = ["a1", "b1", "a2", "b2"]  # noqa: RUF012
+    teams = [["a1", "a2"], ["b1", "b2"]]  # noqa: RUF012
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self, odd_seat=False):
+        self.odd_seat = odd_seat
+
+    def observation_space(self, agent):
+        return spaces.Discrete(5 if self.odd_seat and agent == "b1" else 4)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.round = self.possible_agents[:], 0
+        return dict.fromkeys(self.agents, 0), {agent: {"action_mask": [1, 1, 0]} for agent in self.agents}
+
+    def step(self, actions):
+        assert list(actions.values()).count(2) == 0
+        assert sorted(actions) == sorted(self.agents)
+        self.round += 1
+        lead = sum(action if agent[0] == "a" else -action for agent, action in actions.items())
+        rewards = {agent: lead if agent[0] == "a" else -lead for agent in actions}
+        left, late = {agent: agent == "b2" for agent in actions}, dict.fromkeys(actions, self.round == 3)
+        self.agents = [agent for agent in self.agents if agent != "b2" and self.round < 3]
+        return (
+            dict.fromkeys(actions, self.round),
+            rewards,
+            left,
+            late,
+            {agent: {"action_mask": [1, 1, 0]} for agent in actions},
+        )
+
+
+def always_bet(observation):
+    return 1
+
+
+def always_one(observation, action_mask):
+    return 1
+
+
+def balance(observation):
+    """An expert at CartPole."""
+    return int(observation @ [0.1, 0.5, 10, 2] > 0)
+
+
+def repeat_hint(observation):
+    return observation["hint"]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -10,20 +10,13 @@ from torch import Tensor
 from hpcrl.algos.trainer import Trainer
 from hpcrl.config import AlgoConfig, ModelConfig
 from hpcrl.envs import MASK, Arrays, Spec
+from hpcrl.envs.acting import Acting
 from hpcrl.models import Memory, Tensors
 from hpcrl.replay import Unrolls
 
 Metrics = dict[str, Tensor]  # scalars, left on the device
 # An "action" for each env, with whatever else `learn` wants among the unroll's steps; and the next state.
 Decision = tuple[Arrays, Tensor | None]
-
-
-class Acting(NamedTuple):
-    """The circumstances of a batch of decisions."""
-
-    rng: np.random.Generator
-    env_steps: int = 0  # at which they will be learned from
-    rung: np.ndarray | float = 0.0  # each env's place among those of all collectors, from 0 to 1
 
 
 class Algorithm(ABC):
@@ -55,7 +48,7 @@ class Algorithm(ABC):
 
     def random_actions(self, observation: Tensors, rng: np.random.Generator) -> np.ndarray:
         """Uniform among those that the env allows."""
-        mask = observation[MASK].numpy() if MASK in observation else None
+        mask = observation[MASK].numpy(force=True) if MASK in observation else None
         return self.spec.actions.random(rng, len(next(iter(observation.values()))), mask)
 
     @abstractmethod

@@ -41,7 +41,9 @@ class QLearning(Algorithm):
         q, state = self.model(observation, memory)
         at_random = acting.rng.random(len(q)) < self.config.epsilon.at(acting.env_steps, acting.rung)
         return {
-            "action": np.where(at_random, self.random_actions(observation, acting.rng), q.numpy().argmax(1))
+            "action": np.where(
+                at_random, self.random_actions(observation, acting.rng), q.numpy(force=True).argmax(1)
+            )
         }, state
 
     def prepare(self, trainer: Trainer) -> None:

@@ -45,7 +45,7 @@ class PPO(Algorithm):
         return {
             "action": action,
             "log_prob": log_prob,
-            "value": self.model.value_scale.inverse(value).numpy(),
+            "value": self.model.value_scale.inverse(value).numpy(force=True),
         }, state
 
     def prepare(self, trainer: Trainer) -> None:
@@ -90,6 +90,7 @@ class PPO(Algorithm):
             "action": steps["action"],
             "log_prob": steps["log_prob"],
             "advantage": trainer.standardized(advantage),
+            **({"teacher_outputs": steps["teacher_outputs"]} if config.teacher else {}),
             "return": self.model.value_scale(returns).cpu().numpy(),
         }
 
@@ -126,5 +127,10 @@ class PPO(Algorithm):
             loss = loss + metrics["policy_loss"]
             if config.entropy_weight:
                 loss = loss - config.entropy_weight * metrics["entropy"]
+            if config.teacher:
+                metrics["teacher_kl"] = self.model.distribution.divergence(
+                    outputs, targets["teacher_outputs"]
+                ).mean()
+                loss = loss + config.teacher_weight * metrics["teacher_kl"]
         self.optimizer.step(loss, batch.size, trainer.learning_rate)
         return {"loss": loss, **metrics}

@@ -53,7 +53,7 @@ class SAC(Algorithm):
             return {"action": self.random_actions(observation, acting.rng)}, None
         outputs, _ = self.model.actor(observation)
         noise = acting.rng.standard_normal((len(outputs), self.spec.actions.numbers), "float32")
-        return {"action": squashed_gaussian(outputs, torch.from_numpy(noise))[0].numpy()}, None
+        return {"action": squashed_gaussian(outputs, outputs.new_tensor(noise))[0].numpy(force=True)}, None
 
     def prepare(self, trainer: Trainer) -> None:
         model = self.model

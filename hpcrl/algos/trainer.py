@@ -16,6 +16,7 @@ from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
 from hpcrl.replay import Replay
 from hpcrl.seeds import stream
+from hpcrl.store.record import Stint
 
 Result = TypeVar("Result")
 Module = TypeVar("Module", bound=nn.Module)
@@ -35,18 +36,19 @@ class Trainer:
         self.env_steps = 0
         self.new_steps = 0
         self.updates = 0
-        self.player_began = 0  # the env steps at which a league last swapped the weights
+        self.stint = Stint()
         self.algo = config.algo  # a league may change it between periods
         self.replay: Replay | None = None
         self._config = config
         self._helper: ThreadPoolExecutor | None = None
         self._kept: dict[str, Tensor] = {}
+        self._optimizers: list[Optimizer] = []
         self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
     @property
     def player_steps(self) -> int:
         """Env steps since the weights were new, or came from elsewhere."""
-        return self.env_steps - self.player_began
+        return self.env_steps - self.stint.tenure_began
 
     @property
     def learning_rate(self) -> float:
@@ -80,7 +82,14 @@ class Trainer:
         limit = self.algo.max_grad_norm
         optimizer = Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon)
         self._kept |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.items()}
+        self._optimizers.append(optimizer)
         return optimizer
+
+    def forget_moments(self) -> None:
+        """For the runtime, when it has swapped the weights."""
+        for optimizer in self._optimizers:
+            for tensor in optimizer.state.values():
+                tensor.zero_()
 
     def make_target(self, name: str, module: Module) -> Module:
         """A copy that gets no gradients."""

@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.config import Config
-from hpcrl.envs import MASK, Arrays, Envs, Spec, make_envs, trees
+from hpcrl.envs import MASK, Arrays, Envs, Spec, trees
 from hpcrl.errors import InputError, SpaceError
+from hpcrl.league.arena import envs_for
 from hpcrl.replay import Recorder
 
 _PACKING_MARGIN = 1.5  # a trained agent sees busier screens than a random one
@@ -24,7 +25,7 @@ class EnvReport(NamedTuple):
 
 def try_env(config: Config, steps: int, *, forgiving: bool) -> EnvReport:
     """`forgiving`: the env's own exceptions are left for the run, which may have a budget for them."""
-    with contextlib.closing(make_envs(config.env, 1)) as envs:
+    with contextlib.closing(envs_for(config, 1)) as envs:
         config.algo.require_support(envs.spec)
         try:
             return _play(config, envs, steps)

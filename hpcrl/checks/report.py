@@ -9,7 +9,8 @@ import psutil
 from hpcrl.checks.env import try_env
 from hpcrl.config import Config
 from hpcrl.config.validation import resolved
-from hpcrl.errors import HpcrlError, RunError, explain
+from hpcrl.errors import explained
+from hpcrl.league.desk import try_league
 from hpcrl.store.code import freeze, using_frozen
 from hpcrl.store.inputs import freeze_inputs
 
@@ -21,13 +22,8 @@ def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
         code = Path(folder)
         freeze(config, config_file, code)
         freeze_inputs(config, code)
-        try:
-            with using_frozen(code):
-                yield from _steps(resolved(config), code)
-        except HpcrlError:
-            raise
-        except Exception as error:
-            raise RunError(explain(error)) from None
+        with explained(), using_frozen(code):
+            yield from _steps(resolved(config), code)
 
 
 def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
@@ -36,6 +32,7 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
         "config",
         f"{config.algo.name} on {config.env.label}, {cadence.iteration_steps:,} steps an iteration",
     )
+    try_league(config)
     env = try_env(config, max(_STEPS, cadence.unroll_steps + cadence.overlap + 16), forgiving=False)
     yield "env", f"{env.steps:,} random steps and {env.episodes} episodes within its spaces: {env.spec}"
 

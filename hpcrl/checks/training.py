@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hpcrl.agents import initial
+from hpcrl.agents import actor_for, initial
 from hpcrl.algos import Algorithm, Trainer, Unrolls
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
@@ -38,11 +38,19 @@ class TrainingReport(NamedTuple):
     state_bytes: int  # weights, optimisers and targets
 
 
+def try_players(config: Config, spec: Spec, code: Path) -> None:
+    """Builds the learner's network and every other policy that the config names."""
+    initial(config, spec, code)
+    for key, source in config.policies.items():
+        actor_for(source, key, spec, code)
+
+
 def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
     config = _small(config)
+    try_players(config, spec, code)
     with tempfile.TemporaryDirectory() as folder:
         algorithm, trainer, saver = _learner(config, spec, code, Path(folder))
-        unrolls = _collect(config, algorithm)
+        unrolls = _collect(config, algorithm, code)
         trainer.env_steps, trainer.new_steps = _PAST_WARM_UP, config.cadence.iteration_steps
         metrics: dict[str, np.ndarray] = {}
         for _ in range(_ITERATIONS):
@@ -88,8 +96,8 @@ def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algo
     return algorithm, trainer, saver
 
 
-def _collect(config: Config, algorithm: Algorithm) -> Unrolls:
-    collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None)
+def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+    collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None, code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
         return collector.fill(Lease(number=0, iteration=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]

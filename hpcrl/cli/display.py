@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hpcrl.doctor.findings import Finding
 
 _MAX_ROLES = 24
+_MAX_COLUMNS = 4
 
 
 def print_json(value: Any) -> None:
@@ -103,6 +104,11 @@ def print_status(status: Status) -> None:
     if status.checkpoint_env_steps is not None:
         age = f", {duration(time.time() - status.checkpoint_time)} ago" if status.checkpoint_time else ""
         rows.append(("checkpoint", f"at {status.checkpoint_env_steps:,} env steps{age}"))
+    rows += [
+        (f"group {one.name}", f"{one.player}, at {Progress(one.env_steps, one.updates)}")
+        for one in status.groups
+        if one.player
+    ]
     rows.append(("restarts", status.restarts))
     rows.append(("cost", f"{number(status.cpu_hours)} CPU hours, {number(status.gpu_hours)} GPU hours"))
     if status.job_ids:
@@ -130,6 +136,55 @@ def print_statuses(statuses: Sequence[Status]) -> None:
     ]
     header = ("RUN", "STATE", "ENV STEPS", "EVAL RETURN", "STEPS/S", "RESTARTS", "REASON")
     print(_table([header, *rows]) if rows else "There are no runs under runs/. Give a run directory.")
+
+
+def print_standings(table: dict[str, Any]) -> None:
+    """With the learning players' win rates against each."""
+    learners = [player["name"] for player in table["players"] if not player["frozen"]][:_MAX_COLUMNS]
+    rates = {
+        (one["player"], one["opponent"]): f"{one['win_rate']:.0%} of {one['matches']:,}"
+        for one in table["payoffs"]
+    }
+    rows = [
+        (
+            player["name"],
+            player["role"] + (", learning" if not player["frozen"] else ""),
+            f"{player['rating']:.0f}",
+            player["periods"],
+            player["parent"],
+            f"{table['mixture'][player['name']]:.1%}" if player["name"] in table["mixture"] else None,
+            *(rates.get((learner, player["name"])) for learner in learners),
+        )
+        for player in sorted(table["players"], key=lambda player: -player["rating"])
+    ]
+    print(
+        _table(
+            [
+                (
+                    "PLAYER",
+                    "ROLE",
+                    "RATING",
+                    "PERIODS",
+                    "PARENT",
+                    "MIXTURE",
+                    *(f"{one} WINS" for one in learners),
+                ),
+                *rows,
+            ]
+        )
+    )
+    print(f"\n{table['periods']:,} periods have ended.")
+    if table["exploitability"] is not None:
+        print(f"The mixture's exploitability is {table['exploitability']:.4f}.")
+
+
+def print_contest(result: dict[str, Any]) -> None:
+    rows = [
+        (seat, one["matches"], *(f"{one[key]:.1%}" for key in ("wins", "draws", "losses")))
+        for seat, one in {**result["seats"], "all": result}.items()
+    ]
+    print(_table([("SEAT", "MATCHES", "WINS", "DRAWS", "LOSSES"), *rows]))
+    print(f"Mean return {result['mean_return']:.6g}.")
 
 
 def gist(reason: str) -> str:

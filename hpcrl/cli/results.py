@@ -37,27 +37,44 @@ def eval(
     ] = None,
     weights: WeightsOption = Weights.auto,
     seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
+    player: Annotated[
+        str | None, typer.Option(help="In a league, whose results. Default: the first learning one.")
+    ] = None,
+    opponent: Annotated[
+        str | None, typer.Option(help="Against a player, random, module:function, or a run.")
+    ] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="That player draws its actions, as in training.")
+    ] = False,
     json: p.Json = False,
 ) -> None:
-    """Play episodes with a run's policy."""
+    """Play episodes with a run's policy, or matches between two players of a league."""
     from hpcrl.cli import display
-    from hpcrl.errors import HpcrlError, RunError, explain
+    from hpcrl.errors import InputError, explained
     from hpcrl.store.rundir import RunDir
 
     folder = RunDir.open(run)  # before the slow import
+    if player or opponent or sample:
+        if video or weights != Weights.auto:
+            raise InputError(
+                "--video and --weights are for the run's own policy. Leave out --player, --opponent "
+                "and --sample."
+            )
+
+        from hpcrl.results.matches import contest
+
+        with explained(), contextlib.redirect_stdout(sys.stderr):
+            result = contest(folder, player, opponent or "random", episodes, seed, greedy=not sample)
+        display.print_json(result) if json else display.print_contest(result)
+        return
 
     from hpcrl.policy import Policy
 
-    policy = Policy(folder, weights.value)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            if video:
-                policy.film(video, seed)
-            returns = policy.evaluate(episodes, seed)
-    except HpcrlError:
-        raise
-    except Exception as error:
-        raise RunError(explain(error)) from None
+    with explained(), contextlib.redirect_stdout(sys.stderr):
+        policy = Policy(folder, weights.value)
+        if video:
+            policy.film(video, seed)
+        returns = policy.evaluate(episodes, seed)
     mean = statistics.fmean(returns)
     if json:
         display.print_json(

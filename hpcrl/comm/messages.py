@@ -7,7 +7,10 @@ import numpy as np
 from msgspec import Struct
 
 from hpcrl.envs import Arrays
+from hpcrl.league.state import Payoff, Period
 from hpcrl.store.record import Process, Progress
+
+Packed = dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -78,7 +81,21 @@ class Stacks(Message, frozen=True):
     text: str
 
 
-Event = Stacks | Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
+class Played(Message, frozen=True):
+    """Finished matches of one player."""
+
+    player: str
+    tenure: int | None  # None: it is frozen, and this was a duel
+    payoffs: dict[str, Payoff]  # by opponent
+
+
+class PeriodEnded(Message, frozen=True):
+    """The group has saved, and its snapshot is in the pool."""
+
+    number: int
+
+
+Event = Played | PeriodEnded | Stacks | Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
 
 
 class Beat(Message, frozen=True, kw_only=True):
@@ -94,6 +111,21 @@ class Beat(Message, frozen=True, kw_only=True):
 # The coordinator to roles.
 
 
+class Entrant(Struct, frozen=True):
+    """A league's player, with what it takes to play it."""
+
+    name: str
+    weights: str | None
+    script: str | None
+    chance: float = 1.0
+
+
+class Lineup(Struct, frozen=True):
+    player: str
+    tenure: int
+    opponents: list[Entrant]
+
+
 class Orders(Message, frozen=True, kw_only=True):
     """All that the coordinator wants of a role, so that any one message brings it up to date."""
 
@@ -101,6 +133,10 @@ class Orders(Message, frozen=True, kw_only=True):
     attempt: int = 0  # of those ranks
     in_order: bool = False  # deterministic, and no collector has come or gone
     evaluated_steps: int = -1  # env steps of the weights that were evaluated last
+    inference: list[str] = []  # the group's servers
+    period: Period | None = None  # a league's task for the group
+    lineup: Lineup | None = None  # for its collectors
+    duels: list[tuple[Entrant, Entrant]] = []  # for the evaluator
     surveys: int = 0  # how often the stacks have been asked for
     stop: bool = False  # save and finish
     dismissed: bool = False  # exit
@@ -122,8 +158,12 @@ class WantWeights(Message, frozen=True):
 class Delivery(Message, frozen=True, kw_only=True):
     collector: int
     lease: int
-    unrolls: dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
+    unrolls: Packed
     tally: dict[str, tuple[float, float]]
+
+
+class WantSnapshot(Message, frozen=True):
+    name: str
 
 
 class WantCandidate(Message, frozen=True):
@@ -144,6 +184,7 @@ class Lease(Message, frozen=True, kw_only=True):
     oldest: int  # weights version; older unrolls are not wanted
     version: int  # to act with
     env_steps: int  # at which they will be learned from, for exploration schedules
+    tenure: int = 0  # in a league, of the player that they are for
     turn: int | None = None  # in deterministic mode, its place among all the leases of this collector
 
 
@@ -157,8 +198,41 @@ class Candidate(Message, frozen=True):
     data: bytes
 
 
+class Snapshot(Message, frozen=True):
+    name: str
+    data: bytes
+
+
+# Collectors to an inference server, and back.
+
+
+class Act(Message, frozen=True, kw_only=True):
+    ticket: int
+    attempt: int  # of the learners
+    version: int  # the oldest weights that will do
+    env_steps: int
+    arrays: Packed
+
+
+class Acted(Message, frozen=True):
+    ticket: int
+    arrays: Packed
+
+
 _decoder: msgspec.msgpack.Decoder = msgspec.msgpack.Decoder(
-    Beat | Orders | Hello | WantWeights | Delivery | WantCandidate | Lease | Weights | Candidate
+    Beat
+    | Orders
+    | Hello
+    | WantWeights
+    | Delivery
+    | WantCandidate
+    | Lease
+    | Weights
+    | Candidate
+    | WantSnapshot
+    | Snapshot
+    | Act
+    | Acted
 )
 
 
@@ -173,10 +247,10 @@ def decode(data: bytes | memoryview) -> Message | None:
         return None
 
 
-def pack(arrays: Arrays) -> dict[str, tuple[str, list[int], bytes]]:
+def pack(arrays: Arrays) -> Packed:
     return {name: (array.dtype.str, list(array.shape), array.tobytes()) for name, array in arrays.items()}
 
 
-def unpack(packed: dict[str, tuple[str, list[int], bytes]]) -> Arrays:
+def unpack(packed: Packed) -> Arrays:
     """The arrays are read-only. numpy refuses to build Python objects from bytes."""
     return {name: np.frombuffer(data, dtype).reshape(shape) for name, (dtype, shape, data) in packed.items()}

@@ -54,6 +54,14 @@ class AlgoConfig(Section):
         """Why this algorithm cannot learn such an env, if it cannot."""
         return None
 
+    def guide(self) -> tuple[str, str] | None:
+        """A second policy that collectors run beside the learner's: the key that names it, and its value."""
+        return None
+
+    def guide_share(self, env_steps: int) -> float:
+        """The chance that its action is the one taken."""
+        return 0.0
+
     def require_support(self, spec: "Spec") -> None:
         if self.reward_weights and len(self.reward_weights) != spec.reward_channels:
             raise InputError(

@@ -3,10 +3,10 @@
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from hpcrl.config.algo_base import AlgoConfig, OnPolicyConfig, ReplayConfig
-from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
+from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, is_script
 
 if TYPE_CHECKING:
     from hpcrl.envs import Spec
@@ -35,7 +35,7 @@ class PPOConfig(ActorCriticConfig):
         "entropy_weight": 0.01,
         "normalize_returns": False,
     }
-    fixed_keys = ActorCriticConfig.fixed_keys | {"normalize_returns", "value_per_channel"}
+    fixed_keys = ActorCriticConfig.fixed_keys | {"normalize_returns", "value_per_channel", "teacher"}
 
     minibatch_size: Size = Field(
         256, description="Steps per update, over all ranks. A recurrent model takes whole unrolls."
@@ -50,6 +50,24 @@ class PPOConfig(ActorCriticConfig):
     value_warmup_steps: Count = Field(
         0, description="Env steps in which only the critic learns, after a player has got new weights."
     )
+    teacher: str | None = Field(
+        None, description="A run or a weights file, whose policy the learner's is drawn to."
+    )
+    teacher_weight: Weight = Field(
+        0.01, description="Weight of the KL divergence from the learner to the teacher."
+    )
+
+    @field_validator("teacher")
+    @classmethod
+    def _has_logits(cls, teacher: str | None) -> str | None:
+        if teacher and is_script(teacher):
+            raise ValueError(
+                'a teacher must have logits, which a script has not; clone it first with algo.name="bc"'
+            )
+        return teacher
+
+    def guide(self) -> tuple[str, str] | None:
+        return ("algo.teacher", self.teacher) if self.teacher else None
 
     def _divisors(self) -> dict[str, int]:
         return {"unroll_steps": self.unroll_steps, "minibatch_size": self.minibatch_size}

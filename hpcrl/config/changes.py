@@ -19,6 +19,8 @@ def differences(old: Config, new: Config) -> Changes:
 def defines_experiment(key: str) -> bool:
     """Whether the key says what is learned, and not where, how long or how fast."""
     sections = {"name", "seed", "init_from", "env", "model", "algo"}
+    if key.startswith("league"):  # but for how it is run
+        return key.removeprefix("league.") not in ("groups", "groups_per_node", "cache_size")
     return key.partition(".")[0] in sections and key not in ("env.error_budget", "env.log_info")
 
 
@@ -27,6 +29,8 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
 
     def is_fixed(key: str) -> bool:
         section, _, name = key.partition(".")
+        if key.startswith(("league.kwargs.", "league.period_steps", "league.decay", "league.duel_matches")):
+            return False
         return name in ("name", *fixed_algo_keys) if section == "algo" else defines_experiment(key)
 
     if fixed := {key: change for key, change in changes.items() if is_fixed(key)}:

@@ -26,3 +26,8 @@ Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]  # module:name
 
 def is_reference(text: str | None) -> bool:
     return bool(text and re.fullmatch(r"[\w.]+:[\w.]+", text))
+
+
+def is_script(source: str) -> bool:
+    """Whether a policy is given as code, and not as the path of weights."""
+    return source == "random" or is_reference(source)

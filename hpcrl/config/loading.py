@@ -17,11 +17,8 @@ from hpcrl.errors import InputError, user_traceback
 # The name under which roles can import the config file, for the envs that it defines or registers.
 CONFIG_MODULE = "hpcrl_config"
 MAX_CONFIG_BYTES = 1 << 20
-_CODE_KEYS = (
-    "env.factory",
-    "model.factory",
-    "algo.name",
-)  # may hold a function or class in place of its name
+# These may hold a function or a class in place of its name.
+_CODE_KEYS = ("env.factory", "model.factory", "algo.name", "algo.expert", "league.")
 
 
 def load(
@@ -36,6 +33,12 @@ def load(
     for key, value in (overrides or {}).items():
         _apply(data, key, value)
     return validate(data)
+
+
+def on_one_rank(config: Config) -> Config:
+    """For one process: one rank, on which a league's players take turns, and no inference server."""
+    alone = {"learner.nodes": 1, "learner.ranks_per_node": 1, "learner.hosts": [], "inference.count": 0}
+    return load(config.model_dump(), alone | ({"league.groups": 1} if config.league else {}))
 
 
 def read_source(path: Path, kind: str = "config") -> bytes:

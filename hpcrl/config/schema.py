@@ -6,9 +6,21 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, SerializeAsAny, model_validator
 
 from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
-from hpcrl.config.fields import Count, Port, Positive, Reference, Section, Size, Weight
+from hpcrl.config.fields import (
+    Count,
+    Port,
+    Positive,
+    Reference,
+    Section,
+    Size,
+    Weight,
+    is_reference,
+    is_script,
+)
 from hpcrl.config.kubernetes import KubernetesConfig
+from hpcrl.config.league import LeagueConfig
 
+MAIN_GROUP = "main"
 MAX_COLLECTORS = 4096
 HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
 
@@ -19,7 +31,11 @@ def is_atari(env_id: str | None) -> bool:
 
 
 class EnvConfig(Section):
-    id: str | None = Field(None, description="A Gymnasium id. `module:Id` imports the module first.")
+    id: str | None = Field(
+        None,
+        description="A Gymnasium id, where `module:Id` imports the module first; `OpenSpiel/NAME`; "
+        "or `PettingZoo/ID`.",
+    )
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns an env."
     )
@@ -106,7 +122,7 @@ class LearnerConfig(Section):
 
 
 class CollectorConfig(Section):
-    count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes.")
+    count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes, for each learner group.")
     envs: Size = Field(8, le=65536, description="Envs in each.")
     workers: Count = Field(
         0, le=1024, description="Subprocesses of each that step its envs side by side. For slow envs."
@@ -177,6 +193,7 @@ class StopConfig(Section):
     updates: Size | None = Field(None, description="Ends after exactly so many gradient steps.")
     eval_return: float | None = Field(None, description="Ends once an evaluation's mean return is as high.")
     seconds: Positive | None = Field(None, description="Ends after so much training time, over all restarts.")
+    periods: Size | None = Field(None, description="Ends a league after so many periods, over all groups.")
 
 
 class CheckpointConfig(Section):
@@ -199,6 +216,7 @@ class Config(Section):
     env: EnvConfig
     algo: SerializeAsAny[AlgoConfig]
     model: ModelConfig = ModelConfig()
+    league: LeagueConfig | None = None
     learner: LearnerConfig = LearnerConfig()
     collector: CollectorConfig = CollectorConfig()
     coordinator: CoordinatorConfig = CoordinatorConfig()
@@ -230,17 +248,66 @@ class Config(Section):
             raise ValueError("stop.eval_return needs evaluations; set eval.every_steps")
         return self
 
+    @model_validator(mode="after")
+    def _league_fits(self) -> Self:
+        if self.deterministic and (self.league or self.inference.count):
+            raise ValueError(
+                "a league's matches and a server's batches depend on timing; set deterministic=False"
+            )
+        if not self.league and self.stop.periods:
+            raise ValueError("stop.periods is for leagues, and the config has no league section")
+        if self.league and not isinstance(self.algo, UnresolvedAlgoConfig) and self.cadence.max_lag is None:
+            raise ValueError(
+                "players take turns on a group, so a league needs an on-policy algorithm such as ppo "
+                f"or impala, and not {self.algo.name}"
+            )
+        if self.league and self.collector.workers:
+            raise ValueError(
+                "a league's games run in their collector; raise collector.count in place of collector.workers"
+            )
+        if self.collectors > MAX_COLLECTORS:
+            raise ValueError(
+                f"all groups together may have {MAX_COLLECTORS:,} collectors; lower collector.count"
+            )
+        return self
+
     @property
     def cadence(self) -> Cadence:
         return self.algo.cadence(self.learner.ranks)
 
     @property
+    def groups(self) -> list[str]:
+        """The names of the learner groups."""
+        return [
+            MAIN_GROUP,
+            *(f"group{number + 1}" for number in range(1, self.league.groups if self.league else 1)),
+        ]
+
+    @property
+    def collectors(self) -> int:
+        """Of all groups. Collector i serves group i modulo their number."""
+        return self.collector.count * len(self.groups)
+
+    @property
+    def policies(self) -> dict[str, str]:
+        """Those that the run takes from elsewhere, as scripts or as weights: config key -> value."""
+        guide, league = self.algo.guide(), self.league
+        found = dict([guide]) if guide else {}
+        if league:
+            found |= {f"league.opponents.{name}": source for name, source in league.opponents.items()}
+            found["league.eval_opponent"] = league.eval_opponent
+        return found
+
+    @property
     def references(self) -> list[str]:
         """All that the config names as `module:name`."""
-        named = [self.env.label, self.model.factory, self.algo.name]
-        return [name for name in named if name and ":" in name]
+        named = [self.env.label, self.model.factory, self.algo.name, self.league and self.league.matchmaker]
+        return [name for name in named if name and ":" in name] + [
+            *filter(is_reference, self.policies.values())
+        ]
 
     @property
     def inputs(self) -> dict[str, str]:
-        """The weights that the run takes from elsewhere: config key -> path."""
-        return {"init_from": self.init_from} if self.init_from else {}
+        """The weights that the run keeps a copy of: config key -> path."""
+        paths = {key: source for key, source in self.policies.items() if not is_script(source)}
+        return paths | ({"init_from": self.init_from} if self.init_from else {})

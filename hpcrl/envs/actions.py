@@ -129,6 +129,10 @@ class Actions(Struct, frozen=True, dict=True):
             raise ValueError("an action is outside the space")
         return self.joined(choices, numbers)
 
+    def allows(self, actions: np.ndarray, mask: np.ndarray) -> bool:
+        choices = actions.reshape(len(actions), -1)[:, : len(self.choices)].astype(np.int64)
+        return bool(np.take_along_axis(mask, choices + np.cumsum((0, *self.choices[:-1])), 1).all())
+
     def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:
         """Uniform among the options that the mask, [count, options], allows."""
         noise = rng.random((count, sum(self.choices))) + (0 if mask is None else mask)

@@ -12,12 +12,22 @@ from hpcrl.envs.spec import Arrays, Spec
 from hpcrl.errors import InputError
 
 
+class Match(NamedTuple):
+    """How an episode of a game ended for the agent's side."""
+
+    opponent: str
+    seat: int
+    outcome: int  # 1, 0 or -1
+    margin: float  # half the difference between the two sides' returns
+
+
 class Episode(NamedTuple):
     """A whole episode, scored as the env scores it: by the first channel of its reward."""
 
     env: int
     score: float
     steps: int
+    match: Match | None = None
 
 
 class Step(NamedTuple):

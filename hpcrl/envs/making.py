@@ -23,6 +23,8 @@ from hpcrl.envs.listed import EnvList
 from hpcrl.envs.workers import EnvWorkers
 from hpcrl.errors import InputError
 
+_NEEDS_LEAGUE = "{} is a game of several players. Add a league section, such as league=dict()."
+
 
 def make_envs(
     config: EnvConfig,
@@ -34,6 +36,8 @@ def make_envs(
     rendering: bool = False,
 ) -> Envs:
     """A factory that returns a vector env may settle on another count."""
+    if config.label.startswith(("OpenSpiel/", "PettingZoo/")):
+        raise InputError(_NEEDS_LEAGUE.format(config.label))
     if workers:
         return EnvWorkers(lambda share: make_envs(config, share, training=training), count, workers)
     if config.id and is_atari(config.id):
@@ -44,6 +48,10 @@ def make_envs(
     first = make_one(config, count)
     if isinstance(first, VectorEnv):
         return BatchedEnvs(first, config.log_info)
+    if not isinstance(first, gymnasium.Env) and (
+        hasattr(first, "possible_agents") or hasattr(first, "seats") or hasattr(first, "num_players")
+    ):
+        raise InputError(_NEEDS_LEAGUE.format(config.label))
     if not isinstance(first, gymnasium.Env):
         raise InputError(
             f"env.factory {config.factory} returned {first!r:.60}; it must return a gymnasium.Env, a "

@@ -61,7 +61,7 @@ def _interrupt(_: signal.Signals) -> None:
 
 def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:
     was_planned = any(slot.name == unit.name for slot in plan.roles)
-    return unit.kind == "collector" and was_planned and unit.slots[0].index >= run.config().collector.count
+    return unit.kind == "collector" and was_planned and unit.slots[0].index >= run.config().collectors
 
 
 def _unit(plan: Plan, name: str) -> Unit:

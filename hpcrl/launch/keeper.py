@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 
 from hpcrl.launch.base import Launcher
 from hpcrl.processes import Clock, describe_exit
-from hpcrl.roles.coordinator import Observer, coordinate
+from hpcrl.roles.coordinator import coordinate
+from hpcrl.roles.outcome import Observer
 from hpcrl.store.files import Superseded
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import Owner, RunDir

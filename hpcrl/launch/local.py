@@ -9,7 +9,7 @@ from hpcrl.config import Config
 from hpcrl.launch.base import Awaited, Handle, Launcher
 from hpcrl.launch.children import Child, kill_leftovers, python_of, reap
 from hpcrl.launch.mpi import mpiexec
-from hpcrl.placement import Node, Plan, Unit, transform
+from hpcrl.placement import Node, Plan, Unit, gpus_wanted, transform
 from hpcrl.processes import cpu_count, host_name, without_launcher_variables
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import Record
@@ -23,7 +23,7 @@ def this_machine() -> Node:
 def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
     """The first host is this machine, and the others are taken to be like it."""
     here = this_machine()
-    gpus = max(here.gpus, (config.learner.gpus_per_rank or 0) * config.learner.ranks_per_node)
+    gpus = max(here.gpus, gpus_wanted(config))
     return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcrl.config import Config
+from hpcrl.config.league import RANDOM
 from hpcrl.config.validation import resolved, validate
 from hpcrl.errors import HpcrlError, InputError, user_traceback
 from hpcrl.launch.children import python_module
@@ -65,15 +66,19 @@ def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> Ve
 
 def _try(config: Config, code: Path) -> Verdict:
     from hpcrl.checks.env import try_env
+    from hpcrl.league.desk import try_league
 
     has_own_code, config = ":" in config.algo.name or config.model.factory, resolved(config)
     cadence = config.cadence
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
     env = try_env(config, steps, forgiving=True)
-    if has_own_code or config.inputs:  # else it is not worth the seconds that importing torch takes
-        from hpcrl.agents import initial
+    try_league(config)
+    if (
+        has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}
+    ):  # else spare importing torch
+        from hpcrl.checks.training import try_players
 
-        initial(config, env.spec, code)
+        try_players(config, env.spec, code)
     return Verdict(int(env.step_bytes * cadence.replay_capacity), sorted(config.algo.fixed_keys))
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from hpcrl.config import Config
 from hpcrl.config.changes import Changes, defines_experiment, describe, differences, require_changeable
+from hpcrl.config.fields import is_reference
 from hpcrl.config.loading import load
 from hpcrl.errors import InputError
 from hpcrl.launch.children import python_of
@@ -17,6 +18,7 @@ from hpcrl.launch.preflight import Verdict, preflight
 from hpcrl.launch.profile import Profile
 from hpcrl.launch.provenance import origin
 from hpcrl.launch.status import Status, read_status
+from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
@@ -97,6 +99,8 @@ class Request:
         `set_up`: the run is for a job, so the check runs after the site's set-up lines.
         """
         Checkpoints(self.run.checkpoints(MAIN_GROUP)).require_known_format()
+        if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
+            make_matchmaker(league)
         with tempfile.TemporaryDirectory() as folder:
             code = self.run.code if self.keeps_code else Path(folder)
             if not self.keeps_code:
@@ -109,7 +113,7 @@ class Request:
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
             config = self.config
             algo = config.algo if ":" in config.algo.name else (config.algo.name, config.cadence)
-            key = repr((config.env, config.model, config.inputs, algo, self.cwd, sources))
+            key = repr((config.env, config.model, config.league, config.inputs, algo, self.cwd, sources))
             if key not in self.verdicts:
                 self.verdicts[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up)

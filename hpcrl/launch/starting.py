@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from hpcrl.config.loading import load
+from hpcrl.config.loading import on_one_rank
 from hpcrl.errors import InputError
 from hpcrl.launch import mpi
 from hpcrl.launch.children import python_of
@@ -18,7 +18,8 @@ from hpcrl.launch.slurm.options import slurm_options
 from hpcrl.launch.status import Status, read_status
 from hpcrl.placement import Plan, transform
 from hpcrl.processes import this_process
-from hpcrl.roles.coordinator import Observer, coordinate
+from hpcrl.roles.coordinator import coordinate
+from hpcrl.roles.outcome import Observer
 from hpcrl.store.identity import Launch, SlurmOptions
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
@@ -94,8 +95,7 @@ def _own_options(job: str, base: SlurmOptions | None) -> SlurmOptions:
 def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
     config, python = request.config, python_of(launch.site)
     if launch.serial:
-        one_rank = {"learner.nodes": 1, "learner.ranks_per_node": 1, "learner.hosts": []}
-        return transform(load(config.model_dump(), one_rank), [this_machine()], "local")
+        return transform(on_one_rank(config), [this_machine()], "local")
     if config.learner.ranks > 1:
         mpi.family(python) if job else mpi.mpiexec(config.learner.ranks, python=python)
     if not job:

@@ -18,6 +18,15 @@ class Role(Struct, frozen=True):
     pid: int
 
 
+class GroupStatus(Struct, frozen=True):
+    name: str
+    player: str | None
+    env_steps: int
+    updates: int
+    restarts: int
+    weights_digests: list[str]
+
+
 class Status(Struct, frozen=True, kw_only=True):
     """What `hpcrl status --json` prints."""
 
@@ -37,6 +46,7 @@ class Status(Struct, frozen=True, kw_only=True):
     checkpoint_time: float | None
     time_shares: dict[str, float]
     policy_lag: float | None
+    groups: list[GroupStatus]  # the first is the one that the fields above describe
     job_ids: list[str]
     roles: list[Role]
     warnings: list[str]
@@ -65,6 +75,17 @@ class Status(Struct, frozen=True, kw_only=True):
             checkpoint_time=group.checkpoint_time,
             time_shares=group.time_shares,
             policy_lag=group.policy_lag,
+            groups=[
+                GroupStatus(
+                    name,
+                    one.player,
+                    one.progress.env_steps,
+                    one.progress.updates,
+                    one.restarts,
+                    one.weights_digests,
+                )
+                for name, one in record.groups.items()
+            ],
             job_ids=record.job_ids,
             roles=[Role(r.name, r.kind, r.host, r.port, r.pid) for r in record.roles] if running else [],
             warnings=record.warnings,

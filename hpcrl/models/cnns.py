@@ -15,7 +15,8 @@ class CNN(nn.Module):
     def __init__(self, field: Field) -> None:
         super().__init__()
         shape = field.shape if len(field.shape) == 3 else (1, *field.shape)
-        self._channels_first = shape[0] <= shape[2]
+        # Two equal sides are a square's, as a board may have more planes than rows.
+        self._channels_first = shape[1] == shape[2] or (shape[0] != shape[1] and shape[0] <= shape[2])
         self._channels, *self._sides = shape if self._channels_first else (shape[2], shape[0], shape[1])
         self._scale = 255 if field.dtype == "uint8" else 1
 

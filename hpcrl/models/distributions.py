@@ -51,6 +51,7 @@ class Distribution(nn.Module):
     def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Actions, and their log-probabilities [N]."""
         actions, log_prob = self._actions, np.zeros(len(outputs), np.float32)
+        outputs = outputs.cpu()
         choices = numbers = np.zeros((len(outputs), 0), np.float32)
         if actions.choices:
             logits = (
@@ -60,7 +61,7 @@ class Distribution(nn.Module):
             chosen = logits[np.arange(len(logits))[:, None], np.arange(logits.shape[1]), choices]
             log_prob += (chosen - np.logaddexp.reduce(logits, 2)).sum(1)
         if actions.numbers:
-            log_std = self.log_std.detach().numpy()
+            log_std = self.log_std.numpy(force=True)
             noise = rng.standard_normal((len(outputs), actions.numbers), np.float32)
             numbers = outputs.numpy()[:, -actions.numbers :] + np.exp(log_std) * noise
             log_prob += (-0.5 * noise**2 - log_std - _LOG_SQRT_2PI).sum(1)

@@ -1,6 +1,7 @@
 """Where each role runs: the Plan, and the transform that makes it."""
 
-from hpcrl.placement.plan import MAIN_GROUP, Group, Node, Plan, Slot, Unit
-from hpcrl.placement.transform import hosts_wanted, transform
+from hpcrl.config.schema import MAIN_GROUP
+from hpcrl.placement.plan import Group, Node, Plan, Slot, Unit
+from hpcrl.placement.transform import gpus_wanted, hosts_wanted, transform
 
-__all__ = ["MAIN_GROUP", "Group", "Node", "Plan", "Slot", "Unit", "hosts_wanted", "transform"]
+__all__ = ["MAIN_GROUP", "Group", "Node", "Plan", "Slot", "Unit", "gpus_wanted", "hosts_wanted", "transform"]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-MAIN_GROUP = "main"
+from hpcrl.config.schema import MAIN_GROUP
 
 Kind = Literal["coordinator", "learner", "collector", "evaluator", "inference"]
 Platform = Literal["local", "hosts", "slurm", "k8s"]
@@ -28,7 +28,7 @@ class Slot(Struct, frozen=True, kw_only=True):
     cpus: int = 1
     gpu: int | None = None  # among the node's allocated GPUs
     group: str = MAIN_GROUP
-    index: int = 0  # a learner's MPI rank, or a collector's number
+    index: int = 0  # a learner's MPI rank, or else its number among those of its kind
 
 
 class Group(Struct, frozen=True):
@@ -47,9 +47,9 @@ class Unit(Struct, frozen=True):
     slots: list[Slot]
 
     @classmethod
-    def of_collector(cls, index: int, cpus: int = 1) -> "Unit":
+    def of_collector(cls, index: int, cpus: int = 1, group: str = MAIN_GROUP) -> "Unit":
         name = f"collector-{index}"
-        return cls(name, [Slot(name=name, kind="collector", host=None, cpus=cpus, index=index)])
+        return cls(name, [Slot(name=name, kind="collector", host=None, cpus=cpus, group=group, index=index)])
 
     @property
     def kind(self) -> Kind:
@@ -92,7 +92,9 @@ class Plan(Struct, frozen=True, kw_only=True):
         kind, _, index = name.partition("-")
         if kind == "collector":
             like = next((slot for slot in self.roles if slot.kind == kind), None)
-            return Unit.of_collector(int(index), like.cpus if like else 1)
+            return Unit.of_collector(
+                int(index), like.cpus if like else 1, self.groups[int(index) % len(self.groups)].name
+            )
         return next(unit for unit in self.units() if unit.name == name)
 
     def units(self) -> list[Unit]:

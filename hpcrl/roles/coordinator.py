@@ -4,55 +4,31 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable
-from typing import NamedTuple
 
 from hpcrl.comm.addresses import listening_host
-from hpcrl.comm.messages import Beat, Evaluated, Failed, Orders, Stacks
+from hpcrl.comm.messages import Beat, Failed, Orders, PeriodEnded, Played, Stacks
 from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server
 from hpcrl.config import Config
 from hpcrl.config.changes import differences
 from hpcrl.config.loading import load
-from hpcrl.errors import InputError, RunError, explain
+from hpcrl.errors import InputError, RunError
 from hpcrl.launch.base import Launcher
+from hpcrl.league.desk import Desk
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.processes import Clock, handling, this_process
-from hpcrl.roles.journal import Journal
+from hpcrl.roles.outcome import STOP_SIGNALS, Observer, Outcome, conclude
+from hpcrl.roles.squad import Squad
 from hpcrl.roles.stacks import StackSurvey
 from hpcrl.roles.supervisor import Supervisor, Watch
-from hpcrl.store.files import Superseded
-from hpcrl.store.logs import logging_to
-from hpcrl.store.record import Record, State
+from hpcrl.store.code import using_frozen
+from hpcrl.store.record import State
 from hpcrl.store.rundir import Owner, Start
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 _TICK_SECONDS = 0.1
 _RECORD_SECONDS = 2.0
 _LEAVING_SECONDS = 2.0
-
-Observer = Callable[[Record], None]  # is shown the record at least once a second
-
-
-class Outcome(NamedTuple):
-    state: State
-    reason: str
-    bad_input: bool = False
-
-
-def conclude(owner: Owner, work: Callable[[], Outcome]) -> None:
-    """Does the work of an epoch, and records how it ended, whatever happens."""
-    with logging_to(owner.run.log("coordinator")):
-        try:
-            outcome = work()
-        except Superseded:
-            raise
-        except Exception as error:
-            outcome = Outcome("failed", explain(error), isinstance(error, InputError))
-        log.info("The run is %s: %s", outcome.state, outcome.reason)
-        owner.record.bad_input = outcome.bad_input
-        owner.declare(outcome.state, outcome.reason)
 
 
 def coordinate(
@@ -65,7 +41,11 @@ def coordinate(
         outcome = None
         try:
             launcher.clear(owner.record)
-            with contextlib.closing(Coordinator(owner, launcher, signals)) as coordinator:
+            # A league's matchmaker may be the user's own.
+            with (
+                using_frozen(owner.run.code),
+                contextlib.closing(Coordinator(owner, launcher, signals)) as coordinator,
+            ):
                 outcome = coordinator.run(observer)
             return outcome
         finally:
@@ -83,6 +63,7 @@ class Coordinator:
         self._signals = signals
         self._config = config = owner.run.config()
         self._plan = launcher.plan(config)
+        self._desk = Desk(config, owner.run.league, owner.fence) if config.league else None
         port = self._plan.slot("coordinator").port
         assert port is not None
         host = listening_host(self._plan, config.cluster.interface)
@@ -92,16 +73,14 @@ class Coordinator:
         self._process = this_process("coordinator", "coordinator", self._server.port)
         self._supervisor = Supervisor(owner, launcher, config.coordinator, self._dismiss, self._beginning)
         self._supervisor.follow(self._plan)
-        self._journal = Journal(owner, config, MAIN_GROUP)
-        self._learners = self._supervisor.watches[f"learners-{MAIN_GROUP}"]
-        self._learners.fault = f"Last, the run was {owner.record.state}: {owner.record.reason}"
+        owner.record.keep_groups(config.groups)
+        self._squads = {group: Squad(owner, config, group, self._supervisor) for group in config.groups}
+        self._notable = False  # something has happened that `status` should show at once
         self._clock = Clock()
-        self._orders = Orders()
         self._stopping: Outcome | None = None
         self._failure: Outcome | None = None
         self._survey: StackSurvey | None = None
         self._surveys = 0
-        self._fed = (-1, 0.0)  # the env steps, and since when they have stood there
 
     def run(self, observer: Observer) -> Outcome:
         owner = self._owner
@@ -112,7 +91,7 @@ class Coordinator:
             config=self._config.model_dump(),
             plan=self._plan,
             cwd=owner.run.identity().launch.cwd,
-            restarts=self._journal.record.restarts_once_resumed,
+            restarts=owner.record.main.restarts_once_resumed,
         )
         owner.announce(start)
         owner.record.state, owner.record.warnings = "running", []
@@ -129,8 +108,9 @@ class Coordinator:
             if outcome := self._failure or self._outcome():
                 return outcome
             self._fill_vacancies()
-            if now >= next_record or self._journal.notable:
-                next_record, self._journal.notable = now + _RECORD_SECONDS, False
+            news = [squad.journal.take_news() for squad in self._squads.values()]
+            if now >= next_record or self._notable or any(news):
+                next_record, self._notable = now + _RECORD_SECONDS, False
                 self._save_record()
                 self._take_requests()
             if self._survey and (stacks := self._survey.result(now)):
@@ -144,17 +124,20 @@ class Coordinator:
         if not watch:
             self._dismiss(peer)
             return
-        self._journal.notable |= is_new
+        self._notable |= is_new
+        squad = self._squads[watch.unit.group]
         for event in beat.events:
             if isinstance(event, Failed):
                 self._failed(watch, beat.process.name, event)
                 return
             if isinstance(event, Stacks) and self._survey:
                 self._survey.answers[beat.process.name] = event.text
-            elif not isinstance(event, Evaluated) or (event.attempt == self._learners.attempt):
-                self._journal.hear(event)
+            elif isinstance(event, Played | PeriodEnded) and self._desk:
+                self._desk.hear(event, squad.group)
+            else:
+                squad.hear(event)
         self._update_orders()
-        self._server.send(peer, self._orders)
+        self._server.send(peer, squad.orders_for(watch.unit.kind))
 
     def _failed(self, watch: Watch, name: str, event: Failed) -> None:
         record, budget = self._owner.record, self._config.env.error_budget
@@ -167,77 +150,71 @@ class Coordinator:
         else:
             self._failure = self._failure or Outcome("failed", text, event.bad_input)
 
+    @property
+    def _goal_met(self) -> str | None:
+        return self._squads[MAIN_GROUP].journal.goal_met or (self._desk.goal_met if self._desk else None)
+
     def _update_orders(self) -> None:
-        orders = Orders(
-            learners=self._learners.addresses if self._journal.training else [],
-            attempt=self._learners.attempt,
-            in_order=self._config.deterministic and self._supervisor.undisturbed,
-            evaluated_steps=self._journal.evaluated_steps,
-            surveys=self._surveys,
-            stop=bool(self._stopping or self._journal.goal_met),
-        )
-        if orders != self._orders:
-            self._orders = orders
-            for contact in self._supervisor.contacts():
-                self._server.send(contact.peer, orders)
+        desk = self._desk
+        lineups = desk.lineups(self._clock.now()) if desk else {}
+        for group, squad in self._squads.items():
+            period = desk.league.periods.get(group) if desk else None
+            common = Orders(
+                in_order=self._config.deterministic and self._supervisor.undisturbed,
+                surveys=self._surveys,
+                period=period,
+                lineup=lineups.get(group),
+                duels=desk.duels if desk else [],
+                stop=bool(self._stopping or self._goal_met),
+            )
+            squad.update(common, self._server.send)
+            squad.journal.record.player = period.player if period else squad.journal.record.player
 
     def _dismiss(self, peer: bytes) -> None:
         self._server.send(peer, Orders(dismissed=True))
 
     def _outcome(self) -> Outcome | None:
-        journal, learners = self._journal, self._learners
+        squads, main = self._squads.values(), self._squads[MAIN_GROUP]
         if self._signals and not self._stopping:
             self._begin_stopping(*self._launcher.interruption(self._signals[0]))
         if self._stopping and self._signals.count(signal.SIGINT) > 1:
             return Outcome(self._stopping.state, "interrupted twice, so without a last checkpoint")
-        if (
-            journal.finished
-            and journal.finished.cause == "signal"
-            and not self._stopping
-            and learners.is_live
-        ):
-            if self._launcher.is_ending():
-                self._begin_stopping(*self._launcher.interruption(None))
-            else:
-                self._supervisor.condemn(learners, "The learners were sent SIGTERM, and saved.", counts=False)
-        at_rest = journal.finished or not (learners.is_live and journal.training)
-        if journal.completion and at_rest:
-            waits = journal.awaits_evaluation and learners.is_live and not self._stopping
-            return None if waits else Outcome("completed", journal.completion)
+        for squad in squads:
+            finished = squad.journal.finished
+            if finished and finished.cause == "signal" and not self._stopping and squad.learners.is_live:
+                if self._launcher.is_ending():
+                    self._begin_stopping(*self._launcher.interruption(None))
+                else:
+                    self._supervisor.condemn(
+                        squad.learners, "The learners were sent SIGTERM, and saved.", counts=False
+                    )
+        at_rest = all(squad.is_at_rest for squad in squads)
+        spent = main.journal.completion if all(squad.journal.completion for squad in squads) else None
+        if (completion := self._goal_met or spent) and at_rest:
+            waits = main.journal.awaits_evaluation and main.learners.is_live and not self._stopping
+            return None if waits else Outcome("completed", completion)
         if self._stopping:
             return self._stopping if at_rest else None
-        self._refuse_starvation()
+        # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
+        excused = (
+            bool(self._supervisor.awaited() or self._supervisor.hindered()) or self._config.deterministic
+        )
+        for squad in squads:
+            is_between_periods = self._desk is not None and squad.group not in self._desk.league.periods
+            squad.refuse_starvation(self._clock.now(), excused=excused or is_between_periods)
         return None
 
     def _begin_stopping(self, state: State, reason: str) -> None:
         log.info("Saving and stopping: %s", reason)
-        self._stopping, self._journal.notable = Outcome(state, reason), True
-
-    def _refuse_starvation(self) -> None:
-        steps, now = self._journal.record.progress.env_steps, self._clock.now()
-        # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
-        excused = (
-            bool(self._supervisor.awaited() or self._supervisor.hindered())
-            or self._config.deterministic
-            or not self._journal.training
-        )
-        waiting = self._journal.record.time_shares.get("waiting", 1.0) > 0.9
-        if steps != self._fed[0] or excused or not waiting:
-            self._fed = steps, now
-        elif now - self._fed[1] > (limit := self._config.coordinator.start_seconds):
-            raise RunError(
-                f"The learners got no data for {limit:g} s (coordinator.start_seconds). If the env is that "
-                f"slow, raise the limit. If collectors cannot reach {', '.join(self._learners.addresses)}, "
-                "set cluster.interface or cluster.port_range."
-            )
+        self._stopping, self._notable = Outcome(state, reason), True
 
     def _fill_vacancies(self) -> None:
         for watch in [] if self._stopping else self._supervisor.vacancies():
             self._supervisor.start(watch)
 
     def _beginning(self, watch: Watch) -> None:
-        if watch is self._learners:
-            self._journal.starting(watch.fault, counts=not watch.unreachable)
+        if watch.unit.kind == "learner":
+            self._squads[watch.unit.group].journal.starting(watch.fault, counts=not watch.unreachable)
 
     def _save_record(self) -> None:
         record = self._owner.record
@@ -250,7 +227,7 @@ class Coordinator:
     def _activity(self) -> str:
         if self._stopping:
             return f"saving: {self._stopping.reason}"
-        if self._journal.awaits_evaluation:
+        if self._squads[MAIN_GROUP].journal.awaits_evaluation:
             return "evaluating the last weights"
         if self._plan.platform == "hosts" and (absent := self._supervisor.awaited()):
             unit = absent[0].unit
@@ -260,8 +237,10 @@ class Coordinator:
             )
         if hindered := self._supervisor.hindered():
             return f"waiting for {hindered[0]}" + (f"; and {len(hindered) - 1} more" if hindered[1:] else "")
-        if not (self._journal.training and self._learners.is_live):
+        if not all(squad.is_training for squad in self._squads.values()):
             return "starting the learners"
+        if self._desk and self._desk.duels:
+            return "settling the payoffs of a new snapshot"
         fed = any(role.kind == "collector" for role in self._owner.record.roles)
         return "" if fed else "waiting for collectors"
 
@@ -291,7 +270,11 @@ class Coordinator:
 
     def close(self) -> None:
         """Leaves no role behind. Those that listen get a moment to go by themselves."""
-        self._journal.close()
+        for squad in self._squads.values():
+            squad.journal.close()
+        if self._desk:
+            with contextlib.suppress(RunError):  # the outcome says what is wrong
+                self._desk.save()
         self._owner.charge(*self._plan.holdings({role.name for role in self._owner.record.roles}))
         handles = self._supervisor.handles()
         for contact in self._supervisor.contacts():

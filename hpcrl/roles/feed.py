@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from typing import Protocol
 
 from hpcrl.comm.messages import (
@@ -9,8 +10,10 @@ from hpcrl.comm.messages import (
     Delivery,
     Hello,
     Message,
+    Snapshot,
     Tally,
     WantCandidate,
+    WantSnapshot,
     WantWeights,
     Weights,
     unpack,
@@ -28,6 +31,9 @@ class Feed(Protocol):
     def advance(self, weights: Weights, env_steps: int) -> None:
         """Called before each iteration."""
 
+    def serve(self, tenure: int) -> None:
+        """Names the league's player that the data is for."""
+
     def wait(self, timeout: float) -> bool:
         """Whether the next iteration's unrolls are all here."""
 
@@ -40,7 +46,8 @@ class Feed(Protocol):
 class SocketFeed:
     """Serves collectors from a thread, so that they are served during updates and collectives."""
 
-    def __init__(self, server: Server, ledger: Ledger, link: Link) -> None:
+    def __init__(self, server: Server, ledger: Ledger, link: Link, snapshot: Callable[[str], bytes]) -> None:
+        self._snapshot = snapshot
         self._server = server
         self._ledger = ledger
         self._link = link
@@ -56,6 +63,10 @@ class SocketFeed:
         with self._changed:
             self._ledger.advance(weights, env_steps)
         self._server.wake()
+
+    def serve(self, tenure: int) -> None:
+        with self._changed:
+            self._ledger.serve(tenure)
 
     def wait(self, timeout: float) -> bool:
         if self._error:
@@ -84,6 +95,9 @@ class SocketFeed:
                         self._changed.notify()
                 for collector, lease in grants:
                     self._server.send(self._peers[collector], lease)
+                for peer, message in messages:  # outside the lock, as it may read a file
+                    if isinstance(message, WantSnapshot) and "/" not in message.name:
+                        self._server.send(peer, Snapshot(message.name, self._snapshot(message.name)))
                 self._serve_evaluator()
         except Exception as error:
             self._error = error
@@ -93,7 +107,7 @@ class SocketFeed:
             case Hello(collector):
                 self._ledger.greet(collector, is_new=self._peers.get(collector) != peer)
                 self._peers[collector] = peer
-            case WantWeights(version):
+            case WantWeights(version) if self._ledger.has_weights:
                 self._server.send(peer, self._ledger.weights(version))
             case WantCandidate(after_steps):
                 self._evaluator = peer, after_steps

@@ -22,7 +22,7 @@ def gpu_ordinal(planned: int, visible: int) -> int:
 
 
 def choose_device(config: Config, slot: Slot, warn: Callable[[str], None]) -> torch.device:
-    wanted = config.learner.device
+    wanted = config.learner.device if slot.kind == "learner" else "auto"
     if wanted == "cpu" or (wanted == "auto" and slot.gpu is None):
         return torch.device("cpu")
     try:

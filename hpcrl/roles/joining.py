@@ -1,6 +1,7 @@
 """How a started process becomes a role: it reads its part from the run directory and connects."""
 
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -9,14 +10,14 @@ from collections.abc import Callable, Iterator
 
 from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import Candidate, Failed, WantCandidate, Warned
+from hpcrl.comm.messages import Candidate, Entrant, Failed, WantCandidate, Warned
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.errors import Crashed, InputError, explain
 from hpcrl.processes import cpu_count, handling, log_to_output, without_launcher_variables
 from hpcrl.roles.feed import SocketFeed
 from hpcrl.roles.ledger import Ledger
-from hpcrl.roles.link import Manner, SocketLink
+from hpcrl.roles.link import AttemptOver, Manner, SocketLink
 from hpcrl.seeds import stream
 from hpcrl.store.code import using_frozen
 from hpcrl.store.files import Fence, Superseded, await_path
@@ -58,7 +59,12 @@ class Member:
 
     def serve(self) -> int:
         """Returns the exit status."""
-        work = {"learner": self._learn, "collector": self._collect, "evaluator": self._evaluate}
+        work = {
+            "learner": self._learn,
+            "collector": self._collect,
+            "evaluator": self._evaluate,
+            "inference": self._infer,
+        }
         try:
             # An env that starts MPI or srun of its own must not take itself for one of the ranks.
             for name in os.environ.keys() - without_launcher_variables(os.environ, keep_slurm=True).keys():
@@ -80,16 +86,23 @@ class Member:
         self._link.await_orders()  # by then the coordinator has made it
         return Fence(await_path(self._run.fence(self._epoch, f"{self._unit.name}.{self._attempt}").folder))
 
+    def _listen(self, keys: Keys) -> tuple[str, Server]:
+        assert self._slot.port is not None
+        host = listening_host(self._start.plan, self._config.cluster.interface)
+        server = Server(host, self._slot.port, keys, MAX_DATA_BYTES)
+        self._link.announce(server.address, server.port)
+        return host, server
+
+    @property
+    def _inference_keys(self) -> Keys:
+        return Keys.for_data(self._secret, self._epoch, f"{self._slot.group} inference", 0)
+
     def _learn(self) -> None:
         config, ranks, slot, link = self._config, self._ranks, self._slot, self._link
         signals: list[signal.Signals] = []
         with handling(signals.append, signal.SIGTERM):
             ranks.require_size(len(self._unit.slots))
-            assert slot.port is not None
-            host = listening_host(self._start.plan, config.cluster.interface)
-            keys = Keys.for_data(self._secret, self._epoch, slot.group, self._attempt)
-            server = Server(host, slot.port, keys, MAX_DATA_BYTES)
-            link.announce(server.address, server.port)
+            host, server = self._listen(Keys.for_data(self._secret, self._epoch, slot.group, self._attempt))
 
             from hpcrl.roles.hardware import choose_device, tune_allocator, use_learning_threads, use_threads
             from hpcrl.roles.learner import Learner, shared_spec
@@ -105,12 +118,13 @@ class Member:
                 if device.type == "cuda":  # without one, as on a laptop, the same config still runs
                     use_nccl(ranks, host)
             link.await_orders()
+            cached = config.league.cache_size if config.league else 0
             ledger = Ledger(config, ranks.rank, ranks.size, in_order=link.orders.in_order)
-            feed = SocketFeed(server, ledger, link)
+            feed = SocketFeed(server, ledger, link, functools.lru_cache(cached)(self._run.read_weights))
             learner = Learner(
                 self._run, config, shared_spec(config, ranks), ranks, device, link, feed, signals
             )
-            neighbours = sum(other.host == slot.host for other in self._unit.slots)
+            neighbours = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
             cpus = min(slot.cpus, max(1, cpu_count() // neighbours))
             threads = use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
             log.info(
@@ -122,18 +136,47 @@ class Member:
             ranks.close()
 
     def _collect(self) -> None:
-        from hpcrl.roles.collector import Collector, Courier
+        from hpcrl.roles.collector import Collector
+        from hpcrl.roles.courier import Courier
         from hpcrl.roles.hardware import use_threads
+        from hpcrl.roles.inference import RemoteActor
 
         config, slot, link = self._config, self._slot, self._link
         rng = stream(config.seed, "collector", slot.index, self._start.restarts, self._incarnation())
-        collector = Collector(config, slot.index, rng, use_threads(config, slot.cpus), link.pulse)
+        index = slot.index // len(config.groups)  # within its group
+        collector = Collector(config, index, rng, use_threads(config, slot.cpus), link.pulse, self._run.code)
+        remote = RemoteActor(
+            link, self._inference_keys, index, collector.policy.state_size, lambda: collector.version
+        )
+        if config.inference.count:
+            collector.act_with(remote)
         with contextlib.closing(collector.envs):
-            for ranks, lasts in self._learner_attempts(slice(None)):
+            for ranks, attempt, lasts in self._learner_attempts(slice(None)):
                 collector.forget()
-                courier = Courier(collector, slot.index, ranks, link, config.coordinator.hang_seconds / 4)
-                while lasts():
-                    courier.work()
+                remote.attempt = attempt
+                courier = Courier(collector, index, ranks, link, attempt, config.coordinator.hang_seconds / 4)
+                with contextlib.suppress(AttemptOver):
+                    while lasts():
+                        courier.work()
+
+    def _infer(self) -> None:
+        _, server = self._listen(self._inference_keys)
+
+        from hpcrl.roles.hardware import choose_device, use_threads
+        from hpcrl.roles.inference import InferenceServer
+        from hpcrl.roles.learner import shared_spec
+
+        config, slot, link = self._config, self._slot, self._link
+        use_threads(config, slot.cpus)
+        device = choose_device(config, slot, lambda text: link.tell(Warned(text)))
+        rng = stream(config.seed, "inference", slot.index, self._epoch, self._attempt)
+        inference = InferenceServer(config, shared_spec(config, self._ranks), server, device, rng)
+        rank = slot.index // len(config.groups) % config.learner.ranks
+        for ranks, attempt, lasts in self._learner_attempts(slice(rank, rank + 1)):
+            inference.forget()
+            while lasts():
+                link.pulse()
+                link.fruitful |= inference.work(ranks, attempt)
 
     def _incarnation(self) -> int:
         """0 for a slot's first process, whatever its attempt is called, so that seeds repeat."""
@@ -146,14 +189,17 @@ class Member:
 
         link = self._link
         use_threads(self._config, self._slot.cpus)
-        evaluator = Evaluator(
-            self._config, self._run.best_weights(self._slot.group), self._fence(), link.pulse
-        )
+        evaluator = Evaluator(self._run, self._config, self._fence(), link.pulse)
+        settled: set[tuple[Entrant, Entrant]] = set()
         with contextlib.closing(evaluator.envs):
-            for aggregator, lasts in self._learner_attempts(slice(1)):
-                attempt, done, ask_at = link.orders.attempt, link.orders.evaluated_steps, 0.0
+            for aggregator, attempt, lasts in self._learner_attempts(slice(1)):
+                done, ask_at = link.orders.evaluated_steps, 0.0
                 while lasts():
                     link.pulse()
+                    for duel in [duel for duel in link.orders.duels if duel not in settled]:
+                        link.tell(evaluator.duel(*duel))
+                        settled.add(duel)
+                        link.fruitful = True
                     if time.monotonic() >= ask_at:  # again and again, as a reconnection loses the question
                         aggregator.send(0, WantCandidate(done))
                         ask_at = time.monotonic() + _ASK_SECONDS
@@ -162,8 +208,8 @@ class Member:
                             link.tell(evaluator.evaluate(candidate, attempt))
                             link.fruitful, done, ask_at = True, candidate.progress.env_steps, 0.0
 
-    def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, Callable[[], bool]]]:
-        """Until dismissal: connections to the ranks of each attempt, and whether that one still lasts."""
+    def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, int, Callable[[], bool]]]:
+        """Until dismissal: connections to each attempt's ranks, its number, and whether it still lasts."""
         link = self._link
         while not (orders := link.orders).dismissed:
             if not orders.learners:
@@ -175,4 +221,4 @@ class Member:
 
             keys = Keys.for_data(self._secret, self._epoch, self._slot.group, orders.attempt)
             with contextlib.closing(Clients(orders.learners[which], keys, MAX_DATA_BYTES)) as ranks:
-                yield ranks, lasts
+                yield ranks, orders.attempt, lasts

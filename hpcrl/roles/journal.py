@@ -8,7 +8,7 @@ from hpcrl.comm.messages import Evaluated, Event, Finished, Report, Resumed, Sav
 from hpcrl.config import Config
 from hpcrl.errors import RunError
 from hpcrl.store.metrics import Curves
-from hpcrl.store.record import Progress
+from hpcrl.store.record import GroupRecord, Progress
 from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
@@ -23,10 +23,10 @@ class Journal:
         self._owner = owner
         self._config = config
         self._group = group
-        self.record = owner.record.groups[group]
+        self.record = owner.record.groups.setdefault(group, GroupRecord())
         self._curves: Curves | None = None
         self.goal_met: str | None = None
-        self.notable = False  # something has happened that `status` should show at once
+        self._notable = False  # something has happened that `status` should show at once
         self._reset()
 
     def _reset(self) -> None:
@@ -37,6 +37,10 @@ class Journal:
         self._unwritten = Tally()
         self._row = Progress()  # of the latest row of the training curve
 
+    def take_news(self) -> bool:
+        notable, self._notable = self._notable, False
+        return notable
+
     def starting(self, last_fault: str, *, counts: bool) -> None:
         """Called before each start of the group. A crash loop ends here."""
         limit = self._config.coordinator.max_fruitless_starts
@@ -46,7 +50,7 @@ class Journal:
                 f"(coordinator.max_fruitless_starts). {last_fault}"
             )
         self.record.fruitless_starts += counts
-        self.record.steps_per_second, self.notable = 0.0, True
+        self.record.steps_per_second, self._notable = 0.0, True
         self._reset()
 
     def hear(self, event: Event) -> None:
@@ -67,7 +71,7 @@ class Journal:
             case Warned(text) if text not in self._owner.record.warnings:
                 log.warning(text)
                 self._owner.record.warnings = [*self._owner.record.warnings, text][-_MAX_WARNINGS:]
-        self.notable |= not isinstance(event, Report)
+        self._notable |= not isinstance(event, Report)
 
     def _resumed(self, checkpoint: Saved | None) -> None:
         record = self.record
@@ -94,7 +98,7 @@ class Journal:
 
     def _reported(self, report: Report) -> None:
         record, progress = self.record, report.progress
-        self.notable |= record.progress.updates == 0 < progress.updates
+        self._notable |= record.progress.updates == 0 < progress.updates
         record.progress, record.replay_size = progress, report.replay_size
         self._recent.append(report)
         while len(self._recent) > 2 and progress.seconds - self._recent[0].progress.seconds > _RECENT_SECONDS:

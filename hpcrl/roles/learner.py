@@ -12,14 +12,17 @@ import torch
 from hpcrl.agents import initial
 from hpcrl.algos import Trainer
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import Candidate, Finished, Report, Resumed, Tally, Warned, Weights
+from hpcrl.comm.messages import Candidate, Finished, PeriodEnded, Report, Resumed, Tally, Warned, Weights
 from hpcrl.config import Config
-from hpcrl.envs import Spec, make_envs
+from hpcrl.envs import Spec
 from hpcrl.errors import RunError
+from hpcrl.league.arena import envs_for
+from hpcrl.placement import MAIN_GROUP
 from hpcrl.replay import Unrolls
 from hpcrl.roles.aggregator import Aggregator, Verdict
 from hpcrl.roles.feed import Feed
 from hpcrl.roles.link import Link
+from hpcrl.roles.periods import Periods
 from hpcrl.roles.saver import Saver
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
@@ -41,7 +44,7 @@ def shared_spec(config: Config, ranks: Collective) -> Spec:
     """Only rank 0 builds an env to ask it."""
     data = b""
     if ranks.rank == 0:
-        with contextlib.closing(make_envs(config.env, 1)) as envs:
+        with contextlib.closing(envs_for(config, 1)) as envs:
             data = msgspec.json.encode(envs.spec)
     return msgspec.json.decode(ranks.broadcast(data), type=Spec)
 
@@ -69,6 +72,7 @@ class Learner:
         self.algorithm.model.to(device).train()
         self.trainer = Trainer(config, ranks, device)
         self.algorithm.prepare(self.trainer)
+        self._periods = Periods(run, config, self.algorithm, self.trainer, ranks) if config.league else None
         self._tally = Tally()
         self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
         self._saved = (0, 0)  # env steps and updates
@@ -80,6 +84,7 @@ class Learner:
             if self._link.pulses:  # loading is part of the start
                 self._link.pulse()
 
+        self._fence, self._group = fence, group
         config, store = self._config, Checkpoints(self._run.checkpoints(group))
         self._saver = Saver(store, fence, self._ranks, config, self.algorithm, self.trainer, pulse)
         torch.manual_seed(config.seed + self._ranks.rank)
@@ -105,9 +110,14 @@ class Learner:
             self.aggregator.tell(stop.finished)
 
     def _next_unrolls(self) -> Unrolls:
-        trainer, every = self.trainer, self._config.eval.every_steps
+        trainer = self.trainer
+        if self._periods and self._periods.current and self._periods.is_over:
+            self._end_period(self._periods)
         self._stop_at("env_steps", trainer.env_steps)
         self._stop_at("updates", trainer.updates)
+        if self._periods:
+            self._await_period(self._periods)
+        every = self._config.eval.every_steps if self._is_evaluated else None
         snapshot = self._snapshot()
         self._feed.advance(Weights(trainer.updates, snapshot), trainer.env_steps)
         evaluating = every and trainer.env_steps // every > (trainer.env_steps - trainer.new_steps) // every
@@ -128,6 +138,38 @@ class Learner:
         parts, tally = self._feed.take()
         self._tally.merge(tally)
         return Unrolls.join(parts)
+
+    @property
+    def _is_evaluated(self) -> bool:
+        """In a league, only its first learning player is, on the first group."""
+        league, every = self._config.league, self._config.eval.every_steps
+        return (
+            every is not None
+            and self._group == MAIN_GROUP
+            and (not league or self.trainer.stint.player == league.learners[0])
+        )
+
+    def _end_period(self, periods: Periods) -> None:
+        """Until the coordinator has heard of it, a restart comes here again and does the same."""
+        assert periods.current
+        arrays = self._saver.model_arrays()
+        if self._ranks.rank == 0:
+            data = weights.encode(arrays, self._saver.about(self._progress))
+            self._fence.write(self._run.snapshot(periods.current.snapshot), data)
+        self._save()
+        self.aggregator.tell(PeriodEnded(periods.current.number))
+
+    def _await_period(self, periods: Periods) -> None:
+        while periods.current is None or periods.is_over:
+            before = periods.current
+            periods.follow(self._link.orders.period, self._feed.serve)
+            if periods.current and periods.current != before and periods.is_over:  # as its checkpoint left it
+                self._end_period(periods)
+            elif periods.current is None or periods.is_over:
+                with self._timing("waiting"):
+                    self._link.idle(_WAIT_SECONDS)
+                    verdict = self.aggregator.vote(waiting=True)
+                self._follow(verdict)
 
     def _awaits_evaluation(self) -> bool:
         """So that a stop for a good return falls on the same update every time."""
@@ -157,8 +199,7 @@ class Learner:
     def _stop_at(self, rule: str, value: float) -> None:
         limit = getattr(self._config.stop, rule)
         if limit is not None and value >= limit:
-            evaluating = self._config.eval.every_steps is not None
-            raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", evaluating))
+            raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", self._is_evaluated))
 
     def _follow(self, verdict: Verdict) -> None:
         self._link.pulse()

@@ -37,7 +37,7 @@ class Ledger:
         self._arrived: dict[int, Unrolls] = {}
         self._holders: dict[int, _Holder] = {}
         self._weights: dict[int, Weights] = {}
-        self._latest = 0
+        self._latest = self._tenure = 0
         self._patience = config.coordinator.hang_seconds
         self._turnaround: float | None = None
 
@@ -55,10 +55,18 @@ class Ledger:
                     oldest=0 if self._cadence.max_lag is None else weights.version,
                     version=weights.version,
                     env_steps=env_steps + (self._ordered - self._taken) * self._cadence.iteration_steps,
+                    tenure=self._tenure,
                     turn=number // self._collectors,
                 )
                 self._ungranted.add(number)
             self._ordered += 1
+
+    def serve(self, tenure: int) -> None:
+        """If a league has swapped the weights: withdraws all leases, and drops what they have brought."""
+        if tenure != self._tenure:
+            self._tenure, self._taken = tenure, self._ordered
+            self._open, self._arrived, self._ungranted = {}, {}, set()
+            self._holders = {collector: _Holder() for collector in self._holders}
 
     def _lookahead(self) -> int:
         if self._cadence.max_lag is not None:
@@ -73,6 +81,10 @@ class Ledger:
 
     def _trusted(self) -> list[int]:
         return sorted(collector for collector, holder in self._holders.items() if not holder.suspect)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._weights)
 
     def weights(self, version: int | None) -> Weights:
         return self._weights.get(self._latest if version is None else version, self._weights[self._latest])

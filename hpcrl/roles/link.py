@@ -24,6 +24,10 @@ _NO_ANSWER = "never answered. If it is alive, set cluster.interface or cluster.p
 _LEAVING_SECONDS = 1.0  # for a dismissed role to close its envs or finalise MPI
 
 
+class AttemptOver(Exception):
+    """What a role was waiting for will not come: the learners have started again, or it is dismissed."""
+
+
 class Link:
     """What a role's main thread sees of the coordinator. In a serial run, that is a function call away."""
 

@@ -65,6 +65,7 @@ class Saver:
         for name, tensor in trainer.state().items():
             tensor.copy_(torch.from_numpy(state[name]))
         trainer.env_steps, trainer.updates = manifest.progress.env_steps, manifest.progress.updates
+        trainer.stint = manifest.stint
         if rank < len(manifest.shards):
             trainer.rng.bit_generator.state = json.loads(manifest.shards[rank].numpy_rng)
             torch.set_rng_state(
@@ -138,6 +139,7 @@ class Saver:
             manifest = Manifest(
                 number=number,
                 progress=progress,
+                stint=trainer.stint,
                 model=store.write(
                     fence,
                     store.path(number, "model.safetensors"),

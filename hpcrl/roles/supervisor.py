@@ -87,7 +87,7 @@ class Supervisor:
         self.undisturbed = True  # no learner or collector has been replaced, added or removed
 
     def follow(self, plan: Plan) -> None:
-        self.undisturbed = not self.watches
+        self.undisturbed, self._plan = not self.watches, plan
         earlier, self._wanted = self._wanted, {unit.name for unit in plan.units()}
         for unit in plan.units():
             self._watch(unit)
@@ -106,7 +106,7 @@ class Supervisor:
         """The sender's unit, unless it belongs to an attempt that is over."""
         name, watch = beat.process.name, self._by_role.get(beat.process.name)
         if not watch and beat.by_hand and beat.process.kind == "collector":
-            watch = self._watch(Unit.of_collector(int(name.rpartition("-")[2])))
+            watch = self._watch(self._plan.unit(name))
         if not watch:
             return None
         if beat.attempt > watch.attempt and (beat.by_hand or (watch.is_live and watch.is_awaited)):
@@ -133,7 +133,7 @@ class Supervisor:
     def _begin(self, watch: Watch, attempt: int) -> None:
         self._beginning(watch)
         watch.attempt = attempt
-        if watch.unit.kind != "collector":  # they write nothing
+        if watch.unit.kind in ("learner", "evaluator"):  # the others write nothing
             self._owner.fence.delegate(f"{watch.unit.name}.{attempt}")
 
     def knows(self, role: str) -> bool:
@@ -142,6 +142,9 @@ class Supervisor:
     def contacts(self) -> Iterator[Contact]:
         for watch in self.watches.values():
             yield from watch.contacts.values()
+
+    def of_group(self, group: str) -> list[Watch]:
+        return [watch for watch in self.watches.values() if watch.unit.group == group]
 
     def inspect(self) -> None:
         """Kills what has died in part, or hangs."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from hpcrl.errors import RunError
 from hpcrl.store.files import FORMAT, Fence, read_json, to_json
-from hpcrl.store.record import Progress
+from hpcrl.store.record import Progress, Stint
 
 
 class Damaged(RunError):
@@ -52,6 +52,7 @@ class Shard(Struct, frozen=True, kw_only=True):
 class Manifest(Struct, frozen=True, kw_only=True):
     number: int
     progress: Progress
+    stint: Stint
     model: File
     trainer: File  # optimisers and target networks
     shards: list[Shard]

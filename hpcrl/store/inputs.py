@@ -9,7 +9,7 @@ from hpcrl.errors import HpcrlError, InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import RunDir, input_path
 
 Which = Literal["auto", "best", "latest"]
 
@@ -31,6 +31,10 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     manifest, _ = store.latest()
     if not manifest:
         raise InputError(f"{run.path} has no checkpoint yet. Let it train first.")
+    league = run.config().league
+    if league and manifest.stint.player != (first := league.learners[0]):  # another player has the turn
+        snapshots = run.snapshot(first).parent.glob(f"{first}-*.safetensors")
+        return "latest", max(snapshots, key=lambda path: int(path.stem.rpartition("-")[2]))
     return "latest", store.folder / manifest.model.path
 
 
@@ -47,11 +51,6 @@ def locate(source: str, key: str) -> Path:
     except HpcrlError as error:
         raise InputError(f"{key}: {error}") from None
     return file
-
-
-def input_path(code: Path, key: str) -> Path:
-    """Where a run's frozen code holds the weights of a config key."""
-    return code / "inputs" / f"{key}.safetensors"
 
 
 def freeze_inputs(config: Config, code: Path, earlier_code: Path | None = None) -> None:

@@ -23,6 +23,16 @@ class Progress(Struct, frozen=True):
         return f"{self.env_steps:,} env steps and {self.updates:,} updates"
 
 
+class Stint(Struct, frozen=True, kw_only=True):
+    """Where a learner group stands in a league. It rolls back with the group's checkpoint."""
+
+    player: str = ""
+    period: int = 0
+    tenure: int = 0  # the period in which the group loaded that player's weights
+    period_began: int = 0  # in env steps
+    tenure_began: int = 0
+
+
 class Process(Struct, frozen=True, kw_only=True):
     name: str
     kind: str
@@ -33,6 +43,7 @@ class Process(Struct, frozen=True, kw_only=True):
 
 
 class GroupRecord(Struct, kw_only=True):
+    player: str | None = None  # in a league, whom it trains
     progress: Progress = Progress()
     steps_per_second: float = 0.0
     train_return: float | None = None
@@ -76,6 +87,9 @@ class Record(Struct, kw_only=True):
     @property
     def main(self) -> GroupRecord:
         return self.groups[MAIN_GROUP]
+
+    def keep_groups(self, names: list[str]) -> None:
+        self.groups = {name: self.groups.get(name, GroupRecord()) for name in names}
 
     @property
     def coordinator(self) -> Process | None:

@@ -28,8 +28,13 @@ _RESERVE_BYTES = 256 << 10
 _EPOCHS_KEPT = 20
 _NAMES = (
     "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve", "home",
-    "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests",
+    "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests", "league.json", "pool",
 )  # fmt: skip
+
+
+def input_path(code: Path, key: str) -> Path:
+    """Where a run's frozen code holds the weights of a config key."""
+    return code / "inputs" / f"{key}.safetensors"
 
 
 class Start(Struct, frozen=True, kw_only=True):
@@ -50,6 +55,7 @@ class RunDir:
         self.code = self.path / "code"
         self.logs = self.path / "logs"
         self.metrics = self.path / "metrics"
+        self.league = self.path / "league.json"
         self._requests = self.path / "requests"
         self._epochs = self.path / "epochs"
 
@@ -115,6 +121,15 @@ class RunDir:
 
     def best_weights(self, group: str) -> Path:
         return self.path / "best" / f"{group}.safetensors"
+
+    def snapshot(self, name: str) -> Path:
+        return self.path / "pool" / f"{name}.safetensors"
+
+    def read_weights(self, name: str) -> bytes:
+        """A snapshot, the run's copy of what a config key names, or a file by its absolute path."""
+        if name.startswith("/"):
+            return Path(name).read_bytes()
+        return await_path(input_path(self.code, name) if "." in name else self.snapshot(name)).read_bytes()
 
     def identity(self) -> Identity:
         try:

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import DQN, PPO, ROOT, Run, configured, hpcrl, toy, until
+from harness import DQN, KUHN, PPO, ROOT, Run, configured, hpcrl, toy, until
 from hpcrl.placement.kubernetes import transform_for_kubernetes
+from hpcrl.results.standings import standings
 from k8s_adapter.api import Api
 from k8s_adapter.manifests import Manifests
 from slurm import exports, shell
@@ -234,6 +235,16 @@ def test_what_submit_refuses(run, tmp_path):
 )
 def test_status_names_why_a_pod_does_not_start(run, setting, state, cause):
     run.write(PPO).command("submit", *flags(), "--no-check", "--set", setting)
-    assert run.until(lambda status: cause in status.reason).state == state
+    run.until(lambda status: cause in status.reason and status.state == state)
     run.command("stop")
     assert not pods()
+
+
+def test_a_league_of_two_groups(shared):
+    settings = dict(matchmaker="exploiters", roles=["main", "main_exploiter"], groups=2, period_steps=2048)
+    shared.write(KUHN, league=settings, stop=dict(env_steps=4096)).command("submit", *flags(), "--no-check")
+    shared.command("wait")
+    table = standings(shared.dir)
+    assert [player["name"] for player in table["players"]] == ["main", "main_exploiter", "main-1", "main-2"]
+    assert (table["periods"], pods()) == (4, [])
+    assert any(payoff["matches"] for payoff in table["payoffs"] if payoff["player"] == "main_exploiter")

@@ -1,7 +1,8 @@
 import pytest
 
 import harness
-from harness import toy, until
+from harness import KUHN, toy, until
+from hpcrl.league.desk import read_league
 from slurm import TESTBED, kill, occupy, queue, shell
 
 DQN = harness.DQN | dict(env=toy("Slow"))
@@ -177,3 +178,38 @@ def test_elastic_collectors_outlast_a_requeue_but_not_a_run_that_is_cancelled_wh
     shell("scancel", jobs[0], urgent)
     until(lambda: not queue())
     assert run.status.state == "stopped"
+
+
+def test_a_league_of_three_groups_is_preempted_and_goes_on_whole(run):
+    settings = dict(
+        matchmaker="exploiters",
+        roles=["main", "main_exploiter", "league_exploiter"],
+        groups=3,
+        period_steps=2048,
+    )
+    run.write(KUHN, league=settings, learner=dict(cpus=1, gpus_per_rank=0), collector=dict(nodes=1))
+    run.command("submit", "--partition", "gpu", "--no-check")
+    run.until(
+        lambda status: (
+            status.state == "running"
+            and min(one.periods for one in read_league(run.dir.league).learners) >= 2
+        ),
+        200,
+    )
+    intruder = occupy("gpu1")
+    run.until(lambda status: status.state == "pending" and not run.processes())
+    before = read_league(run.dir.league)
+    shell("scancel", intruder)
+    run.until(lambda status: [group.restarts for group in status.groups] == [1, 1, 1], 200)
+    run.until(lambda status: read_league(run.dir.league).finished >= before.finished + 3)
+    run.command("stop")
+    after = read_league(run.dir.league)
+    assert [group.player for group in run.status.groups] == settings["roles"]
+    assert list(after.players)[: len(before.players)] == list(before.players)
+    assert len(before.frozen) >= 2
+    assert any(before.payoff(one, other).matches for one in before.frozen for other in before.frozen)
+    assert all(
+        after.payoff(one, other) == before.payoff(one, other)
+        for one in before.frozen
+        for other in before.frozen
+    )

@@ -30,7 +30,7 @@ def follow(run: RunDir, index: int) -> int:
             record = run.record()
             if record.state not in LIVE_STATES or time.monotonic() >= next_query:
                 # All elements together ask Slurm about once in three seconds.
-                next_query = time.monotonic() + random.uniform(1.5, 4.5) * min(config.collector.count, 40)
+                next_query = time.monotonic() + random.uniform(1.5, 4.5) * min(config.collectors, 40)
                 if (status := read_status(run)).state not in LIVE_STATES:
                     log.info("The run is %s, so the array is cancelled.", status.state)
                     break

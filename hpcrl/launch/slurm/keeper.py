@@ -18,7 +18,7 @@ from hpcrl.launch.slurm.array import CollectorArray
 from hpcrl.launch.slurm.commands import Job
 from hpcrl.launch.slurm.launcher import SlurmLauncher
 from hpcrl.processes import handling, log_to_output
-from hpcrl.roles.coordinator import STOP_SIGNALS
+from hpcrl.roles.outcome import STOP_SIGNALS
 from hpcrl.store.files import Superseded, await_path
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import Owner, RunDir

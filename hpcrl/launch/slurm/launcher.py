@@ -74,7 +74,7 @@ class SlurmLauncher(Launcher):
             method,
             self._python,
             self._environment,
-            gpus=unit.kind == "learner",
+            gpus=unit.kind in ("learner", "inference"),
         )
         step = Step(self._run, unit, epoch, attempt, prefix, environment)
         self._steps = [*(other for other in self._steps if other.poll() is None), step]

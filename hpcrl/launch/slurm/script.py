@@ -17,14 +17,14 @@ from hpcrl.launch.children import python_module
 from hpcrl.launch.slurm import commands
 from hpcrl.launch.slurm.commands import Partition
 from hpcrl.launch.slurm.options import format_time, overlay, parse_megabytes, parse_time
-from hpcrl.placement import Node, Plan, Slot, hosts_wanted, transform
+from hpcrl.placement import Node, Plan, Slot, gpus_wanted, hosts_wanted, transform
 from hpcrl.store.identity import Directives, Launch, SlurmOptions
 from hpcrl.store.rundir import RunDir
 
 _SHARED_WITH_COLLECTORS = ("account", "time", "no-requeue", "requeue")
 _ONLY_FOR_BATCH = ("requeue", "no-requeue", "output", "error", "open-mode", "signal", "array")
 _KEEPER = "hpcrl.launch.slurm.keeper"
-_MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "evaluator": 1000}
+_MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "inference": 1500, "evaluator": 1000}
 _CUDA_MEGABYTES = 3000
 _submitting = threading.Lock()
 
@@ -106,8 +106,7 @@ def imagined_plan(
     config: Config, partition: Partition | None, *, elastic: bool = False, hosts: Sequence[str] = ()
 ) -> Plan:
     """On nodes like the partition's largest, before the real ones are known."""
-    wanted = (config.learner.gpus_per_rank or config.learner.device == "cuda") * config.learner.ranks_per_node
-    cpus, gpus = (partition.cpus, partition.gpus) if partition else (1, wanted)
+    cpus, gpus = (partition.cpus, partition.gpus) if partition else (1, gpus_wanted(config))
     nodes = [Node(name, cpus, gpus) for name in hosts or hosts_wanted(config, elastic=elastic)]
     return transform(config, nodes, "slurm", elastic=elastic)
 
@@ -134,7 +133,10 @@ def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
             min(cpus_per_task, max(1, partition.cpus // tasks)),
             min(memory, partition.megabytes),
         )
-    has_gpus = any(slot.gpu is not None for slot in plan.roles)
+    per_rank = config.learner.gpus_per_rank or 1
+    gpus = max(
+        (s.gpu + (per_rank if s.kind == "learner" else 1) for s in plan.roles if s.gpu is not None), default=0
+    )
     named = [node.name for node in plan.nodes if not node.name.startswith("<")]
     listed = commands.host_names(str(given["nodelist"])) if partition and given.get("nodelist") else []
     ours: Directives = {
@@ -143,7 +145,7 @@ def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
         "nodelist": ",".join(named) or None,
         "ntasks-per-node": str(tasks),
         "cpus-per-task": str(cpus_per_task),
-        "gpus-per-node": str((config.learner.gpus_per_rank or 1) * tasks) if has_gpus else None,
+        "gpus-per-node": str(gpus) if gpus else None,
         "mem": f"{memory}M" if not partition or partition.megabytes > 1 else None,  # 1: memory is not tracked
         "signal": f"B:USR2@{warning_seconds(limit)}",
         **common(run.log("job"), launch.cwd),

@@ -66,7 +66,7 @@ def dry_run(wishes: Sequence[Wish], *, is_sweep: bool) -> str:
         if launch.is_elastic:
             texts.append(
                 script.collector_array(
-                    request.run, request.config, launch, range(request.config.collector.count)
+                    request.run, request.config, launch, range(request.config.collectors)
                 ).text()
             )
     return "\n".join(texts)
@@ -77,7 +77,7 @@ def _cost(group: Sequence[_Entry]) -> str:
     assert launch.slurm
     nodes, cpus, gpus = job.size()
     if launch.is_elastic:
-        cpus += request.config.collector.count * request.config.collector.cpus
+        cpus += request.config.collectors * request.config.collector.cpus
     at_once = min(runs, launch.slurm.parallel or runs)
     lines = [
         f"{runs} run(s), {at_once} at a time, each with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."

@@ -1,0 +1,29 @@
+"""Self-play in connect four. The bot only measures it, and is never trained against."""
+
+from easydict import EasyDict
+
+config = EasyDict(
+    name="connect-four-league",
+    env=dict(id="PettingZoo/classic/connect_four-v3"),
+    model=dict(factory="parts.connect_four:Lines", hidden=[128]),
+    algo=dict(
+        name="ppo",
+        learning_rate=1e-3,
+        discount=0.97,
+        gae_lambda=0.8,
+        entropy_weight=0.02,
+        unroll_steps=16,
+        batch_steps=2048,
+        minibatch_size=256,
+        epochs=3,
+    ),
+    league=dict(
+        matchmaker="self_play",
+        kwargs=dict(window=4),
+        period_steps=30_000,
+        eval_opponent="parts.connect_four:careful",
+    ),
+    collector=dict(envs=128),
+    eval=dict(every_steps=100_000, episodes=200),
+    stop=dict(env_steps=3_000_000, eval_return=0.55),
+)

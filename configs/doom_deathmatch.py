@@ -1,0 +1,24 @@
+"""ViZDoom, stage two: a deathmatch by self-play, from the weights of doom_navigation.py."""
+
+from easydict import EasyDict
+
+config = EasyDict(
+    name="doom-deathmatch",
+    init_from="runs/doom-navigation",
+    env=dict(factory="hpcrl.games.doom:Deathmatch", kwargs=dict(players=4, seconds=60)),
+    model=dict(channels=[16, 32, 32], hidden=[128], recurrent=True),
+    algo=dict(
+        name="ppo",
+        learning_rate=2e-4,
+        entropy_weight=0.005,
+        reward_weights=[1.0, 0.01],
+        value_warmup_steps=2048,
+        unroll_steps=16,
+        batch_steps=1024,
+        epochs=3,
+    ),
+    league=dict(matchmaker="self_play", kwargs=dict(window=30), period_steps=500_000),
+    collector=dict(envs=2),
+    eval=dict(every_steps=250_000, episodes=2),
+    stop=dict(periods=40),
+)

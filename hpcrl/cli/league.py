@@ -1,0 +1,46 @@
+"""Commands for leagues."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hpcrl.cli import parameters as p
+
+
+def league(
+    run: p.Run,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Draw a heat map: .png, .pdf or .svg."),
+    ] = None,
+    json: p.Json = False,
+) -> None:
+    """Show a league's players, ratings and payoffs."""
+    from hpcrl.cli import display
+    from hpcrl.results import standings
+    from hpcrl.store.rundir import RunDir
+
+    with contextlib.redirect_stdout(sys.stderr):
+        table = standings.standings(RunDir.open(run))
+    if output:
+        standings.draw_heat_map(table, output)
+    display.print_json(table) if json else display.print_standings(table)
+
+
+def play(
+    run: p.Run,
+    opponent: Annotated[str | None, typer.Option(help="A player. Default: the first learning one.")] = None,
+    seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. Default: any.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Of the match.")] = None,
+) -> None:
+    """Play a turn-based game against an agent, in the terminal."""
+    from hpcrl.store.rundir import RunDir
+
+    folder = RunDir.open(run)  # before the slow import
+
+    from hpcrl.results.matches import play_a_person
+
+    play_a_person(folder, opponent, seat, seed)

@@ -1,0 +1,1 @@
+"""Games of several players behind one interface, and adapters for particular games."""

@@ -1,0 +1,67 @@
+"""What a league asks of a game."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from hpcrl.envs.spec import Spec
+from hpcrl.errors import InputError
+
+
+class Game(ABC):
+    """One match at a time. Seats are numbered, and all have the same spaces."""
+
+    seats: list[str]
+    spec: Spec
+    observation_space: spaces.Space | None = None
+    teams: list[list[str]] | None = None
+    is_turn_based = False
+
+    to_move: Sequence[int] = ()  # empty once the match is over
+    returns: np.ndarray  # [seats, channels]: the rewards so far
+    truncated = False  # whether the match was ended by a limit
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> None: ...
+
+    @abstractmethod
+    def observe(self, seat: int) -> tuple[Any, Any]:
+        """The observation, and the mask if the game gives one beside it."""
+
+    @abstractmethod
+    def play(self, moves: Mapping[int, Any]) -> None:
+        """Takes an action for each seat that is to move."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def render(self) -> Any:
+        return None
+
+    def describe(self, seat: int) -> str:
+        """What a person in that seat may see."""
+        return str(self.observe(seat)[0])
+
+    def action_name(self, seat: int, action: int) -> str:
+        return ""
+
+    def _start_returns(self) -> None:
+        self.returns, self.truncated = np.zeros((len(self.seats), self.spec.reward_channels)), False
+
+
+def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
+    """For each seat, the seats of its team."""
+    teams = teams or game.teams or [[seat] for seat in game.seats]
+    if sorted(seat for team in teams for seat in team) != sorted(game.seats) or sum(map(bool, teams)) < 2:
+        raise InputError(
+            "A league needs two sides or more, and each of the game's seats "
+            f"({', '.join(game.seats)}) on one "
+            f"of them, but the teams are {teams}. Correct league.teams, or choose another env."
+        )
+    return [
+        next([game.seats.index(mate) for mate in team] for team in teams if seat in team)
+        for seat in game.seats
+    ]

@@ -1,0 +1,151 @@
+"""ViZDoom in two stages with the same spaces, so that a deathmatch can start from a navigator's weights.
+
+env=dict(factory="hpcrl.games.doom:Navigation"), and then "hpcrl.games.doom:Deathmatch".
+"""
+
+import os
+import socket
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from hpcrl.envs.spec import Spec
+from hpcrl.errors import InputError, require
+from hpcrl.games.base import Game
+
+_BUTTONS = ("TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD", "MOVE_LEFT", "MOVE_RIGHT", "ATTACK")
+_MOVES = np.array(  # the buttons that each action holds down
+    [[1, 0, 0, 0, 0, 0], [0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0], [1, 0, 1, 0, 0, 0], [0, 1, 1, 0, 0, 0],
+     [0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0, 0, 0, 0, 1]]
+).tolist()  # fmt: skip
+_SCREEN = spaces.Box(0, 255, (60, 80, 3), np.uint8)
+_SKIP = 4  # tics of a step; a second has 35
+
+
+class _Engine:
+    """One Doom process."""
+
+    def __init__(self, scenario: str, arguments: str = "") -> None:
+        self._library = library = require("vizdoom", "doom", "ViZDoom")
+        path = Path(library.scenarios_path, f"{scenario}.cfg")
+        if not path.exists():
+            known = ", ".join(sorted(one.stem for one in path.parent.glob("*.cfg")))
+            raise InputError(f"ViZDoom has no scenario {scenario!r}. It has: {known}.")
+        self._folder = tempfile.TemporaryDirectory()  # for the settings that Doom writes
+        self.game = game = library.DoomGame()
+        game.load_config(str(path))
+        game.set_doom_config_path(f"{self._folder.name}/doom.ini")
+        game.set_window_visible(False)
+        game.set_mode(library.Mode.PLAYER)
+        game.set_screen_resolution(library.ScreenResolution.RES_160X120)
+        game.set_screen_format(library.ScreenFormat.RGB24)
+        game.set_render_hud(False)
+        game.set_available_buttons([getattr(library.Button, name) for name in _BUTTONS])
+        game.add_game_args(arguments)
+        self.screen = np.zeros((120, 160, 3), np.uint8)
+
+    def look(self) -> np.ndarray:
+        """The screen. After the end of an episode there is none, so it is the last one."""
+        if state := self.game.get_state():
+            self.screen = state.screen_buffer
+        return self.screen[::2, ::2]
+
+    def read(self, *names: str) -> list[float]:
+        return [self.game.get_game_variable(getattr(self._library.GameVariable, name)) for name in names]
+
+    def close(self) -> None:
+        self.game.close()
+        self._folder.cleanup()
+
+
+class Navigation(gymnasium.Env):
+    """A bundled scenario for one. The reward's channels are the scenario's own, and health picked up."""
+
+    observation_space, action_space = _SCREEN, spaces.Discrete(len(_MOVES))
+    reward_space = spaces.Box(-np.inf, np.inf, (2,))
+    metadata = {"render_fps": 35 / _SKIP}  # noqa: RUF012
+
+    def __init__(self, scenario: str = "health_gathering") -> None:
+        self._engine = _Engine(scenario)
+        self._engine.game.init()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._engine.game.set_seed(int(self.np_random.integers(2**31)))
+        self._engine.game.new_episode()
+        return self._engine.look(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, Any, bool, bool, dict]:
+        engine, (before,) = self._engine, self._engine.read("HEALTH")
+        reward = [engine.game.make_action(_MOVES[action], _SKIP), max(0.0, engine.read("HEALTH")[0] - before)]
+        truncated = engine.game.is_episode_timeout_reached()
+        return engine.look(), reward, engine.game.is_episode_finished() and not truncated, truncated, {}
+
+    def render(self) -> Any:
+        return self._engine.screen
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class Deathmatch(Game):
+    """Each against all, over loopback. The reward's channels are frags, and damage dealt."""
+
+    def __init__(self, players: int = 2, scenario: str = "cig", seconds: float = 60.0) -> None:
+        self.seats = [f"player_{seat}" for seat in range(players)]
+        self.spec = Spec.of(_SCREEN, spaces.Discrete(len(_MOVES)), reward_channels=2)
+        self._steps, self._scenario = round(seconds * 35 / _SKIP), scenario
+        self._engines: list[_Engine] = []
+        self._threads = ThreadPoolExecutor(players)  # no player's call returns until all have made theirs
+
+    def _connect(self, seed: int | None) -> None:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:  # Doom cannot be asked which port it has got
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        rules = "+sv_forcerespawn 1 +sv_noautoaim 1 +sv_respawnprotect 1 +sv_spawnfarthest 1 +sv_nocrouch 1"
+        host = f"-host {len(self.seats)} -port {port} -netmode 0 -deathmatch {rules} +viz_respawn_delay 0"
+        for seat in range(len(self.seats)):
+            self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))
+            self._engines[-1].game.set_episode_timeout(0)
+            self._engines[-1].game.set_seed((seed or os.getpid()) + seat)
+        list(self._threads.map(lambda engine: engine.game.init(), self._engines))
+
+    def reset(self, seed: int | None) -> None:
+        if self._engines:
+            list(self._threads.map(lambda engine: engine.game.new_episode(), self._engines))
+        else:
+            self._connect(seed)
+        self._start_returns()
+        self._before, self._left = self._counts(), self._steps
+        self.to_move = range(len(self.seats))
+
+    def _counts(self) -> np.ndarray:
+        return np.array([engine.read("FRAGCOUNT", "DAMAGECOUNT") for engine in self._engines])
+
+    def observe(self, seat: int) -> tuple[Any, Any]:
+        return self._engines[seat].look(), None
+
+    def play(self, moves: Mapping[int, Any]) -> None:
+        def advance(seat: int, draw: bool) -> None:
+            self._engines[seat].game.set_action(_MOVES[moves[seat]])
+            self._engines[seat].game.advance_action(1, draw)
+
+        for tic in range(_SKIP):  # one by one, as the players must stay in step
+            list(self._threads.map(advance, moves, [tic == _SKIP - 1] * len(moves)))
+        self.returns, self._left = self._counts() - self._before, self._left - 1
+        self.truncated = not self._left
+        if self.truncated or any(engine.game.is_episode_finished() for engine in self._engines):
+            self.to_move = []
+
+    def render(self) -> Any:
+        return self._engines[0].screen
+
+    def close(self) -> None:
+        list(self._threads.map(_Engine.close, self._engines))
+        self._threads.shutdown()

@@ -1,0 +1,118 @@
+"""Pommerman, two against two in fog: env=dict(factory="hpcrl.games.pommerman:Teams").
+
+Its package was written for gym 0.10 and imports Docker, Flask and a window library. Only its rules are
+needed, so only those modules are loaded.
+"""
+
+import importlib
+import importlib.util
+import random
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from hpcrl.envs.spec import Spec
+from hpcrl.errors import InputError
+from hpcrl.games.base import Game
+
+_ALIAS = "_pommerman_rules"
+_INSTALL = (
+    "pip install jsonmerge gym, and pip install --no-deps a clone of github.com/MultiAgentLearning/playground"
+)
+_SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # the competition's board, and the codes on it
+
+
+class _Dice(random.Random):
+    def sample(self, population: Any, k: int) -> list[Any]:  # type: ignore[override]
+        return super().sample(
+            sorted(population), k
+        )  # the rules draw from sets, which Python no longer allows
+
+
+def _rules(name: str) -> Any:
+    if _ALIAS not in sys.modules:
+        found = importlib.util.find_spec("pommerman")
+        if not found or not found.submodule_search_locations:
+            raise InputError(f"Pommerman is not installed, and is not on PyPI. Run {_INSTALL}.")
+        sys.modules[_ALIAS] = package = types.ModuleType(_ALIAS)
+        package.__path__ = list(found.submodule_search_locations)
+    try:
+        return importlib.import_module(f"{_ALIAS}.{name}")
+    except ModuleNotFoundError as error:
+        raise InputError(f"Pommerman needs {error.name}. Run {_INSTALL}.") from None
+
+
+class Teams(Game):
+    """The reward's channels are the result (1, 0 or -1), power-ups, enemies dead, and one's own death."""
+
+    seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012
+    teams = [seats[::2], seats[1::2]]  # noqa: RUF012
+
+    def __init__(self, max_steps: int = 800) -> None:
+        self._constants, self._utility = _rules("constants"), _rules("utility")
+        self._model, self._bomber = _rules("forward_model").ForwardModel, _rules("characters").Bomber
+        self._max_steps, self._dice = max_steps, _Dice(0)
+        space: dict[str, spaces.Space] = {
+            "board": spaces.Box(0, 255, (_SIDE, _SIDE, _KINDS + 6), np.uint8),
+            "abilities": spaces.Box(0, np.inf, (4,)),
+        }
+        self.spec = Spec.of(spaces.Dict(space), spaces.Discrete(6), reward_channels=4)
+
+    def reset(self, seed: int | None) -> None:
+        constants, utility = self._constants, self._utility
+        if seed is not None:
+            self._dice.seed(seed)
+        utility.random = self._dice
+        self._board = utility.make_board(_SIDE, constants.NUM_RIGID, constants.NUM_WOOD, 4)
+        self._items = utility.make_items(self._board, constants.NUM_ITEMS)
+        self._agents = [self._bomber(seat, constants.GameType.Team) for seat in range(4)]
+        for seat, agent in enumerate(self._agents):
+            agent.set_start_position(tuple(np.argwhere(self._board == _FIRST_AGENT + seat)[0]))
+            agent.reset()
+        self._bombs: list[Any] = []
+        self._flames: list[Any] = []
+        self._steps, self.to_move = 0, [0, 1, 2, 3]
+        self._start_returns()
+
+    def observe(self, seat: int) -> tuple[Any, Any]:
+        agent, planes = self._agents[seat], np.zeros((_SIDE, _SIDE, _KINDS + 6), np.uint8)
+        planes[..., :_KINDS] = 255 * (self._board[..., None] == np.arange(_KINDS))
+        for other, mover in enumerate(self._agents):
+            if mover.is_alive:
+                planes[(*mover.position, _KINDS + (0, 2, 1, 2)[(other - seat) % 4])] = (
+                    255  # self, mate, enemy
+                )
+        for bomb in self._bombs:
+            planes[bomb.position][_KINDS + 3 : _KINDS + 5] = 25 * bomb.life, 25 * min(bomb.blast_strength, 10)
+        for flame in self._flames:
+            planes[(*flame.position, _KINDS + 5)] = 80 * (flame.life + 1)
+        far = [np.abs(np.arange(_SIDE) - centre) > _VIEW for centre in agent.position]
+        planes[far[0][:, None] | far[1]] = 255 * (np.arange(_KINDS + 6) == self._constants.Item.Fog.value)
+        abilities = [
+            agent.ammo / 4,
+            agent.blast_strength / 4,
+            agent.can_kick,
+            self._agents[(seat + 2) % 4].is_alive,
+        ]
+        return {"board": planes, "abilities": abilities}, None
+
+    def play(self, moves: Mapping[int, Any]) -> None:
+        before = self._board.copy()
+        self._board, self._agents, self._bombs, self._items, self._flames = self._model.step(
+            [moves.get(seat, 0) for seat in range(4)],
+            self._board, self._agents, self._bombs, self._items, self._flames, max_blast_strength=_VIEW,
+        )  # fmt: skip
+        self._steps += 1
+        alive = np.array([agent.is_alive for agent in self._agents])
+        stands = alive | np.roll(alive, 2)  # whether a seat's team does
+        self.returns[:, 0] = stands.astype(int) - np.roll(stands, 1)
+        self.returns[:, 1] += [
+            one.is_alive and self._utility.position_is_powerup(before, one.position) for one in self._agents
+        ]
+        self.returns[:, 2], self.returns[:, 3] = 2 - np.roll(alive, 1) - np.roll(alive, 3), ~alive
+        is_over = not stands.all() or self._steps >= self._max_steps  # time's end is a tie, by the rules
+        self.to_move = [] if is_over else np.flatnonzero(alive).tolist()

@@ -1,0 +1,130 @@
+"""PettingZoo's envs, parallel and turn-based."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hpcrl.envs.spec import MASK, Spec, reward_channels
+from hpcrl.errors import InputError
+from hpcrl.games.base import Game
+
+
+class _ZooGame(Game):
+    def __init__(self, env: Any) -> None:
+        self._env, self._agents = env, list(env.possible_agents)
+        self.seats = list(map(str, self._agents))
+        self._numbers = {agent: seat for seat, agent in enumerate(self._agents)}
+        self.teams = getattr(env.unwrapped, "teams", None)
+        self.observation_space = env.observation_space(self._agents[0])
+        masked, channels = self._probe(), reward_channels(env)
+        specs = [
+            Spec.of(
+                env.observation_space(one), env.action_space(one), masked=masked, reward_channels=channels
+            )
+            for one in self._agents
+        ]
+        self.spec = specs[0]
+        for seat, spec in zip(self.seats, specs, strict=True):
+            if spec != self.spec:
+                raise InputError(
+                    f"A league's players take any seat, so all need the same spaces. {self.seats[0]} has "
+                    f"{self.spec}, but {seat} has {spec}. Pad them in a wrapper."
+                )
+
+    def _probe(self) -> bool:
+        """Whether the env gives masks in `info`."""
+        raise NotImplementedError
+
+    def _mask(self, info: Mapping[str, Any]) -> Any:
+        return info.get(MASK, np.ones(self.spec.fields[MASK].shape)) if self.spec.has_outside_mask else None
+
+    def _pay(self, rewards: Mapping[Any, Any]) -> None:
+        for agent, reward in rewards.items():
+            if np.ndim(reward) or reward:
+                self.returns[self._numbers[agent]] += self.spec.rewards([reward])[0]
+
+    def render(self) -> Any:
+        self._env.unwrapped.render_mode = "rgb_array"
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+
+class ParallelGame(_ZooGame):
+    def _probe(self) -> bool:
+        return any(MASK in info for info in self._env.reset(seed=0)[1].values())
+
+    def reset(self, seed: int | None) -> None:
+        self._start_returns()
+        observations, infos = self._env.reset(seed=seed)
+        self._seen, self._infos = dict(observations), dict(infos)
+        self.to_move = [self._numbers[agent] for agent in self._env.agents]
+
+    def observe(self, seat: int) -> tuple[Any, Any]:
+        agent = self._agents[seat]
+        return self._seen[agent], self._mask(self._infos.get(agent, {}))
+
+    def play(self, moves: Mapping[int, Any]) -> None:
+        actions = {self._agents[seat]: action for seat, action in moves.items()}
+        observations, rewards, terminations, truncations, infos = self._env.step(actions)
+        self._seen |= observations
+        self._infos |= infos
+        self._pay(rewards)
+        # Some envs leave truncated agents among their `agents`.
+        done = {agent for agent in actions if terminations.get(agent) or truncations.get(agent)}
+        self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in done]
+        self.truncated = any(truncations.get(agent) and not terminations.get(agent) for agent in actions)
+
+
+class TurnBasedGame(_ZooGame):
+    is_turn_based = True
+
+    def _probe(self) -> bool:
+        self._env.reset(seed=0)
+        return MASK in self._env.infos[self._env.agent_selection]
+
+    def reset(self, seed: int | None) -> None:
+        self._start_returns()
+        self._env.reset(seed=seed)
+        self._last: dict[int, tuple[Any, Any]] = {}  # what the seats that are out saw last
+        self._pass_over_the_dead()
+
+    def observe(self, seat: int) -> tuple[Any, Any]:
+        agent = self._agents[seat]
+        if seat in self._last:
+            return self._last[seat]
+        mask = self._mask(self._env.infos[agent]) if self.spec.has_outside_mask else None
+        return self._env.observe(agent), mask
+
+    def play(self, moves: Mapping[int, Any]) -> None:
+        self._env.step(moves[self.to_move[0]])
+        self._pay(self._env.rewards)
+        self._pass_over_the_dead()
+
+    def _pass_over_the_dead(self) -> None:
+        env = self._env
+        while env.agents:
+            agent = env.agent_selection
+            seat, terminated = self._numbers[agent], env.terminations[agent]
+            if not (terminated or env.truncations[agent]):
+                self.to_move = [seat]
+                return
+            self.truncated = not terminated
+            self._last[seat] = self.observe(seat)
+            env.step(None)
+        self.to_move = []
+
+    def describe(self, seat: int) -> str:
+        observation = self.observe(seat)[0]
+        board = np.asarray(
+            observation.get("observation", ()) if isinstance(observation, Mapping) else observation
+        )
+        if board.ndim == 3 and board.shape[2] == 2:  # a plane of one's own stones, and one of the other's
+            rows = np.where(board[..., 0], "X", np.where(board[..., 1], "O", "."))
+            return "\n".join([*map(" ".join, rows), "You are X."])
+        if "ansi" in self._env.metadata.get("render_modes", ()):
+            self._env.unwrapped.render_mode = "ansi"
+            return str(self._env.render())
+        return str(board)
