@@ -24,7 +24,7 @@ bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,doom,k8s,plot,video]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,doom,football,minari,k8s,plot,video]"
 	touch $@
 
 .venv-%/.installed: benchmarks/peers/%.txt

@@ -4,7 +4,7 @@ from easydict import EasyDict
 
 config = EasyDict(
     name="connect-four-league",
-    env=dict(id="PettingZoo/classic/connect_four-v3"),
+    env=dict(id="OpenSpiel/connect_four", kwargs=dict(egocentric_obs_tensor=True)),
     model=dict(factory="parts.connect_four:Lines", hidden=[128]),
     algo=dict(
         name="ppo",
@@ -15,7 +15,7 @@ config = EasyDict(
         unroll_steps=16,
         batch_steps=2048,
         minibatch_size=256,
-        epochs=3,
+        epochs=2,
     ),
     league=dict(
         matchmaker="self_play",

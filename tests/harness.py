@@ -45,6 +45,7 @@ ALGORITHMS = {
     "impala": PPO | dict(algo=dict(name="impala", unroll_steps=16, batch_steps=128)),
     "r2d2": PPO | dict(algo=dict(name="r2d2", **_REPLAY)),
     "sac": PPO | dict(env=dict(id="Pendulum-v1"), model=dict(hidden=[32]), algo=dict(name="sac", **_REPLAY)),
+    "bc": PPO | dict(algo=dict(name="bc", expert="toys:balance", batch_steps=128, batch_size=64, epochs=2)),
     "a2c": PPO | dict(algo=dict(name="a2c:A2C")),
 }
 

@@ -38,18 +38,33 @@ def league_with(learner="main", **rates):
         (SelfPlay(), "main", dict(main_1=0, main_2=1), dict(main_1=1, main_2=1)),
         (SelfPlay(window=2), "main", dict(fixed_1=0, main_1=0, main_2=1), dict(fixed_1=1, main_2=1, main=1)),
         (PFSP(), "main", dict(main_1=0.8, main_2=0.4), dict(main_1=0.04, main_2=0.36, main=0.25)),
-        (PFSP(weighting="variance", plays_itself=False), "main", dict(main_1=0.8, main_2=0.4), dict(main_1=0.16, main_2=0.24)),
+        (
+            PFSP(weighting="variance", plays_itself=False),
+            "main",
+            dict(main_1=0.8, main_2=0.4),
+            dict(main_1=0.16, main_2=0.24),
+        ),
         (PFSP(plays_itself=False), "main", dict(main_1=1, main_2=1), dict(main_1=1, main_2=1)),
         # Half by (1 - w)^2, 15% to the exploiter that still wins, and the rest to itself.
-        (Exploiters(), "main", dict(main_1=0.8, main_exploiter_1=0.4), dict(main_1=0.05, main_exploiter_1=0.45 + 0.15, main=0.35)),
+        (
+            Exploiters(),
+            "main",
+            dict(main_1=0.8, main_exploiter_1=0.4),
+            dict(main_1=0.05, main_exploiter_1=0.45 + 0.15, main=0.35),
+        ),
         # It does worse against main_1 than against the later main_2, so it has forgotten main_1.
         (Exploiters(), "main", dict(main_1=0.6, main_2=0.8), dict(main_1=0.4 + 0.15, main_2=0.1, main=0.35)),
         (Exploiters(), "main", dict(main_1=0.8, main_2=0.6), dict(main_1=0.1, main_2=0.4, main=0.5)),
         (Exploiters(), "main_exploiter", dict(main=0.2, main_1=0.5), dict(main=1)),
-        (Exploiters(), "main_exploiter", dict(main=0.05, main_1=0.5, main_2=0.1), dict(main=0.15, main_1=0.85 * 25 / 34, main_2=0.85 * 9 / 34)),
+        (
+            Exploiters(),
+            "main_exploiter",
+            dict(main=0.05, main_1=0.5, main_2=0.1),
+            dict(main=0.15, main_1=0.85 * 25 / 34, main_2=0.85 * 9 / 34),
+        ),
         (Exploiters(), "league_exploiter", dict(main_1=0.9, main_2=0.2), dict(main_1=0.1, main_2=0.5)),
     ],
-)  # fmt: skip
+)
 def test_opponents_are_drawn_by_the_formulas(matchmaker, learner, rates, expected):
     league, player = league_with(learner, **rates)
     chances, total = matchmaker.opponents(league, player), sum(expected.values())
@@ -117,7 +132,8 @@ def test_a_population_meets_its_equals_and_replaces_the_weak():
     )
     review = Population(mutate=list(league.algo)).review(league, weak, RNG)
     assert (review.restart, review.source) == (True, strong)
-    assert review.settings["learning_rate"] == pytest.approx(10, rel=0.2) != 10
+    assert review.settings["learning_rate"] == pytest.approx(10, rel=0.2)
+    assert review.settings["learning_rate"] != 10
     assert 0.988 <= review.settings["discount"] <= 0.992
     assert review.settings["reward_weights"] == pytest.approx([1, 2], rel=0.2)
     assert not Population(replace_below=0.2).review(league, weak, RNG).restart

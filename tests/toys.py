@@ -234,7 +234,7 @@ class TwoRewards(gymnasium.Env):
 
 
 class Relay(ParallelEnv):
-    """Two teams of two pick numbers three times, and each is paid its team's lead. `b2` leaves after a round."""
+    """Two teams pick numbers three times, and each seat is paid its team's lead. `b2` leaves early."""
 
     possible_agents = ["a1", "b1", "a2", "b2"]  # noqa: RUF012
     teams = [["a1", "a2"], ["b1", "b2"]]  # noqa: RUF012

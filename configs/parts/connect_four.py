@@ -1,9 +1,13 @@
-"""A network for PettingZoo's connect four, and a bot to measure it against."""
+"""A network for OpenSpiel's connect four, and a bot to measure it against.
+
+The board has three planes, of the other's stones, one's own and empty cells. Row 0 is the lowest.
+"""
 
 import random
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 
@@ -12,15 +16,12 @@ class Lines(nn.Module):
 
     def __init__(self, space: Any, width: int = 48) -> None:
         super().__init__()
-        self.windows = nn.Conv2d(3, width, 4, padding=(1, 1))
+        self.windows = nn.Conv2d(3, width, 4, padding=1)
 
     def forward(self, observation: dict[str, Tensor]) -> Tensor:
-        stones = observation["observation"].permute(0, 3, 1, 2)
-        filled = nn.functional.pad(stones.sum(1, keepdim=True), (0, 0, 0, 1), value=1)  # with the floor
-        playable = filled[:, :, 1:] - filled[:, :, :-1]
-        planes = nn.functional.pad(stones, (0, 0, 0, 0, 0, 1))
-        planes[:, 2:] = playable
-        return self.windows(planes).relu().flatten(1)
+        stones, empty = observation["observation"].split([2, 1], 1)
+        playable = empty - nn.functional.pad(empty, (0, 0, 1, 0))[:, :, :-1]
+        return self.windows(torch.cat([stones, playable], 1)).relu().flatten(1)
 
 
 def _wins(stones: np.ndarray, row: int, column: int) -> bool:
@@ -35,8 +36,8 @@ def _wins(stones: np.ndarray, row: int, column: int) -> bool:
 def careful(observation: dict[str, np.ndarray]) -> int:
     """Takes any winning move, blocks any immediate loss, and otherwise plays at random."""
     board, columns = observation["observation"], np.flatnonzero(observation["action_mask"]).tolist()
-    rows = 5 - board.sum((0, 2)).astype(int)  # where a stone would land
-    for side in 0, 1:
-        if urgent := [column for column in columns if _wins(board[..., side], rows[column], column)]:
+    rows = board[:2].sum((0, 1)).astype(int)  # where a stone would land
+    for side in 1, 0:
+        if urgent := [column for column in columns if _wins(board[side], rows[column], column)]:
             return random.choice(urgent)
     return random.choice(columns)

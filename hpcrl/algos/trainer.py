@@ -105,13 +105,12 @@ class Trainer:
         for ours, theirs in zip(target.buffers(), module.buffers(), strict=True):
             ours.copy_(theirs)
 
-    def make_replay(self) -> Replay:
-        """This rank's shard. Like `updates_due` and `draw`, it is for algorithms with a ReplayConfig."""
-        algo = self._replay_config
-        slots = self.share(algo.replay_capacity // algo.unroll_steps)
-        self.replay = Replay(
-            slots * algo.unroll_steps, algo.unroll_steps, algo.priority_alpha * algo.prioritized
-        )
+    def make_replay(self, *, by_uses: bool = False) -> Replay:
+        """This rank's shard: for `draw`, as a ReplayConfig says, or else `by_uses`, for `Replay.spend`."""
+        cadence = self._config.cadence
+        alpha = 1.0 if by_uses else self._replay_config.priority_alpha * self._replay_config.prioritized
+        slots = self.share(cadence.replay_capacity // cadence.unroll_steps)
+        self.replay = Replay(slots * cadence.unroll_steps, cadence.unroll_steps, alpha)
         return self.replay
 
     @property
@@ -184,7 +183,7 @@ class Trainer:
     def tensors(self, arrays: Arrays) -> Tensors:
         return {name: self.tensor(array) for name, array in arrays.items()}
 
-    def forward(self, module: nn.Module, *inputs: Any) -> Any:
+    def forward(self, module: Callable[..., Any], *inputs: Any) -> Any:
         """Calls the module in the learner's precision."""
         if self._config.learner.precision == "fp32":
             return module(*inputs)

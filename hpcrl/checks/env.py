@@ -7,12 +7,14 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.config import Config
+from hpcrl.datasets.shard import Shard
 from hpcrl.envs import MASK, Arrays, Envs, Spec, trees
 from hpcrl.errors import InputError, SpaceError
 from hpcrl.league.arena import envs_for
 from hpcrl.replay import Recorder
 
 _PACKING_MARGIN = 1.5  # a trained agent sees busier screens than a random one
+_SAMPLE_UNROLLS = 32
 _SLACK = 1e-4  # by which rounding may take a value past its bound
 
 
@@ -33,6 +35,16 @@ def try_env(config: Config, steps: int, *, forgiving: bool) -> EnvReport:
             if isinstance(error, InputError) or not forgiving:
                 raise
             return EnvReport(envs.spec, 0, 0, sum(f.bytes for f in envs.spec.fields.values()))
+
+
+def try_dataset(config: Config, spec: Spec) -> str | None:
+    """Checks the shapes of all episodes, and the values of some. Returns what it has found."""
+    if not config.algo.datasets():
+        return None
+    with contextlib.closing(Shard(config, spec)) as shard:
+        shard.draw(0, 0, _SAMPLE_UNROLLS)
+        training, held = shard.training.lengths, shard.held_out.lengths
+        return f"{training.sum():,} steps in {len(training):,} episodes, and {len(held):,} episodes held out"
 
 
 def _play(config: Config, envs: Envs, steps: int) -> EnvReport:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from hpcrl.checks.env import try_env
+from hpcrl.checks.env import try_dataset, try_env
 from hpcrl.config import Config
 from hpcrl.config.validation import resolved
 from hpcrl.errors import explained
@@ -35,6 +35,8 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     try_league(config)
     env = try_env(config, max(_STEPS, cadence.unroll_steps + cadence.overlap + 16), forgiving=False)
     yield "env", f"{env.steps:,} random steps and {env.episodes} episodes within its spaces: {env.spec}"
+    if dataset := try_dataset(config, env.spec):
+        yield "dataset", dataset
 
     from hpcrl.checks.training import try_training
 

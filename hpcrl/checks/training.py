@@ -11,11 +11,13 @@ import torch
 
 from hpcrl.agents import actor_for, initial
 from hpcrl.algos import Algorithm, Trainer, Unrolls
+from hpcrl.algos.building import state_size
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
 from hpcrl.config.loading import load
 from hpcrl.config.validation import resolved
+from hpcrl.datasets.shard import Shard
 from hpcrl.envs import Spec
 from hpcrl.errors import RunError
 from hpcrl.models import to_arrays
@@ -81,7 +83,11 @@ def _small(config: Config) -> Config:
     """One rank on the CPU, two envs and a short replay. The batches stay as they are."""
     cadence = config.cadence
     overrides = {"learner": {"precision": config.learner.precision}, "collector": {"envs": 2}}
-    replay = {"algo.replay_capacity": min(cadence.replay_capacity, _MAX_SLOTS * cadence.unroll_steps)}
+    replay = {
+        "algo.replay_capacity": min(
+            cadence.replay_capacity, max(_MAX_SLOTS, cadence.unrolls) * cadence.unroll_steps
+        )
+    }
     has_key = cadence.replay_capacity and hasattr(config.algo, "replay_capacity")
     return resolved(load(config.model_dump(), overrides | (replay if has_key else {})))
 
@@ -97,6 +103,9 @@ def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algo
 
 
 def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+    if config.algo.datasets():
+        with contextlib.closing(Shard(config, algorithm.spec)) as shard:
+            return shard.draw(0, state_size(algorithm), 2)
     collector = Collector(config, 0, np.random.default_rng(0), 1, lambda: None, code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))

@@ -19,7 +19,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [project.init, project.check],
     "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
     "Look": [looking.plan, looking.status, looking.logs, looking.wait],
-    "Results": [results.eval, results.plot, results.export, league.league, league.play],
+    "Results": [results.eval, results.plot, results.export, results.record, league.league, league.play],
     "Debug": [debugging.doctor, debugging.debug, debugging.role],
 }
 for panel, commands in _PANELS.items():

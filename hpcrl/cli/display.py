@@ -64,6 +64,8 @@ def advice(status: Status) -> str | None:
     if not shares:
         return None
     if shares["waiting"] > 0.2:
+        if status.policy_lag is None:  # it has no collectors
+            return "the learners wait for the dataset: add ranks, or raise algo.epochs or algo.unroll_steps"
         if shares["collecting"] > 0.7:
             return "the learners wait for data: add collectors"
         return "learners and collectors wait for each other: raise algo.max_lag or the batch, or add cores"

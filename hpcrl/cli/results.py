@@ -129,3 +129,28 @@ def export(
         path = output.with_stem(f"{output.stem}-{folder.path.name}") if RunDir.within(run) else output
         policy.export(path)
         print(f"Wrote the {policy.weights} weights, from {policy.env_steps:,} env steps, to {path}.")
+
+
+def record(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run directory or, with --policy, a config.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new HDF5 file.")],
+    episodes: Annotated[int, typer.Option(min=1, max=10_000_000, help="How many to write.")] = 100,
+    policy: Annotated[
+        str | None, typer.Option(help="module:function or random, in place of the run's.")
+    ] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Draw actions as in training, and not the best.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
+) -> None:
+    """Write a policy's episodes as a dataset. If interrupted, it keeps those that have ended."""
+    from hpcrl.errors import explained
+    from hpcrl.results import recording
+
+    with explained():
+        done = recording.record(run, output, episodes, script=policy, seed=seed, sample=sample)
+    mean = f", with a mean return of {statistics.fmean(done.returns):.6g}" if done.returns else ""
+    print(f"Wrote {len(done.returns):,} episodes and {done.steps:,} steps to {output}{mean}.")
+    if done.interrupted:
+        print(f"It was interrupted before all {episodes:,}.", file=sys.stderr)
+        raise typer.Exit(1)

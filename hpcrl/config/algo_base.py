@@ -28,6 +28,15 @@ class Cadence:
         return self.unrolls * self.unroll_steps
 
 
+def unrolls_for(batch_steps: int, unroll_steps: int, ranks: int) -> int:
+    if (unrolls := batch_steps // unroll_steps) < ranks:
+        raise ValueError(
+            f"algo.batch_steps holds {unrolls} unrolls, too few for {ranks} learner ranks; "
+            f"raise it to {ranks * unroll_steps} or lower algo.unroll_steps"
+        )
+    return unrolls
+
+
 class AlgoConfig(Section):
     atari_defaults: ClassVar[dict[str, Any]] = {}
     # Keys that shape the model or the stored replay, and so cannot change in mid-run.
@@ -53,6 +62,10 @@ class AlgoConfig(Section):
     def unsupported(self, spec: "Spec") -> str | None:
         """Why this algorithm cannot learn such an env, if it cannot."""
         return None
+
+    def datasets(self) -> list[str]:
+        """Files that take the place of collectors."""
+        return []
 
     def guide(self) -> tuple[str, str] | None:
         """A second policy that collectors run beside the learner's: the key that names it, and its value."""
@@ -107,13 +120,9 @@ class OnPolicyConfig(AlgoConfig):
         return self
 
     def cadence(self, ranks: int) -> Cadence:
-        unrolls = self.batch_steps // self.unroll_steps
-        if unrolls < ranks:
-            raise ValueError(
-                f"algo.batch_steps holds {unrolls} unrolls, too few for {ranks} learner ranks; "
-                f"raise it to {ranks * self.unroll_steps} or lower algo.unroll_steps"
-            )
-        return Cadence(self.unroll_steps, unrolls, max_lag=self.max_lag)
+        return Cadence(
+            self.unroll_steps, unrolls_for(self.batch_steps, self.unroll_steps, ranks), max_lag=self.max_lag
+        )
 
 
 class ReplayConfig(AlgoConfig):

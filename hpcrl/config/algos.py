@@ -1,11 +1,11 @@
 """Settings of the built-in algorithms. They live apart from the algorithms so that reading needs no torch."""
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from hpcrl.config.algo_base import AlgoConfig, OnPolicyConfig, ReplayConfig
+from hpcrl.config.algo_base import AlgoConfig, Cadence, OnPolicyConfig, ReplayConfig, unrolls_for
 from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, is_script
 
 if TYPE_CHECKING:
@@ -191,8 +191,73 @@ class SACConfig(ReplayConfig):
         )
 
 
+class BCConfig(AlgoConfig):
+    fixed_keys = frozenset({"normalize_observations", "expert", "unroll_steps"})
+
+    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", 10.0)
+    dataset: str | list[str] | None = Field(None, description="HDF5 files, or folders of Minari's.")
+    expert: str | None = Field(
+        None,
+        description="In place of a dataset: a run, a weights file or `module:function`, for "
+        "collectors to run.",
+    )
+    fit: Literal["actions", "logits"] = Field(
+        "actions", description="`logits`: the squared error to an expert's outputs."
+    )
+    batch_size: Size = Field(256, description="Steps per update, over all ranks.")
+    batch_steps: Size = Field(
+        4096, description="New steps per iteration, over all ranks. They are shuffled together."
+    )
+    epochs: Size = Field(1, description="Steps learned from, for each new one.")
+    unroll_steps: Size = Field(32, description="Consecutive steps that are read or sent together.")
+    burn_in_steps: Count = Field(
+        8, description="Steps that a recurrent clone sees unlabelled, in mid-episode."
+    )
+    validation_share: float = Field(0.1, ge=0, lt=1, description="Of a dataset's episodes, those held out.")
+    normalize_observations: bool = restated(ActorCriticConfig, "normalize_observations", True)
+    replay_capacity: Size = Field(100_000, description="An expert's steps that are kept, over all ranks.")
+    max_reuse: Size = Field(10, description="The most times that one of them is learned from.")
+    student_share: Fraction = Field(0.0, description="Of the actions, those that the student takes (DAgger).")
+    student_ramp_steps: Count = Field(0, description="Env steps over which that share rises from 0.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.dataset) == bool(self.expert):
+            raise ValueError(
+                'cloning needs either dataset="FILE.h5", or an expert as expert="RUN" or '
+                '"module:function", and not both'
+            )
+        if self.fit == "logits" and (not self.expert or is_script(self.expert)):
+            raise ValueError('only an expert that is a network has logits; set fit="actions"')
+        if self.batch_steps % math.lcm(self.batch_size, self.unroll_steps):
+            raise ValueError(
+                f"batch_steps must be a multiple of batch_size ({self.batch_size}) and unroll_steps "
+                f"({self.unroll_steps})"
+            )
+        if self.expert and (self.epochs > self.max_reuse or self.replay_capacity < self.batch_steps):
+            raise ValueError(
+                "the replay would run dry; epochs may be max_reuse at most, and batch_steps replay_capacity"
+            )
+        return self
+
+    def cadence(self, ranks: int) -> Cadence:
+        unrolls = unrolls_for(self.batch_steps, self.unroll_steps, ranks)
+        return Cadence(self.unroll_steps, unrolls, replay_capacity=self.replay_capacity if self.expert else 0)
+
+    def datasets(self) -> list[str]:
+        return [self.dataset] if isinstance(self.dataset, str) else self.dataset or []
+
+    def guide(self) -> tuple[str, str] | None:
+        return ("algo.expert", self.expert) if self.expert else None
+
+    def guide_share(self, env_steps: int) -> float:
+        ramp = min(1.0, env_steps / self.student_ramp_steps) if self.student_ramp_steps else 1.0
+        return 1 - self.student_share * ramp
+
+
 # Each is the `Config` of the class of its name, in capitals, in the module of its name in hpcrl.algos.
 ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
+    "bc": BCConfig,
     "dqn": DQNConfig,
     "impala": IMPALAConfig,
     "ppo": PPOConfig,

@@ -265,6 +265,8 @@ class Config(Section):
             raise ValueError(
                 "a league's games run in their collector; raise collector.count in place of collector.workers"
             )
+        if self.inference.count and self.algo.datasets():
+            raise ValueError("a run on a dataset has no collectors to serve; set inference.count=0")
         if self.collectors > MAX_COLLECTORS:
             raise ValueError(
                 f"all groups together may have {MAX_COLLECTORS:,} collectors; lower collector.count"
@@ -286,7 +288,7 @@ class Config(Section):
     @property
     def collectors(self) -> int:
         """Of all groups. Collector i serves group i modulo their number."""
-        return self.collector.count * len(self.groups)
+        return 0 if self.algo.datasets() else self.collector.count * len(self.groups)
 
     @property
     def policies(self) -> dict[str, str]:

@@ -23,7 +23,12 @@ from hpcrl.envs.listed import EnvList
 from hpcrl.envs.workers import EnvWorkers
 from hpcrl.errors import InputError
 
-_NEEDS_LEAGUE = "{} is a game of several players. Add a league section, such as league=dict()."
+
+class IsAGame(InputError):
+    def __init__(self, label: str) -> None:
+        super().__init__(
+            f"{label} is a game of several players. Add a league section, such as league=dict()."
+        )
 
 
 def make_envs(
@@ -37,7 +42,7 @@ def make_envs(
 ) -> Envs:
     """A factory that returns a vector env may settle on another count."""
     if config.label.startswith(("OpenSpiel/", "PettingZoo/")):
-        raise InputError(_NEEDS_LEAGUE.format(config.label))
+        raise IsAGame(config.label)
     if workers:
         return EnvWorkers(lambda share: make_envs(config, share, training=training), count, workers)
     if config.id and is_atari(config.id):
@@ -51,7 +56,7 @@ def make_envs(
     if not isinstance(first, gymnasium.Env) and (
         hasattr(first, "possible_agents") or hasattr(first, "seats") or hasattr(first, "num_players")
     ):
-        raise InputError(_NEEDS_LEAGUE.format(config.label))
+        raise IsAGame(config.label)
     if not isinstance(first, gymnasium.Env):
         raise InputError(
             f"env.factory {config.factory} returned {first!r:.60}; it must return a gymnasium.Env, a "

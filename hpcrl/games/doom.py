@@ -3,7 +3,7 @@
 env=dict(factory="hpcrl.games.doom:Navigation"), and then "hpcrl.games.doom:Deathmatch".
 """
 
-import os
+import contextlib
 import socket
 import tempfile
 from collections.abc import Mapping
@@ -37,6 +37,10 @@ class _Engine:
         if not path.exists():
             known = ", ".join(sorted(one.stem for one in path.parent.glob("*.cfg")))
             raise InputError(f"ViZDoom has no scenario {scenario!r}. It has: {known}.")
+        with contextlib.suppress(
+            OSError
+        ):  # Doom makes it in the working directory, and fails if two try at once
+            Path("_vizdoom").mkdir(exist_ok=True)
         self._folder = tempfile.TemporaryDirectory()  # for the settings that Doom writes
         self.game = game = library.DoomGame()
         game.load_config(str(path))
@@ -102,9 +106,10 @@ class Deathmatch(Game):
         self.spec = Spec.of(_SCREEN, spaces.Discrete(len(_MOVES)), reward_channels=2)
         self._steps, self._scenario = round(seconds * 35 / _SKIP), scenario
         self._engines: list[_Engine] = []
+        self._dice = np.random.default_rng()
         self._threads = ThreadPoolExecutor(players)  # no player's call returns until all have made theirs
 
-    def _connect(self, seed: int | None) -> None:
+    def _connect(self) -> None:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:  # Doom cannot be asked which port it has got
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -113,14 +118,13 @@ class Deathmatch(Game):
         for seat in range(len(self.seats)):
             self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))
             self._engines[-1].game.set_episode_timeout(0)
-            self._engines[-1].game.set_seed((seed or os.getpid()) + seat)
+            self._engines[-1].game.set_seed(int(self._dice.integers(2**31)))
         list(self._threads.map(lambda engine: engine.game.init(), self._engines))
 
     def reset(self, seed: int | None) -> None:
-        if self._engines:
-            list(self._threads.map(lambda engine: engine.game.new_episode(), self._engines))
-        else:
-            self._connect(seed)
+        self._disconnect()  # a network game cannot start a new episode before its own has ended
+        self._dice = self._dice if seed is None else np.random.default_rng(seed)
+        self._connect()
         self._start_returns()
         self._before, self._left = self._counts(), self._steps
         self.to_move = range(len(self.seats))
@@ -146,6 +150,10 @@ class Deathmatch(Game):
     def render(self) -> Any:
         return self._engines[0].screen
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         list(self._threads.map(_Engine.close, self._engines))
-        self._threads.shutdown()
+        self._engines = []
+
+    def close(self) -> None:
+        self._disconnect()
+        self._threads.shutdown(wait=False)  # a player whose host has failed never returns

@@ -21,9 +21,13 @@ def make_game(config: EnvConfig) -> Game:
         zoo = require("pettingzoo", "games", config.label)
         if name not in zoo.aec_registry:
             raise InputError(f"PettingZoo has no env {name!r}. It has: {', '.join(zoo.aec_registry)}.")
+        is_classic = name.startswith("classic/")
         made = zoo.make(
-            "parallel" if name in zoo.parallel_registry and "classic/" not in name else "aec", name, **kwargs
+            "parallel" if name in zoo.parallel_registry and not is_classic else "aec", name, **kwargs
         )
+        made = (
+            made.unwrapped if is_classic else made
+        )  # their wrappers catch illegal moves, and halve the speed
     else:
         made = None if is_atari(config.id) else make_one(config)
     zoo, pyspiel = sys.modules.get("pettingzoo"), sys.modules.get("pyspiel")

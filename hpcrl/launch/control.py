@@ -95,6 +95,8 @@ def _await_empty_queue(runs: Sequence[RunDir]) -> None:
 def scale(run: RunDir, collectors: int) -> None:
     """Returns once the coordinator has the new plan. Collectors may still have to start or queue."""
     load(run.config().model_dump(), {"collector.count": collectors})
+    if run.config().algo.datasets():
+        raise InputError(f"{run.path} learns from a dataset, so it has no collectors to scale.")
     state = read_status(run).state
     if state not in LIVE_STATES or run.identity().launch.serial:
         raise InputError(

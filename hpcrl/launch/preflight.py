@@ -65,7 +65,7 @@ def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> Ve
 
 
 def _try(config: Config, code: Path) -> Verdict:
-    from hpcrl.checks.env import try_env
+    from hpcrl.checks.env import try_dataset, try_env
     from hpcrl.league.desk import try_league
 
     has_own_code, config = ":" in config.algo.name or config.model.factory, resolved(config)
@@ -73,6 +73,7 @@ def _try(config: Config, code: Path) -> Verdict:
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
     env = try_env(config, steps, forgiving=True)
     try_league(config)
+    try_dataset(config, env.spec)
     if (
         has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}
     ):  # else spare importing torch

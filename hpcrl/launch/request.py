@@ -113,7 +113,19 @@ class Request:
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
             config = self.config
             algo = config.algo if ":" in config.algo.name else (config.algo.name, config.cadence)
-            key = repr((config.env, config.model, config.league, config.inputs, algo, self.cwd, sources))
+            key = repr(
+                (
+                    config.env,
+                    config.model,
+                    config.league,
+                    config.inputs,
+                    config.policies,
+                    config.algo.datasets(),
+                    algo,
+                    self.cwd,
+                    sources,
+                )
+            )
             if key not in self.verdicts:
                 self.verdicts[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up)

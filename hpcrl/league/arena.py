@@ -11,6 +11,7 @@ from hpcrl.config import Config
 from hpcrl.envs import Arrays, Envs, Episode, Step, make_envs
 from hpcrl.envs.acting import Acting, Actor, RandomActor
 from hpcrl.envs.base import Match, picture
+from hpcrl.envs.making import IsAGame
 from hpcrl.errors import InputError
 from hpcrl.games.base import Game, sides
 from hpcrl.games.making import make_game
@@ -23,8 +24,16 @@ _MAX_IDLE_MATCHES = 1000
 def envs_for(config: Config, count: int, **options: Any) -> Envs:
     """The run's envs. In a league that is an arena, where all others play at random until they are cast."""
     if not config.league:
-        return make_envs(config.env, count, **options)
-    return Arena([make_game(config.env) for _ in range(count)], config.league.teams)
+        try:
+            return make_envs(config.env, count, **options)
+        except IsAGame:
+            if (
+                config.algo.name != "bc"
+            ):  # a clone needs no league: it learns from an expert, whoever the others are
+                raise
+    return Arena(
+        [make_game(config.env) for _ in range(count)], config.league.teams if config.league else None
+    )
 
 
 @dataclass

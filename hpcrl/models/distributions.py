@@ -81,6 +81,18 @@ class Distribution(nn.Module):
             terms.append((log_prob, (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(outputs))))
         return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
 
+    def mismatch(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Choices' cross-entropy plus numbers' squared error, and the share of choices that agree, [N]."""
+        actions, action = self._actions, action.reshape(len(action), -1)
+        loss = agreement = outputs.new_zeros(len(outputs))
+        if actions.choices:
+            logits, chosen = logit_table(outputs, actions), action[:, : len(actions.choices)].long()
+            loss = -logits.log_softmax(2).gather(2, chosen[..., None]).sum((1, 2))
+            agreement = (logits.argmax(2) == chosen).float().mean(1)
+        if numbers := actions.numbers:
+            loss = loss + (outputs[:, -numbers:] - action[:, -numbers:]).square().sum(1)
+        return loss, agreement
+
     def divergence(self, outputs: Tensor, other: Tensor) -> Tensor:
         """KL(outputs || other), [N]. Both take their normals' deviations from this distribution."""
         actions, total = self._actions, outputs.new_zeros(len(outputs))

@@ -81,6 +81,13 @@ class Replay:
         """The unrolls in which these steps lie."""
         return self.ring.take(index // self.unroll_steps)
 
+    def spend(self, count: int, rng: np.random.Generator) -> Unrolls:
+        """Up to so many different unrolls, where a priority is the uses that one has left. Each loses one."""
+        slots = np.unique(self.sample(count, rng)[0] // self.unroll_steps)
+        leaves = self._leaves(slots).reshape(-1)
+        self._tree.set(leaves, self._tree.leaves[leaves] - 1)
+        return self.ring.take(slots)
+
     def reprioritize_unrolls(self, index: np.ndarray, errors: np.ndarray) -> None:
         """Gives each error to all steps of the unroll in which its step lies."""
         steps = self._leaves(index // self.unroll_steps).reshape(-1)

@@ -242,7 +242,7 @@ class Coordinator:
         if self._desk and self._desk.duels:
             return "settling the payoffs of a new snapshot"
         fed = any(role.kind == "collector" for role in self._owner.record.roles)
-        return "" if fed else "waiting for collectors"
+        return "" if fed or not self._config.collectors else "waiting for collectors"
 
     def _take_requests(self) -> None:
         requests = self._owner.run.requests()

@@ -11,9 +11,11 @@ import torch
 
 from hpcrl.agents import initial
 from hpcrl.algos import Trainer
+from hpcrl.algos.building import state_size
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Candidate, Finished, PeriodEnded, Report, Resumed, Tally, Warned, Weights
 from hpcrl.config import Config
+from hpcrl.datasets.shard import Shard
 from hpcrl.envs import Spec
 from hpcrl.errors import RunError
 from hpcrl.league.arena import envs_for
@@ -23,6 +25,7 @@ from hpcrl.roles.aggregator import Aggregator, Verdict
 from hpcrl.roles.feed import Feed
 from hpcrl.roles.link import Link
 from hpcrl.roles.periods import Periods
+from hpcrl.roles.reader import DatasetFeed
 from hpcrl.roles.saver import Saver
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
@@ -72,6 +75,9 @@ class Learner:
         self.algorithm.model.to(device).train()
         self.trainer = Trainer(config, ranks, device)
         self.algorithm.prepare(self.trainer)
+        if config.algo.datasets():
+            shard = Shard(config, spec, ranks.rank, ranks.size)
+            self._feed = DatasetFeed(shard, config.cadence.iteration_steps, state_size(self.algorithm), feed)
         self._periods = Periods(run, config, self.algorithm, self.trainer, ranks) if config.league else None
         self._tally = Tally()
         self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
@@ -179,9 +185,10 @@ class Learner:
         trainer, aggregator = self.trainer, self.aggregator
         trainer.new_steps = self._config.algo.cadence(self._ranks.size).iteration_steps
         trainer.env_steps += trainer.new_steps
-        self._tally.add(
-            "policy_lag", float((trainer.updates - unrolls.origin["version"]).sum()), len(unrolls)
-        )
+        if "version" in unrolls.origin:  # a dataset's have none
+            self._tally.add(
+                "policy_lag", float((trainer.updates - unrolls.origin["version"]).sum()), len(unrolls)
+            )
         since_vote = 0
         for metrics in self.algorithm.learn(unrolls, trainer):
             trainer.updates += 1

@@ -19,7 +19,7 @@ from hpcrl.roles.collector import Collector
 from hpcrl.roles.evaluator import Evaluator
 from hpcrl.roles.hardware import choose_device, use_learning_threads, use_threads
 from hpcrl.roles.journal import Journal
-from hpcrl.roles.learner import Learner
+from hpcrl.roles.learner import Learner, shared_spec
 from hpcrl.roles.ledger import Ledger
 from hpcrl.roles.link import Link
 from hpcrl.roles.outcome import STOP_SIGNALS, Observer, Outcome, conclude
@@ -85,7 +85,7 @@ class _Serial:
         restarts = record.main.restarts_once_resumed
         self._ledger = Ledger(config, 0, 1, in_order=True)
         self._collectors = []
-        for index in range(config.collector.count):
+        for index in range(config.collectors):
             collector = Collector(
                 config,
                 index,
@@ -105,7 +105,7 @@ class _Serial:
     def run(self) -> Outcome:
         config, owner, slot = self._config, self._owner, self._plan.slot("learner-0")
         device = choose_device(config, slot, lambda text: self._hear(Warned(text)))
-        spec = self._collectors[0].envs.spec
+        spec = self._collectors[0].envs.spec if self._collectors else shared_spec(config, Collective())
         learner = Learner(owner.run, config, spec, Collective(), device, self._link, self, self._signals)
         use_learning_threads(config, self._plan.nodes[0].cpus, learner.algorithm.model, learner.trainer)
         learner.restore(MAIN_GROUP, owner.fence)

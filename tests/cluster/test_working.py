@@ -186,3 +186,25 @@ def test_the_manuals_own_algorithm_learns_on_two_nodes(run):
     assert "reached stop.eval_return" in run.command("wait").stdout
     first, second = run.status.weights_digests
     assert (first, run.status.hosts) == (second, ["cpu1", "cpu2"])
+
+
+def test_football_is_imitated_through_submit(run):
+    settings = [
+        "--set",
+        "stop.updates=12",
+        "--set",
+        "stop.eval_return=none",
+        "--set",
+        "eval.every_steps=none",
+    ]
+    hpcrl(
+        "submit",
+        ROOT / "configs/football_imitation.py",
+        "--run-dir",
+        run.path,
+        "--partition",
+        "cpu",
+        *settings,
+    )
+    run.command("wait")
+    assert run.rows("train")[-1]["accuracy"] > 0.5

@@ -1,0 +1,49 @@
+"""Google Research Football, from EnvPool's build: env=dict(factory="hpcrl.games.football:make").
+
+One controls the active player, with 19 actions. The observation is the minimap: 72x96 cells, with a plane
+each for one's own team, the other team, the ball and the active player.
+"""
+
+import secrets
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from hpcrl.errors import InputError, require
+
+_RIGHT, _TOP_RIGHT, _BOTTOM_RIGHT, _SHOOT = 5, 4, 6, 12
+_GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78
+
+
+class _SeededOnce(VectorWrapper):
+    """EnvPool takes a seed only when it is made, and warns of any other."""
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return self.env.reset()
+
+
+def make(num_envs: int, scenario: str = "academy_empty_goal") -> VectorEnv:
+    envpool, name = require("envpool", "football", "Google Football"), f"gfootball/{scenario}-v1"
+    known = [one for one in envpool.list_all_envs() if one.startswith("gfootball/")]
+    if name not in known:
+        names = ", ".join(one.removeprefix("gfootball/").removesuffix("-v1") for one in known)
+        raise InputError(f"Football has no scenario {scenario!r}. It has: {names}.")
+    return _SeededOnce(
+        envpool.make(name, "gymnasium", num_envs=num_envs, num_threads=1, seed=secrets.randbits(30))
+    )
+
+
+def run_and_shoot(minimap: np.ndarray) -> int:
+    """A scripted expert for scenarios without a keeper: it runs at the goal, and shoots from close by."""
+    balls = np.argwhere(minimap[..., 2])
+    row, column = balls[0] if len(balls) else (_GOAL_ROW, 0)
+    if column >= _SHOOTING_COLUMN:
+        return _SHOOT
+    return (
+        _RIGHT
+        if abs(row - _GOAL_ROW) <= _GOAL_HALF_WIDTH
+        else _TOP_RIGHT
+        if row > _GOAL_ROW
+        else _BOTTOM_RIGHT
+    )
