@@ -5,13 +5,13 @@ from easydict import EasyDict
 config = EasyDict(
     name="connect-four-league",
     env=dict(id="OpenSpiel/connect_four", kwargs=dict(egocentric_obs_tensor=True)),
-    model=dict(factory="parts.connect_four:Lines", hidden=[128]),
+    model=dict(factory="parts.connect_four:Columns", value_head_hidden=[64]),
     algo=dict(
         name="ppo",
-        learning_rate=1e-3,
-        discount=0.97,
-        gae_lambda=0.8,
-        entropy_weight=0.02,
+        learning_rate=2e-3,
+        discount=0.95,
+        gae_lambda=0.7,
+        entropy_weight=0.06,
         unroll_steps=16,
         batch_steps=2048,
         minibatch_size=256,
@@ -24,6 +24,6 @@ config = EasyDict(
         eval_opponent="parts.connect_four:careful",
     ),
     collector=dict(envs=128),
-    eval=dict(every_steps=100_000, episodes=200),
+    eval=dict(every_steps=50_000, episodes=200),
     stop=dict(env_steps=3_000_000, eval_return=0.55),
 )

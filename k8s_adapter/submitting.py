@@ -8,7 +8,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpcrl.errors import InputError, require
+import yaml
+
+from hpcrl.errors import InputError
 from hpcrl.launch.request import Request
 from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
 from hpcrl.store.files import Superseded
@@ -23,7 +25,7 @@ _LEAVING_SECONDS = 60.0
 
 def dry_run(requests: Sequence[Request]) -> str:
     """It needs no cluster, and leaves the run directories as they are."""
-    yaml, texts = require("yaml", "k8s", "Kubernetes"), []
+    texts = []
     for request in requests:
         with tempfile.TemporaryDirectory() as folder, request.checked() as (code, _):
             stand_in = RunDir(Path(folder))

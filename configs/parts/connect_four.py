@@ -11,17 +11,20 @@ import torch
 from torch import Tensor, nn
 
 
-class Lines(nn.Module):
-    """Looks at every 4x4 window of the board, since each line of four lies in one."""
+class Columns(nn.Module):
+    """Describes each column by the cells around where its next stone would land."""
 
-    def __init__(self, space: Any, width: int = 48) -> None:
+    def __init__(self, space: Any) -> None:
         super().__init__()
-        self.windows = nn.Conv2d(3, width, 4, padding=1)
+        self.layers = nn.Sequential(nn.Linear(3 * 8 * 7, 96), nn.ReLU(), nn.Linear(96, 16), nn.Tanh())
 
     def forward(self, observation: dict[str, Tensor]) -> Tensor:
-        stones, empty = observation["observation"].split([2, 1], 1)
-        playable = empty - nn.functional.pad(empty, (0, 0, 1, 0))[:, :, :-1]
-        return self.windows(torch.cat([stones, playable], 1)).relu().flatten(1)
+        board = observation["observation"]
+        heights = 6 - board[:, 2].sum(1).long()  # [batch, columns]
+        # Three cells to each side, and four upwards: a stone also opens the cell above it.
+        windows = nn.functional.pad(board, (3, 3, 3, 5)).unfold(2, 8, 1).unfold(3, 7, 1)
+        around = windows[torch.arange(len(board))[:, None], :, heights, torch.arange(7)]
+        return self.layers(around.flatten(2)).flatten(1)
 
 
 def _wins(stones: np.ndarray, row: int, column: int) -> bool:

@@ -15,7 +15,8 @@ from hpcrl.algos.building import state_size
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
-from hpcrl.config.loading import load
+from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.loading import load, on_one_rank
 from hpcrl.config.validation import resolved
 from hpcrl.datasets.shard import Shard
 from hpcrl.envs import Spec
@@ -31,7 +32,7 @@ from hpcrl.store.record import Progress
 _UPDATES = 3
 _ITERATIONS = 1000  # within which the updates must come
 _PAST_WARM_UP = 1 << 40  # env steps
-_MAX_SLOTS = 64
+_SLOTS = 64
 
 
 class TrainingReport(NamedTuple):
@@ -80,16 +81,17 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
 
 
 def _small(config: Config) -> Config:
-    """One rank on the CPU, two envs and a short replay. The batches stay as they are."""
-    cadence = config.cadence
-    overrides = {"learner": {"precision": config.learner.precision}, "collector": {"envs": 2}}
-    replay = {
-        "algo.replay_capacity": min(
-            cadence.replay_capacity, max(_MAX_SLOTS, cadence.unrolls) * cadence.unroll_steps
-        )
+    """One rank on the CPU and two envs, with a short replay and small draws from it."""
+    cadence, data = config.cadence, on_one_rank(config).model_dump()
+    overrides: dict[str, object] = {
+        "learner": {"precision": config.learner.precision},
+        "collector": {"envs": 2},
     }
-    has_key = cadence.replay_capacity and hasattr(config.algo, "replay_capacity")
-    return resolved(load(config.model_dump(), overrides | (replay if has_key else {})))
+    if "replay_capacity" in data["algo"] or isinstance(config.algo, ReplayConfig):
+        overrides["algo.replay_capacity"] = max(_SLOTS, cadence.unrolls) * cadence.unroll_steps
+    if isinstance(config.algo, ReplayConfig):
+        overrides["algo.batch_size"] = 2
+    return resolved(load(data, overrides))
 
 
 def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Saver]:

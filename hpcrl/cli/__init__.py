@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Prepare": [project.init, project.check],
+    "Prepare": [project.init, project.check, project.convert],
     "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
     "Look": [looking.plan, looking.status, looking.logs, looking.wait],
     "Results": [results.eval, results.plot, results.export, results.record, league.league, league.play],

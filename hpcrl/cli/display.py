@@ -50,6 +50,10 @@ def _table(rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    print(_table(rows))
+
+
 def print_plan(plan: Plan) -> None:
     leaders = {group.aggregator for group in plan.groups}
     rows = [

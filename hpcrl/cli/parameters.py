@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from hpcrl.launch.profile import Profile
     from hpcrl.store.identity import SlurmOptions
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`, or one of DI-engine's.")
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
 RunDirOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a config key.")]

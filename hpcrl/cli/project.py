@@ -3,12 +3,15 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from hpcrl.cli import parameters as p
 from hpcrl.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcrl.compat import Finding
 
 _TEMPLATE = Path(__file__).parent.parent / "template"
 
@@ -36,6 +39,45 @@ def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     from hpcrl.launch.profile import load_profile
 
     loaded, output = load(config, parse_overrides(settings or []), load_profile().config_defaults), sys.stdout
+    _report_keys(config, settings)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints
         for step, finding in report.check(loaded, config):
             print(f"ok  {step:10}  {finding}", file=output, flush=True)
+
+
+def convert(
+    config: Annotated[Path, typer.Argument(metavar="FILE", help="A DI-engine config or a DIJob.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new .py file.")],
+    settings: p.Set = None,
+) -> None:
+    """Write a DI-engine config or a DIJob as a native config, and say what became of each key."""
+    from hpcrl.compat.writing import source_of
+    from hpcrl.config.loading import load, parse_overrides
+    from hpcrl.results.output import replacing, require_kind
+
+    require_kind(output, (".py",))
+    if output.exists():
+        raise InputError(f"{output} exists. Name another file.")
+    loaded = load(config, parse_overrides(settings or []))
+    if (findings := _report_keys(config, settings)) is None:
+        raise InputError(
+            f"{config} is a native config already. Give one that defines main_config, or a DIJob."
+        )
+    with replacing(output) as draft:
+        draft.write_text(source_of(loaded, config.name, findings), encoding="utf-8")
+    print(f"Wrote {output}.")
+
+
+def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | None":
+    """Of a file that is DI-engine's."""
+    from hpcrl import compat
+    from hpcrl.cli import display
+    from hpcrl.config.loading import parse_overrides, read_source
+
+    if not compat.is_foreign(source := read_source(config), config):
+        return None
+    findings = compat.translate(source, config, parse_overrides(settings or [])).findings
+    display.print_table(
+        [(one.fate, one.key, one.why) for one in sorted(findings, key=lambda one: one.fate != "used")]
+    )
+    return findings

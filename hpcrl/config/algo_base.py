@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_serializer, model_validator
 
-from hpcrl.config.fields import Count, Fraction, Positive, Section, Size
+from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
 from hpcrl.errors import InputError
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class ReplayConfig(AlgoConfig):
     replay_capacity: Size = Field(100_000, description="Transitions kept, over all ranks.")
     warmup_steps: Count = Field(1_000, description="Env steps before the first update.")
     prioritized: bool = Field(False, description="Draw by the TD error.")
-    priority_alpha: Fraction = Field(0.6, description="Exponent of the priorities.")
+    priority_alpha: Weight = Field(0.6, description="Exponent of the priorities.")
     priority_beta: Fraction = Field(0.4, description="Exponent of the importance weights at first.")
     priority_beta_updates: Count = Field(
         100_000, description="Updates over which that exponent rises to 1. 0 holds it."

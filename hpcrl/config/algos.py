@@ -155,7 +155,7 @@ class R2D2Config(QLearningConfig):
     unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")
     steps_per_update: Positive = restated(ReplayConfig, "steps_per_update", 16.0)
     prioritized: bool = restated(ReplayConfig, "prioritized", True)
-    priority_alpha: Fraction = restated(ReplayConfig, "priority_alpha", 0.9)
+    priority_alpha: Weight = restated(ReplayConfig, "priority_alpha", 0.9)
     priority_beta: Fraction = restated(ReplayConfig, "priority_beta", 0.6)
     burn_in_steps: Count = Field(4, description="Steps before those, which only renew the stored state.")
     rescale_values: bool = Field(True, description="The network predicts about the square root of values.")

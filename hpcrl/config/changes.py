@@ -48,5 +48,7 @@ def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """With dotted keys."""
     result = {}
     for key, value in data.items():
-        result.update(flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+        result.update(
+            flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
     return result

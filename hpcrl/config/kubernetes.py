@@ -59,8 +59,11 @@ class KubernetesConfig(PodConfig):
     inference: PodConfig = Field(PodConfig(), description=_FOR_ROLE)
 
     def pod(self, kind: str) -> PodConfig:
-        """A role's own settings replace the common ones, except that environments are merged."""
+        """A role's own settings replace the common ones, but variables and volumes add to them."""
         own: PodConfig = getattr(self, kind)
         common = self.model_dump(include=set(PodConfig.model_fields))
         env = (self.env or {}) | (own.env or {})
-        return PodConfig.model_validate(common | own.model_dump(exclude_none=True) | {"env": env})
+        volumes = list({one["name"]: one for one in (*(self.volumes or ()), *(own.volumes or ()))}.values())
+        return PodConfig.model_validate(
+            common | own.model_dump(exclude_none=True) | {"env": env, "volumes": volumes}
+        )

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -28,7 +29,7 @@ def load(
 ) -> Config:
     """`overrides` has dotted keys. `defaults` is nested, and yields to the source."""
     if isinstance(source, Path):
-        source = {"name": source.stem.lstrip("."), **_execute(source)}
+        source = {"name": source.stem.lstrip("."), **_read(source, overrides or {})}
     data = _plain(merged(defaults or {}, source), "")
     for key, value in (overrides or {}).items():
         _apply(data, key, value)
@@ -55,8 +56,25 @@ def read_source(path: Path, kind: str = "config") -> bytes:
     return source
 
 
-def _execute(path: Path) -> Mapping[str, Any]:
+def _read(path: Path, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+    from hpcrl import compat  # which builds on this package
+
     source = read_source(path)
+    if not compat.is_foreign(source, path):
+        return _execute(source, path)
+    config, findings = compat.translate(source, path, overrides)
+    for finding in findings:
+        if finding.fate == "unsupported":
+            _warn(f"{path.name}: {finding.key} is unsupported: {finding.why}.")
+    return config
+
+
+@functools.cache  # a sweep loads its file many times
+def _warn(text: str) -> None:
+    print(f"WARNING: {text}", file=sys.stderr)
+
+
+def _execute(source: bytes, path: Path) -> Mapping[str, Any]:
     module = types.ModuleType(CONFIG_MODULE)
     module.__file__ = str(path.absolute())
     sys.modules[CONFIG_MODULE] = module  # dataclasses look their module up

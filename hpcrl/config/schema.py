@@ -73,6 +73,7 @@ class ModelConfig(Section):
         "[] after your own; [256, 256] for SAC.",
     )
     head_hidden: list[Size] = Field([], description="Widths of further layers that each head has to itself.")
+    value_head_hidden: list[Size] | None = Field(None, description="Default: `head_hidden`.")
     activation: Literal["tanh", "relu"] | None = Field(
         None, description="Of the dense layers. Default: tanh for an actor-critic on vectors, else relu."
     )

@@ -5,6 +5,7 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,7 +90,9 @@ def _by_id(env_id: str, kwargs: dict[str, Any]) -> Any:
         importlib.import_module(CONFIG_MODULE)  # which may register it, or import what does
     if legacy.knows(name) and (module == "gym" or name not in gymnasium.registry):
         return legacy.make(name, kwargs)
-    return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+    with warnings.catch_warnings():  # each of hundreds of envs would say so, of a version that was asked for
+        warnings.filterwarnings("ignore", ".*is out of date")
+        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
 
 
 @contextlib.contextmanager

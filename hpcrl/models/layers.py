@@ -58,9 +58,10 @@ class Trunk(nn.Module):
         self.size = self.lstm.hidden_size if self.lstm else widths[-1]
         self.state_size = 2 * self.size if self.lstm else 0
 
-    def head(self, outputs: int) -> nn.Sequential:
+    def head(self, outputs: int, *, of_value: bool = False) -> nn.Sequential:
         """A new head for these features."""
-        widths = [self.size, *self._config.head_hidden]
+        own = self._config.value_head_hidden if of_value else None
+        widths = [self.size, *(self._config.head_hidden if own is None else own)]
         return nn.Sequential(*dense(widths, self._activation), nn.Linear(widths[-1], outputs))
 
     def forward(self, features: Tensor, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:

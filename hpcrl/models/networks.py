@@ -48,7 +48,7 @@ class QNetwork(Network):
 
     def __init__(self, spec: Spec, config: ModelConfig, *, dueling: bool) -> None:
         super().__init__(spec, config, spec.actions.outputs)
-        self.value_head = self.trunk.head(1) if dueling else None
+        self.value_head = self.trunk.head(1, of_value=True) if dueling else None
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         features, state = self.trunk(self.encoder(observation), memory)
@@ -67,7 +67,9 @@ class Critics(nn.Module):
         trunks = [
             Trunk(self.encoder.size + spec.actions.numbers, hidden, "relu", config) for _ in range(count)
         ]
-        self.each = nn.ModuleList(nn.Sequential(*trunk.layers, *trunk.head(1)) for trunk in trunks)
+        self.each = nn.ModuleList(
+            nn.Sequential(*trunk.layers, *trunk.head(1, of_value=True)) for trunk in trunks
+        )
 
     def forward(self, observation: Tensors, action: Tensor) -> Tensor:
         inputs = torch.cat([self.encoder(observation), action], 1)
@@ -91,7 +93,7 @@ class ActorCritic(nn.Module):
         self.actor = Trunk(*shape)
         self.critic = None if shared else Trunk(*shape)
         self.policy_head = self.actor.head(spec.actions.outputs)
-        self.value_head = self.actor.head(values)
+        self.value_head = self.actor.head(values, of_value=True)
         self.distribution = Distribution(spec.actions)
         self.value_scale = Normalizer(values)  # for algorithms whose critic predicts standardised returns
         self.state_size = self.actor.state_size

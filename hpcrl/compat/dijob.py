@@ -1,0 +1,146 @@
+"""A DIJob: the config in its shell command, and its pods as the `kubernetes` section. No command is run."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from hpcrl.compat.keys import Finding
+from hpcrl.errors import InputError
+
+_HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?[^\n]*\n(.*?)\n\s*\1\s*$", re.DOTALL | re.MULTILINE)
+_CLEANUP = {"Running": "workers", "All": "all", "None": "none"}
+_ROLES = ("coordinator", "learner", "collector", "evaluator")
+_IGNORED = {
+    "command": "hpcrl starts its own roles",
+    "args": "only the config in it is read",
+    "ports": "hpcrl has the same by default",
+    "name": "hpcrl names its own",
+    "imagePullPolicy": "Kubernetes' default holds",
+    "group": "there is no operator",
+}
+_FROM_CONTAINER = ("image", "resources", "env", "volumeMounts")
+_FROM_POD = {
+    "nodeSelector": "node_selector",
+    "tolerations": "tolerations",
+    "priorityClassName": "priority_class",
+}
+
+
+class DIJob(NamedTuple):
+    source: bytes  # of the config
+    sections: dict[str, Any]  # native ones
+    findings: list[Finding]
+
+
+def read_dijob(text: bytes, path: Path) -> DIJob:
+    try:
+        jobs = [
+            one for one in yaml.safe_load_all(text) if isinstance(one, dict) and one.get("kind") == "DIJob"
+        ]
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if len(jobs) != 1:
+        raise InputError(f"{path} must hold one object of kind DIJob, but has {len(jobs)}.")
+    try:
+        return _read(jobs[0], path)
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not laid out as a DIJob is ({error!r}). Check its spec and templates."
+        ) from None
+
+
+def _read(job: dict[str, Any], path: Path) -> DIJob:
+    spec = job["spec"]
+    findings: list[Finding] = []
+    tasks = {role: spec[role] for role in _ROLES if role in spec} | {
+        one["type"]: one for one in spec.get("tasks", ())
+    }
+    containers = {role: task["template"]["spec"]["containers"][0] for role, task in tasks.items()}
+    shell = "\n".join(
+        str(word) for one in containers.values() for word in (*one.get("command", ()), *one.get("args", ()))
+    )
+    sources = [body for _, body in _HERE_DOCUMENT.findall(shell) if "main_config" in body]
+    if not sources:
+        raise InputError(
+            f"{path} has no config in a `cat <<EOF` of its commands. Submit the config file that it uses."
+        )
+    pods = {role: _pod(role, tasks[role], spec, findings) for role in tasks if role in _ROLES}
+    kubernetes = _common(pods) | {role: pod for role, pod in pods.items() if pod}
+    volumes: list[dict[str, Any]] = kubernetes["volumes"]
+    claims = [one["persistentVolumeClaim"]["claimName"] for one in volumes if "persistentVolumeClaim" in one]
+    kubernetes |= {
+        "cleanup": _CLEANUP[spec.get("cleanPodPolicy", "Running")],
+        "priority_class": spec.get("priorityClassName") or kubernetes.get("priority_class"),
+        "namespace": job["metadata"].get("namespace"),
+        "volume_claim": claims[0] if claims else None,
+    }
+    known = (*_ROLES, "tasks", "volumes", "cleanPodPolicy", "priorityClassName")
+    findings += [_finding("spec", key, known) for key in spec if key not in _ROLES]
+    sections: dict[str, Any] = {"name": job["metadata"]["name"], "kubernetes": kubernetes}
+    if seed := re.search(r"\s(?:-s|--seed)[ =](\d+)", _HERE_DOCUMENT.sub("", shell)):
+        sections["seed"] = int(seed[1])
+    for role, key in ("learner", "nodes"), ("collector", "count"):
+        if "replicas" in tasks.get(role, ()):
+            sections[role] = {key: tasks[role]["replicas"]}
+    return DIJob(sources[0].encode(), sections, findings)
+
+
+def _finding(where: str, key: str, used: Any) -> Finding:
+    if key in used:
+        return Finding(f"{where}.{key}", "used", "it must have hpcrl" if key == "image" else "")
+    return (
+        Finding(f"{where}.{key}", "no effect", _IGNORED[key])
+        if key in _IGNORED
+        else Finding(f"{where}.{key}", "unsupported", "hpcrl has nothing like it")
+    )
+
+
+def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    pod = task["template"]["spec"]
+    container = pod["containers"][0]
+    findings += [
+        _finding(f"spec.{role}", key, (*_FROM_POD, "volumes", "imagePullSecrets"))
+        for key in pod
+        if key != "containers"
+    ]
+    findings += [_finding(f"spec.{role}", key, _FROM_CONTAINER) for key in container]
+    resources = container.get("resources", {}).get("limits", {}) | container.get("resources", {}).get(
+        "requests", {}
+    )
+    volumes = {one["name"]: one for one in (*spec.get("volumes", ()), *pod.get("volumes", ()))}
+    findings += [
+        Finding(f"spec.{role}.env.{one['name']}", "unsupported", "only plain values are")
+        for one in container.get("env", ())
+        if "value" not in one
+    ]
+    settings = {
+        "image": container.get("image"),
+        "pull_secret": next((one["name"] for one in pod.get("imagePullSecrets", ())), None),
+        "cpu": resources.get("cpu"),
+        "memory": resources.get("memory"),
+        "gpus": int(resources.get("nvidia.com/gpu", 0)),
+        "env": {one["name"]: one["value"] for one in container.get("env", ()) if "value" in one},
+        "volumes": [volumes[mount["name"]] | mount for mount in container.get("volumeMounts", ())],
+        **{ours: pod.get(theirs) for theirs, ours in _FROM_POD.items()},
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
+def _common(pods: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Takes out of the pods what all have, so that one flag overrides it. An evaluator needs some image."""
+    first, *others = [*pods.values()] or [{}]
+    common = {
+        key: value
+        for key, value in first.items()
+        if key == "image" or all(pod.get(key) == value for pod in others)
+    }
+    common["volumes"] = [
+        one for one in first.get("volumes", ()) if all(one in pod.get("volumes", ()) for pod in others)
+    ]
+    for pod in pods.values():
+        pod["volumes"] = [one for one in pod.get("volumes", ()) if one not in common["volumes"]]
+        for key in [key for key, value in pod.items() if not value or common.get(key) == value]:
+            del pod[key]
+    return common

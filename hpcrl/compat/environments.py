@@ -1,0 +1,112 @@
+"""DI-engine's env types as `env` sections, and the wrappers that some of them need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from hpcrl.compat.keys import Keys
+from hpcrl.config import EnvConfig
+from hpcrl.envs.making import make_one
+from hpcrl.errors import InputError
+
+_FIXED_IDS = {
+    "cartpole": "CartPole-v0",  # its 200 steps are what a stop_value of 195 is about
+    "pendulum": "Pendulum-v1",
+    "bipedalwalker": "BipedalWalker-v3",
+    "acrobot": "Acrobot-v1",
+    "mountain_car": "MountainCar-v0",
+}
+_TYPES = (*_FIXED_IDS, "lunarlander", "frozen_lake", "atari", "mujoco", "gfootball")
+_NEVER_TERMINATE = ("Pendulum-v1", "HalfCheetah-v4", "Swimmer-v4")
+_PENDULUM_ACTIONS = 11
+_REWARD_FLOOR = -10.0
+
+
+def env_section(keys: Keys) -> tuple[dict[str, Any], list[float] | None]:
+    """With the reward weights that it needs, if any."""
+    kind = keys.use("create.env.type", "")
+    if kind not in _TYPES:
+        raise InputError(
+            f"DI-engine's env type {kind!r} is not supported. These are: {', '.join(_TYPES)}. For another, "
+            "write a native config with env.factory."
+        )
+    if kind == "gfootball":
+        scenario = keys.use("env.env_name", "11_vs_11_easy_stochastic", "seen as the minimap")
+        return {"factory": "hpcrl.games.football:make", "kwargs": {"scenario": scenario}}, None
+    env_id, kwargs = _gymnasium_id(kind, keys)
+    keys.only("env.act_scale", True, "actions are always scaled to the env's bounds")
+    keys.only("env.action_clip", True, "actions are always clipped to the env's bounds")
+    keys.only("env.delay_reward_step", 0, "rewards are not delayed")
+    for key in "env.norm_obs.use_norm", "env.norm_reward.use_norm":
+        keys.only(key, False, "the env is not normalised; see algo.normalize_observations")
+    changes = {
+        "actions": _PENDULUM_ACTIONS if kind == "pendulum" and not keys.use("env.continuous", True) else None,
+        "reward_floor": _REWARD_FLOOR
+        if kind == "bipedalwalker" and keys.use("env.rew_clip", False)
+        else None,
+        "ignore_done": keys.use("policy.learn.ignore_done", False) and env_id not in _NEVER_TERMINATE,
+    }
+    if kind == "atari" and changes["ignore_done"]:
+        keys.only("policy.learn.ignore_done", False, "on Atari a lost life stops the bootstrap")
+    elif given := {name: value for name, value in changes.items() if value}:
+        section = {"factory": f"{__name__}:make", "kwargs": {"env_id": env_id, **given, **kwargs}}
+        return section, [0.0, 1.0] if "reward_floor" in given else None
+    return {"id": env_id, "kwargs": kwargs}, None
+
+
+def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
+    if kind in _FIXED_IDS:
+        keys.ignore("env.env_id", f"this type is always {_FIXED_IDS[kind]}")
+        return _FIXED_IDS[kind], {}
+    if not (given := keys.peek("env.env_id")) or not isinstance(given, str):
+        raise InputError(f"env.env_id is {given!r}, but the env type {kind} needs an id.")
+    kwargs: dict[str, Any] = {}
+    if kind == "atari" and (stack := keys.count("env.frame_stack", 4)) != 4:
+        kwargs = {"stack_num": stack}
+    if kind == "frozen_lake":
+        kwargs = {
+            key: keys.use(f"env.{key}") for key in ("desc", "map_name", "is_slippery") if f"env.{key}" in keys
+        }
+    # The nearest versions that Gymnasium can still run. Ant lost its contact forces in v4.
+    env_id = {
+        "lunarlander": given.replace("-v2", "-v3"),
+        "mujoco": given.replace("-v3", "-v4").replace("-v2", "-v4"),
+    }.get(kind, given)
+    if env_id == "Ant-v4" != given:
+        kwargs = {"use_contact_forces": True}
+    keys.use("env.env_id", note="" if env_id == given else f"as {env_id}, so scores may shift")
+    return env_id, kwargs
+
+
+class _Altered(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, reward_floor: float | None, ignore_done: bool) -> None:
+        super().__init__(env)
+        self._floor, self._ignore_done = reward_floor, ignore_done
+        if reward_floor is not None:  # the first channel is scored, and the second is learned from
+            vars(env.unwrapped)["reward_space"] = spaces.Box(-np.inf, np.inf, (2,))
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        rewards = reward if self._floor is None else [reward, max(float(reward), self._floor)]
+        if self._ignore_done:
+            terminated, truncated = False, terminated or truncated
+        return observation, rewards, terminated, truncated, info
+
+
+def make(
+    env_id: str,
+    actions: int | None = None,
+    reward_floor: float | None = None,
+    ignore_done: bool = False,
+    **kwargs: Any,
+) -> gymnasium.Env:
+    """`actions` turns a Box into so many even steps. `ignore_done` bootstraps through every end."""
+    env: Any = make_one(EnvConfig(id=env_id, kwargs=kwargs))
+    if actions:
+        levels = np.linspace(env.action_space.low, env.action_space.high, actions)
+        pick: Callable[[Any], Any] = levels.__getitem__
+        env = gymnasium.wrappers.TransformAction(env, pick, spaces.Discrete(actions))
+    return _Altered(env, reward_floor, ignore_done)

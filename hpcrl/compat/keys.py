@@ -1,0 +1,121 @@
+"""Reads a foreign config's keys, and keeps account of what became of each."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from hpcrl.config.changes import flat
+from hpcrl.errors import InputError
+
+Fate = Literal["used", "no effect", "unsupported"]
+
+# Why keys that no translation has asked for change nothing, with patterns of their dotted names.
+_WITHOUT_EFFECT = {
+    "hpcrl has its own implementations": (r".*import_names",),
+    "hpcrl has one runtime": (r"create\.(learner|commander|comm_\w+|collector|replay_buffer)\..*",),
+    "envs step in their collector, unless collector.workers is set": (
+        r"create\.env_manager\..*",
+        r"env\.manager\..*",
+    ),
+    "collectors deliver unrolls, and not tasks": (r"env\.(collector|evaluator)_(episode_num|batch_size)",),
+    "the evaluator and collector.envs settle that": (
+        r"env\.evaluator_env_num",
+        r"policy\.(collect|eval)\.(collector_)?env_num",
+    ),
+    "`hpcrl eval --video` films a run": (r"env\.(replay_path|save_replay\w*)", r".*\.render\..*"),
+    "the env's spaces say that": (
+        r"policy\.model\.(obs_shape|action_shape)",
+        r"policy\.(model\.)?action_space",
+        r"policy\.continuous",
+    ),
+    "it follows from the algorithm": (r"policy\.on_policy",),
+    "learner.ranks_per_node sets the GPUs, and gradients are always averaged": (r"policy\.multi_gpu",),
+    "`hpcrl eval RUN` finds the weights": (r"policy\.(learn\.learner\.)?load_path",),
+    "a run always continues from its own checkpoint": (r".*\.resume_training",),
+    "logs and checkpoints go by time": (r".*\.hook\.(log_show|save_ckpt).*", r".*print_freq"),
+    "weights go out with each iteration": (r".*(send_policy_freq|update_policy_second|policy_update_freq)",),
+    "there are no tasks, and evaluations go by env steps": (
+        r".*\.commander\.(\w+_task_space|eval_interval)",
+    ),
+    "data travels over sockets": (r".*(compressor|enable_track_used_data|path_data|path_policy)",),
+    "the launcher places and watches the roles": (r"system\.(communication_mode|coordinator\..*)",),
+    "DI-engine does not read it for this algorithm either": (
+        r"policy\.(collect\.|learn\.)?(discount_factor|gae_lambda|nstep|unroll_len|update_per_collect)",
+        r"policy\.learn\.(reparameterization|value_network|target_theta|target_update_freq)",
+    ),
+    "each algorithm stores what it needs": (
+        r"policy\.collect\.(collector_logit|traj_len_inf|collector\.get_train_sample)",
+    ),
+    "`hpcrl record` writes datasets": (r"policy\.collect\.(save_path|state_dict_path|data_type|model_path)",),
+}
+
+
+class Finding(NamedTuple):
+    key: str
+    fate: Fate
+    why: str
+
+
+class Translation(NamedTuple):
+    config: dict[str, Any]
+    findings: list[Finding]
+
+
+class Keys:
+    def __init__(self, tree: Mapping[str, Any]) -> None:
+        self._values = {str(key): value for key, value in flat(tree).items()}
+        self._fates: dict[str, tuple[Fate, str]] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def named(self, pattern: str) -> list[str]:
+        return [key for key in self._values if re.fullmatch(pattern, key)]
+
+    def peek(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
+
+    def use(self, key: str, default: Any = None, note: str = "") -> Any:
+        """Its value or else DI-engine's default, of whose kind it must be."""
+        self._fates[key] = "used", note
+        value = self._values.get(key)
+        if value is None:
+            return default
+        kinds = [(int, float), (list, tuple), (str,)]
+        if any(isinstance(default, kind) and not isinstance(value, kind) for kind in kinds):
+            raise InputError(
+                f"{key} is {value!r:.60}, but must be of the same kind as its default, {default!r}."
+            )
+        return value
+
+    def count(self, key: str, default: int | None, note: str = "") -> int:
+        """A whole number of 1 or more. Without a default it is required."""
+        value = self.use(key, default, note)
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not 1 <= value < 2**62
+            or value % 1
+        ):
+            raise InputError(f"{key} is {value!r:.60}, but must be a whole number of 1 or more.")
+        return int(value)
+
+    def ignore(self, pattern: str, why: str) -> None:
+        self._fates |= dict.fromkeys(self.named(pattern), ("no effect", why))
+
+    def only(self, key: str, supported: Any, instead: str) -> None:
+        """For a setting of which hpcrl has one value. `instead` says what happens with another."""
+        if key in self:
+            self._fates[key] = ("used", "") if self._values[key] == supported else ("unsupported", instead)
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for key in self._values:
+            whys = (why for why, patterns in _WITHOUT_EFFECT.items() if re.fullmatch("|".join(patterns), key))
+            usual: tuple[Fate, str] = (
+                ("no effect", why)
+                if (why := next(whys, None))
+                else ("unsupported", "hpcrl has nothing like it")
+            )
+            found.append(Finding(key, *self._fates.get(key, usual)))
+        return found
