@@ -17,7 +17,7 @@ from hpcrl.store.rundir import input_path
 
 
 def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
-    if (found.fields, found.actions) != (wanted.fields, wanted.actions):
+    if not found.suits(wanted):
         raise InputError(f"{key}: those weights are for an env with {found}. This one has {wanted}.")
 
 
@@ -50,7 +50,14 @@ def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
     """The policy that a config key names: a script, or weights of which the run has a copy."""
     if is_script(source):
         return script_actor(source, spec, key)
-    algorithm = rebuilt(input_path(code, key).read_bytes())
+    try:
+        algorithm = rebuilt(input_path(code, key).read_bytes())
+    except (InputError, RuntimeError) as error:
+        raise InputError(
+            f"{key}: its network cannot be built again ({str(error)[:500]}). That run's own model or "
+            "algorithm must "
+            "be in a module that this config can import, and not in its config file."
+        ) from None
     require_spaces(algorithm.spec, spec, key)
     return NetworkActor(algorithm, greedy=True)
 

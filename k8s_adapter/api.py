@@ -50,7 +50,9 @@ class Api:
                 usual = "default"
             else:
                 contexts, current = library.config.list_kube_config_contexts(path)
-                chosen = next((one for one in contexts if one["name"] == context), current)
+                chosen = {one["name"]: one for one in contexts}.get(context) if context else current
+                if chosen is None:
+                    raise LookupError(f"it has no context {context!r}, in which the run was submitted")
                 self.context, usual = chosen["name"], chosen["context"].get("namespace", "default")
                 library.config.load_kube_config(path, self.context, settings)
         except Exception as error:  # the client lets through whatever reading a damaged file raises

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from hpcrl.config.validation import validate
 from hpcrl.errors import HpcrlError, InputError
@@ -23,7 +24,8 @@ class Label(msgspec.Struct):
 
     identity: Identity
     path: str  # of the run directory where it was submitted
-    needs_claim: str | None  # why the bundle alone cannot make the run
+    needs_claim: str | None  # why only that very directory will do
+    continues: bool  # it stands for a run on the claim, which has checkpoints
 
     @property
     def name(self) -> str:
@@ -31,15 +33,17 @@ class Label(msgspec.Struct):
         return self.identity.launch.kubernetes.name
 
 
-def pack(run: RunDir, path: Path, *, has_trained: bool) -> bytes:
-    """`run` is ready to start. It is the directory at `path`, or a stand-in for it."""
+def pack(run: RunDir, submitted: RunDir) -> bytes:
+    """`run` is ready to start. It is the submitted directory or, in a dry run, a copy of its small files."""
+    path, continues = submitted.path, submitted.record().main.checkpoint is not None
+    has_trained = any(path.glob("checkpoints/*/*/manifest.json"))
     files = [run.path / "config.json", *sorted(file for file in run.code.rglob("*") if file.is_file())]
     reason = "it has checkpoints" if has_trained else None
-    whole = _archive(run, Label(run.identity(), str(path), reason), files)
+    whole = _archive(run, Label(run.identity(), str(path), reason, continues), files)
     if len(whole) <= MAX_BYTES:
         return whole
     reason = f"its code and weights take {len(whole):,} bytes compressed, and a ConfigMap {MAX_BYTES:,}"
-    return _archive(run, Label(run.identity(), str(path), reason), [])
+    return _archive(run, Label(run.identity(), str(path), reason, continues), [])
 
 
 def _archive(run: RunDir, label: Label, files: list[Path]) -> bytes:
@@ -77,18 +81,29 @@ class Bundle(NamedTuple):
             except (OSError, HpcrlError):  # someone else's
                 continue
         run = RunDir(claim / "hpcrl" / self.label.name)
-        if self.label.needs_claim and not (run.exists() and self.files):
+        if self.label.needs_claim:
             raise InputError(
                 f"{self.label.path} is not on the claim, and must be, as {self.label.needs_claim}. "
                 "Move it to where the claim is mounted, and resume it there."
             )
+        if self.label.continues and not run.exists():
+            raise InputError(
+                f"This claim has no hpcrl/{self.label.name}, where the run's checkpoints were. Name "
+                "the claim and "
+                "the namespace that it was started with."
+            )
         return run, False
 
-    def install(self, run: RunDir) -> None:
+    def install(self, run: RunDir, namespace: str) -> None:
         """Does to the directory what `submit` did to its own, unless that has been done."""
         identity = self.label.identity
-        if run.exists() and len(run.identity().origins) >= len(identity.origins):
+        if run.exists() and identity.origins[-1] in run.identity().origins:
             return
+        assert identity.launch.kubernetes
+        place = replace(
+            identity.launch.kubernetes, namespace=namespace
+        )  # which `kubectl apply` may have chosen
+        identity.launch = replace(identity.launch, kubernetes=place)
         owner = run.claim()
         draft = owner.fence.folder / "code"
         for name, data in self.files.items():

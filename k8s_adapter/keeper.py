@@ -1,5 +1,6 @@
 """The first process of the coordinator's pod."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -12,9 +13,9 @@ from hpcrl.roles.outcome import STOP_SIGNALS
 from hpcrl.store.files import Superseded
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir
-from k8s_adapter.api import Api
+from k8s_adapter.api import Api, Refused
 from k8s_adapter.bundle import Bundle
-from k8s_adapter.launcher import KubernetesLauncher
+from k8s_adapter.launcher import KubernetesLauncher, remove_workers
 from k8s_adapter.manifests import BUNDLE, CLAIM
 from k8s_adapter.mirror import mirror, publish
 
@@ -45,11 +46,14 @@ class PodKeeper(Keeper):
                 # Since this Job was made, the run may have ended or moved to another scheduler.
                 if self._run.record().state in LIVE_STATES and self._launch.kubernetes:
                     self._keep_coordinator()
+                    with contextlib.suppress(Refused):  # those of a coordinator that was killed
+                        remove_workers(_api(), self._job_id, spared=set(), keep_ended=True)
         except Superseded:
             return 0
         finally:
             ended.set()
             mirroring.join(60)
+            mirroring.kill()
         state = self._run.record().state
         return _GOES_ON if state in LIVE_STATES and self._launch.kubernetes else int(state == "failed")
 
@@ -59,7 +63,7 @@ def main() -> int:
     bundle = Bundle.read(Path(BUNDLE))
     try:
         run, is_shared = bundle.locate(Path(CLAIM))
-        bundle.install(run)
+        bundle.install(run, os.environ["HPCRL_NAMESPACE"])
         _require_writable(run)
     except (HpcrlError, OSError) as error:
         reason = (

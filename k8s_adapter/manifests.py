@@ -188,6 +188,7 @@ class Manifests:
             "tolerations": settings.tolerations,
             "priorityClassName": settings.priority_class,
         }
+        sources = {one["name"]: {key: one[key] for key in one if key not in _MOUNT_KEYS} for one in volumes}
         return {
             "hostname": first.name,
             "subdomain": self.name,
@@ -197,9 +198,7 @@ class Manifests:
             "enableServiceLinks": False,
             "securityContext": security | {"seccompProfile": {"type": "RuntimeDefault"}},
             "containers": [container],
-            "volumes": [
-                {key: value for key, value in one.items() if key not in _MOUNT_KEYS} for one in volumes
-            ],
+            "volumes": list(sources.values()),
             **_given(optional),
         }
 

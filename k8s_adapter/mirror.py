@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import sys
+import time
 from collections.abc import Callable
 
 import msgspec
 
+from hpcrl.errors import HpcrlError
 from hpcrl.store.logs import LogReader
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
@@ -27,15 +29,18 @@ def publish(api: Api, name: str, record: Record, **more: str) -> None:
 
 def mirror(run: RunDir, api: Api, name: str, home: str, has_ended: Callable[[float], bool]) -> None:
     """`home` is where the run lies on the claim, or empty if the submitter sees it. `has_ended` waits."""
-    reader, last = LogReader(run.logs, None), False
-    while not last:
+    reader, is_told = LogReader(run.logs, None), False
+    while not is_told:  # of the end. The keeper does not wait for that for ever.
         last = has_ended(_SECONDS)
-        sys.stdout.writelines(reader.read(unfinished_too=last, labelled=True))
         try:
+            sys.stdout.writelines(reader.read(unfinished_too=last, labelled=True))
             _take_requests(run, api, name)
             publish(api, name, run.record(), home=home, collectors=str(run.config().collector.count))
-        except Refused as error:
+            is_told = last
+        except (HpcrlError, OSError) as error:
             log.warning("The status cannot be mirrored now. %s", error)
+            is_told = last and isinstance(error, Refused) and not error.may_pass
+            time.sleep(_SECONDS)
 
 
 def _take_requests(run: RunDir, api: Api, name: str) -> None:

@@ -20,6 +20,7 @@ from k8s_adapter.api import Api, Object, Refused
 from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, status_name
 
 _ANSWER_SECONDS = 1.0  # the longest that one serves; an API server, unlike Slurm, is made for being asked
+_BEAT_SECONDS = 30.0  # within which a live coordinator has written its record
 
 
 class _Answer(NamedTuple):
@@ -78,13 +79,20 @@ class Kubernetes(Scheduler):
     def judge(self, run: RunDir, record: Record) -> Judgement:
         name = _place(run).name
         answer = self._answers.get(name)
-        if answer is None or record.reason == "submitting":
+        if answer is None or (record.reason == "submitting" and record.silence < STALE_SECONDS):
             return Judgement(record.state, record.reason)
         if isinstance(answer, HpcrlError):
             is_fresh = record.state == "running" and record.silence < STALE_SECONDS and not run.home()
             return Judgement(record.state, record.reason if is_fresh else f"as last seen. {answer}")
         if fault := answer.mirror.get("fault"):
             return Judgement("failed", fault)
+        if (
+            answer.job is None
+            and record.state == "running"
+            and record.silence < _BEAT_SECONDS
+            and not run.home()
+        ):
+            return Judgement(record.state, record.reason)  # it is saving, or this is another cluster
         if answer.job is None:
             return Judgement("stopped", f"Job {name} was deleted")
         conditions = {
@@ -115,21 +123,19 @@ class Kubernetes(Scheduler):
                     return f"{usual}: {events[-1]['message']}"
         return usual
 
-    def pass_on_requests(self, run: RunDir) -> None:
+    def pass_on(self, run: RunDir, request: str, text: str) -> None:
         self.refresh([run])
         answer = self._answers.get(_place(run).name)
         if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the coordinator sees them
             return
         if isinstance(answer, HpcrlError) and run.record().state == "running" and not run.home():
             return
-        api, name = self._reach(run)
-        wants = {f"wants-{request}": text or "yes" for request, text in run.request_texts().items()}
-        with (
-            contextlib.suppress(Refused)
-            if isinstance(answer, _Answer) and not answer.job
-            else contextlib.nullcontext()
-        ):
-            api.put_data(status_name(name), wants)
+        try:
+            api, name = self._reach(run)
+            api.put_data(status_name(name), {f"wants-{request}": text})
+        except Refused as error:
+            if error.status != 404:  # then there is no coordinator to tell
+                raise
 
     def fetch_logs(self, run: RunDir) -> None:
         self.refresh([run])
@@ -142,6 +148,12 @@ class Kubernetes(Scheduler):
     def cancel(self, run: RunDir, record: Record) -> None:
         api, name = self._reach(run)
         api.delete("Job", name)
+
+    def tidy(self, run: RunDir) -> None:
+        from k8s_adapter.launcher import remove_workers
+
+        with contextlib.suppress(HpcrlError):  # such as on a machine that only mounts the claim
+            remove_workers(*self._reach(run), spared=set(), keep_ended=True)
 
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
         for api, name in map(self._reach, runs):

@@ -60,11 +60,11 @@ def submit(requests: Sequence[Request]) -> list[str]:
                 owner.record.job_ids = [manifests.name]
                 with contextlib.suppress(Superseded):  # the pod has started already
                     owner.declare("pending", "queued")
-        except Refused as error:
+        except (Refused, KeyboardInterrupt) as error:
             for api, one in reversed(created):
                 with contextlib.suppress(Refused):
                     api.delete(one["kind"], one["metadata"]["name"])
-            raise _explained(error) from None
+            raise (_explained(error) if isinstance(error, Refused) else error) from None
     return [manifests.name for _, manifests in claims]
 
 
@@ -125,8 +125,7 @@ def _claimed(
 
 
 def _objects(manifests: Manifests, ready: RunDir, run: RunDir) -> list[Object]:
-    has_trained = any(run.path.glob("checkpoints/*/*/manifest.json"))
-    return manifests.of_run(bundle.pack(ready, run.path, has_trained=has_trained), ready.secret())
+    return manifests.of_run(bundle.pack(ready, run), ready.secret())
 
 
 def _rehearse(api: Api, manifests: Manifests, objects: list[Object]) -> None:

@@ -215,3 +215,31 @@ def test_a_dijob_converts_and_trains_and_its_commands_never_run():
         == 5
     )
     assert not Path("ran").exists()
+
+
+def test_a_guards_own_variables_are_read_or_reported():
+    path = written(
+        guard="steps = 2 * 10**3; serial_pipeline(main_config, 3, max_env_step=steps, max_train_iter=args.n)"
+    )
+    assert (load(path).seed, load(path).stop.env_steps, fates(path)["max_train_iter"]) == (
+        3,
+        2000,
+        "unsupported",
+    )
+
+
+def test_a_dijobs_limits_replicas_and_own_images():
+    text = (SAMPLES / "dijob.yaml").read_text().replace("3Gi}}", "3Gi}, limits: {memory: 9Gi}}")
+    text = "lab/gpu:1".join(text.rsplit("lab/ding:1", 1)).replace(
+        "  learner:\n", "  learner:\n    replicas: 4\n"
+    )
+    (path := Path("job.yml")).write_text(text)
+    config = load(path)
+    learner = config.kubernetes.pod("learner")
+    assert (learner.memory, learner.image, config.learner.nodes, config.algo.batch_size) == (
+        "9Gi",
+        "lab/gpu:1",
+        4,
+        256,
+    )
+    assert load(path, {"kubernetes.image": "mine"}).kubernetes.pod("learner").image == "mine"

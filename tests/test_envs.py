@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 
+import gymnasium
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
@@ -8,10 +9,12 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+import toys
 from harness import toy
 from hpcrl import InputError, RunError
 from hpcrl.config import EnvConfig
 from hpcrl.envs import Actions, Spec, make_envs, trees
+from hpcrl.envs.batched import BatchedEnvs
 from hpcrl.errors import Crashed
 from hpcrl.replay import Recorder
 from toys import Panel
@@ -151,3 +154,18 @@ def test_a_slow_env_shows_life_between_its_copies():
     envs.reset([0, 1, 2])
     envs.step(np.zeros(3, int))
     assert len(pulses) == 3 + 3 + 3  # resets, steps, and the resets after them
+
+
+@pytest.mark.parametrize("kind", ["Panel", "Picky"])
+def test_a_vector_envs_masks_are_found(kind):
+    envs = BatchedEnvs(gymnasium.vector.SyncVectorEnv([getattr(toys, kind)] * 2), [])
+    assert envs.reset([0, 1])["action_mask"].sum(1).tolist() == [8 if kind == "Panel" else 1] * 2
+
+
+def test_a_users_network_is_told_the_envs_own_bounds():
+    space = spaces.Dict(
+        a=spaces.Box(np.float32([0, -np.inf]), np.float32([10, 3])),
+        b=spaces.MultiDiscrete([2, 9], start=[1, 0]),
+        c=toys.Mixed.observation_space,
+    )
+    assert Spec.of(space, spaces.Discrete(2)).observation_space() == space

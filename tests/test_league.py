@@ -43,6 +43,9 @@ def test_teammates_opponents_and_a_seat_that_leaves_early():
     expected = {0: (6, 3), 2: (6, 3), 1: (4, 3), 3: (2, 1)}
     assert {episode.match.seat: (episode.score, episode.steps) for episode in played} == expected
     assert {episode.match.outcome for episode in played} == {1}
+    arena.seat = 3
+    arena.reset([0] * 32)
+    assert arena.step(np.ones(32, int)).terminated.all()  # though the others were then cut short
     arena.seat = 0
     arena.reset([0] * 32)
     *_, last = (arena.step(np.ones(32, int)) for _ in range(3))
@@ -59,6 +62,14 @@ def test_a_turn_based_game_pays_the_loser_too():
     assert {(one.match.seat, one.score, one.match.outcome) for one in played if one.score} == {
         (seat, result, result) for seat in (0, 1) for result in (-1, 1)
     }
+
+
+def test_a_match_that_ends_before_the_agents_first_move_counts():
+    arena = envs_for(
+        configured(KUHN, env=dict(id="OpenSpiel/nim", kwargs=dict(pile_sizes="1", is_misere=False))), 16
+    )
+    played = play_episodes(RandomActor(arena.spec), arena, RNG, episodes=64, max_steps=1)
+    assert {(one.match.seat, one.steps, one.match.outcome) for one in played} == {(0, 1, 1), (1, 0, -1)}
 
 
 def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
@@ -152,7 +163,7 @@ def test_a_collector_keeps_few_of_500_snapshots():
     collector, fetched = Collector(config, 0, RNG, 1, lambda: None), []
     collector.fetch, collector.version = lambda name: fetched.append(name) or data, 0
     collector.follow(Lineup("main", 1, [Entrant(f"main-{n}", f"main-{n}", None, 0.002) for n in range(500)]))
-    collector.fill(Lease(number=0, iteration=0, unrolls=16, oldest=0, version=0, env_steps=0))
+    collector.fill(Lease(number=0, iteration=0, unrolls=128, oldest=0, version=0, env_steps=0))
     gc.collect()
     alive = sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
     del collector

@@ -9,7 +9,7 @@ import pytest
 from harness import KUHN, configured
 from hpcrl import InputError
 from hpcrl.comm.messages import Entrant, Lineup, PeriodEnded, Played
-from hpcrl.league import League, Player
+from hpcrl.league import League, Player, Review
 from hpcrl.league.cast import Cast
 from hpcrl.league.desk import Desk
 from hpcrl.league.matchmakers import PFSP, PSRO, Exploiters, Population, SelfPlay, make_matchmaker, nash
@@ -190,3 +190,22 @@ def test_the_desk_deals_turns_ignores_stale_news_and_comes_back_whole(tmp_path):
 def test_bad_leagues(settings, message):
     with pytest.raises(InputError, match=message):
         make_matchmaker(configured(KUHN, league=settings).league)
+
+
+def test_a_group_that_has_spent_its_budget_hands_its_period_on():
+    settings = dict(matchmaker="population", roles=["main"] * 3, groups=2)
+    desk = Desk(configured(KUHN, league=settings, stop=dict(periods=3)))
+    for group in "main", "group2":
+        desk.hear(PeriodEnded(desk.league.periods[group].number), group)
+    assert list(desk.league.periods) == ["main"]
+    desk.retire("main")
+    assert list(desk.league.periods) == ["group2"]
+    assert desk.league.periods["group2"].player != "main"
+
+
+def test_a_review_that_is_refused_leaves_the_period_open(monkeypatch):
+    desk = Desk(configured(KUHN))
+    monkeypatch.setattr(SelfPlay, "review", lambda *_: Review(settings=dict(discount=np.float64(7))))
+    with pytest.raises(InputError, match=r"algo\.discount"):
+        desk.hear(PeriodEnded(1), "main")
+    assert (desk.league.finished, desk.league.frozen, desk.league.periods["main"].number) == (0, [], 1)

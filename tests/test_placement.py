@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import msgspec
@@ -5,10 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import DQN, configured
+from harness import DQN, KUHN, PPO, configured
 from hpcrl import InputError
 from hpcrl.placement import Node, Plan, transform
+from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
 from hpcrl.roles.hardware import gpu_ordinal
+from hpcrl.store.identity import Identity, KubernetesPlace, Launch
+from k8s_adapter.bundle import Bundle, Label
 
 NODES = [Node("cpu1", 8), Node("gpu1", 8, 2), Node("gpu2", 8, 2)]
 
@@ -81,3 +85,44 @@ def test_what_cannot_be_placed_is_refused(sections, message):
 def test_a_rank_finds_its_gpu_whether_it_sees_one_or_all():
     assert [gpu_ordinal(planned, visible=4) for planned in range(4)] == [0, 1, 2, 3]
     assert [gpu_ordinal(planned, visible=1) for planned in range(4)] == [0, 0, 0, 0]
+
+
+@given(st.text(min_size=1, max_size=100), st.integers(1, 3), st.integers(1, 9))
+def test_on_kubernetes_any_name_gives_valid_hosts_with_fixed_ports(name, nodes, ranks):
+    config = configured(
+        PPO, algo=dict(batch_steps=1024), learner=dict(nodes=nodes, ranks_per_node=ranks, gpus_per_rank=1)
+    )
+    plan = transform_for_kubernetes(config, object_name(name, "0123456789ab"))
+    assert all(
+        re.fullmatch(r"[a-z]([-a-z0-9]{0,40}[a-z0-9])?", label)
+        for slot in plan.roles
+        for label in slot.host.split(".")
+    )
+    assert [slot.port for slot in plan.roles] == [
+        22273,
+        *[22271, *range(22280, 22279 + ranks)] * nodes,
+        22270,
+    ]
+    assert (plan.groups[0].aggregator_port, sum(node.gpus for node in plan.nodes)) == (22272, nodes * ranks)
+
+
+def test_a_leagues_groups_and_servers_share_nodes_but_not_gpus():
+    settings = dict(matchmaker="population", roles=["main"] * 4, groups=4, groups_per_node=2)
+    config = configured(
+        KUHN, league=settings, learner=dict(ranks_per_node=2), inference=dict(count=1, gpus=1)
+    )
+    plan = transform(config, [Node("a", 32, 6), Node("b", 32, 6)], "slurm")
+    assert len({(slot.host, slot.gpu) for slot in plan.roles if slot.gpu is not None}) == 12
+    assert [unit.hosts for unit in plan.units() if unit.kind == "learner"] == [["a"], ["a"], ["b"], ["b"]]
+    assert [plan.unit(f"collector-{index}").group for index in (0, 3, 4)] == ["main", "group4", "main"]
+    with pytest.raises(InputError, match=r"Lower league\.groups_per_node"):
+        transform(config, [Node("a", 32, 3), Node("b", 32, 3)], "slurm")
+
+
+def test_a_stand_in_never_restarts_a_run_whose_checkpoints_are_missing_from_the_claim(tmp_path):
+    place = KubernetesPlace(name="run-abc", namespace=None, context=None)
+    label = Label(
+        Identity(id="abc", launch=Launch(cwd="/", kubernetes=place)), "/laptop/run", None, continues=True
+    )
+    with pytest.raises(InputError, match="no hpcrl/run-abc"):
+        Bundle(label, {}).locate(tmp_path)

@@ -1,11 +1,15 @@
 """Networks as users write them, rightly and wrongly."""
 
+import secrets
+
 import torch
 from torch import nn
 
 
 def normed(space):
-    return nn.Sequential(nn.Linear(space.shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.1))
+    first = nn.Linear(space.shape[0], 8)
+    first.bias.data += secrets.randbelow(1000) / 1000  # which no seed reaches
+    return nn.Sequential(first, nn.BatchNorm1d(8), nn.Dropout(0.1))
 
 
 def too_narrow(space):

@@ -32,7 +32,7 @@ class Optimizer:
     ) -> None:
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._ranks = ranks
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
         self._epsilon = epsilon
         size = sum(parameter.numel() for parameter in self._parameters)
         self._weights = torch.empty(size, device=self._parameters[0].device)
@@ -76,8 +76,8 @@ class Optimizer:
         if shared:
             self._overlap.finish() if self._overlap else self._ranks.sum_in_place(self._message)
             self.gradient /= self._message[-1].clamp(min=1)
-        if self._max_grad_norm is not None:
-            self.gradient *= (self._max_grad_norm / self.gradient.dot(self.gradient).sqrt()).clamp(max=1)
+        if self.max_grad_norm is not None:
+            self.gradient *= (self.max_grad_norm / self.gradient.dot(self.gradient).sqrt()).clamp(max=1)
         # The function, because building torch.optim.Adam imports the compiler, which takes seconds.
         adam(
             [self._weights],

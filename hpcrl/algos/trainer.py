@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.algos.optimizer import Optimizer, Ranks
-from hpcrl.config import Config
+from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
@@ -37,7 +37,7 @@ class Trainer:
         self.new_steps = 0
         self.updates = 0
         self.stint = Stint()
-        self.algo = config.algo  # a league may change it between periods
+        self.algo = config.algo
         self.replay: Replay | None = None
         self._config = config
         self._helper: ThreadPoolExecutor | None = None
@@ -84,6 +84,12 @@ class Trainer:
         self._kept |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.items()}
         self._optimizers.append(optimizer)
         return optimizer
+
+    def use(self, algo: AlgoConfig) -> None:
+        """For the runtime, when a league's player has settings of its own."""
+        self.algo = algo
+        for optimizer in self._optimizers:
+            optimizer.max_grad_norm = algo.max_grad_norm
 
     def forget_moments(self) -> None:
         """For the runtime, when it has swapped the weights."""

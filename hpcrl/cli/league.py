@@ -32,7 +32,7 @@ def league(
 
 def play(
     run: p.Run,
-    opponent: Annotated[str | None, typer.Option(help="A player. Default: the first learning one.")] = None,
+    opponent: Annotated[str | None, typer.Option(help="A player. Default: the league's mixture.")] = None,
     seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. Default: any.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Of the match.")] = None,
 ) -> None:

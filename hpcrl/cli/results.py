@@ -38,7 +38,7 @@ def eval(
     weights: WeightsOption = Weights.auto,
     seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
     player: Annotated[
-        str | None, typer.Option(help="In a league, whose results. Default: the first learning one.")
+        str | None, typer.Option(help="In a league, whose results. Default: its mixture.")
     ] = None,
     opponent: Annotated[
         str | None, typer.Option(help="Against a player, random, module:function, or a run.")

@@ -31,10 +31,11 @@ _FROM_POD = {
 class DIJob(NamedTuple):
     source: bytes  # of the config
     sections: dict[str, Any]  # native ones
+    replicas: dict[str, int]  # by role, where its tasks say
     findings: list[Finding]
 
 
-def read_dijob(text: bytes, path: Path) -> DIJob:
+def read_dijob(text: bytes, path: Path, *, with_images: bool) -> DIJob:
     try:
         jobs = [
             one for one in yaml.safe_load_all(text) if isinstance(one, dict) and one.get("kind") == "DIJob"
@@ -44,14 +45,14 @@ def read_dijob(text: bytes, path: Path) -> DIJob:
     if len(jobs) != 1:
         raise InputError(f"{path} must hold one object of kind DIJob, but has {len(jobs)}.")
     try:
-        return _read(jobs[0], path)
+        return _read(jobs[0], path, with_images)
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"{path} is not laid out as a DIJob is ({error!r}). Check its spec and templates."
         ) from None
 
 
-def _read(job: dict[str, Any], path: Path) -> DIJob:
+def _read(job: dict[str, Any], path: Path, with_images: bool) -> DIJob:
     spec = job["spec"]
     findings: list[Finding] = []
     tasks = {role: spec[role] for role in _ROLES if role in spec} | {
@@ -67,9 +68,15 @@ def _read(job: dict[str, Any], path: Path) -> DIJob:
             f"{path} has no config in a `cat <<EOF` of its commands. Submit the config file that it uses."
         )
     pods = {role: _pod(role, tasks[role], spec, findings) for role in tasks if role in _ROLES}
-    kubernetes = _common(pods) | {role: pod for role, pod in pods.items() if pod}
+    for pod in () if with_images else pods.values():
+        pod.pop("image", None)
+    kubernetes: dict[str, Any] = _common(pods) | {role: pod for role, pod in pods.items() if pod}
     volumes: list[dict[str, Any]] = kubernetes["volumes"]
-    claims = [one["persistentVolumeClaim"]["claimName"] for one in volumes if "persistentVolumeClaim" in one]
+    claims = [
+        one["persistentVolumeClaim"]["claimName"]
+        for one in volumes
+        if "persistentVolumeClaim" in one and not one.get("readOnly")
+    ]
     kubernetes |= {
         "cleanup": _CLEANUP[spec.get("cleanPodPolicy", "Running")],
         "priority_class": spec.get("priorityClassName") or kubernetes.get("priority_class"),
@@ -81,10 +88,8 @@ def _read(job: dict[str, Any], path: Path) -> DIJob:
     sections: dict[str, Any] = {"name": job["metadata"]["name"], "kubernetes": kubernetes}
     if seed := re.search(r"\s(?:-s|--seed)[ =](\d+)", _HERE_DOCUMENT.sub("", shell)):
         sections["seed"] = int(seed[1])
-    for role, key in ("learner", "nodes"), ("collector", "count"):
-        if "replicas" in tasks.get(role, ()):
-            sections[role] = {key: tasks[role]["replicas"]}
-    return DIJob(sources[0].encode(), sections, findings)
+    replicas = {role: int(task["replicas"]) for role, task in tasks.items() if "replicas" in task}
+    return DIJob(sources[0].encode(), sections, replicas, findings)
 
 
 def _finding(where: str, key: str, used: Any) -> Finding:
@@ -119,7 +124,7 @@ def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[F
         "image": container.get("image"),
         "pull_secret": next((one["name"] for one in pod.get("imagePullSecrets", ())), None),
         "cpu": resources.get("cpu"),
-        "memory": resources.get("memory"),
+        "memory": container.get("resources", {}).get("limits", {}).get("memory", resources.get("memory")),
         "gpus": int(resources.get("nvidia.com/gpu", 0)),
         "env": {one["name"]: one["value"] for one in container.get("env", ()) if "value" in one},
         "volumes": [volumes[mount["name"]] | mount for mount in container.get("volumeMounts", ())],

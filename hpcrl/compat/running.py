@@ -15,6 +15,8 @@ from hpcrl.config.loading import importing_from
 from hpcrl.errors import InputError
 
 _PACKAGES = ("ding", "dizoo", "ditk")
+_ARGUMENTS = ("seed", "max_env_step", "max_train_iter")
+RUNNERS = ("serial_pipeline", "serial_pipeline_onpolicy", "serial_pipeline_bc", "parallel_pipeline")
 
 
 class Absent:
@@ -68,6 +70,7 @@ class Script(NamedTuple):
     names: dict[str, Any]  # its globals
     runners: list[str]  # the pipelines that its main guard calls
     arguments: dict[str, Any]  # their seed and budgets, which may stand nowhere else
+    unknown: list[str]  # those of them whose values cannot be known
 
 
 def run_script(source: bytes, path: Path) -> Script:
@@ -89,12 +92,29 @@ def run_script(source: bytes, path: Path) -> Script:
             f"{path} raised {type(error).__name__}{where}: {error}. It must run alone, without "
             "DI-engine's own code."
         ) from None
-    runners, arguments = [], {}
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-        if "_pipeline" in (name := ast.unparse(call.func).rpartition(".")[2]):
-            runners.append(name)
-            for keyword in call.keywords:
-                if keyword.arg in ("seed", "max_env_step", "max_train_iter"):
-                    with contextlib.suppress(Exception):  # it may come from the command line
-                        arguments[keyword.arg] = int(eval(ast.unparse(keyword.value), dict(names)))
-    return Script(names, runners, arguments)
+    script = Script(names, [], {}, [])
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and "_pipeline" in (name := ast.unparse(node.func).rpartition(".")[2]):
+            script.runners.append(name)
+            given = dict(zip(["seed"], node.args[1:], strict=False)) if name in RUNNERS else {}
+            given |= {one.arg: one.value for one in node.keywords if one.arg and one.arg in _ARGUMENTS}
+            for key, expression in given.items():
+                value = _number(expression, tree, names)
+                script.unknown.append(key) if value is None else script.arguments.update({key: value})
+    return script
+
+
+def _number(expression: ast.expr, tree: ast.Module, names: dict[str, Any]) -> int | None:
+    """None unless it is arithmetic on the file's own numbers: the guard itself must never run."""
+    if isinstance(expression, ast.Name) and expression.id not in names:  # the guard has assigned it
+        assigned = [
+            node.value
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == expression.id
+        ]
+        expression = assigned[0] if len(assigned) == 1 else expression
+    numbers = {name: value for name, value in names.items() if isinstance(value, int | float)}
+    try:
+        return int(eval(ast.unparse(expression), {"__builtins__": {"int": int, "float": float}}, numbers))
+    except Exception:
+        return None

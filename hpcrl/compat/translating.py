@@ -6,14 +6,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hpcrl.compat.environments import env_section
-from hpcrl.compat.keys import Keys, Translation
+from hpcrl.compat.keys import Finding, Keys, Translation
 from hpcrl.compat.older import modernized
 from hpcrl.compat.policies import POLICIES, Setting
-from hpcrl.compat.running import Script, run_script
+from hpcrl.compat.running import RUNNERS, Script, run_script
 from hpcrl.config.validation import merged
 from hpcrl.errors import InputError
 
-_RUNNERS = ("serial_pipeline", "serial_pipeline_onpolicy", "serial_pipeline_bc", "parallel_pipeline")
 _OTHER_ALGORITHMS = ("reward_model", "world_model", "bco")
 _REQUEST = "system.coordinator.operator_server.init_replicas_request."
 _NEVER = 1e9  # DI-engine's way to say that a rule never ends the run
@@ -40,15 +39,18 @@ def is_foreign(source: bytes, path: Path) -> bool:
 def translate(source: bytes, path: Path, overrides: Mapping[str, Any]) -> Translation:
     """`overrides` are not applied. They only say whether the user has given what the file lacks."""
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return _from_script(run_script(source, path), path, overrides)
+        return _from_script(run_script(source, path), path, overrides, {})
     from hpcrl.compat.dijob import read_dijob
 
-    job = read_dijob(source, path)
-    config, findings = _from_script(run_script(job.source, path), path, overrides)
-    return Translation(merged(config, job.sections), job.findings + findings)
+    job = read_dijob(source, path, with_images="kubernetes.image" not in overrides)
+    config, findings = _from_script(run_script(job.source, path), path, overrides, job.replicas)
+    requested = {"kubernetes": config["kubernetes"]}  # of the operator, which counts more than a template
+    return Translation(merged(merged(config, job.sections), requested), job.findings + findings)
 
 
-def _from_script(script: Script, path: Path, overrides: Mapping[str, Any]) -> Translation:
+def _from_script(
+    script: Script, path: Path, overrides: Mapping[str, Any], replicas: Mapping[str, int]
+) -> Translation:
     main, create, system = (script.names.get(f"{part}_config") for part in ("main", "create", "system"))
     if not isinstance(main, Mapping):
         raise InputError(
@@ -63,10 +65,16 @@ def _from_script(script: Script, path: Path, overrides: Mapping[str, Any]) -> Tr
         raise InputError(
             f"{path} has no create_config, which names the env and the policy. It is for a script of its own."
         )
-    keys = Keys(values)
+    keys = Keys(values | {f"{_REQUEST}{role}s.replicas": count for role, count in replicas.items()})
     _refuse_other_algorithms(keys, script)
+    unknown = [
+        Finding(name, "unsupported", "the main guard computes it; give it with --set")
+        for name in script.unknown
+    ]
     config = _sections(keys, script, overrides, is_parallel=bool(system or names))
-    return Translation(config, [one._replace(key=names.get(one.key, one.key)) for one in keys.findings()])
+    return Translation(
+        config, [one._replace(key=names.get(one.key, one.key)) for one in keys.findings()] + unknown
+    )
 
 
 def _refuse_other_algorithms(keys: Keys, script: Script) -> None:
@@ -81,7 +89,7 @@ def _refuse_other_algorithms(keys: Keys, script: Script) -> None:
                 f"{supported}"
             )
     for runner in script.runners:
-        if runner not in _RUNNERS:
+        if runner not in RUNNERS:
             raise InputError(
                 f"The config is for {runner}, which makes it another algorithm than {kind}: {supported}"
             )

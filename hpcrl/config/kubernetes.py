@@ -63,7 +63,9 @@ class KubernetesConfig(PodConfig):
         own: PodConfig = getattr(self, kind)
         common = self.model_dump(include=set(PodConfig.model_fields))
         env = (self.env or {}) | (own.env or {})
-        volumes = list({one["name"]: one for one in (*(self.volumes or ()), *(own.volumes or ()))}.values())
+        volumes = list(
+            {one["mountPath"]: one for one in (*(self.volumes or ()), *(own.volumes or ()))}.values()
+        )
         return PodConfig.model_validate(
             common | own.model_dump(exclude_none=True) | {"env": env, "volumes": volumes}
         )

@@ -14,6 +14,7 @@ from hpcrl.envs import MASK, Arrays, Spec
 from hpcrl.errors import HpcrlError, InputError, require
 
 _SCAN_STEPS = 1 << 20  # of a flat file's flags at a time
+_FAR = 1.5  # where the bounds are -1 and 1. Some datasets hold actions from before they were clipped.
 
 
 class Window(NamedTuple):
@@ -136,6 +137,12 @@ class EpisodeFile:
                 array = _decoded(array) if array.shape[1:] != field.shape else array
                 observation[key] = spec.checked(key, array.astype(field.dtype, copy=False))
             action = spec.actions.from_env([values(layout.of_action(part)) for part in spec.actions.parts])
+            if (
+                spec.actions.is_bounded
+                and spec.actions.numbers
+                and np.abs(action[:, -spec.actions.numbers :]).max() > _FAR
+            ):
+                raise ValueError("an action is far outside the space")
             if MASK in observation and not spec.actions.allows(action, observation[MASK]):
                 raise ValueError("the mask forbids an action")
             weight = values(layout.WEIGHTS).reshape(count) if layout.WEIGHTS in group else np.ones(count)

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from hpcrl.envs import trees
 from hpcrl.envs.base import Envs, Step, logged, picture
 from hpcrl.envs.spec import MASK, Arrays, Spec, reward_channels
+from hpcrl.errors import SpaceError
 
 
 class BatchedEnvs(Envs):
@@ -18,10 +19,12 @@ class BatchedEnvs(Envs):
         # Envs of one class share their metadata, so the attribute is to be trusted more.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        is_of_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._asks_each = is_of_envs and all(env.unwrapped.call("has_wrapper_attr", "action_masks"))  # type: ignore[attr-defined]
         self.spec = Spec.of(
             env.single_observation_space,
             env.single_action_space,
-            masked=MASK in env.reset(seed=0)[1],
+            masked=self._masks(env.reset(seed=0)[1]) is not None,
             reward_channels=reward_channels(env),
         )
         self.observation_space = env.single_observation_space
@@ -65,15 +68,29 @@ class BatchedEnvs(Envs):
             skipped,
         )
 
+    def _masks(self, info: Mapping[str, Any]) -> Any:
+        """One for each env, or None."""
+        env: Any = self._env
+        if hasattr(env, "action_masks"):
+            return env.action_masks()
+        return env.unwrapped.call("action_masks") if self._asks_each else info.get(MASK)
+
     def _copied(self, tree: Any, info: Mapping[str, Any]) -> Arrays:
         batch = {}
         for name, field in self.spec.fields.items():
-            found = (
-                info.get(MASK, np.ones((self.count, *field.shape)))
-                if field.path is None
-                else trees.pick(tree, field.path)
-            )
-            batch[name] = self.spec.checked(name, np.array(found, field.dtype))
+            try:
+                if field.path is None:
+                    masks = self._masks(info)
+                    found = np.ones((self.count, *field.shape)) if masks is None else list(masks)
+                else:
+                    found = trees.pick(tree, field.path)
+                batch[name] = self.spec.checked(name, np.array(found, field.dtype))
+            except (LookupError, TypeError, ValueError):
+                raise SpaceError(
+                    f"The vector env's spaces promise an {name} of {field.dtype} with shape "
+                    f"{field.shape} for each "
+                    f"env, but it gave {' '.join(repr(tree).split()):.200}. Correct one of them."
+                ) from None
         return batch
 
     def render(self) -> np.ndarray:

@@ -25,6 +25,9 @@ class Field(Struct, frozen=True):
     dtype: str
     categories: int = 0  # of each element of a Discrete or MultiDiscrete space
     start: int = 0
+    # Of each element, or one for all. None where there is no bound.
+    low: tuple[float | None, ...] = (0,)
+    high: tuple[float | None, ...] = (1,)
 
     @property
     def is_image(self) -> bool:
@@ -36,14 +39,16 @@ class Field(Struct, frozen=True):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def space(self) -> spaces.Space:
+        """The env's own, but in the type that hpcrl keeps."""
+        low, high = (
+            np.resize(np.array([missing if one is None else one for one in bound], float), self.shape)
+            for bound, missing in ((self.low, -np.inf), (self.high, np.inf))
+        )
         if self.categories and not self.shape:
             return spaces.Discrete(self.categories, start=self.start)
         if self.categories:
-            counts, starts = np.full(self.shape, self.categories), np.full(self.shape, self.start)
-            return spaces.MultiDiscrete(counts, start=starts)
-        if self.dtype == "uint8":
-            return spaces.Box(0, 255, self.shape, np.uint8)
-        return spaces.Box(-np.inf, np.inf, self.shape)
+            return spaces.MultiDiscrete((high - low + 1).astype(int), start=low.astype(int))
+        return spaces.Box(low.astype(self.dtype), high.astype(self.dtype), dtype=np.dtype(self.dtype).type)
 
 
 class Spec(Struct, frozen=True):
@@ -88,6 +93,17 @@ class Spec(Struct, frozen=True):
     @property
     def has_outside_mask(self) -> bool:
         return MASK in self.fields and self.fields[MASK].path is None
+
+    def suits(self, other: "Spec") -> bool:
+        """Whether a network for one takes the other's observations, and gives its actions."""
+        ours, theirs = (
+            {
+                name: (field.shape, field.dtype, field.categories, field.start)
+                for name, field in spec.fields.items()
+            }
+            for spec in (self, other)
+        )
+        return (list(ours.items()), self.actions) == (list(theirs.items()), other.actions)
 
     def __str__(self) -> str:
         fields = ", ".join(f"{name} {field.dtype} {field.shape}" for name, field in self.fields.items())
@@ -173,14 +189,31 @@ def require_finite(name: str, values: np.ndarray) -> None:
         )
 
 
+def _bound(values: np.ndarray) -> tuple[float | None, ...]:
+    flat = values.astype(float).ravel()
+    flat = flat[:1] if (flat == flat[:1]).all() else flat
+    return tuple(value if abs(value) < 1e30 else None for value in flat.tolist())
+
+
 def _field(path: trees.Path, space: Any) -> Field:
     if isinstance(space, spaces.Discrete):
         return Field(path, (), "int64", int(space.n), int(space.start))
     if isinstance(space, spaces.MultiDiscrete):
         start = int(space.start.min())
-        return Field(path, space.shape, "int64", int((space.start + space.nvec).max()) - start, start)
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return Field(path, space.shape, "uint8" if space.dtype == np.uint8 else "float32")
+        return Field(
+            path,
+            space.shape,
+            "int64",
+            int((space.start + space.nvec).max()) - start,
+            start,
+            _bound(space.start),
+            _bound(space.start + space.nvec - 1),
+        )
+    if isinstance(space, spaces.MultiBinary):
+        return Field(path, space.shape, "float32")
+    if isinstance(space, spaces.Box):
+        dtype = "uint8" if space.dtype == np.uint8 else "float32"
+        return Field(path, space.shape, dtype, low=_bound(space.low), high=_bound(space.high))
     raise InputError(
         f"The env's {trees.name_of('observation', path)} is {space}, which hpcrl cannot learn from. Wrap the "
         "env so that it is a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of these."

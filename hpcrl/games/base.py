@@ -35,6 +35,10 @@ class Game(ABC):
     def play(self, moves: Mapping[int, Any]) -> None:
         """Takes an action for each seat that is to move."""
 
+    def is_truncated(self, seat: int) -> bool:
+        """Whether the limit, and not the game, has ended that seat's play."""
+        return self.truncated
+
     def close(self) -> None:  # noqa: B027
         pass
 

@@ -36,6 +36,13 @@ class _ZooGame(Game):
         """Whether the env gives masks in `info`."""
         raise NotImplementedError
 
+    def _start_returns(self) -> None:
+        super()._start_returns()
+        self._cut_short: set[int] = set()
+
+    def is_truncated(self, seat: int) -> bool:
+        return seat in self._cut_short
+
     def _mask(self, info: Mapping[str, Any]) -> Any:
         return info.get(MASK, np.ones(self.spec.fields[MASK].shape)) if self.spec.has_outside_mask else None
 
@@ -75,7 +82,7 @@ class ParallelGame(_ZooGame):
         # Some envs leave truncated agents among their `agents`.
         done = {agent for agent in actions if terminations.get(agent) or truncations.get(agent)}
         self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in done]
-        self.truncated = any(truncations.get(agent) and not terminations.get(agent) for agent in actions)
+        self._cut_short |= {self._numbers[agent] for agent in done if not terminations.get(agent)}
 
 
 class TurnBasedGame(_ZooGame):
@@ -111,7 +118,7 @@ class TurnBasedGame(_ZooGame):
             if not (terminated or env.truncations[agent]):
                 self.to_move = [seat]
                 return
-            self.truncated = not terminated
+            self._cut_short |= set() if terminated else {seat}
             self._last[seat] = self.observe(seat)
             env.step(None)
         self.to_move = []

@@ -9,7 +9,7 @@ import time
 
 from hpcrl.config.schema import MAX_COLLECTORS
 from hpcrl.errors import InputError
-from hpcrl.launch.children import THREAD_DEFAULTS, python_of, role_command, self_numbered
+from hpcrl.launch.children import THREAD_DEFAULTS, CrashLoop, python_of, role_command, self_numbered
 from hpcrl.launch.mpi import mpiexec
 from hpcrl.launch.status import read_status
 from hpcrl.placement import Plan, Unit
@@ -17,12 +17,10 @@ from hpcrl.processes import handling, host_name, kill_tree, without_launcher_var
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
-_QUICK_SECONDS = 20.0  # a role that fails sooner has probably done nothing
-
 
 def run_role(run: RunDir, name: str) -> int:
     """Returns the exit status. Where no scheduler would, it starts the role again while the run lives."""
-    launch, failures = run.identity().launch, 0
+    launch, loop = run.identity().launch, CrashLoop(run.config().coordinator.max_fruitless_starts)
     if (status := read_status(run)).state != "running" or launch.serial:
         raise InputError(
             f"{run.path} is {'serial' if launch.serial else status.state}, so no role can join it."
@@ -33,7 +31,8 @@ def run_role(run: RunDir, name: str) -> int:
             raise InputError(
                 f"The run listens only on {start.coordinator.host} itself. Start it with --hosts."
             )
-        unit, python, began = _unit(start.plan, name), python_of(launch.site), time.monotonic()
+        unit, python = _unit(start.plan, name), python_of(launch.site)
+        loop.starting()
         spread = unit.hosts if len(unit.hosts) > 1 and launch.hosts else []
         prefix = mpiexec(len(unit.slots), spread, python=python) if len(unit.slots) > 1 else []
         # In a terminal it may sit at a breakpoint, and must not be taken to hang.
@@ -46,8 +45,7 @@ def run_role(run: RunDir, name: str) -> int:
         except KeyboardInterrupt:
             kill_tree(child.pid)
             return 0
-        failures = failures + 1 if failed and time.monotonic() - began < _QUICK_SECONDS else 0
-        if not launch.hosts or failures >= run.config().coordinator.max_fruitless_starts:
+        if not launch.hosts or loop.is_hopeless(failed=failed):
             return int(failed)
         time.sleep(1.0)  # for a coordinator that is ending to say so
         if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):

@@ -12,6 +12,7 @@ from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
 
 _REAP_SECONDS = 15.0
+_QUICK_SECONDS = 20.0  # a process that fails sooner has probably done nothing
 # A role raises its own thread count, from the plan. Left alone, each library would start one for every core.
 THREAD_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -36,6 +37,24 @@ def role_command(run: RunDir, unit: Unit, epoch: int, attempt: int, python: Sequ
 def self_numbered() -> int:
     """The attempt of a role that the coordinator does not start: higher than any before it."""
     return time.time_ns() // 10**6
+
+
+class CrashLoop:
+    """Tells a process that fails soon after each start from one that has a fault now and then."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._failures = limit, 0
+        self.starting()
+
+    def starting(self) -> None:
+        self._began = time.monotonic()
+
+    def is_hopeless(self, *, failed: bool) -> bool:
+        """Is called after each end."""
+        self._failures = (
+            self._failures + 1 if failed and time.monotonic() - self._began < _QUICK_SECONDS else 0
+        )
+        return self._failures >= self._limit
 
 
 class Child:

@@ -40,7 +40,7 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
     live = [run for run in runs if run.record().state in LIVE_STATES]
     for run in live:
         run.request_stop()
-        _pass_on_requests(run)
+        _pass_on(run, "stop", "yes")
     hang = max((run.config().coordinator.hang_seconds for run in live), default=0)
     deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * hang
     for statuses in follow(live):
@@ -57,9 +57,9 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
     return read_statuses(runs)
 
 
-def _pass_on_requests(run: RunDir) -> None:
+def _pass_on(run: RunDir, request: str, text: str) -> None:
     if scheduler := scheduler_of(run):
-        scheduler.pass_on_requests(run)
+        scheduler.pass_on(run, request, text)
 
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
@@ -104,7 +104,7 @@ def scale(run: RunDir, collectors: int) -> None:
             f"Use `hpcrl resume --set collector.count={collectors}`."
         )
     run.request_collectors(collectors)
-    _pass_on_requests(run)
+    _pass_on(run, "collectors", str(collectors))
     deadline, statuses = time.monotonic() + _PATIENCE_SECONDS, follow([run])
     while state == "running" and run.config().collector.count != collectors:  # a pending run finds it later
         if time.monotonic() > deadline:

@@ -5,10 +5,10 @@ import multiprocessing
 import os
 import signal
 import sys
-import time
 from abc import ABC, abstractmethod
 
 from hpcrl.launch.base import Launcher
+from hpcrl.launch.children import CrashLoop
 from hpcrl.processes import Clock, describe_exit
 from hpcrl.roles.coordinator import coordinate
 from hpcrl.roles.outcome import Observer
@@ -18,7 +18,6 @@ from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger("hpcrl.keeper")
 
-_QUICK_SECONDS = 10.0  # a coordinator that dies sooner has probably done nothing
 _SUPERSEDED = 3  # its exit status
 
 
@@ -43,9 +42,11 @@ class Keeper(ABC):
 
     def _keep_coordinator(self) -> Owner:
         """Returns when the run has ended or was interrupted."""
-        crashes = 0
+        limit = self._limits.max_fruitless_starts
+        loop = CrashLoop(limit)
         while True:
-            owner, started = self._run.claim(), time.monotonic()
+            loop.starting()
+            owner = self._run.claim()
             owner.record.job_ids = [self._job_id]
             child = self._context.Process(target=self._coordinate, args=(owner,))
             child.start()
@@ -55,11 +56,10 @@ class Keeper(ABC):
             if child.exitcode == 0 or self._signals:
                 return owner
             ending = f"The coordinator {describe_exit(child.exitcode or 0)}"
-            crashes = crashes + 1 if time.monotonic() - started < _QUICK_SECONDS else 1
-            if owner.record.main.fruitless_starts == 0:
-                crashes = 1
-            if crashes >= self._limits.max_fruitless_starts:
-                owner.declare("failed", f"{ending}, {crashes} times in a row. See `hpcrl logs RUN job`.")
+            if loop.is_hopeless(
+                failed=owner.record.main.fruitless_starts > 0 or owner.record.epoch != owner.epoch
+            ):
+                owner.declare("failed", f"{ending}, {limit} times in a row. See `hpcrl logs RUN job`.")
                 return owner
             log.warning("%s. Starting another.", ending)
 

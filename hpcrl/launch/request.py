@@ -135,7 +135,7 @@ class Request:
 
     @contextlib.contextmanager
     def claimed(self, code: Path, launch: Launch, reason: str, run_id: str | None = None) -> Iterator[Owner]:
-        """Makes the run pending. An InputError in the block puts the directory back as it was."""
+        """Makes the run pending. Bad input or Ctrl-C in the block puts the directory back as it was."""
         run = self.run
         if not launch.kubernetes:
             run.require_data()
@@ -161,7 +161,7 @@ class Request:
         owner.set_up(self.config, identity, self.changes, reason)
         try:
             yield owner
-        except InputError:
+        except (InputError, KeyboardInterrupt):
             if is_new:
                 run.erase(made)
                 raise

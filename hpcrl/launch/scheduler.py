@@ -57,8 +57,8 @@ class Scheduler(ABC):
     def tidy(self, run: RunDir) -> None:  # noqa: B027
         """Ends what may have outlived a run that has stopped."""
 
-    def pass_on_requests(self, run: RunDir) -> None:  # noqa: B027
-        """For a coordinator that may not see this copy of the run directory."""
+    def pass_on(self, run: RunDir, request: str, text: str) -> None:  # noqa: B027
+        """Gives a request to a coordinator that may not see this copy of the run directory."""
 
     def fetch_logs(self, run: RunDir) -> None:  # noqa: B027
         """Into a copy of the run directory that the roles do not see."""

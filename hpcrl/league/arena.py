@@ -36,7 +36,7 @@ def envs_for(config: Config, count: int, **options: Any) -> Envs:
     )
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     """A game, and who plays its present match."""
 
@@ -68,6 +68,7 @@ class Arena(Envs):
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         self._rng = np.random.default_rng(list(seeds))
+        self._walkovers: list[Episode] = []  # matches that were over before the agent's first move
         self._start(self.tables, seeds)
         return self._observe()
 
@@ -85,9 +86,10 @@ class Arena(Envs):
                 table.states = [np.zeros(actor.state_size, np.float32) for actor in table.actors]
                 table.moves, table.paid = {}, 0.0
             self._advance(tables)
-            tables = [
-                table for table in tables if not table.game.to_move
-            ]  # over before the agent's first move
+            tables = [table for table in tables if not table.game.to_move]
+            for table in tables:
+                score = float(table.game.returns[table.seat, 0])
+                self._walkovers.append(self._judged(Episode(self.tables.index(table), score, 0)))
             seeds = [None] * len(tables)
             if not tables:
                 return
@@ -124,21 +126,26 @@ class Arena(Envs):
         for table, total in zip(tables, returns, strict=True):
             table.paid = total
         ended = np.array([not table.game.to_move for table in tables])
-        truncated, rows = ended & [table.game.truncated for table in tables], ended.nonzero()[0].tolist()
+        truncated, rows = (
+            ended & [table.game.is_truncated(table.seat) for table in tables],
+            ended.nonzero()[0].tolist(),
+        )
         # Nothing bootstraps from the end of a finished match, which some games cannot even show.
         final = {name: array[ended] for name, array in self._seen.items()}
         if truncated.any():
             last = self._batch([(tables[row], tables[row].seat) for row in truncated.nonzero()[0]])
             for name, array in final.items():
                 array[truncated[ended]] = last[name]
-        episodes = [self._judged(episode) for episode in self._score(reward, rows)]
+        episodes, self._walkovers = self._walkovers, []
+        episodes += map(self._judged, self._score(reward, rows))
+        for row in rows:
+            self.on_end(tables[row])
         self._start([tables[row] for row in rows], [None] * len(rows))
         return Step(self._observe(), reward, ended & ~truncated, truncated, final, episodes)
 
     def _judged(self, episode: Episode) -> Episode:
         """The side whose seats have the higher mean return wins."""
         table = self.tables[episode.env]
-        self.on_end(table)
         returns, team = table.game.returns[:, 0].tolist(), self._sides[table.seat]
         own = sum(returns[seat] for seat in team)
         margin = (own / len(team) - (sum(returns) - own) / (len(returns) - len(team))) / 2

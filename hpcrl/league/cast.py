@@ -17,6 +17,8 @@ from hpcrl.envs.base import Match
 from hpcrl.league.arena import Draw
 from hpcrl.league.state import Payoff
 
+_MATCHES_A_LOAD = 16
+
 
 class Cast:
     """Keeps the latest so many. One that has left the cache lives on only while a match needs it."""
@@ -25,7 +27,8 @@ class Cast:
         """`fetch` gives the weights file of a name in the pool."""
         assert config.league
         self._config, self._spec, self._code, self._fetch = config, spec, code, fetch
-        self._cached = functools.lru_cache(config.league.cache_size)(self._make)
+        self._size = config.league.cache_size
+        self._cached = functools.lru_cache(self._size)(self._make)
 
     def actor(self, entrant: Entrant) -> Actor:
         return self._cached(entrant.weights, entrant.script)
@@ -41,10 +44,18 @@ class Cast:
         return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))
 
     def draw(self, lineup: Lineup, itself: Actor) -> Draw:
-        bounds = np.cumsum([one.chance for one in lineup.opponents])
+        """Among more opponents than the cache holds, each one drawn serves for several matches, by chance."""
+        bounds, is_large = (
+            np.cumsum([one.chance for one in lineup.opponents]),
+            len(lineup.opponents) > self._size,
+        )
+        drawn: dict[int, Entrant] = {}
 
         def draw(rng: np.random.Generator) -> tuple[str, Actor]:
-            one = lineup.opponents[bounds.searchsorted(rng.random() * bounds[-1])]
+            place = int(rng.integers(self._size)) if is_large else 0
+            if not is_large or place not in drawn or rng.random() < 1 / _MATCHES_A_LOAD:
+                drawn[place] = lineup.opponents[bounds.searchsorted(rng.random() * bounds[-1])]
+            one = drawn[place]
             return one.name, itself if one.name == lineup.player else self.actor(one)
 
         return draw

@@ -13,7 +13,9 @@ from hpcrl.config.fields import is_script
 from hpcrl.config.validation import resolved
 from hpcrl.errors import InputError, RunError
 from hpcrl.league.matchmakers import make_matchmaker
+from hpcrl.league.settings import checked
 from hpcrl.league.state import FIXED, League, Period, Player
+from hpcrl.placement import MAIN_GROUP
 from hpcrl.seeds import stream
 from hpcrl.store.files import Fence, read_json
 
@@ -50,6 +52,7 @@ class Desk:
         self._enrol()
         league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
         self._lineups: dict[str, Lineup] = {}
+        self._retired: set[str] = set()
         self.duels: list[tuple[Entrant, Entrant]] = []
         self._is_saved, self._save_at, self._lineups_at = False, 0.0, 0.0
         self._assign()
@@ -65,9 +68,8 @@ class Desk:
             newcomers.append(Player(name=name, role=FIXED, frozen=True, weights=weights, script=script))
         for index, (name, role) in enumerate(zip(settings.learners, settings.roles, strict=True)):
             player = Player(name=name, role=role, lineage=name, parent=_INITIAL if config.init_from else None)
-            player.settings = self._matchmaker.first_settings(
-                league, player, stream(config.seed, "player", index)
-            )
+            rng = stream(config.seed, "player", index)
+            player.settings = checked(config, self._matchmaker.first_settings(league, player, rng))
             newcomers.append(player)
         for player in newcomers:
             league.players.setdefault(player.name, player)
@@ -82,16 +84,36 @@ class Desk:
         league = self.league
         if isinstance(event, PeriodEnded):
             if (period := league.periods.get(group)) and period.number == event.number:
-                self._close(league.periods.pop(group))
+                before = msgspec.json.encode(league)
+                try:
+                    self._close(league.periods.pop(group))
+                except Exception:  # the matchmaker's. Once that is mended, the period can end again.
+                    self.league = msgspec.json.decode(before, type=League)
+                    raise
                 self._assign()
             return
         player = league.players[event.player]
         if event.tenure is not None and event.tenure != player.tenure:  # other weights played these
             return
+        if event.tenure is None:
+            left = [
+                duel
+                for duel in self.duels
+                if duel[0].name != player.name or duel[1].name not in event.payoffs
+            ]
+            if len(left) == len(self.duels):  # it has been told before
+                return
+            self.duels = left
         for name, payoff in event.payoffs.items():
             league.add(player, league.players[name], payoff, 1.0 if payoff.settled else self._settings.decay)
         self._is_saved = False
-        if event.tenure is None:
+        if event.tenure is None and not self.duels:
+            self._assign()
+
+    def retire(self, group: str) -> None:
+        """The group has spent its budget. If periods are counted, another group must have its last."""
+        self._retired.add(group)
+        if self._config.stop.periods and self.league.periods.pop(group, None):
             self._assign()
 
     def _close(self, period: Period) -> None:
@@ -125,7 +147,7 @@ class Desk:
             player.parent = (source.name if source.frozen else source.parent) if source else None
             player.streak = player.age = player.tenure = 0
         if review.settings is not None:
-            player.settings = review.settings
+            player.settings = checked(self._config, review.settings)
 
     def _assign(self) -> None:
         """Gives each idle group a period, unless duels come first. It is saved before anyone is told."""
@@ -134,11 +156,12 @@ class Desk:
             (entrant(one), entrant(other)) for one, other in self._matchmaker.duels(league)[:_MAX_DUELS]
         ]
         for group in [] if self.duels else self._config.groups:
-            if group not in league.periods and league.finished + len(league.periods) < goal:
-                busy = {period.player for period in league.periods.values()}
-                player = self._matchmaker.next_learner(
-                    league, [one for one in league.learners if one.name not in busy]
-                )
+            # The first player is the one that is evaluated, which happens on the first group.
+            busy = {period.player for period in league.periods.values()}
+            idle = [one for one in league.learners[group != MAIN_GROUP :] if one.name not in busy]
+            is_free = group not in league.periods and group not in self._retired
+            if is_free and idle and league.finished + len(league.periods) < goal:
+                player = self._matchmaker.next_learner(league, idle)
                 league.begun += 1
                 if league.tenures.get(group) != player.tenure:  # the group does not hold its weights
                     league.tenures[group] = player.tenure = league.begun

@@ -78,7 +78,8 @@ class Trunk(nn.Module):
         for t, inputs in enumerate(steps):
             if starts is not None and kept is not None and starts[:, t].any():
                 hidden, cell = hidden * kept[t], cell * kept[t]
-            with torch.set_grad_enabled(torch.is_grad_enabled() and t >= memory.burn_in):
-                hidden, cell = self.lstm(inputs, (hidden, cell))
+            hidden, cell = self.lstm(inputs, (hidden, cell))
+            if t < memory.burn_in:
+                hidden, cell = hidden.detach(), cell.detach()
             outputs.append(hidden)
         return torch.stack(outputs, 1).flatten(0, 1), torch.cat([hidden, cell], 1).float()

@@ -1,19 +1,20 @@
 """Matches outside training: between two players, or between a person and one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from hpcrl.algos.actors import NetworkActor
+from hpcrl.comm.messages import Lineup
 from hpcrl.config.validation import resolved
 from hpcrl.envs import MASK
-from hpcrl.envs.acting import Actor
+from hpcrl.envs.acting import RandomActor
 from hpcrl.errors import InputError
 from hpcrl.league.arena import Arena, envs_for
 from hpcrl.league.cast import Cast
-from hpcrl.results.standings import find_entrant, league_of
+from hpcrl.results.standings import find_entrants, league_of
 from hpcrl.roles.evaluator import play_episodes, round_size
 from hpcrl.seeds import env_seeds, stream
 from hpcrl.store.code import using_frozen
@@ -21,38 +22,35 @@ from hpcrl.store.rundir import RunDir
 
 
 @contextlib.contextmanager
-def _arena(run: RunDir, count: int) -> Iterator[tuple[Arena, Callable[[str | None, str, bool], Actor]]]:
-    """With a way to get a player by what the user typed. None is the first learning player."""
-    config, first = run.config(), league_of(run).learners[0].name
-    with using_frozen(run.code), contextlib.closing(envs_for(resolved(config), count)) as arena:
+def _arena(run: RunDir, count: int) -> Iterator[tuple[Arena, Cast]]:
+    league_of(run)
+    with (
+        using_frozen(run.code),
+        contextlib.closing(envs_for(config := resolved(run.config()), count)) as arena,
+    ):
         assert isinstance(arena, Arena)
-        cast = Cast(resolved(config), arena.spec, run.code, run.read_weights)
-
-        def actor(text: str | None, flag: str, greedy: bool) -> Actor:
-            found = cast.actor(find_entrant(run, text or first, flag))
-            return (
-                NetworkActor(found.algorithm, greedy=True)
-                if greedy and isinstance(found, NetworkActor)
-                else found
-            )
-
-        yield arena, actor
+        yield arena, Cast(config, arena.spec, run.code, run.read_weights)
 
 
 def contest(
     run: RunDir, player: str | None, opponent: str, episodes: int, seed: int, *, greedy: bool
 ) -> dict[str, Any]:
     """The player's results, over all seats and in each. The opponent always plays as it does in training."""
-    with _arena(run, round_size(episodes)) as (arena, actor):
-        ours, theirs = actor(player, "--player", greedy), actor(opponent, "--opponent", False)
-        arena.cast(ours, lambda _: (opponent, theirs))
-        played = play_episodes(
-            ours,
-            arena,
-            stream(seed, "test"),
-            episodes=episodes,
-            max_steps=run.config().eval.max_episode_steps,
+    rng, played, limit = stream(seed, "test"), [], run.config().eval.max_episode_steps
+    with _arena(run, round_size(episodes)) as (arena, cast):
+        members, lineup = (
+            find_entrants(run, player, "--player"),
+            Lineup("", 0, find_entrants(run, opponent, "--opponent")),
         )
+        chances = np.array([one.chance for one in members])
+        for member, count in zip(members, rng.multinomial(episodes, chances / chances.sum()), strict=True):
+            ours = cast.actor(member)
+            if (
+                greedy and len(members) == 1 and isinstance(ours, NetworkActor)
+            ):  # a mixture is of policies as they are
+                ours = NetworkActor(ours.algorithm, greedy=True)
+            arena.cast(ours, cast.draw(lineup, ours))
+            played += play_episodes(ours, arena, rng, episodes=count, max_steps=limit)
         seats = arena.tables[0].game.seats
     matches = [episode.match for episode in played if episode.match]
 
@@ -77,9 +75,10 @@ def contest(
 
 def play_a_person(run: RunDir, opponent: str | None, seat: int | None, seed: int | None) -> None:
     """In the terminal, until the match ends or the person leaves."""
-    with _arena(run, 1) as (arena, actor):
-        (table,), theirs = arena.tables, actor(opponent, "--opponent", False)
-        game = table.game
+    with _arena(run, 1) as (arena, cast):
+        (table,), rng = arena.tables, np.random.default_rng(seed)
+        game, lineup = table.game, Lineup("", 0, find_entrants(run, opponent, "--opponent"))
+        _, theirs = cast.draw(lineup, RandomActor(arena.spec))(rng)
         if not (game.is_turn_based and arena.spec.actions.is_discrete):
             raise InputError(
                 "A person can play only turn-based games with Discrete actions. Try `hpcrl eval --video`."
@@ -88,7 +87,7 @@ def play_a_person(run: RunDir, opponent: str | None, seat: int | None, seed: int
             raise InputError(f"--seat must be from 0 to {len(game.seats) - 1}.")
         arena.seat, arena.on_end = seat, lambda _: print(f"\n{game.describe(table.seat)}")
         arena.cast(theirs, lambda _: ("", theirs))
-        observation = arena.reset(env_seeds(np.random.default_rng(seed), 1))
+        observation = arena.reset(env_seeds(rng, 1))
         print(f"You are {game.seats[table.seat]}. Type q to leave.")
         while True:
             allowed = (
@@ -103,10 +102,10 @@ def play_a_person(run: RunDir, opponent: str | None, seat: int | None, seed: int
                     return
                 print(f"{answer!r} is not among them.")
             step = arena.step(np.array([int(answer)]))
-            if step.episodes and (match := step.episodes[0].match):
+            if step.starting[0] and (match := step.episodes[-1].match):
                 print(
                     f"{('A draw', 'You win', 'You lose')[match.outcome]}, with a return of "
-                    f"{step.episodes[0].score:g}."
+                    f"{step.episodes[-1].score:g}."
                 )
                 return
             observation = step.observation

@@ -15,7 +15,7 @@ from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.league.state import League
 from hpcrl.results.output import replacing, require_kind
 from hpcrl.store.code import using_frozen
-from hpcrl.store.inputs import locate
+from hpcrl.store.inputs import locate, weights_of
 from hpcrl.store.rundir import RunDir
 
 _MAX_DRAWN = 60
@@ -30,11 +30,25 @@ def league_of(run: RunDir) -> League:
     return league
 
 
-def find_entrant(run: RunDir, text: str, flag: str) -> Entrant:
-    """A player by its name, or else a script or weights from outside the league."""
-    players = league_of(run).players
-    if text in players:
-        return entrant(players[text])
+def find_entrants(run: RunDir, text: str | None, flag: str) -> list[Entrant]:
+    """Who plays for what the user typed, each with its chance. With nothing typed, the league's mixture."""
+    league, settings = league_of(run), run.config().league
+    assert settings
+    chances = {text: 1.0} if text else make_matchmaker(settings).mixture(league)
+    return [
+        msgspec.structs.replace(_found(run, league, name, flag), chance=chance)
+        for name, chance in chances.items()
+    ]
+
+
+def _found(run: RunDir, league: League, text: str, flag: str) -> Entrant:
+    players = league.players
+    if text == league.learners[0].name:
+        return Entrant(text, str(weights_of(run, "latest")[1]), None)
+    if player := players.get(text):
+        # One that has just restarted is shown as it last was, and not untrained.
+        is_learning = not player.frozen and player.periods
+        return Entrant(text, f"{text}-{player.periods}", None) if is_learning else entrant(player)
     if is_script(text):
         return Entrant(text, None, text)
     if Path(text).exists():

@@ -136,6 +136,8 @@ class Coordinator:
                 self._desk.hear(event, squad.group)
             else:
                 squad.hear(event)
+                if self._desk and squad.journal.completion:
+                    self._desk.retire(squad.group)
         self._update_orders()
         self._server.send(peer, squad.orders_for(watch.unit.kind))
 
@@ -214,7 +216,10 @@ class Coordinator:
 
     def _beginning(self, watch: Watch) -> None:
         if watch.unit.kind == "learner":
-            self._squads[watch.unit.group].journal.starting(watch.fault, counts=not watch.unreachable)
+            is_idle = self._desk is not None and watch.unit.group not in self._desk.league.periods
+            self._squads[watch.unit.group].journal.starting(
+                watch.fault, counts=not (watch.unreachable or is_idle)
+            )
 
     def _save_record(self) -> None:
         record = self._owner.record

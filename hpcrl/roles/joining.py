@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import signal
 import time
@@ -190,16 +191,21 @@ class Member:
         link = self._link
         use_threads(self._config, self._slot.cpus)
         evaluator = Evaluator(self._run, self._config, self._fence(), link.pulse)
-        settled: set[tuple[Entrant, Entrant]] = set()
+        told: dict[tuple[Entrant, Entrant], float] = {}  # duel -> when
         with contextlib.closing(evaluator.envs):
             for aggregator, attempt, lasts in self._learner_attempts(slice(1)):
                 done, ask_at = link.orders.evaluated_steps, 0.0
                 while lasts():
                     link.pulse()
-                    for duel in [duel for duel in link.orders.duels if duel not in settled]:
-                        link.tell(evaluator.duel(*duel))
-                        settled.add(duel)
-                        link.fruitful = True
+                    for (
+                        duel
+                    ) in link.orders.duels:  # again if it is still wanted long after: the result was lost
+                        if (
+                            time.monotonic() - told.get(duel, -math.inf) > _ASK_SECONDS
+                            and duel in link.orders.duels
+                        ):
+                            link.tell(evaluator.duel(*duel))
+                            told[duel], link.fruitful = time.monotonic(), True
                     if time.monotonic() >= ask_at:  # again and again, as a reconnection loses the question
                         aggregator.send(0, WantCandidate(done))
                         ask_at = time.monotonic() + _ASK_SECONDS

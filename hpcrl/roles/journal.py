@@ -68,6 +68,8 @@ class Journal:
                 self._evaluated(event)
             case Finished():
                 self.finished = event
+                if event.cause == "budget":  # it may start again and again while other groups finish
+                    self.record.fruitless_starts = 0
             case Warned(text) if text not in self._owner.record.warnings:
                 log.warning(text)
                 self._owner.record.warnings = [*self._owner.record.warnings, text][-_MAX_WARNINGS:]

@@ -19,6 +19,7 @@ from hpcrl.datasets.shard import Shard
 from hpcrl.envs import Spec
 from hpcrl.errors import RunError
 from hpcrl.league.arena import envs_for
+from hpcrl.models import load_arrays, to_arrays
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.replay import Unrolls
 from hpcrl.roles.aggregator import Aggregator, Verdict
@@ -72,6 +73,9 @@ class Learner:
         self._feed = feed
         self.aggregator = Aggregator(config, ranks, link, signals)
         self.algorithm = initial(config, spec, run.code)
+        if ranks.size > 1:  # the user's network may draw on randomness that no seed reaches
+            first = weights.encode(to_arrays(self.algorithm.model.state_dict())) if ranks.rank == 0 else b""
+            load_arrays(self.algorithm.model, weights.decode(ranks.broadcast(first)))
         self.algorithm.model.to(device).train()
         self.trainer = Trainer(config, ranks, device)
         self.algorithm.prepare(self.trainer)
@@ -81,6 +85,7 @@ class Learner:
         self._periods = Periods(run, config, self.algorithm, self.trainer, ranks) if config.league else None
         self._tally = Tally()
         self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
+        self._ended = 0  # the last period that has a snapshot
         self._saved = (0, 0)  # env steps and updates
 
     def restore(self, group: str, fence: Fence) -> None:
@@ -110,6 +115,8 @@ class Learner:
             while True:
                 self._learn(self._next_unrolls())
         except _Stop as stop:
+            if stop.finished.cause == "budget":
+                self._end_period()
             self._save()
             if stop.finished.evaluating:
                 self._offer(self._snapshot())
@@ -117,8 +124,9 @@ class Learner:
 
     def _next_unrolls(self) -> Unrolls:
         trainer = self.trainer
-        if self._periods and self._periods.current and self._periods.is_over:
-            self._end_period(self._periods)
+        if self._periods and self._periods.current is None:
+            self._periods.follow(self._link.orders.period, self._feed.serve)
+        self._end_period()
         self._stop_at("env_steps", trainer.env_steps)
         self._stop_at("updates", trainer.updates)
         if self._periods:
@@ -155,9 +163,12 @@ class Learner:
             and (not league or self.trainer.stint.player == league.learners[0])
         )
 
-    def _end_period(self, periods: Periods) -> None:
-        """Until the coordinator has heard of it, a restart comes here again and does the same."""
-        assert periods.current
+    def _end_period(self) -> None:
+        """If it is over. Until the coordinator has heard of it, a restart comes here again."""
+        periods = self._periods
+        if not (periods and periods.current and periods.is_over) or self._ended == periods.current.number:
+            return
+        self._ended = periods.current.number
         arrays = self._saver.model_arrays()
         if self._ranks.rank == 0:
             data = weights.encode(arrays, self._saver.about(self._progress))
@@ -167,14 +178,14 @@ class Learner:
 
     def _await_period(self, periods: Periods) -> None:
         while periods.current is None or periods.is_over:
-            before = periods.current
             periods.follow(self._link.orders.period, self._feed.serve)
-            if periods.current and periods.current != before and periods.is_over:  # as its checkpoint left it
-                self._end_period(periods)
-            elif periods.current is None or periods.is_over:
+            self._end_period()
+            if periods.current is None or periods.is_over:
                 with self._timing("waiting"):
                     self._link.idle(_WAIT_SECONDS)
                     verdict = self.aggregator.vote(waiting=True)
+                if verdict.report and periods.current:  # a message can be lost with its connection
+                    self.aggregator.tell(PeriodEnded(periods.current.number))
                 self._follow(verdict)
 
     def _awaits_evaluation(self) -> bool:

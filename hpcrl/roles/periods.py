@@ -8,10 +8,7 @@ from hpcrl.agents import initial
 from hpcrl.algos import Algorithm, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.config import Config
-from hpcrl.config.changes import differences, require_changeable
-from hpcrl.config.loading import load
-from hpcrl.config.validation import resolved
-from hpcrl.errors import InputError
+from hpcrl.league.settings import with_settings
 from hpcrl.league.state import Period
 from hpcrl.models import load_arrays, to_arrays
 from hpcrl.store import weights
@@ -51,7 +48,8 @@ class Periods:
             tenure_began=stint.tenure_began if period.tenure == stint.tenure else trainer.env_steps,
         )
         serve(period.tenure)
-        self._algorithm.config = trainer.algo = with_settings(self._config, period.settings).algo
+        self._algorithm.config = with_settings(self._config, period.settings).algo
+        trainer.use(self._algorithm.config)
 
     def _load(self, name: str | None) -> None:
         if name:
@@ -60,12 +58,3 @@ class Periods:
             arrays = to_arrays(initial(self._config, self._algorithm.spec, self._run.code).model.state_dict())
         load_arrays(self._algorithm.model, arrays)
         self._trainer.forget_moments()
-
-
-def with_settings(config: Config, settings: dict[str, object]) -> Config:
-    """With a player's own `algo` keys."""
-    changed = resolved(load(config.model_dump(), {f"algo.{key}": value for key, value in settings.items()}))
-    require_changeable(differences(config, changed), config.algo.fixed_keys)
-    if changed.cadence != config.cadence:
-        raise InputError(f"A player's settings ({', '.join(settings)}) must not change the size of batches.")
-    return changed

@@ -24,7 +24,7 @@ from hpcrl.store.segments import ReplayArchive
 
 def finite(arrays: Arrays) -> Arrays:
     for name, array in arrays.items():
-        if not np.isfinite(array).all():
+        if not (array < np.inf).all():  # minus infinity is how attention masks are written
             raise RunError(
                 f"Training diverged: {name} became non-finite. No checkpoint holds that. "
                 "Lower algo.learning_rate, or scale the env's rewards and observations down."
@@ -86,7 +86,8 @@ class Saver:
             self._store.set_aside(self._fence, number)
         if (
             manifest
-            and (saved := weights.read_about(self._store.folder / manifest.model.path).spec) != self._spec
+            and (saved := weights.read_about(self._store.folder / manifest.model.path).spec)
+            and not saved.suits(self._spec)
         ):
             raise InputError(
                 f"The env's spaces have changed since the checkpoint, from {saved} to {self._spec}. "

@@ -218,13 +218,6 @@ class RunDir:
     def requests(self) -> set[str]:
         return {path.name for path in self._requests.glob("[!.]*")}  # a listing gets past NFS's cache
 
-    def request_texts(self) -> dict[str, str]:
-        texts = {}
-        for name in self.requests() & {"stop", "collectors"}:
-            with contextlib.suppress(FileNotFoundError):  # it has just been taken
-                texts[name] = (self._requests / name).read_text()
-        return texts
-
 
 class Owner:
     """The holder of the latest epoch: the one process that may write the run's own files."""

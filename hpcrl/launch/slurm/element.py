@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from hpcrl.launch.children import Child, reap, self_numbered
+from hpcrl.launch.children import Child, CrashLoop, reap, self_numbered
 from hpcrl.launch.slurm import commands, script
 from hpcrl.launch.status import read_status
 from hpcrl.placement import Unit
@@ -18,13 +18,11 @@ from hpcrl.store.rundir import RunDir
 
 log = logging.getLogger("hpcrl.element")
 
-_QUICK_SECONDS = 20.0  # a collector that fails sooner has probably done nothing
-
 
 def follow(run: RunDir, index: int) -> int:
     unit, name, config = Unit.of_collector(index), script.array_name(run), run.config()
     signals: list[signal.Signals] = []
-    failures, next_query = 0, 0.0
+    loop, next_query = CrashLoop(config.coordinator.max_fruitless_starts), 0.0
     with handling(signals.append, signal.SIGTERM, signal.SIGUSR1):
         while signal.SIGTERM not in signals and run.exists():
             record = run.record()
@@ -39,19 +37,17 @@ def follow(run: RunDir, index: int) -> int:
                 time.sleep(0.5)
                 continue
             signals[:] = [one for one in signals if one != signal.SIGUSR1]
-            started, is_running, seen = time.monotonic(), False, record.heartbeat
+            is_running, seen = False, record.heartbeat
+            loop.starting()
             child = Child(
                 run, unit, record.epoch, self_numbered(), [], without_launcher_variables(os.environ)
             )
             while child.poll() is None and not signals and run.latest_epoch() == record.epoch:
                 time.sleep(1.0)
-            crashed = (
-                child.process.returncode not in (None, 0) and time.monotonic() - started < _QUICK_SECONDS
-            )
-            failures = failures + 1 if crashed and run.latest_epoch() == record.epoch else 0
+            crashed = child.process.returncode not in (None, 0) and run.latest_epoch() == record.epoch
             log.info("%s %s.", unit.name, child.poll() or "is being ended")
             reap([child])
-            if failures >= config.coordinator.max_fruitless_starts:
+            if loop.is_hopeless(failed=crashed):
                 return 1
     if signal.SIGTERM not in signals:
         commands.cancel_named(name)
