@@ -7,8 +7,10 @@ READY := .venv/.installed
 demo: $(READY)
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
 
+# The tests of faults set deadlines of a few seconds, so they have the machine to themselves.
 test: $(READY)
-	$(BIN)/pytest --ignore=tests/cluster
+	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster --ignore=tests/test_faults.py
+	$(BIN)/pytest tests/test_faults.py
 
 # Needs root on Debian 12: it installs and starts a real Slurm and a real Kubernetes.
 test-cluster: $(READY)

@@ -129,4 +129,4 @@ def draw_heat_map(table: dict[str, Any], path: Path) -> None:
     axes.set_xticks(range(len(places)), list(places), rotation=90, fontsize=8)
     axes.set_yticks(range(len(places)), list(places), fontsize=8)
     with replacing(path) as draft:
-        figure.savefig(draft, dpi=150)
+        figure.savefig(draft, dpi=130, bbox_inches="tight")
