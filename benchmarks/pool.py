@@ -31,7 +31,9 @@ def main() -> None:
     header("Snapshots met", "Resident memory")
     for wanted in 50, 100, 250, 500:
         while len(met) < wanted:
-            new = [Entrant(name, name, None) for number in range(500) if (name := f"main-{number}") not in met]
+            new = [
+                Entrant(name, name, None) for number in range(500) if (name := f"main-{number}") not in met
+            ]
             collector.follow(Lineup("main", 1, new))
             collector.fill(Lease(number=0, iteration=0, unrolls=8, oldest=0, version=0, env_steps=0))
             collector.played()

@@ -103,6 +103,8 @@ def plot(
     from hpcrl.store.rundir import RunDir
 
     found = {run.path.resolve(): run for path in runs for run in RunDir.open_all(path)}
+    for run in found.values():
+        run.require_data()
     for run in figures.plot(list(found.values()), output, metric, x.value):
         print(f"Left out {run.path.name}, which has no such data yet.", file=sys.stderr)
     print(f"Wrote {output}.")
@@ -119,6 +121,8 @@ def export(
     from hpcrl.store.rundir import RunDir
 
     runs = RunDir.open_all(run)
+    for one in runs:
+        one.require_data()
     if require_kind(output, (".csv", ".pt2")) == ".csv":
         print(f"Wrote {write_csv(runs, output):,} rows to {output}.")
         return

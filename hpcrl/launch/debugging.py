@@ -47,6 +47,11 @@ def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
     hosts = {one.name: one.host for one in status.roles}
     if role not in hosts:
         raise InputError(f"The run has no live role {role!r}. It has: {', '.join(hosts)}.")
+    if place := run.identity().launch.kubernetes:
+        raise InputError(
+            "The run is on Kubernetes. Use `kubectl exec -it` on one of `kubectl get pods -l "
+            f"hpcrl/run={place.name}`."
+        )
     kind, _, index = role.partition("-")
     ids = [f"{array}_{index}" for array in status.job_ids[1:]] if kind == "collector" else []
     for job in commands.jobs(ids + status.job_ids[:1]):
@@ -76,6 +81,7 @@ def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, st
 
 
 def stacks(run: RunDir) -> str:
+    run.require_data()
     if run.identity().launch.serial:
         raise InputError("A serial run has one process. Use breakpoint(), or `hpcrl debug CONFIG`.")
     if _running(run).unresponsive:
