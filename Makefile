@@ -4,7 +4,7 @@ READY := .venv/.installed
 
 .PHONY: demo test test-cluster lint bench
 
-demo: $(READY)
+demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
 
 # The tests of faults set deadlines of a few seconds, so they have the machine to themselves.
@@ -24,8 +24,12 @@ lint: $(READY)
 bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
 	$(BIN)/python benchmarks/speed.py
 
-$(READY): pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(READY): .venv/.base
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,doom,football,minari,k8s,plot,video]"
 	touch $@
 
