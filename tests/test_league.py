@@ -162,8 +162,9 @@ def test_a_collector_keeps_few_of_500_snapshots():
     config, data = configured(KUHN, league=dict(cache_size=4)), locate("run", "").read_bytes()
     collector, fetched = Collector(config, 0, RNG, 1, lambda: None), []
     collector.fetch, collector.version = lambda name: fetched.append(name) or data, 0
-    collector.follow(Lineup("main", 1, [Entrant(f"main-{n}", f"main-{n}", None, 0.002) for n in range(500)]))
-    collector.fill(Lease(number=0, iteration=0, unrolls=128, oldest=0, version=0, env_steps=0))
+    for _ in range(40):
+        collector.follow(Lineup("main", 1, [Entrant(f"main-{n}", f"main-{n}", None) for n in range(500)]))
+        collector.fill(Lease(number=0, iteration=0, unrolls=4, oldest=0, version=0, env_steps=0))
     gc.collect()
     alive = sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
     del collector

@@ -1,6 +1,7 @@
 """Turns a league's players into actors, and finished matches into payoffs."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,7 +18,7 @@ from hpcrl.envs.base import Match
 from hpcrl.league.arena import Draw
 from hpcrl.league.state import Payoff
 
-_MATCHES_A_LOAD = 16
+_LOAD_SECONDS = 0.1  # between two draws that may each load a snapshot
 
 
 class Cast:
@@ -44,16 +45,19 @@ class Cast:
         return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))
 
     def draw(self, lineup: Lineup, itself: Actor) -> Draw:
-        """Among more opponents than the cache holds, each one drawn serves for several matches, by chance."""
+        """Among more opponents than the cache holds, quick matches share a changing sample of them."""
         bounds, is_large = (
             np.cumsum([one.chance for one in lineup.opponents]),
             len(lineup.opponents) > self._size,
         )
         drawn: dict[int, Entrant] = {}
+        drawn_at = 0.0
 
         def draw(rng: np.random.Generator) -> tuple[str, Actor]:
+            nonlocal drawn_at
             place = int(rng.integers(self._size)) if is_large else 0
-            if not is_large or place not in drawn or rng.random() < 1 / _MATCHES_A_LOAD:
+            if not is_large or place not in drawn or time.monotonic() > drawn_at + _LOAD_SECONDS:
+                drawn_at = time.monotonic()
                 drawn[place] = lineup.opponents[bounds.searchsorted(rng.random() * bounds[-1])]
             one = drawn[place]
             return one.name, itself if one.name == lineup.player else self.actor(one)
