@@ -7,14 +7,14 @@ READY := .venv/.installed
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
 
-# The tests of faults set deadlines of a few seconds, so they have the machine to themselves.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster --ignore=tests/test_faults.py
-	$(BIN)/pytest tests/test_faults.py
+	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster
 
-# Needs root on Debian 12: it installs and starts a real Slurm and a real Kubernetes.
+# Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
+# Their tests mostly wait, so they run side by side.
 test-cluster: $(READY)
-	$(BIN)/pytest tests/cluster
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not (slurm and kubernetes)" tests/cluster
+	$(BIN)/pytest -m "slurm and kubernetes" tests/cluster
 
 lint: $(READY)
 	$(BIN)/ruff check .

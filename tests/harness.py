@@ -86,7 +86,7 @@ class Terminal:
         self._screen, inside = pty.openpty()
         termios.tcsetwinsize(inside, (40, 150))
         command = ["setsid", "--wait", "--ctty", *map(str, command)]
-        environment = os.environ | {"TERM": "xterm", "SHELL": "/bin/sh"}
+        environment = os.environ | {"TERM": "xterm", "SHELL": "/bin/sh", "COLUMNS": "150", "LINES": "40"}
         self.process = subprocess.Popen(command, stdin=inside, stdout=inside, stderr=inside, env=environment)
         os.close(inside)
         self._unread = b""

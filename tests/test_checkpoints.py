@@ -166,7 +166,7 @@ def test_non_finite_weights_never_reach_a_checkpoint(tmp_path):
     rank = Rank(tmp_path)
     good = rank.advance()
     rank.algorithm.model.head[0].bias.data[0] = np.nan
-    with pytest.raises(RunError, match=r"head\.bias became non-finite"):
+    with pytest.raises(RunError, match=r"head\.0\.bias became non-finite"):
         rank.advance(0)
     assert Rank(tmp_path).restored == good
 

@@ -181,7 +181,9 @@ def test_a_dataset_that_minari_wrote(name, tmp_path, monkeypatch):
         "toy/expert-v0", buffers, action_space=env.action_space, observation_space=env.observation_space
     )
     sections = dict(env=toy("Mixed"), model=dict(hidden=[])) if name == "Mixed" else {}
-    serial(BC, algo=dict(dataset="toy/expert-v0", batch_steps=128), stop=dict(updates=60), **sections)
+    serial(
+        BC, algo=dict(dataset="toy/expert-v0", batch_steps=64, epochs=6), stop=dict(updates=60), **sections
+    )
     assert read_rows(Path("run/metrics"), "main")[-1]["loss"] < 0.5 < np.log(2)
 
 

@@ -177,7 +177,7 @@ def test_a_collector_keeps_few_of_500_snapshots():
 
 
 def test_two_groups_share_three_players_and_survive_kills_in_mid_period(run):
-    settings = dict(matchmaker="population", roles=["main"] * 3, groups=2, period_steps=4096)
+    settings = dict(matchmaker="population", roles=["main"] * 3, groups=2, period_steps=2048)
     run.write(KUHN, league=settings, checkpoint=dict(every_seconds=0.2)).start("--no-check")
 
     def league():
@@ -196,7 +196,7 @@ def test_two_groups_share_three_players_and_survive_kills_in_mid_period(run):
     after, status = league(), run.status
     assert list(after.players)[: len(before.players)] == list(before.players)
     assert len(after.frozen) == after.finished == before.finished + 3
-    assert sum(group.env_steps for group in status.groups) == 4096 * after.finished  # none was begun anew
+    assert sum(group.env_steps for group in status.groups) == 2048 * after.finished  # none was begun anew
     assert all(path.read_bytes() == data for path, data in pool.items())
     for one in before.frozen:
         for other in before.frozen:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,16 @@ PartitionName=short Nodes=cpu[1-2] MaxTime=10
 """
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test is for Slurm unless it says otherwise. Each testbed belongs to one worker."""
+    for item in [item for item in items if item.path.is_relative_to(Path(__file__).parent)]:
+        name = "kubernetes" if item.get_closest_marker("kubernetes") else "slurm"
+        item.add_marker(name)
+        item.add_marker(pytest.mark.xdist_group(name))
+
+
+@pytest.fixture(scope="session")
 def _testbed():
     """Fails, and does not skip, where the testbed cannot start."""
     shell(TESTBED, "down")
@@ -23,7 +33,11 @@ def _testbed():
 
 
 @pytest.fixture(autouse=True)
-def _empty_cluster(run):
+def _empty_cluster(request, run):
+    if not request.node.get_closest_marker("slurm"):
+        yield
+        return
+    request.getfixturevalue("_testbed")
     yield
     shell(TESTBED, "up")  # which revives dead nodes
     shell("scancel", "--user=root")

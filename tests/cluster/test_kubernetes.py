@@ -17,6 +17,8 @@ from k8s_adapter.api import Api
 from k8s_adapter.manifests import Manifests
 from slurm import exports, shell
 
+pytestmark = pytest.mark.kubernetes
+
 TESTBED = ROOT / "tests/testbed/k8s-testbed"
 USER = 4321
 SLOW = dict(env=toy("Slow"))
@@ -116,6 +118,7 @@ def test_a_run_outlives_its_pods_and_scales_stops_and_resumes_from_afar(run):
     until(lambda: not Api(None).list("Pod"))
 
 
+@pytest.mark.slurm
 def test_a_run_stopped_on_slurm_resumes_with_its_replay(shared):
     shared.write(DQN, **SLOW).command("submit", "--partition", "cpu")
     shared.progressed()
