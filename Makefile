@@ -11,10 +11,8 @@ test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster
 
 # Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
-# Their tests mostly wait, so they run side by side.
 test-cluster: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not (slurm and kubernetes)" tests/cluster
-	$(BIN)/pytest -m "slurm and kubernetes" tests/cluster
+	$(BIN)/pytest tests/cluster
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -15,11 +15,10 @@ PartitionName=short Nodes=cpu[1-2] MaxTime=10
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test is for Slurm unless it says otherwise. Each testbed belongs to one worker."""
-    for item in [item for item in items if item.path.is_relative_to(Path(__file__).parent)]:
-        name = "kubernetes" if item.get_closest_marker("kubernetes") else "slurm"
-        item.add_marker(name)
-        item.add_marker(pytest.mark.xdist_group(name))
+    """A test is for Slurm unless it says otherwise."""
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent) and not item.get_closest_marker("kubernetes"):
+            item.add_marker("slurm")
 
 
 @pytest.fixture(scope="session")

@@ -65,6 +65,7 @@ def pods(kind=None):
     return sorted(pod["metadata"]["name"] for pod in found if "deletionTimestamp" not in pod["metadata"])
 
 
+@pytest.mark.timeout(600)
 def test_two_pods_of_two_ranks_learn_for_a_user_without_the_claim_or_root(run):
     home = Path(os.environ["HPCRL_K8S_SHARED"], "hpcrl")
     home.mkdir(exist_ok=True)
@@ -77,7 +78,7 @@ def test_two_pods_of_two_ranks_learn_for_a_user_without_the_claim_or_root(run):
         f"kubernetes.run_as_user={USER}",
     ]
     run.command("submit", *flags(), *(f"--set={one}" for one in [*settings, "name=2 é Poles!"]))
-    roles = run.until(lambda status: len(status.roles) == 8).roles
+    roles = run.until(lambda status: len(status.roles) == 8 and status.updates > 0, 180).roles
     assert {role.name: role.port for role in roles if role.port} == {
         "coordinator": 22273, "learner-0": 22271, "learner-1": 22280, "learner-2": 22271, "learner-3": 22280,
     }  # fmt: skip
@@ -92,6 +93,7 @@ def test_two_pods_of_two_ranks_learn_for_a_user_without_the_claim_or_root(run):
     assert json.loads(hpcrl("eval", there, "--json").stdout)["mean_return"] > 350
 
 
+@pytest.mark.timeout(600)
 def test_a_run_outlives_its_pods_and_scales_stops_and_resumes_from_afar(run):
     run.write(PPO, learner=dict(nodes=2), checkpoint=dict(every_seconds=2), **SLOW).command(
         "submit", *flags()
