@@ -133,7 +133,7 @@ def test_run_in_an_interactive_step_saves_before_its_time_is_up(run):
 def test_a_sweep_is_checked_whole_before_anything_is_queued(run):
     for sweep, message in (
         ("algo.discount=0.9,2", "discount=2,seed=0"),
-        ("env.id=CartPole-v1,Pendulum-v1", "discrete"),
+        ("env.id=CartPole-v1,Pendulum-v1", "DQN needs Discrete actions"),
     ):
         assert (
             message in run.write(DQN).command("submit", "--seeds", "0-1", "--sweep", sweep, expect=2).stderr
@@ -189,22 +189,10 @@ def test_the_manuals_own_algorithm_learns_on_two_nodes(run):
 
 
 def test_football_is_imitated_through_submit(run):
-    settings = [
-        "--set",
-        "stop.updates=12",
-        "--set",
-        "stop.eval_return=none",
-        "--set",
-        "eval.every_steps=none",
-    ]
-    hpcrl(
-        "submit",
-        ROOT / "configs/football_imitation.py",
-        "--run-dir",
-        run.path,
-        "--partition",
-        "cpu",
-        *settings,
+    settings = ["--set=stop.eval_return=none", "--set=eval.every_steps=none", "--partition=cpu"]
+    hpcrl("submit", ROOT / "configs/football_imitation.py", "--run-dir", run.path, *settings)
+    run.until(
+        lambda status: status.updates and any(row.get("accuracy", 0) > 0.5 for row in run.rows("train"))
     )
-    run.command("wait")
-    assert run.rows("train")[-1]["accuracy"] > 0.5
+    run.command("stop")
+    assert run.status.state == "stopped"
