@@ -16,10 +16,12 @@ def test_debug_opens_pdb_where_the_env_raised_and_leaves_no_run(run, tmp_path):
 def test_roles_started_by_hand_join_or_take_over_and_show_their_stacks(run):
     run.write(PPO, coordinator=dict(hang_seconds=4)).start().progressed()
     launched = run.role("collector-0")
-    extra, stand_in = (subprocess.Popen([*HPCRL, "role", f"collector-{index}", run.path]) for index in (7, 0))
-    run.role("collector-7")
+    stand_in = subprocess.Popen([*HPCRL, "role", "collector-0", run.path])
     run.replaced(launched)
-    run.progressed()
+    before = run.status.env_steps
+    run.until(lambda status: status.env_steps > before + 4000)  # more than was in flight, so it collects
+    extra = subprocess.Popen([*HPCRL, "role", "collector-7", run.path])
+    run.role("collector-7")
     stacks = hpcrl("debug", run.path, "--stacks").stdout.split("\n== ")[1:]
     assert sorted(part.split()[0] for part in stacks) == [
         "collector-0",

@@ -87,6 +87,7 @@ def test_a_dead_hung_or_terminated_rank_restarts_its_group_from_the_checkpoint(r
     run.progressed()
     assert run.role("collector-0") == collector
     run.command("stop")
+    assert run.process.wait() == 0
     run.assert_one_curve()
     assert run.processes() == []
 
