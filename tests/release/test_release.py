@@ -1,0 +1,145 @@
+"""What users wrote and stored with a release must work with this code. Never edit a fixture to pass."""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import msgspec
+import pytest
+import safetensors.numpy
+
+import hpcrl as library
+from harness import hpcrl
+from hpcrl.launch.profile import load_profile
+from hpcrl.launch.status import read_status
+from hpcrl.results.standings import standings
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+from interface import describe_interface, parameters
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "8d682b5.json").read_text())
+RUNS = [path for path in RELEASED["runs"] if path.startswith("runs/")]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(HERE / "8d682b5.tar.gz") as archive:
+        archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+
+
+def resume(path, *settings):
+    """In this process, which saves starting one. The run's frozen code is what trains."""
+    from hpcrl.config.loading import parse_overrides
+    from hpcrl.launch import starting
+    from hpcrl.launch.request import Request
+
+    request = Request.from_run(RunDir.open(path), parse_overrides(settings), load_profile(), check=False)
+    return starting.run(request, serial=True)
+
+
+def latest_optimizer_state(path):
+    return safetensors.numpy.load_file(max(Path(path).glob("checkpoints/main/*/trainer.safetensors")))
+
+
+@pytest.mark.parametrize("path", RELEASED["runs"])
+def test_a_run_opens_with_every_status_field_and_evaluates_to_the_same_returns(stored, path):
+    expected = RELEASED["runs"][path]
+    status = msgspec.to_builtins(read_status(RunDir.open(path)))
+    assert {field: status[field] for field in expected["status"]} == expected["status"]
+    returns = library.load_policy(path).evaluate(episodes=8, seed=1)
+    assert returns == pytest.approx(expected["returns"], rel=1e-3)  # CPUs round differently
+
+
+@pytest.mark.parametrize("path", RUNS)
+def test_a_run_resumes_with_its_replay_optimisers_and_curve(stored, path):
+    before, rows = RELEASED["runs"][path]["status"], read_rows(Path(path, "metrics"), "main")
+    moments, steps = latest_optimizer_state(path), before["env_steps"] + 256
+    status = resume(path, f"stop.env_steps={steps}")
+    assert (status.state, status.restarts, status.env_steps, status.warnings) == ("completed", 1, steps, [])
+    assert status.replay_size == (before["replay_size"] and steps)
+    assert read_rows(Path(path, "metrics"), "main")[: len(rows)] == rows
+    if path != "runs/league":  # whose next player starts with a new optimiser
+        for name in [name for name in moments if name.endswith("/steps")]:
+            assert latest_optimizer_state(path)[name].max() == status.updates > moments[name] > 0
+
+
+def test_two_ranks_resume_as_two_ranks(stored):
+    hpcrl("resume", "runs/dqn", "--no-check", "--set", "stop.env_steps=768")
+    status = read_status(RunDir.open("runs/dqn"))
+    assert (status.replay_size, len(status.weights_digests), status.warnings) == (768, 2, [])
+
+
+def test_a_league_has_its_table_and_finishes_the_period_that_it_was_in(stored):
+    table, expected = standings(RunDir.open("runs/league")), dict(RELEASED["league"])
+    assert table.pop("exploitability") == pytest.approx(expected.pop("exploitability"), abs=1e-4)
+    assert {field: table[field] for field in expected} == expected
+    status = resume("runs/league", "stop.env_steps=none", "stop.periods=3")
+    assert (status.reason, status.env_steps) == ("reached stop.periods (3)", 3 * 256)
+
+
+def test_a_sweep_is_read_as_one(stored):
+    assert [one["state"] for one in json.loads(hpcrl("status", "sweep", "--json").stdout)] == [
+        "completed"
+    ] * 2
+    hpcrl("export", "sweep", "-o", "sweep.csv")
+    assert "seed=1" in Path("sweep.csv").read_text()
+    assert resume("sweep/seed=1", "stop.env_steps=640").restarts == 1
+
+
+def test_a_config_file_continues_its_own_run(stored):
+    overrides = {"stop.env_steps": 640}
+    status = library.run("sac_config.py", run_dir="runs/sac", overrides=overrides, serial=True, check=False)
+    assert (status.restarts, status.replay_size) == (1, 640)
+
+
+def test_a_profile_shapes_the_job(stored):
+    environment = os.environ | {"HPCRL_PROFILE": "profile.toml", "PATH": ""}
+    script = hpcrl("submit", "dqn_config.py", "--dry-run", "--no-check", env=environment).stdout
+    for line in "--partition=gpu", "--time=1-00:00:00", "--account=lab", "--exclusive", "--qos=scavenge":
+        assert f"#SBATCH {line}\n" in script
+    assert "\nexport SITE=1\n" in script
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        (
+            ["hpcrl.launch.slurm.keeper", "runs/dqn"],
+            "The run is completed in job [], so this job",
+        ),
+        (["hpcrl.launch.slurm.element", "runs/dqn"], "The run is completed, so the array is cancelled"),
+        (["hpcrl.doctor.probes", "network", "nowhere", "", "auto"], '"shared": false'),
+        (["hpcrl.doctor.cluster", "nowhere"], "nowhere/profile.json"),
+        (["hpcrl.roles"], "required positional arguments"),
+        (["k8s_adapter.keeper"], "/hpcrl/bundle/run.tar.gz"),
+        (["k8s_adapter.worker"], "expected 4"),
+    ],
+)
+def test_the_modules_that_queued_jobs_name_still_start(stored, command, output):
+    environment = os.environ | {"SLURM_ARRAY_TASK_ID": "0", "PATH": ""}
+    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, env=environment)
+    assert output in done.stdout + done.stderr + "".join(map(Path.read_text, Path().glob("runs/dqn/logs/*")))
+
+
+def test_every_command_flag_and_key_still_exists():
+    now = describe_interface()
+    for part in "commands", "keys", "matchmakers":
+        for name, released in RELEASED["interface"][part].items():
+            assert set(released) <= set(now[part][name]), name
+
+
+@pytest.mark.parametrize("name", RELEASED["interface"]["names"])
+def test_every_name_takes_the_arguments_that_it_took(name):
+    pkgutil.resolve_name(name)
+    if name in ("hpcrl.league:League", "hpcrl.league:Player"):  # users read these, and never build them
+        return
+    released, now = RELEASED["interface"]["names"][name], parameters(name)
+    positional = [one[:2] for one in released if one[1].startswith("POSITIONAL")]
+    assert [one[:2] for one in now[: len(positional)]] == positional
+    assert {one[0] for one in released} <= {one[0] for one in now}
+    assert {one[0] for one in now if one[2]} <= {one[0] for one in released if one[2]}
