@@ -18,6 +18,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
 	$(BIN)/python benchmarks/speed.py

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from common import HPCRL, ROOT, TESTBED, header, hpcrl, machine, row, settings, spread, until
-from hpcrl.launch.status import Role, read_status
+from hpcrl.platforms.run_status import Role, read_status
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir

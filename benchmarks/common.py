@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from hpcrl.processes import cpu_count
+from hpcrl.core.processes import cpu_count
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from common import header, row
-from hpcrl.checks import report
+from hpcrl.client.checks import report
 from hpcrl.config.loading import load
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 CAUSES = {
     "policy type": "Another algorithm",

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from common import header, row
-from hpcrl.processes import cpu_count
+from hpcrl.core.processes import cpu_count
 from speed import measure
 
 

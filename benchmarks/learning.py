@@ -29,7 +29,7 @@ def train(name: str, overrides: dict[str, Any]) -> tuple[bool, str]:
     stop = load(path, overrides).stop
     with tempfile.TemporaryDirectory() as folder:
         hpcrl.run(path, run_dir=folder, overrides=overrides)
-        best = weights.read_about(RunDir.open(folder).best_weights("main"))
+        best = weights.read_metadata(RunDir.open(folder).best_weights("main"))
     met = best.eval_return >= stop.eval_return and best.progress.env_steps <= stop.env_steps
     result = f"{best.eval_return:,.0f} at {best.progress.env_steps:,} ({time.monotonic() - started:.0f} s)"
     return met, result if met else f"MISSED: {result}"

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from hpcrl.launch.children import THREAD_DEFAULTS
+from hpcrl.platforms.child_process import THREAD_DEFAULTS
 
 os.environ.update(THREAD_DEFAULTS)
 
@@ -21,16 +21,16 @@ import torch
 
 from common import ROOT
 from hpcrl.algos import Acting, Draw, Trainer
-from hpcrl.algos.actors import NetworkActor
-from hpcrl.algos.building import make_algorithm
+from hpcrl.algos.factory import make_algorithm
+from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
-from hpcrl.envs.acting import fresh_state
-from hpcrl.launch.local import this_machine
 from hpcrl.placement import transform
-from hpcrl.roles.collector import Collector
-from hpcrl.roles.hardware import tune_allocator, use_learning_threads, use_threads
+from hpcrl.platforms.local_launcher import this_machine
+from hpcrl.rollout.actors import initial_state
+from hpcrl.runtime.collector.collector import Collector
+from hpcrl.runtime.devices import tune_allocator, use_learning_threads, use_threads
 
 SETTLED = {"algo.learning_rate": 1e-9}  # so that one batch, learned for ever, stays ordinary work
 AHEAD = 2  # iterations by which acting may lead
@@ -46,7 +46,7 @@ def act(config, acted, learned):
     rng = np.random.default_rng(0)
     envs = Collector(config, 0, rng, 1, lambda: None).envs
     actor = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
-    observation, state = envs.reset(range(envs.count)), fresh_state(actor, envs.count)
+    observation, state = envs.reset(range(envs.count)), initial_state(actor, envs.count)
     while True:
         await_count(learned, acted[0] - AHEAD + 1)
         for _ in range(config.cadence.iteration_steps // envs.count):

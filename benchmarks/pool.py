@@ -7,9 +7,10 @@ import psutil
 
 import hpcrl
 from common import header, row
-from hpcrl.comm.messages import Entrant, Lease, Lineup
+from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load
-from hpcrl.roles.collector import Collector
+from hpcrl.league.messages import Matchups, PlayerRef
+from hpcrl.runtime.collector.collector import Collector
 from hpcrl.store.inputs import locate
 
 CONFIG = dict(
@@ -32,9 +33,9 @@ def main() -> None:
     for wanted in 50, 100, 250, 500:
         while len(met) < wanted:
             new = [
-                Entrant(name, name, None) for number in range(500) if (name := f"main-{number}") not in met
+                PlayerRef(name, name, None) for number in range(500) if (name := f"main-{number}") not in met
             ]
-            collector.follow(Lineup("main", 1, new))
+            collector.follow(Matchups("main", 1, new))
             collector.fill(Lease(number=0, iteration=0, unrolls=8, oldest=0, version=0, env_steps=0))
             collector.played()
         row(len(met), f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB")

@@ -20,7 +20,7 @@ from common import HPCRL, ROOT, header, hpcrl, machine, row, settings, until
 from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.config.loading import load
 from hpcrl.replay import Replay, Unrolls
-from hpcrl.roles.collector import Collector
+from hpcrl.runtime.collector.collector import Collector
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir

@@ -20,16 +20,16 @@ import numpy as np
 import psutil
 
 from common import header, machine, row, until
-from hpcrl.comm.messages import Tally
+from hpcrl.client.request import Request
+from hpcrl.comm.messages import Stats
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys
 from hpcrl.config.validation import validate
-from hpcrl.launch.local import LocalLauncher
-from hpcrl.launch.profile import Profile
-from hpcrl.launch.request import Request
-from hpcrl.launch.slurm import commands
-from hpcrl.launch.status import read_status
-from hpcrl.roles.coordinator import coordinate
-from hpcrl.roles.link import SocketLink
+from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.run_status import read_status
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.slurm import commands
+from hpcrl.runtime.coordinator.coordinator import coordinate
+from hpcrl.runtime.coordinator_client import SocketLink
 from hpcrl.store.identity import Launch
 from hpcrl.store.rundir import RunDir
 
@@ -52,17 +52,17 @@ class Repeater:
 
     def fill(self, lease):
         time.sleep(UNROLL_SECONDS)
-        tally = Tally()
-        tally.add("seconds/collecting", UNROLL_SECONDS)
-        return self._unrolls.take(slice(lease.unrolls)), tally
+        stats = Stats()
+        stats.add("seconds/collecting", UNROLL_SECONDS)
+        return self._unrolls.take(slice(lease.unrolls)), stats
 
 
-def host_collectors(path: Path, epoch: int, indices: range) -> None:
+def host_collectors(path: Path, generation: int, indices: range) -> None:
     from hpcrl.comm.messages import Lease
-    from hpcrl.roles.collector import Collector, Courier
+    from hpcrl.runtime.collector.collector import Collector, LearnerClient
 
     run = RunDir(path)
-    start, secret = run.start(epoch), run.secret()
+    start, secret = run.start(generation), run.secret()
     config = validate(start.config)
     lease = Lease(number=0, iteration=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
     unrolls, _ = Collector(config, 0, np.random.default_rng(0), 1, lambda: None).fill(lease)
@@ -71,12 +71,17 @@ def host_collectors(path: Path, epoch: int, indices: range) -> None:
     def collect(index: int) -> None:
         name = f"collector-{index}"
         link = SocketLink(
-            start, Keys.for_control(secret, epoch), config.coordinator, name=name, kind="collector", attempt=1
+            start,
+            Keys.for_control(secret, generation),
+            config.coordinator,
+            name=name,
+            kind="collector",
+            attempt=1,
         )
         while not link.orders.learners:
             link.idle()
-        ranks = Clients(link.orders.learners, Keys.for_data(secret, epoch, "main", 1), MAX_DATA_BYTES)
-        courier = Courier(Repeater(unrolls, link), index, ranks, link, 15)
+        ranks = Clients(link.orders.learners, Keys.for_data(secret, generation, "main", 1), MAX_DATA_BYTES)
+        courier = LearnerClient(Repeater(unrolls, link), index, ranks, link, 15)
         while True:
             courier.work()
 
@@ -86,9 +91,9 @@ def host_collectors(path: Path, epoch: int, indices: range) -> None:
 
 
 class ThreadLauncher(LocalLauncher):
-    def start(self, unit, epoch, attempt):
+    def start(self, unit, generation, attempt):
         if unit.kind != "collector":
-            return super().start(unit, epoch, attempt)
+            return super().start(unit, generation, attempt)
         index = unit.slots[0].index
         if index % PER_PROCESS == 0:
             indices = range(index, min(index + PER_PROCESS, self._run.config().collector.count))
@@ -98,14 +103,14 @@ class ThreadLauncher(LocalLauncher):
                     __file__,
                     "host",
                     self._run.path,
-                    *map(str, (epoch, indices.start, indices.stop)),
+                    *map(str, (generation, indices.start, indices.stop)),
                 ]
             )
         return Hosted(self.host)
 
 
 class Hosted:
-    awaited = False
+    is_external = False
 
     def __init__(self, process):
         self.process = process
@@ -212,8 +217,8 @@ def main() -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["host", path, epoch, start, stop]:
-            host_collectors(Path(path), int(epoch), range(int(start), int(stop)))
+        case ["host", path, generation, start, stop]:
+            host_collectors(Path(path), int(generation), range(int(start), int(stop)))
         case ["rank"]:
             time_allreduce()
         case _:

@@ -1,28 +1,26 @@
 """Distributed reinforcement learning on HPC clusters. The names below are the whole public interface."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from hpcrl.errors import HpcrlError, InputError, RunError
+from hpcrl.core.errors import HpcrlError, InputError, RunError
+from hpcrl.forwarding import MovedModules
 
 if TYPE_CHECKING:
-    from hpcrl.api import run, submit
-    from hpcrl.launch.status import Status
-    from hpcrl.policy import Policy, load_policy
+    from hpcrl.client.api import run, submit
+    from hpcrl.client.policy import Policy, load_policy
+    from hpcrl.platforms.run_status import Status
 
 __all__ = ["HpcrlError", "InputError", "Policy", "RunError", "Status", "load_policy", "run", "submit"]
 
+sys.meta_path.insert(0, MovedModules())
+
 # Imported on first use: login nodes must not pay for torch.
-_HOMES = {
-    "run": "api",
-    "submit": "api",
-    "Status": "launch.status",
-    "Policy": "policy",
-    "load_policy": "policy",
-}
+_MODULES = dict(run="api", submit="api", Status="api", Policy="policy", load_policy="policy")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'hpcrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hpcrl.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"hpcrl.client.{_MODULES[name]}"), name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hpcrl.errors import InputError, RunError, require
+from hpcrl.core.errors import InputError, RunError, require
 
 Object = dict[str, Any]
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcrl.config.validation import validate
-from hpcrl.errors import HpcrlError, InputError
+from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.store.identity import Identity
 from hpcrl.store.rundir import RunDir
 

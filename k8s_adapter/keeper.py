@@ -6,10 +6,10 @@ import signal
 import sys
 from pathlib import Path
 
-from hpcrl.errors import HpcrlError, explain
-from hpcrl.launch.keeper import Keeper
-from hpcrl.processes import handling, log_to_output
-from hpcrl.roles.outcome import STOP_SIGNALS
+from hpcrl.core.errors import HpcrlError, explain
+from hpcrl.core.processes import handling, log_to_output
+from hpcrl.platforms.coordinator_watchdog import CoordinatorWatchdog
+from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS
 from hpcrl.store.files import Superseded
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir
@@ -26,7 +26,7 @@ def _api() -> Api:
     return Api(os.environ["HPCRL_NAMESPACE"])
 
 
-class PodKeeper(Keeper):
+class CoordinatorPod(CoordinatorWatchdog):
     def _launcher(self) -> KubernetesLauncher:
         return KubernetesLauncher(self._run, _api(), self._job_id, os.environ["HPCRL_JOB_UID"])
 
@@ -77,7 +77,7 @@ def main() -> int:
         print(reason, file=sys.stderr)
         publish(_api(), bundle.label.name, Record(state="failed", reason=reason), fault=reason)
         return 1
-    return PodKeeper(run, bundle.label.name).keep("" if is_shared else str(run.path.relative_to(CLAIM)))
+    return CoordinatorPod(run, bundle.label.name).keep("" if is_shared else str(run.path.relative_to(CLAIM)))
 
 
 def _require_writable(run: RunDir) -> None:

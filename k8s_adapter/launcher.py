@@ -4,12 +4,11 @@ import logging
 import signal
 import threading
 import time
-from dataclasses import dataclass, field
 
 from hpcrl.config import Config
-from hpcrl.launch.base import Handle, Launcher
 from hpcrl.placement import Plan, Unit
 from hpcrl.placement.kubernetes import transform_for_kubernetes
+from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
 from k8s_adapter import pods
@@ -23,20 +22,13 @@ _CLOSING_SECONDS = 20.0
 _JOB_SECONDS = 20.0  # within which a Job usually has its pods
 
 
-@dataclass
-class Attempt:
-    unborn: list[Object]  # the objects that are yet to be created
-    size: int  # in pods
-    changed: threading.Event
-    awaited: bool = False
-    hindrance: str | None = "its pod is being created"
-    ending: str | None = None
-    killed: bool = False
-    seen: set[str] = field(default_factory=set)
-    began: float = field(default_factory=time.monotonic)
-
-    def poll(self) -> str | None:
-        return self.ending
+class Attempt(Handle):
+    def __init__(self, to_create: list[Object], size: int, changed: threading.Event) -> None:
+        """`size` is in pods."""
+        super().__init__()
+        self.to_create, self.size, self.changed = to_create, size, changed
+        self.pending_reason, self.killed, self.began = "its pod is being created", False, time.monotonic()
+        self.seen: set[str] = set()
 
     def kill(self) -> None:
         self.killed = True
@@ -49,12 +41,12 @@ class Attempt:
         elif self.seen - names or (self.killed and not found):
             self.ending = self.ending or "was deleted"
         self.seen |= names
-        if self.unborn:
+        if self.to_create:
             return
-        self.hindrance = next(filter(None, map(pods.hindrance, found)), None)
+        self.pending_reason = next(filter(None, map(pods.pending_reason, found)), None)
         if len(found) < self.size:
             is_late = time.monotonic() - self.began > _JOB_SECONDS
-            self.hindrance = (
+            self.pending_reason = (
                 "its Job lacks pods; see `kubectl describe job`" if is_late else "its pods are being created"
             )
 
@@ -86,7 +78,7 @@ class KubernetesLauncher(Launcher):
         self._run, self._api, self._name = run, api, name
         # Whoever deletes the coordinator's Job deletes the workers too.
         self._owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job_uid}
-        self._epoch = run.latest_epoch()
+        self._generation = run.latest_generation()
         self._attempts: dict[str, Attempt] = {}
         self._keep_ended = run.config().kubernetes.cleanup == "none"
         self._changed, self._tidy, self._closing = threading.Event(), False, False
@@ -100,18 +92,18 @@ class KubernetesLauncher(Launcher):
     def clear(self, earlier: Record) -> None:
         self._thread.start()  # it deletes all that it does not know
 
-    def start(self, unit: Unit, epoch: int, attempt: int) -> Handle:
-        objects = self._manifests.of_unit(unit, str(self._run.path), epoch, attempt)
+    def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
+        objects = self._manifests.of_unit(unit, str(self._run.path), generation, attempt)
         for one in objects:
             one["metadata"]["ownerReferences"] = [self._owner]
         handle = Attempt(objects, len(unit.hosts), self._changed)
-        self._attempts[self._manifests.start_name(unit, epoch, attempt)] = handle
+        self._attempts[self._manifests.start_name(unit, generation, attempt)] = handle
         self._changed.set()
         return handle
 
     def _keep(self) -> None:
         # After another coordinator has taken the run over, the pods are that one's.
-        while not self._tidy and self._run.latest_epoch() == self._epoch:
+        while not self._tidy and self._run.latest_generation() == self._generation:
             self._changed.wait(0.2 if self._closing else _QUERY_SECONDS)
             self._changed.clear()
             try:
@@ -137,15 +129,15 @@ class KubernetesLauncher(Launcher):
         self._tidy = closing and all(map(pods.has_ended, found))
 
     def _create(self, attempt: Attempt) -> None:
-        while attempt.unborn and not (attempt.killed or self._closing):
+        while attempt.to_create and not (attempt.killed or self._closing):
             try:
-                self._api.create(attempt.unborn[0])
+                self._api.create(attempt.to_create[0])
             except Refused as error:
                 if error.status != 409:  # else an earlier try got through, but its answer did not
-                    attempt.hindrance = str(error)
+                    attempt.pending_reason = str(error)
                     attempt.ending = None if error.may_pass else f"could not be created. {error}"
                     return
-            attempt.unborn.pop(0)
+            attempt.to_create.pop(0)
 
     def job_ids(self) -> list[str]:
         return [self._name]

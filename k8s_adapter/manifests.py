@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcrl.config import Config
-from hpcrl.launch.children import python_module
 from hpcrl.placement import Plan, Slot, Unit
+from hpcrl.platforms.child_process import python_module
 from hpcrl.store.rundir import SECRET_VARIABLE
 from k8s_adapter.api import Object
 
@@ -100,12 +100,15 @@ class Manifests:
         }
         return self._object("Job", self.name, {KIND_LABEL: "coordinator"}, spec=spec)
 
-    def start_name(self, unit: Unit, epoch: int, attempt: int) -> str:
-        return f"{self.name}-{unit.group if unit.kind == 'learner' else unit.name}-{epoch}-{attempt}"
+    def start_name(self, unit: Unit, generation: int, attempt: int) -> str:
+        return f"{self.name}-{unit.group if unit.kind == 'learner' else unit.name}-{generation}-{attempt}"
 
-    def of_unit(self, unit: Unit, run_path: str, epoch: int, attempt: int) -> list[Object]:
+    def of_unit(self, unit: Unit, run_path: str, generation: int, attempt: int) -> list[Object]:
         """One attempt. Kubernetes restarts none of it: its back-off would grow to minutes."""
-        name, arguments = self.start_name(unit, epoch, attempt), [run_path, unit.name, epoch, attempt]
+        name, arguments = (
+            self.start_name(unit, generation, attempt),
+            [run_path, unit.name, generation, attempt],
+        )
         labels = {RUN_LABEL: self.name, KIND_LABEL: unit.kind, START_LABEL: name}
         pod = self._pod(
             [slot for slot in unit.slots if slot.host == unit.hosts[0]], "k8s_adapter.worker", arguments

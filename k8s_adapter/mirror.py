@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from hpcrl.errors import HpcrlError
+from hpcrl.core.errors import HpcrlError
 from hpcrl.store.logs import LogReader
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir

@@ -29,7 +29,7 @@ def ending(pod: Object) -> str:
     return f"exited with status {end['exitCode']}" + (f":\n{words}" if words else "")
 
 
-def hindrance(pod: Object) -> str | None:
+def pending_reason(pod: Object) -> str | None:
     """Why it has not started, or None if it has."""
     if pod["status"].get("phase") != "Pending":
         return None

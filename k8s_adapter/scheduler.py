@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from hpcrl.config.loading import load
-from hpcrl.errors import HpcrlError
-from hpcrl.launch.scheduler import AGAIN, STALE_SECONDS, Judgement, Scheduler, Wish
+from hpcrl.core.errors import HpcrlError
+from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import KubernetesPlace
 from hpcrl.store.logs import split_by_role
@@ -36,15 +36,15 @@ class Kubernetes(Scheduler):
         self._answers: dict[str, _Answer | HpcrlError] = {}
         self._expiry = 0.0
 
-    def submit(self, wishes: Sequence[Wish], *, is_sweep: bool) -> list[str]:
-        from k8s_adapter import submitting
+    def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
+        from k8s_adapter import submission
 
-        return submitting.submit([request for request, _ in wishes])
+        return submission.submit(submissions)
 
-    def dry_run(self, wishes: Sequence[Wish], *, is_sweep: bool) -> str:
-        from k8s_adapter import submitting
+    def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
+        from k8s_adapter import submission
 
-        return submitting.dry_run([request for request, _ in wishes])
+        return submission.dry_run(submissions)
 
     def _reach(self, run: RunDir) -> tuple[Api, str]:
         place = _place(run)
@@ -76,46 +76,48 @@ class Kubernetes(Scheduler):
         found = api.list("Pod", f"{RUN_LABEL}={name},{KIND_LABEL}=coordinator")
         return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
-    def judge(self, run: RunDir, record: Record) -> Judgement:
+    def state_of(self, run: RunDir, record: Record) -> RunState:
         name = _place(run).name
         answer = self._answers.get(name)
         if answer is None or (record.reason == "submitting" and record.silence < STALE_SECONDS):
-            return Judgement(record.state, record.reason)
+            return RunState(record.state, record.reason)
         if isinstance(answer, HpcrlError):
             is_fresh = record.state == "running" and record.silence < STALE_SECONDS and not run.home()
-            return Judgement(record.state, record.reason if is_fresh else f"as last seen. {answer}")
+            return RunState(record.state, record.reason if is_fresh else f"as last seen. {answer}")
         if fault := answer.mirror.get("fault"):
-            return Judgement("failed", fault)
+            return RunState("failed", fault)
         if (
             answer.job is None
             and record.state == "running"
             and record.silence < _BEAT_SECONDS
             and not run.home()
         ):
-            return Judgement(record.state, record.reason)  # it is saving, or this is another cluster
+            return RunState(record.state, record.reason)  # it is saving, or this is another cluster
         if answer.job is None:
-            return Judgement("stopped", f"Job {name} was deleted")
+            return RunState("stopped", f"Job {name} was deleted")
         conditions = {
             one["type"] for one in answer.job["status"].get("conditions", ()) if one["status"] == "True"
         }
         if conditions & {"Failed", "Complete"}:
             ending = pods.ending(answer.pods[-1]) if answer.pods else "is gone"
-            return Judgement(
+            return RunState(
                 "failed",
                 f"The coordinator's pod {ending}\nThe image must have hpcrl, with its k8s extra. {AGAIN}",
             )
         live = [pod for pod in answer.pods if not pods.has_ended(pod)]
-        if not live or pods.hindrance(live[-1]):
-            return Judgement("pending", self._hindrance(run, live[-1] if live else answer.job, bool(live)))
-        if record.state == "running" and record.silence > STALE_SECONDS:
-            return Judgement(
-                "running", f"pod {pods.name(live[-1])} runs, but its coordinator is silent", True
+        if not live or pods.pending_reason(live[-1]):
+            return RunState(
+                "pending", self._pending_reason(run, live[-1] if live else answer.job, bool(live))
             )
-        return Judgement(record.state, record.reason)
+        if record.state == "running" and record.silence > STALE_SECONDS:
+            return RunState("running", f"pod {pods.name(live[-1])} runs, but its coordinator is silent", True)
+        return RunState(record.state, record.reason)
 
-    def _hindrance(self, run: RunDir, waiting: Object, is_pod: bool) -> str:
+    def _pending_reason(self, run: RunDir, waiting: Object, is_pod: bool) -> str:
         """Some causes, such as a volume that cannot be mounted, show only in events."""
-        usual = (is_pod and pods.hindrance(waiting)) or f"Job {pods.name(waiting)} is about to start a pod"
+        usual = (
+            is_pod and pods.pending_reason(waiting)
+        ) or f"Job {pods.name(waiting)} is about to start a pod"
         if not is_pod or usual.endswith("is starting"):
             with contextlib.suppress(Refused):
                 about = f"involvedObject.uid={waiting['metadata']['uid']},type=Warning"
@@ -139,7 +141,7 @@ class Kubernetes(Scheduler):
 
     def fetch_logs(self, run: RunDir) -> None:
         self.refresh([run])
-        if run.home() and (found := [pod for pod in self._coordinators(run) if not pods.hindrance(pod)]):
+        if run.home() and (found := [pod for pod in self._coordinators(run) if not pods.pending_reason(pod)]):
             for role, text in split_by_role(self._reach(run)[0].log(pods.name(found[-1]))).items():
                 path = run.log(role)
                 if not path.exists() or len(text.encode()) > path.stat().st_size:

@@ -19,11 +19,11 @@ from typing import IO
 import psutil
 
 from hpcrl.comm.addresses import own_address
-from hpcrl.errors import HpcrlError, InputError
-from hpcrl.launch import mpi
-from hpcrl.launch.children import THREAD_DEFAULTS, role_command
+from hpcrl.core.errors import HpcrlError, InputError
+from hpcrl.core.processes import handling
 from hpcrl.placement import Unit
-from hpcrl.processes import handling
+from hpcrl.platforms import mpi
+from hpcrl.platforms.child_process import THREAD_DEFAULTS, role_command
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
 
@@ -33,11 +33,11 @@ _MPI_DEFAULTS = {"MPIR_CVAR_CH4_CMA_ENABLE": "0", "UCX_TLS": "^posix,sysv,cma"}
 
 
 class Worker:
-    def __init__(self, run: RunDir, unit_name: str, epoch: int, attempt: int) -> None:
-        self._run, self._plan = run, run.start(epoch).plan
+    def __init__(self, run: RunDir, unit_name: str, generation: int, attempt: int) -> None:
+        self._run, self._plan = run, run.start(generation).plan
         self._unit: Unit = self._plan.unit(unit_name)
-        self._role = role_command(run, self._unit, epoch, attempt, (sys.executable,))
-        self._fence = run.fence(epoch, f"{unit_name}.{attempt}")
+        self._role = role_command(run, self._unit, generation, attempt, (sys.executable,))
+        self._fence = run.fence(generation, f"{unit_name}.{attempt}")
         self._signals: list[signal.Signals] = []
         self._children: list[subprocess.Popen[bytes]] = []
 
@@ -119,6 +119,6 @@ def _post_commands(output: IO[bytes], fence: Fence, log: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    path, unit, epoch, attempt = sys.argv[1:]
-    worker = Worker(RunDir(Path(path)), unit, int(epoch), int(attempt))
+    path, unit, generation, attempt = sys.argv[1:]
+    worker = Worker(RunDir(Path(path)), unit, int(generation), int(attempt))
     sys.exit(worker.work(int(os.environ.get("JOB_COMPLETION_INDEX", 0))))

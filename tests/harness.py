@@ -17,7 +17,7 @@ import psutil
 import hpcrl as library
 from hpcrl.config.loading import load
 from hpcrl.config.validation import merged
-from hpcrl.launch.status import read_status
+from hpcrl.platforms.run_status import read_status
 from hpcrl.store.logs import LogReader
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir

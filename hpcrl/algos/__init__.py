@@ -1,4 +1,4 @@
-"""All that an algorithm is written against, with `hpcrl.algos.losses`. The built-in ones use nothing else."""
+"""The names that an algorithm is written against, together with those in `hpcrl.algos.losses`."""
 
 from hpcrl.algos.base import Algorithm, Decision, Metrics
 from hpcrl.algos.batches import Minibatch, Samples, Sequences
@@ -6,11 +6,11 @@ from hpcrl.algos.trainer import Draw, Trainer
 from hpcrl.config import ModelConfig
 from hpcrl.config.algo_base import OnPolicyConfig, ReplayConfig
 from hpcrl.envs import Spec
-from hpcrl.envs.acting import Acting
 from hpcrl.models import ActorCritic, Critics, Memory, Network, QNetwork, Tensors
 from hpcrl.models.distributions import squashed_gaussian
 from hpcrl.models.networks import masked
 from hpcrl.replay import Unrolls
+from hpcrl.rollout.actors import Acting
 
 __all__ = [
     "Acting",

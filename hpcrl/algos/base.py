@@ -1,4 +1,4 @@
-"""What the runtime asks of an algorithm."""
+"""The base class of every algorithm. Its `Config` tells the runtime how it consumes data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,9 +10,9 @@ from torch import Tensor
 from hpcrl.algos.trainer import Trainer
 from hpcrl.config import AlgoConfig, ModelConfig
 from hpcrl.envs import MASK, Arrays, Spec
-from hpcrl.envs.acting import Acting
 from hpcrl.models import Memory, Tensors
 from hpcrl.replay import Unrolls
+from hpcrl.rollout.actors import Acting
 
 Metrics = dict[str, Tensor]  # scalars, left on the device
 # An "action" for each env, with whatever else `learn` wants among the unroll's steps; and the next state.
@@ -23,6 +23,16 @@ class Algorithm(ABC):
     """Every role builds one. Collectors and the evaluator only act; learner ranks only learn."""
 
     Config: ClassVar[type[AlgoConfig]]
+    # The attributes of the model that `explore` never uses, such as critics. Collectors are not sent them.
+    learner_only: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass that acts in its own way may need any weight, unless it says otherwise."""
+        super().__init_subclass__(**options)
+        for base in cls.__mro__:
+            if vars(base).keys() & {"learner_only", "build", "outputs", "explore", "random_actions"}:
+                cls.learner_only = vars(base).get("learner_only", ())
+                break
 
     def __init__(self, config: Any, model: ModelConfig, spec: Spec) -> None:
         self.config = config
@@ -53,7 +63,7 @@ class Algorithm(ABC):
 
     @abstractmethod
     def prepare(self, trainer: Trainer) -> None:
-        """Gets optimisers, target networks and replay from the trainer, which checkpoints them."""
+        """Makes optimisers, target networks, other modules and replay. The trainer checkpoints them all."""
 
     @abstractmethod
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:

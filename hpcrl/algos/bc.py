@@ -28,6 +28,7 @@ class BC(Algorithm):
     Config = BCConfig
     config: BCConfig
     model: ActorCritic
+    learner_only = ("critic",)
 
     def build(self, model: ModelConfig) -> ActorCritic:
         return ActorCritic(self.spec, model, normalize_observations=self.config.normalize_observations)

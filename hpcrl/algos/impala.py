@@ -11,6 +11,7 @@ class IMPALA(Algorithm):
     Config = IMPALAConfig
     config: IMPALAConfig
     model: ActorCritic
+    learner_only = ("critic",)
 
     def build(self, model: ModelConfig) -> ActorCritic:
         return ActorCritic(self.spec, model, normalize_observations=self.config.normalize_observations)

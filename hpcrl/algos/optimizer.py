@@ -1,100 +1,87 @@
-"""Adam over one flat buffer, with the gradient averaged over ranks."""
+"""hpcrl's own Adam, which averages the gradient over the ranks in one allreduce."""
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-
-class Ranks(Protocol):
-    """The ranks that learn together. All must make the same calls in the same order."""
-
-    rank: int
-    size: int
-    start_sum: Callable[[Tensor], Callable[[], object]] | None
-
-    def sum(self, values: np.ndarray) -> np.ndarray: ...
-
-    def max(self, values: np.ndarray) -> np.ndarray: ...
-
-    def sum_in_place(self, buffer: Tensor) -> None: ...
+from hpcrl.comm.collective import Collective
 
 
 class Optimizer:
-    """Makes the parameters views of one buffer, so that a step is one allreduce and one fused kernel."""
+    """Keeps the gradient and the moments in flat buffers. The parameters stay where they are, so that
+    several optimisers can share them. As in torch, a parameter that no loss reaches is not stepped.
+    """
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], ranks: Ranks, *, max_grad_norm: float | None, epsilon: float
+        self,
+        parameters: Iterable[nn.Parameter],
+        ranks: Collective,
+        *,
+        max_grad_norm: float | None,
+        epsilon: float,
     ) -> None:
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._ranks = ranks
-        self.max_grad_norm = max_grad_norm
-        self._epsilon = epsilon
-        size = sum(parameter.numel() for parameter in self._parameters)
-        self._weights = torch.empty(size, device=self._parameters[0].device)
-        self._message = self._weights.new_zeros(size + 1)  # the gradient, then its number of samples
-        self.gradient = self._message[:-1]
-        self._gradients = self._views(self._message)
-        for parameter, view in zip(self._parameters, self._views(self._weights), strict=True):
-            parameter.data = view.copy_(parameter.data)
+        self._parameters = list(dict.fromkeys(one for one in parameters if one.requires_grad))
+        self._ranks, self.max_grad_norm, self._epsilon = ranks, max_grad_norm, epsilon
+        count, size = len(self._parameters), sum(parameter.numel() for parameter in self._parameters)
+        # What the ranks sum: the number of samples, that number again for each parameter, and the gradient.
+        self._message = torch.zeros(1 + count + size, device=self._parameters[0].device)
+        self._samples, self.gradient = self._message.split([1 + count, size])
+        steps, mean, square = (self._message.new_zeros(length) for length in (count, size, size))
+        self.state = {"steps": steps, "mean": mean, "square": square}
+        self._gradients = self._views(self.gradient)
+        self._columns = [self._gradients, self._views(mean), self._views(square), list(steps)]
         start_sum = ranks.start_sum
-        self._overlap = (
-            _Overlap(self._parameters, self._gradients, self._message, start_sum) if start_sum else None
-        )
-        self.state = {
-            "steps": self._weights.new_zeros(()),
-            "mean": torch.zeros_like(self._weights),
-            "square": torch.zeros_like(self._weights),
-        }
+        self._overlap = start_sum and _Overlap(self._parameters, self._gradients, self._message, start_sum)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        views, offset = [], 0
-        for parameter in self._parameters:
-            views.append(flat.as_strided(parameter.shape, parameter.stride(), offset))
-            offset += parameter.numel()
-        return views
+        parts = flat.split([parameter.numel() for parameter in self._parameters])
+        return [
+            part.as_strided(one.shape, one.stride())
+            for part, one in zip(parts, self._parameters, strict=True)
+        ]
 
     def step(self, loss: Tensor | None, samples: int, learning_rate: float) -> None:
         """Descends the mean loss over all ranks' samples. `loss` is the mean over this rank's, if any."""
-        shared = self._ranks.size > 1
-        if shared:
-            self._message[-1:].fill_(samples)
+        unused = self._backward(loss if loss is None or self._ranks.size == 1 else loss * samples)
+        if self._ranks.size > 1:
+            unused = self._average(samples, unused)
+        if self.max_grad_norm is not None:
+            self.gradient *= (self.max_grad_norm / self.gradient.dot(self.gradient).sqrt()).clamp(max=1)
+        columns, steps = [[one.data for one in self._parameters], *self._columns], self.state["steps"]
+        steps += 1
+        if unused:
+            steps[unused] -= 1
+            columns = [[one for index, one in enumerate(column) if index not in unused] for column in columns]
+        # The kernel itself, because building torch.optim.Adam imports the compiler, which takes seconds.
+        if columns[0]:
+            adam = functools.partial(torch._fused_adam_, *columns[:4], [], columns[4], lr=learning_rate)
+            adam(beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._epsilon, amsgrad=False, maximize=False)
+
+    def _backward(self, loss: Tensor | None) -> list[int]:
+        """Fills the gradient. Returns the indices of the parameters that the loss does not reach."""
         if self._overlap:
             self._overlap.arm()
         if loss is None:
             self.gradient.zero_()
-        else:
-            weighted = loss * samples if shared else loss
-            gradients = torch.autograd.grad(weighted, self._parameters, materialize_grads=True)
-            count = self._overlap.first if self._overlap and self._overlap.started else len(gradients)
-            if count:
-                torch._foreach_copy_(self._gradients[:count], gradients[:count])
-        if shared:
-            self._overlap.finish() if self._overlap else self._ranks.sum_in_place(self._message)
-            self.gradient /= self._message[-1].clamp(min=1)
-        if self.max_grad_norm is not None:
-            self.gradient *= (self.max_grad_norm / self.gradient.dot(self.gradient).sqrt()).clamp(max=1)
-        # The function, because building torch.optim.Adam imports the compiler, which takes seconds.
-        adam(
-            [self._weights],
-            [self.gradient],
-            [self.state["mean"]],
-            [self.state["square"]],
-            [],
-            [self.state["steps"]],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=learning_rate,
-            weight_decay=0.0,
-            eps=self._epsilon,
-            maximize=False,
-        )
+            return list(range(len(self._parameters)))
+        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        if count := self._overlap.first if self._overlap and self._overlap.started else len(found):
+            views = self._gradients[:count]
+            torch._foreach_copy_(
+                views, [view.zero_() if one is None else one for view, one in zip(views, found, strict=False)]
+            )
+        return [index for index, one in enumerate(found) if one is None]
+
+    def _average(self, samples: int, unused: list[int]) -> list[int]:
+        """Averages the gradient over the ranks. Returns the parameters that no rank's loss reaches."""
+        self._samples.fill_(samples)
+        if unused:
+            self._samples[1:][unused] = 0
+        self._overlap.finish() if self._overlap else self._ranks.sum_in_place(self._message)
+        self.gradient /= self._samples[0].clamp(min=1)
+        return unused and (self._samples[1:] == 0).nonzero().flatten().tolist()  # only this waits for a GPU
 
 
 class _Overlap:
@@ -112,7 +99,7 @@ class _Overlap:
     ) -> None:
         sizes = [parameter.numel() for parameter in parameters]
         self.first = sizes.index(max(sizes))
-        self._head, self._tail = message[: sum(sizes[: self.first])], message[sum(sizes[: self.first]) :]
+        self._head, self._tail = message.tensor_split([len(message) - sum(sizes[self.first :])])
         self._start_sum = start_sum
         self._expected = len(parameters) - self.first
         self._missing = 0
@@ -132,8 +119,6 @@ class _Overlap:
 
     def finish(self) -> None:
         """A rank whose loss missed one of the last layers still makes the same sums in the same order."""
-        self._missing, waits = 0, [self.started or self._start_sum(self._tail)]
-        if len(self._head):
-            waits.append(self._start_sum(self._head))
-        for wait in waits:
+        self._missing = 0
+        for wait in self.started or self._start_sum(self._tail), self._start_sum(self._head):
             wait()

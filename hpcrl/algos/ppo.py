@@ -28,6 +28,7 @@ class PPO(Algorithm):
     Config = PPOConfig
     config: PPOConfig
     model: ActorCritic
+    learner_only = ("critic",)
 
     def build(self, model: ModelConfig) -> ActorCritic:
         values = self.spec.reward_channels if self.config.value_per_channel else 1
@@ -38,9 +39,8 @@ class PPO(Algorithm):
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
         if self.model.critic is not None or self.model.state_size:
             return super().explore(observation, memory, acting)
-        outputs, value, state = self.model(
-            observation, memory
-        )  # the value comes almost free, and saves a pass
+        # With shared layers the value comes almost free, and saves the learner a pass.
+        outputs, value, state = self.model(observation, memory)
         action, log_prob = self.model.distribution.sample(outputs, acting.rng)
         return {
             "action": action,

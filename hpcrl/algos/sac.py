@@ -41,6 +41,7 @@ class SAC(Algorithm):
     Config = SACConfig
     config: SACConfig
     model: SACModel
+    learner_only = ("critics", "log_temperature")
 
     def build(self, model: ModelConfig) -> SACModel:
         return SACModel(self.spec, model, self.config.temperature)

@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcrl.algos.optimizer import Optimizer, Ranks
+from hpcrl.algos.optimizer import Optimizer
+from hpcrl.algos.registry import MODEL, Registrable, StateRegistry
+from hpcrl.comm.collective import Collective
 from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.core.seeds import stream
 from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
 from hpcrl.replay import Replay
-from hpcrl.seeds import stream
-from hpcrl.store.record import Stint
+from hpcrl.store.record import PlayerState
 
 Result = TypeVar("Result")
+Entry = TypeVar("Entry", bound=Registrable)
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -28,7 +31,7 @@ class Draw(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, config: Config, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, config: Config, ranks: Collective, device: torch.device) -> None:
         self.ranks = ranks
         self.device = device
         self.rng = stream(config.seed, "learner", ranks.rank)
@@ -36,19 +39,18 @@ class Trainer:
         self.env_steps = 0
         self.new_steps = 0
         self.updates = 0
-        self.stint = Stint()
+        self.player_state = PlayerState()
         self.algo = config.algo
+        self.registry = StateRegistry(ranks, device)
         self.replay: Replay | None = None
         self._config = config
         self._helper: ThreadPoolExecutor | None = None
-        self._kept: dict[str, Tensor] = {}
-        self._optimizers: list[Optimizer] = []
         self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
     @property
     def player_steps(self) -> int:
         """Env steps since the weights were new, or came from elsewhere."""
-        return self.env_steps - self.stint.tenure_began
+        return self.env_steps - self.player_state.player_began
 
     @property
     def learning_rate(self) -> float:
@@ -76,32 +78,42 @@ class Trainer:
         """This rank's part of a global size."""
         return len(range(self.ranks.rank, total, self.ranks.size))
 
+    def prepare(self, algorithm: Any) -> None:
+        """For the runtime: calls the algorithm's `prepare`, and registers what its attributes then hold."""
+        self.register(MODEL, algorithm.model).train()
+        algorithm.prepare(self)
+        for attribute, value in vars(algorithm).items():
+            parts = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+            for key, part in value.items() if isinstance(value, dict) else parts:
+                if isinstance(part, Registrable):
+                    self.register(f"self.{attribute}.{key}".rstrip("."), part)
+
+    def register(self, name: str, entry: Entry) -> Entry:
+        """Has a module, a torch optimiser or a scheduler saved, restored and kept equal over the ranks.
+
+        An attribute of the algorithm needs no such call. All ranks must make it together, in `prepare`.
+        """
+        self.registry.add(name, entry)
+        return entry
+
     def make_optimizer(
         self, name: str, parameters: Iterable[nn.Parameter], epsilon: float = 1e-8
     ) -> Optimizer:
-        limit = self.algo.max_grad_norm
-        optimizer = Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon)
-        self._kept |= {f"{name}/{key}": tensor for key, tensor in optimizer.state.items()}
-        self._optimizers.append(optimizer)
-        return optimizer
+        """Returns an Adam that weighs each rank's gradient by its samples, and clips the average."""
+        parameters, limit = list(parameters), self.algo.max_grad_norm
+        for parameter in parameters:  # those of an extra module may still be on the CPU
+            parameter.data = parameter.data.to(self.device, torch.float32)
+        return self.register(name, Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon))
 
     def use(self, algo: AlgoConfig) -> None:
-        """For the runtime, when a league's player has settings of its own."""
+        """For the runtime, when a controller has changed the algorithm's settings."""
         self.algo = algo
-        for optimizer in self._optimizers:
+        for optimizer in self.registry.of_type(Optimizer).values():
             optimizer.max_grad_norm = algo.max_grad_norm
 
-    def forget_moments(self) -> None:
-        """For the runtime, when it has swapped the weights."""
-        for optimizer in self._optimizers:
-            for tensor in optimizer.state.values():
-                tensor.zero_()
-
     def make_target(self, name: str, module: Module) -> Module:
-        """A copy that gets no gradients."""
-        target = copy.deepcopy(module).requires_grad_(False).eval()
-        self._kept |= {f"{name}/{key}": tensor for key, tensor in target.state_dict().items()}
-        return target
+        """Returns a registered copy of the module that gets no gradients."""
+        return self.register(name, copy.deepcopy(module).requires_grad_(False).eval())
 
     @staticmethod
     @torch.no_grad()
@@ -138,10 +150,6 @@ class Trainer:
             return Draw(place, None)
         weights = self.importance_weights(probability, algo.batch_size, algo.priority_beta_at(self.updates))
         return Draw(place, self.tensor(weights))
-
-    def state(self) -> Tensors:
-        """The live tensors of all optimisers and targets. They are equal on all ranks."""
-        return self._kept
 
     def importance_weights(self, probability: np.ndarray, batch_size: int, beta: float) -> np.ndarray:
         """For this rank's share of a batch, drawn with these probabilities within its own shard."""

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import typer
 
-from hpcrl.cli import debugging, league, looking, project, results, training
-from hpcrl.errors import HpcrlError, InputError
+from hpcrl.cli import debugging, league, project, results, status, training
+from hpcrl.core.errors import HpcrlError, InputError
 
 app = typer.Typer(
     help="Distributed reinforcement learning on HPC clusters.",
@@ -18,7 +18,7 @@ app = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [project.init, project.check, project.convert],
     "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
-    "Look": [looking.plan, looking.status, looking.logs, looking.wait],
+    "Look": [status.plan, status.status, status.logs, status.wait],
     "Results": [results.eval, results.plot, results.export, results.record, league.league, league.play],
     "Debug": [debugging.doctor, debugging.debug, debugging.role],
 }

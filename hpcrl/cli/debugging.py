@@ -9,7 +9,14 @@ from typing import Annotated
 
 import typer
 
+from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.config.loading import parse_overrides
+from hpcrl.core.errors import InputError
+from hpcrl.platforms.site_profile import load_profile, save_profile
+from hpcrl.platforms.slurm import commands
+from hpcrl.platforms.slurm.sbatch_options import checked, parse_directives
+from hpcrl.store.rundir import RunDir
 
 
 def doctor(
@@ -26,14 +33,9 @@ def doctor(
     sbatch: p.Sbatch = None,
 ) -> None:
     """Check this machine, or a partition. Each failure comes with its fix."""
-    from hpcrl.cli import display
-    from hpcrl.doctor.cluster import check_cluster
-    from hpcrl.doctor.findings import Report
-    from hpcrl.doctor.machine import check_machine
-    from hpcrl.errors import InputError
-    from hpcrl.launch.profile import load_profile, save_profile
-    from hpcrl.launch.slurm import commands
-    from hpcrl.launch.slurm.options import checked, parse_directives
+    from hpcrl.client.doctor.cluster import check_cluster
+    from hpcrl.client.doctor.findings import Report
+    from hpcrl.client.doctor.machine import check_machine
 
     profile, report = load_profile(), Report()
     flags = p.SlurmFlags(partition, None, account, qos, constraint, sbatch=sbatch)
@@ -86,14 +88,9 @@ def debug(
     sbatch: p.Sbatch = None,
 ) -> None:
     """Run a config serially on a node, with pdb on an exception. Or open a shell on a live run's node."""
-    from hpcrl.cli.training import foreground
-    from hpcrl.config.loading import parse_overrides
-    from hpcrl.errors import InputError
-    from hpcrl.launch import debugging
-    from hpcrl.launch.profile import load_profile
-    from hpcrl.launch.request import Request
-    from hpcrl.launch.slurm import commands
-    from hpcrl.store.rundir import RunDir
+    from hpcrl.cli.training import train_here
+    from hpcrl.client import debugging
+    from hpcrl.client.request import Request
 
     flags = p.SlurmFlags(partition, time, account, qos, constraint, nodelist, sbatch)
     if target.is_dir() or stacks:
@@ -112,7 +109,7 @@ def debug(
         node = None if local or flags.given else debugging.node_of_own_job()
         by_profile = profile.partition and commands.has_slurm() and not commands.own_job_id()
         if local or not (flags.given or node or by_profile):
-            foreground(request, serial=True, post_mortem=True)
+            train_here(request, serial=True, post_mortem=True)
             return
     arguments = [
         "debug",
@@ -133,7 +130,6 @@ def role(
     run: p.Run,
 ) -> None:
     """Start one role here, and join a live run with it. It takes the place of one with the same name."""
-    from hpcrl.launch.byhand import run_role
-    from hpcrl.store.rundir import RunDir
+    from hpcrl.client.manual_role import run_role
 
     raise typer.Exit(run_role(RunDir.open(run), name))

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-from hpcrl.launch.status import Status
+from hpcrl.config import Config
 from hpcrl.placement import Plan
+from hpcrl.platforms.run_status import Status
 from hpcrl.store.files import to_json
 from hpcrl.store.record import Progress, Record
 from hpcrl.store.rundir import RunDir
 
 if TYPE_CHECKING:
-    from hpcrl.config import Config
-    from hpcrl.doctor.findings import Finding
+    from hpcrl.client.doctor.findings import Finding
 
 _MAX_ROLES = 24
 _MAX_COLUMNS = 4
@@ -220,10 +220,10 @@ def print_findings(findings: Sequence["Finding"]) -> None:
     print(_table(rows))
 
 
-class Ticker:
+class ProgressLine:
     """One line that is redrawn in a terminal, or else a line now and then."""
 
-    def __init__(self, run: RunDir, config: "Config", *, live: bool) -> None:
+    def __init__(self, run: RunDir, config: Config, *, live: bool) -> None:
         self._run = run
         self._goal = config.stop.env_steps
         self._live = live

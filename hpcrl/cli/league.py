@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.store.rundir import RunDir
 
 
 def league(
@@ -19,9 +21,7 @@ def league(
     json: p.Json = False,
 ) -> None:
     """Show a league's players, ratings and payoffs."""
-    from hpcrl.cli import display
-    from hpcrl.results import standings
-    from hpcrl.store.rundir import RunDir
+    from hpcrl.client.results import standings
 
     with contextlib.redirect_stdout(sys.stderr):
         table = standings.standings(RunDir.open(run))
@@ -37,10 +37,8 @@ def play(
     seed: Annotated[int | None, typer.Option(min=0, help="Of the match.")] = None,
 ) -> None:
     """Play a turn-based game against an agent, in the terminal."""
-    from hpcrl.store.rundir import RunDir
-
     folder = RunDir.open(run)  # before the slow import
 
-    from hpcrl.results.matches import play_a_person
+    from hpcrl.client.results.matches import play_human
 
-    play_a_person(folder, opponent, seat, seed)
+    play_human(folder, opponent, seat, seed)

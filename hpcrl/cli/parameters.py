@@ -2,15 +2,14 @@
 
 import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from hpcrl.errors import InputError
-
-if TYPE_CHECKING:
-    from hpcrl.launch.profile import Profile
-    from hpcrl.store.identity import SlurmOptions
+from hpcrl.core.errors import InputError
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.slurm.sbatch_options import parse_directives, slurm_options
+from hpcrl.store.identity import SlurmOptions
 
 ConfigFile = Annotated[
     Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`, or one of DI-engine's.")
@@ -93,17 +92,21 @@ class SlurmFlags(NamedTuple):
     collector_sbatch: list[str] | None = None
     parallel: int | None = None
 
+    @classmethod
+    def of(cls, context: typer.Context) -> "SlurmFlags":
+        """Picks them from a command's arguments, which have the same names."""
+        return cls(**{name: value for name, value in context.params.items() if name in cls._fields})
+
     @property
     def given(self) -> bool:
-        return any(value not in (None, []) for value in self)
+        return any(value not in (None, [], ()) for value in self)
 
     @property
     def named(self) -> dict[str, Any]:
         return dict(zip(self._fields[:6], self, strict=False))
 
-    def options(self, profile: "Profile", earlier: "SlurmOptions | None" = None) -> "SlurmOptions":
+    def options(self, profile: Profile, earlier: SlurmOptions | None = None) -> SlurmOptions:
         """The flags beat how the run was last submitted or, if it never was, the profile."""
-        from hpcrl.launch.slurm.options import parse_directives, slurm_options
 
         directives = parse_directives(self.sbatch or []), parse_directives(self.collector_sbatch or [])
         base = earlier or profile.slurm_options(self.collector_partition)

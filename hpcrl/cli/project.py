@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.errors import InputError
+from hpcrl.client.results.output import replacing, require_kind
+from hpcrl.config.loading import parse_overrides, read_source
+from hpcrl.core.errors import InputError
+from hpcrl.platforms.site_profile import load_profile
 
 if TYPE_CHECKING:
     from hpcrl.compat import Finding
@@ -18,8 +22,6 @@ _TEMPLATE = Path(__file__).parent.parent / "template"
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")]) -> None:
     """Write a small working project: a config, an env and a network."""
-    from hpcrl.cli import display
-
     files = sorted(_TEMPLATE.glob("*.py"))
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder.")
@@ -34,11 +36,13 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made 
 
 def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     """Hold the env to its spaces, make a few updates, save and load, and estimate memory and disk."""
-    from hpcrl.checks import report
-    from hpcrl.config.loading import load, parse_overrides
-    from hpcrl.launch.profile import load_profile
+    from hpcrl.client.checks import report
+    from hpcrl.compat.loading import load_any
 
-    loaded, output = load(config, parse_overrides(settings or []), load_profile().config_defaults), sys.stdout
+    loaded, output = (
+        load_any(config, parse_overrides(settings or []), load_profile().config_defaults),
+        sys.stdout,
+    )
     _report_keys(config, settings)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints
         for step, finding in report.check(loaded, config):
@@ -51,14 +55,13 @@ def convert(
     settings: p.Set = None,
 ) -> None:
     """Write a DI-engine config or a DIJob as a native config, and say what became of each key."""
-    from hpcrl.compat.writing import source_of
-    from hpcrl.config.loading import load, parse_overrides
-    from hpcrl.results.output import replacing, require_kind
+    from hpcrl.compat.loading import load_any
+    from hpcrl.compat.native_config import source_of
 
     require_kind(output, (".py",))
     if output.exists():
         raise InputError(f"{output} exists. Name another file.")
-    loaded = load(config, parse_overrides(settings or []))
+    loaded = load_any(config, parse_overrides(settings or []))
     if (findings := _report_keys(config, settings)) is None:
         raise InputError(
             f"{config} is a native config already. Give one that defines main_config, or a DIJob."
@@ -71,8 +74,6 @@ def convert(
 def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | None":
     """Of a file that is DI-engine's."""
     from hpcrl import compat
-    from hpcrl.cli import display
-    from hpcrl.config.loading import parse_overrides, read_source
 
     if not compat.is_foreign(source := read_source(config), config):
         return None

@@ -9,7 +9,11 @@ from typing import Annotated
 
 import typer
 
+from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.client.results.output import require_kind
+from hpcrl.core.errors import InputError, explained
+from hpcrl.store.rundir import RunDir
 
 
 class Weights(enum.StrEnum):
@@ -49,10 +53,6 @@ def eval(
     json: p.Json = False,
 ) -> None:
     """Play episodes with a run's policy, or matches between two players of a league."""
-    from hpcrl.cli import display
-    from hpcrl.errors import InputError, explained
-    from hpcrl.store.rundir import RunDir
-
     folder = RunDir.open(run)  # before the slow import
     if player or opponent or sample:
         if video or weights != Weights.auto:
@@ -61,14 +61,14 @@ def eval(
                 "and --sample."
             )
 
-        from hpcrl.results.matches import contest
+        from hpcrl.client.results.matches import contest
 
         with explained(), contextlib.redirect_stdout(sys.stderr):
             result = contest(folder, player, opponent or "random", episodes, seed, greedy=not sample)
         display.print_json(result) if json else display.print_contest(result)
         return
 
-    from hpcrl.policy import Policy
+    from hpcrl.client.policy import Policy
 
     with explained(), contextlib.redirect_stdout(sys.stderr):
         policy = Policy(folder, weights.value)
@@ -99,8 +99,7 @@ def plot(
     x: Annotated[Axis, typer.Option(help="The horizontal axis.")] = Axis.env_steps,
 ) -> None:
     """Draw learning curves. Runs that differ only in their seed make one, with a 95% interval."""
-    from hpcrl.results import figures
-    from hpcrl.store.rundir import RunDir
+    from hpcrl.client.results import figures
 
     found = {run.path.resolve(): run for path in runs for run in RunDir.open_all(path)}
     for run in found.values():
@@ -116,9 +115,7 @@ def export(
     weights: WeightsOption = Weights.auto,
 ) -> None:
     """Write the metrics as CSV, or the policy as a file that loads with torch alone."""
-    from hpcrl.results.output import require_kind
-    from hpcrl.results.tables import write_csv
-    from hpcrl.store.rundir import RunDir
+    from hpcrl.client.results.tables import write_csv
 
     runs = RunDir.open_all(run)
     for one in runs:
@@ -127,7 +124,7 @@ def export(
         print(f"Wrote {write_csv(runs, output):,} rows to {output}.")
         return
 
-    from hpcrl.policy import Policy
+    from hpcrl.client.policy import Policy
 
     for folder, policy in [(one, Policy(one, weights.value)) for one in runs]:
         path = output.with_stem(f"{output.stem}-{folder.path.name}") if RunDir.within(run) else output
@@ -148,8 +145,7 @@ def record(
     seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
 ) -> None:
     """Write a policy's episodes as a dataset. If interrupted, it keeps those that have ended."""
-    from hpcrl.errors import explained
-    from hpcrl.results import recording
+    from hpcrl.client.results import recording
 
     with explained():
         done = recording.record(run, output, episodes, script=policy, seed=seed, sample=sample)

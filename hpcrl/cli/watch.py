@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hpcrl.cli.display import duration, gist, number
-from hpcrl.launch.control import follow, have_ended
-from hpcrl.launch.status import Status
+from hpcrl.client.control import follow, have_ended
 from hpcrl.placement import MAIN_GROUP
+from hpcrl.platforms.run_status import Status
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
@@ -40,7 +40,7 @@ def sparkline(values: Sequence[float], width: int = 12) -> str:
     return "".join(_BARS[round(7 * (mean - low) / span) if span else 0] for mean in means)
 
 
-class Board:
+class StatusTable:
     def __init__(self, runs: Sequence[RunDir]) -> None:
         self._runs = runs
         self._curves: dict[
@@ -92,7 +92,7 @@ class Board:
 
 
 def watch(runs: Sequence[RunDir]) -> None:
-    console, board, due = Console(), Board(runs), 0.0
+    console, board, due = Console(), StatusTable(runs), 0.0
     if not console.is_terminal:
         console.width = 200
     with Live(console=console, auto_refresh=False) as live:

@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv4Interface
 
 import psutil
 
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.placement import Plan
 
 _VIRTUAL = ("docker", "virbr", "br-")
@@ -41,9 +41,8 @@ def own_address(interface: str | None, peers: Sequence[str] = ()) -> str:
         return (
             name == interface,
             not address.is_loopback,
-            any(
-                peer in address.network for peer in theirs
-            ),  # a login node's name is often on another network
+            # A login node's name is often on another network than the compute nodes.
+            any(peer in address.network for peer in theirs),
             address.ip == named,
             not name.startswith(_VIRTUAL) and not address.is_link_local,
         )

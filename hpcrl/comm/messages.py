@@ -1,14 +1,14 @@
 """Everything that roles say to each other, as MessagePack."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
+from hpcrl.core.processes import Process
 from hpcrl.envs import Arrays
-from hpcrl.league.state import Payoff, Period
-from hpcrl.store.record import Process, Progress
+from hpcrl.store.record import Progress
 
 Packed = dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
 
@@ -17,7 +17,7 @@ class Message(Struct, frozen=True, tag=True):
     pass
 
 
-class Tally(dict[str, tuple[float, float]]):
+class Stats(dict[str, tuple[float, float]]):
     """name -> (sum, count). Means can then be merged over ranks and over time."""
 
     def add(self, name: str, total: float, count: float = 1) -> None:
@@ -44,7 +44,8 @@ class Resumed(Message, frozen=True):
 class Report(Message, frozen=True):
     progress: Progress
     replay_size: int | None
-    tally: dict[str, tuple[float, float]]
+    stats: dict[str, tuple[float, float]]
+    player: str = ""  # whose weights the group trains, if a controller has named one
 
 
 class Saved(Message, frozen=True):
@@ -81,63 +82,46 @@ class Stacks(Message, frozen=True):
     text: str
 
 
-class Played(Message, frozen=True):
-    """Finished matches of one player."""
+class ControllerEvent(Message, frozen=True):
+    """News for one controller. Only that controller knows the type of the body."""
 
-    player: str
-    tenure: int | None  # None: it is frozen, and this was a duel
-    payoffs: dict[str, Payoff]  # by opponent
-
-
-class PeriodEnded(Message, frozen=True):
-    """The group has saved, and its snapshot is in the pool."""
-
-    number: int
+    controller: str
+    body: Any
 
 
-Event = Played | PeriodEnded | Stacks | Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
+Event = ControllerEvent | Stacks | Resumed | Report | Saved | Finished | Evaluated | Warned | Failed
 
 
-class Beat(Message, frozen=True, kw_only=True):
+class Heartbeat(Message, frozen=True, kw_only=True):
     process: Process
     attempt: int
-    address: str | None  # where it listens
-    stuck_seconds: float | None  # since its main thread last showed life; None while it starts
+    address: str | None = None  # where it listens
+    stuck_seconds: float | None = 0.0  # since its main thread last showed life; None while it starts
     by_hand: bool = False  # a person started it, so it may take the place of a live one
-    fruitful: bool  # whether it has done any of its work
-    events: list[Event] = []
+    made_progress: bool = False  # whether it has done any of its work
+    first_event: int = 0  # the number of events[0] among all that this process has sent
+    events: list[Event] = []  # each is sent again until it is acknowledged
 
 
 # The coordinator to roles.
 
 
-class Entrant(Struct, frozen=True):
-    """A league's player, with what it takes to play it."""
+class Ack(Message, frozen=True):
+    """The coordinator has handled the role's first so many events."""
 
-    name: str
-    weights: str | None
-    script: str | None
-    chance: float = 1.0
-
-
-class Lineup(Struct, frozen=True):
-    player: str
-    tenure: int
-    opponents: list[Entrant]
+    events: int
 
 
 class Orders(Message, frozen=True, kw_only=True):
     """All that the coordinator wants of a role, so that any one message brings it up to date."""
 
-    learners: list[str] = []
+    learners: list[str] = []  # the addresses of the group's ranks
     attempt: int = 0  # of those ranks
-    in_order: bool = False  # deterministic, and no collector has come or gone
+    in_order: bool = False  # the run is deterministic, and no collector has come or gone
     evaluated_steps: int = -1  # env steps of the weights that were evaluated last
-    inference: list[str] = []  # the group's servers
-    period: Period | None = None  # a league's task for the group
-    lineup: Lineup | None = None  # for its collectors
-    duels: list[tuple[Entrant, Entrant]] = []  # for the evaluator
-    surveys: int = 0  # how often the stacks have been asked for
+    inference: list[str] = []  # the addresses of the group's inference servers
+    controllers: dict[str, Any] = {}  # each controller's own order for this kind of role
+    stack_requests: int = 0  # how often the stacks have been asked for
     stop: bool = False  # save and finish
     dismissed: bool = False  # exit
 
@@ -155,18 +139,18 @@ class WantWeights(Message, frozen=True):
     version: int | None  # None: the latest
 
 
-class Delivery(Message, frozen=True, kw_only=True):
+class Delivery(Message, frozen=True):
     collector: int
     lease: int
     unrolls: Packed
-    tally: dict[str, tuple[float, float]]
+    stats: dict[str, tuple[float, float]]
 
 
 class WantSnapshot(Message, frozen=True):
     name: str
 
 
-class WantCandidate(Message, frozen=True):
+class WantEvalWeights(Message, frozen=True):
     """Answered once there are weights to evaluate that are later than this."""
 
     after_steps: int
@@ -184,16 +168,17 @@ class Lease(Message, frozen=True, kw_only=True):
     oldest: int  # weights version; older unrolls are not wanted
     version: int  # to act with
     env_steps: int  # at which they will be learned from, for exploration schedules
-    tenure: int = 0  # in a league, of the player that they are for
+    player_version: int = 0  # that of the weights that the unrolls are for
     turn: int | None = None  # in deterministic mode, its place among all the leases of this collector
 
 
 class Weights(Message, frozen=True):
     version: int  # the updates that made them
     data: bytes
+    player_version: int = 0  # changes when a controller has replaced the weights, which voids all leases
 
 
-class Candidate(Message, frozen=True):
+class EvalWeights(Message, frozen=True):
     progress: Progress
     data: bytes
 
@@ -206,7 +191,7 @@ class Snapshot(Message, frozen=True):
 # Collectors to an inference server, and back.
 
 
-class Act(Message, frozen=True, kw_only=True):
+class Act(Message, frozen=True):
     ticket: int
     attempt: int  # of the learners
     version: int  # the oldest weights that will do
@@ -219,21 +204,9 @@ class Acted(Message, frozen=True):
     arrays: Packed
 
 
-_decoder: msgspec.msgpack.Decoder = msgspec.msgpack.Decoder(
-    Beat
-    | Orders
-    | Hello
-    | WantWeights
-    | Delivery
-    | WantCandidate
-    | Lease
-    | Weights
-    | Candidate
-    | WantSnapshot
-    | Snapshot
-    | Act
-    | Acted
-)
+_Request = Hello | WantWeights | Delivery | WantEvalWeights | WantSnapshot | Act
+_Answer = Lease | Weights | EvalWeights | Snapshot | Acted
+_decoder: msgspec.msgpack.Decoder = msgspec.msgpack.Decoder(Heartbeat | Orders | Ack | _Request | _Answer)
 
 
 def encode(message: Message) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.mpich import avoid_long_addresses
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 avoid_long_addresses()
 

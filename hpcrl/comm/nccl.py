@@ -8,7 +8,7 @@ import torch.distributed
 from torch import Tensor
 
 from hpcrl.comm.collective import Collective
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 _TIMEOUT = datetime.timedelta(days=1)  # hangs are the coordinator's to find
 

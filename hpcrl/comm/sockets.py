@@ -5,14 +5,14 @@ import hmac
 import random
 import resource
 import socket
-import time
 from collections.abc import Iterator
 
 import zmq
 from zmq.utils import z85
 
 from hpcrl.comm.messages import Message, decode, encode
-from hpcrl.errors import InputError, RunError
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.retry import Retry
 
 MAX_CONTROL_BYTES = 4 << 20
 MAX_DATA_BYTES = 1 << 30
@@ -32,12 +32,12 @@ class Keys:
         self.client_public = zmq.curve_public(self.client_secret)
 
     @classmethod
-    def for_control(cls, secret: bytes, epoch: int) -> "Keys":
-        return cls(secret, f"{epoch}")
+    def for_control(cls, secret: bytes, generation: int) -> "Keys":
+        return cls(secret, f"{generation}")
 
     @classmethod
-    def for_data(cls, secret: bytes, epoch: int, group: str, attempt: int) -> "Keys":
-        return cls(secret, f"{epoch} {group} {attempt}")
+    def for_data(cls, secret: bytes, generation: int, group: str, attempt: int) -> "Keys":
+        return cls(secret, f"{generation} {group} {attempt}")
 
 
 def _checked(message: Message, limit: int) -> bytes:
@@ -65,16 +65,16 @@ class Server:
         _allow_many_connections()
         self._admitted = z85.decode(keys.client_public)
         self._context = zmq.Context()
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind("inproc://zeromq.zap.01")
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.curve_server, self._socket.curve_secretkey = True, keys.server_secret
         self._socket.maxmsgsize, self._socket.backlog = limit, 4096
         self._socket.sndhwm = 64  # what a stopped peer can make this side hold
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
         self._poller = zmq.Poller()
-        for source in self._doorman, self._socket, self._bell.fileno():
+        for source in self._authenticator, self._socket, self._wake_reader.fileno():
             self._poller.register(source, zmq.POLLIN)
         try:
             self._bind(host, port)
@@ -88,8 +88,7 @@ class Server:
         low, _, high = str(0 if port == "auto" else port).partition("-")
         ports = list(range(int(low), int(high or low) + 1))
         random.SystemRandom().shuffle(ports)
-        deadline = time.monotonic() + _BIND_SECONDS
-        while time.monotonic() < deadline:
+        for _ in Retry(0.2).attempts(_BIND_SECONDS):
             for candidate in ports:
                 try:
                     self._socket.bind(f"tcp://{host}:{candidate or '*'}")
@@ -97,7 +96,6 @@ class Server:
                 except zmq.ZMQError as error:
                     if error.errno != zmq.EADDRINUSE:
                         raise
-            time.sleep(0.2)
         raise InputError(
             f'Port {port} is in use on {socket.gethostname()}. Choose another, use "auto", or widen '
             "cluster.port_range."
@@ -106,13 +104,13 @@ class Server:
     def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
         """(peer, message) for what has arrived. It waits until the timeout, a message or `wake`."""
         ready = dict(self._poller.poll(round(1000 * timeout)))
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
-        if self._doorman in ready:
-            while self._doorman.poll(0):
-                version, request, *_, key = self._doorman.recv_multipart()
+        if self._wake_reader.fileno() in ready:
+            self._wake_reader.recv(4096)
+        if self._authenticator in ready:
+            while self._authenticator.poll(0):
+                version, request, *_, key = self._authenticator.recv_multipart()
                 verdict = b"200" if hmac.compare_digest(key, self._admitted) else b"400"
-                self._doorman.send_multipart([version, request, verdict, b"", b"", b""])
+                self._authenticator.send_multipart([version, request, verdict, b"", b"", b""])
         for _ in range(1024 if self._socket in ready else 0):  # so that the caller gets to its other duties
             try:
                 peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
@@ -124,7 +122,7 @@ class Server:
     def wake(self) -> None:
         """May be called from any thread."""
         with contextlib.suppress(BlockingIOError):
-            self._ringer.send(b"!")
+            self._wake_writer.send(b"!")
 
     def send(self, peer: bytes, message: Message) -> None:
         """Never blocks. A peer that is gone misses the message."""
@@ -132,8 +130,8 @@ class Server:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-        self._bell.close()
-        self._ringer.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
 
 class Clients:
@@ -155,9 +153,9 @@ class Clients:
     def __len__(self) -> int:
         return len(self._sockets)
 
-    def wake_on(self, bell: socket.socket) -> None:
-        """Ends a wait when the bell is readable. The caller reads it."""
-        self._poller.register(bell.fileno(), zmq.POLLIN)
+    def wake_on(self, reader: socket.socket) -> None:
+        """Ends a wait when that socket is readable. The caller reads it."""
+        self._poller.register(reader.fileno(), zmq.POLLIN)
 
     def send(self, server: int, message: Message) -> None:
         """Never blocks. A server that has long been silent misses the message."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from hpcrl.compat.keys import Finding
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 _HERE_DOCUMENT = re.compile(r"<<-?\s*['\"]?(\w+)['\"]?[^\n]*\n(.*?)\n\s*\1\s*$", re.DOTALL | re.MULTILINE)
 _CLEANUP = {"Running": "workers", "All": "all", "None": "none"}

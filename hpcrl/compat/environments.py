@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from hpcrl.compat.keys import Keys
 from hpcrl.config import EnvConfig
-from hpcrl.envs.making import make_one
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
+from hpcrl.envs.factory import make_one
 
 _FIXED_IDS = {
     "cartpole": "CartPole-v0",  # its 200 steps are what a stop_value of 195 is about

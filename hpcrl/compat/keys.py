@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from hpcrl.config.changes import flat
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 Fate = Literal["used", "no effect", "unsupported"]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hpcrl.compat.keys import Keys
 from hpcrl.config.fields import is_script
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 Section = dict[str, Any]
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, model_serializer, model_validator
 
 from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from hpcrl.envs import Spec
+    from hpcrl.spaces.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class AlgoConfig(Section):
     def unsupported(self, spec: "Spec") -> str | None:
         """Why this algorithm cannot learn such an env, if it cannot."""
         return None
+
+    def atari_kwargs(self) -> dict[str, Any]:
+        """Returns the defaults of env.kwargs with which this algorithm trains on Atari."""
+        return {}
 
     def datasets(self) -> list[str]:
         """Files that take the place of collectors."""

@@ -9,7 +9,7 @@ from hpcrl.config.algo_base import AlgoConfig, Cadence, OnPolicyConfig, ReplayCo
 from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, is_script
 
 if TYPE_CHECKING:
-    from hpcrl.envs import Spec
+    from hpcrl.spaces.spec import Spec
 
 
 def restated(base: type[AlgoConfig], key: str, default: Any) -> Any:
@@ -163,6 +163,10 @@ class R2D2Config(QLearningConfig):
     @property
     def overlap(self) -> int:
         return self.burn_in_steps + self.n_step - 1
+
+    def atari_kwargs(self) -> dict[str, Any]:
+        """Memory lasts for a whole game, and rescaled values take the place of clipped rewards."""
+        return {"episodic_life": False, "reward_clipping": not self.rescale_values}
 
 
 class SACConfig(ReplayConfig):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hpcrl.config.schema import Config
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 import importlib
 import os
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 
 from hpcrl.config.schema import Config
 from hpcrl.config.validation import merged, validate
-from hpcrl.errors import InputError, user_traceback
+from hpcrl.core.errors import InputError, user_traceback
 
 # The name under which roles can import the config file, for the envs that it defines or registers.
 CONFIG_MODULE = "hpcrl_config"
@@ -29,7 +28,7 @@ def load(
 ) -> Config:
     """`overrides` has dotted keys. `defaults` is nested, and yields to the source."""
     if isinstance(source, Path):
-        source = {"name": source.stem.lstrip("."), **_read(source, overrides or {})}
+        source = {"name": source.stem.lstrip("."), **_execute(read_source(source), source)}
     data = _plain(merged(defaults or {}, source), "")
     for key, value in (overrides or {}).items():
         _apply(data, key, value)
@@ -54,24 +53,6 @@ def read_source(path: Path, kind: str = "config") -> bytes:
     if source[:2] in (b"\xff\xfe", b"\xfe\xff"):  # as Windows PowerShell writes files
         return source.decode("utf-16", "replace").encode()
     return source
-
-
-def _read(path: Path, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
-    from hpcrl import compat  # which builds on this package
-
-    source = read_source(path)
-    if not compat.is_foreign(source, path):
-        return _execute(source, path)
-    config, findings = compat.translate(source, path, overrides)
-    for finding in findings:
-        if finding.fate == "unsupported":
-            _warn(f"{path.name}: {finding.key} is unsupported: {finding.why}.")
-    return config
-
-
-@functools.cache  # a sweep loads its file many times
-def _warn(text: str) -> None:
-    print(f"WARNING: {text}", file=sys.stderr)
 
 
 def _execute(source: bytes, path: Path) -> Mapping[str, Any]:

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 
 def resolve(reference: str, key: str) -> Any:

@@ -12,7 +12,7 @@ from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.fields import is_reference
 from hpcrl.config.references import resolve
 from hpcrl.config.schema import Config, is_atari
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 ATARI_DEFAULTS = {"eval": {"every_steps": 250_000}}
 

@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from hpcrl.core.errors import InputError, require
 from hpcrl.envs.base import Envs, Step
-from hpcrl.envs.spec import Arrays, Spec
-from hpcrl.errors import InputError, require
+from hpcrl.spaces.spec import Arrays, Spec
 
 
 class AtariEnvs(Envs):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from hpcrl.envs.spec import Arrays, Spec
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
+from hpcrl.spaces.spec import Arrays, Spec
 
 
 class Match(NamedTuple):
@@ -57,9 +57,7 @@ class Envs(ABC):
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.pulse: Callable[[], None] = lambda: (
-            None
-        )  # called between envs, where they are stepped one by one
+        self.keep_alive: Callable[[], None] = lambda: None  # called between envs that are stepped one by one
         self.scores = np.zeros(count)  # of the episodes under way
         self._steps = np.zeros(count, np.int64)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from hpcrl.errors import require
+from hpcrl.core.errors import require
 
 
 def is_old(env: Any) -> bool:

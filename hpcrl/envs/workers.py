@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from hpcrl.core.errors import Crashed, HpcrlError, RunError, explain
 from hpcrl.envs.base import Envs, Step
-from hpcrl.envs.spec import Arrays
-from hpcrl.errors import Crashed, HpcrlError, RunError, explain
+from hpcrl.spaces.spec import Arrays
 
 
 class EnvWorkers(Envs):
@@ -25,7 +25,7 @@ class EnvWorkers(Envs):
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=False))
             self._processes[-1].start()
             theirs.close()
-        self.pulse = lambda: None
+        self.keep_alive = lambda: None
         specs, counts = zip(*self._answers(), strict=True)
         super().__init__(sum(counts))
         self.spec, self._firsts = specs[0], np.cumsum([0, *counts[:-1]])
@@ -42,7 +42,7 @@ class EnvWorkers(Envs):
                 answer = None
                 while answer is None:  # a worker's pulse
                     answer = pipe.recv()
-                    self.pulse()
+                    self.keep_alive()
             except (EOFError, OSError):
                 process.join(5)
                 raise Crashed(f"An env's subprocess died, with exit code {process.exitcode}.") from None
@@ -93,7 +93,7 @@ def _serve(make: Callable[[int], Envs], count: int, pipe: Connection, parents: S
         envs = make(count)
         pipe.send((envs.spec, envs.count))
         if count > 1:
-            envs.pulse = lambda: pipe.send(None)
+            envs.keep_alive = lambda: pipe.send(None)
         while True:
             method, values = pipe.recv()
             pipe.send(getattr(envs, method)(values))

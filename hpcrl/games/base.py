@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.envs.spec import Spec
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
+from hpcrl.spaces.spec import Spec
 
 
 class Game(ABC):
@@ -39,7 +39,7 @@ class Game(ABC):
         """Whether the limit, and not the game, has ended that seat's play."""
         return self.truncated
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         pass
 
     def render(self) -> Any:

@@ -15,9 +15,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.envs.spec import Spec
-from hpcrl.errors import InputError, require
+from hpcrl.core.errors import InputError, require
 from hpcrl.games.base import Game
+from hpcrl.spaces.spec import Spec
 
 _BUTTONS = ("TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD", "MOVE_LEFT", "MOVE_RIGHT", "ATTACK")
 _MOVES = np.array(  # the buttons that each action holds down

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from hpcrl.errors import InputError, require
+from hpcrl.core.errors import InputError, require
 
 _RIGHT, _TOP_RIGHT, _BOTTOM_RIGHT, _SHOOT = 5, 4, 6, 12
 _GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.envs.spec import Spec
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.games.base import Game
+from hpcrl.spaces.spec import Spec
 
 _ALIAS = "_pommerman_rules"
 _INSTALL = (

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.envs.spec import Spec
-from hpcrl.errors import require
+from hpcrl.core.errors import require
 from hpcrl.games.base import Game
+from hpcrl.spaces.spec import Spec
 
 _SKIP = _STACK = 4
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.envs.spec import MASK, Spec
-from hpcrl.errors import InputError, require
+from hpcrl.core.errors import InputError, require
 from hpcrl.games.base import Game
+from hpcrl.spaces.spec import MASK, Spec
 
 
 def load(name: str, parameters: Mapping[str, Any]) -> Any:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hpcrl.envs.spec import MASK, Spec, reward_channels
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.games.base import Game
+from hpcrl.spaces.spec import MASK, Spec, reward_channels
 
 
 class _ZooGame(Game):

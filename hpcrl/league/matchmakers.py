@@ -11,7 +11,7 @@ from pydantic import ValidationError, model_validator
 from hpcrl.config.fields import Fraction, Positive, Size, is_reference
 from hpcrl.config.league import LeagueConfig
 from hpcrl.config.references import resolve
-from hpcrl.errors import InputError, require
+from hpcrl.core.errors import InputError, require
 from hpcrl.league.matchmaker import Chances, Matchmaker, Review, blended, weighted
 from hpcrl.league.state import FIXED, League, Player
 

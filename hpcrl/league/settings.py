@@ -7,7 +7,7 @@ from hpcrl.config import Config
 from hpcrl.config.changes import differences, require_changeable
 from hpcrl.config.loading import load
 from hpcrl.config.validation import resolved
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpcrl.store.files import FORMAT
@@ -24,7 +24,8 @@ class Player(Struct, kw_only=True):
     periods: int = 0
     streak: int = 0  # periods since it was last frozen or restarted
     age: int = 0  # periods since it was last restarted
-    tenure: int = 0  # the period in which a group last loaded its weights. 0: they have changed since.
+    # The period in which a group last loaded its weights, or 0 if they have been replaced since.
+    player_version: int = field(default=0, name="tenure")
     settings: dict[str, Any] = {}  # `algo` keys that differ from the config's
 
 
@@ -46,7 +47,7 @@ class Period(Struct, frozen=True, kw_only=True):
 
     number: int
     player: str
-    tenure: int  # if it is not the group's own, the group loads `weights`
+    player_version: int = field(name="tenure")  # if it is not the group's own, the group loads `weights`
     weights: str | None
     settings: dict[str, Any]
     snapshot: str  # what to call the weights at its end
@@ -57,7 +58,7 @@ class League(Struct, kw_only=True):
     players: dict[str, Player] = {}  # oldest first
     payoffs: dict[str, dict[str, Payoff]] = {}  # each pair once, under the name that sorts first
     periods: dict[str, Period] = {}  # under way, by group
-    tenures: dict[str, int] = {}  # whose weights each group holds
+    player_versions: dict[str, int] = field(default_factory=dict, name="tenures")  # what each group holds
     begun: int = 0
     finished: int = 0
     algo: dict[str, Any] = {}  # the config's section

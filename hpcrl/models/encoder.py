@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
 from hpcrl.config.references import resolve
+from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.envs import Spec
-from hpcrl.errors import InputError, user_traceback
 from hpcrl.models.cnns import CNN, ImpalaResNet, NatureCNN
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 

@@ -36,6 +36,16 @@ class WideLinear(nn.Linear):
         return super().forward(features)
 
 
+class OutputLinear(nn.Linear):
+    """Computes in float32 under autocast too. bf16 has 8 bits, so a value of 300 would move in steps of 2."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(features.device.type):
+            return super().forward(features)
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.float())
+
+
 def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
     """`widths` begins with that of the input."""
     layers: list[nn.Module] = []
@@ -62,7 +72,7 @@ class Trunk(nn.Module):
         """A new head for these features."""
         own = self._config.value_head_hidden if of_value else None
         widths = [self.size, *(self._config.head_hidden if own is None else own)]
-        return nn.Sequential(*dense(widths, self._activation), nn.Linear(widths[-1], outputs))
+        return nn.Sequential(*dense(widths, self._activation), OutputLinear(widths[-1], outputs))
 
     def forward(self, features: Tensor, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         """The features [N, size], and the state after each sequence."""

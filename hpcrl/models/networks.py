@@ -40,7 +40,7 @@ class Network(nn.Module):
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         features, state = self.trunk(self.encoder(observation), memory)
-        return self.head(features).float(), state
+        return self.head(features), state
 
 
 class QNetwork(Network):
@@ -52,9 +52,9 @@ class QNetwork(Network):
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         features, state = self.trunk(self.encoder(observation), memory)
-        q = self.head(features).float()
+        q = self.head(features)
         if self.value_head:
-            q = self.value_head(features).float() + q - q.mean(1, keepdim=True)
+            q = self.value_head(features) + q - q.mean(1, keepdim=True)
         return masked(q, observation), state
 
 
@@ -73,7 +73,7 @@ class Critics(nn.Module):
 
     def forward(self, observation: Tensors, action: Tensor) -> Tensor:
         inputs = torch.cat([self.encoder(observation), action], 1)
-        return torch.stack([critic(inputs).squeeze(1) for critic in self.each]).float()
+        return torch.stack([critic(inputs).squeeze(1) for critic in self.each])
 
 
 class Prediction(NamedTuple):
@@ -112,7 +112,7 @@ class ActorCritic(nn.Module):
 
     def policy(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         hidden, state = self.actor(self.encoder(observation), memory)
-        return masked(self.policy_head(hidden).float(), observation), state
+        return masked(self.policy_head(hidden), observation), state
 
     def forward(
         self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
@@ -121,6 +121,6 @@ class ActorCritic(nn.Module):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not hold_policy):
             features = self.encoder(observation)
             hidden, state = self.actor(features, memory)
-            outputs = masked(self.policy_head(hidden).float(), observation)
+            outputs = masked(self.policy_head(hidden), observation)
         value = self.value_head(hidden if self.critic is None else self.critic(features)[0])
-        return Prediction(outputs, value.float(), state)
+        return Prediction(outputs, value, state)

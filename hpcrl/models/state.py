@@ -13,5 +13,5 @@ def to_arrays(state: Mapping[str, Tensor]) -> Arrays:
     return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in state.items()}
 
 
-def load_arrays(model: nn.Module, arrays: Arrays) -> None:
-    model.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+def load_arrays(model: nn.Module, arrays: Arrays, *, strict: bool = True) -> None:
+    model.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()}, strict)

@@ -7,7 +7,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from hpcrl.config import Config
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.placement.plan import Node, Plan, Slot
 from hpcrl.placement.transform import transform
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hpcrl.config import Config
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.placement.plan import Group, Node, Plan, Platform, Slot
 
 _SLURM_CPUS_PER_RANK = 2  # one to learn, one for the sockets and their encryption

@@ -1,1 +1,1 @@
-"""The processes of a run. Nothing here knows which scheduler started them."""
+"""Builds each role from the runtime, with the envs, Source and Controllers that the config asks for."""

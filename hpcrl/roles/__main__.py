@@ -1,20 +1,16 @@
-"""The command that launchers start: `python -m hpcrl.roles RUN UNIT EPOCH ATTEMPT [MANNER]`."""
+"""The command that launchers start: `python -m hpcrl.roles RUN UNIT GENERATION ATTEMPT [START_MODE]`."""
 
 import sys
 from pathlib import Path
-from typing import cast
 
-from hpcrl.processes import exit_with_children
-from hpcrl.roles.joining import Member
-from hpcrl.roles.link import Manner
+from hpcrl.core.processes import exit_with_children
+from hpcrl.roles.role_main import RoleProcess, StartMode
 from hpcrl.store.rundir import RunDir
 
 
-def main(run: str, unit: str, epoch: str, attempt: str, manner: str = "launched") -> None:
-    exit_with_children(
-        Member(RunDir(Path(run)), unit, int(epoch), int(attempt), cast(Manner, manner)).serve()
-    )
+def main(run: str, unit: str, generation: str, attempt: str, mode: StartMode = "launched") -> None:
+    exit_with_children(RoleProcess(RunDir(Path(run)), unit, int(generation), int(attempt), mode).serve())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:])  # type: ignore[arg-type]

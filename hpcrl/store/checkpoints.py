@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from hpcrl.errors import RunError
-from hpcrl.store.files import FORMAT, Fence, read_json, to_json
-from hpcrl.store.record import Progress, Stint
+from hpcrl.core.errors import RunError
+from hpcrl.store.files import Fence, read_json, to_json
+from hpcrl.store.record import PlayerState, Progress
+
+# Format 2 adds CUDA's random state and a step count for each parameter. Format 1 is read as it is.
+FORMAT = 2
 
 
 class Damaged(RunError):
@@ -21,7 +24,7 @@ class File(Struct, frozen=True):
     crc32: int
 
 
-class Piece(Struct, frozen=True):
+class SegmentRows(Struct, frozen=True):
     """Unrolls of a replay segment."""
 
     segment: File
@@ -33,18 +36,19 @@ class Piece(Struct, frozen=True):
     def rows(self) -> range:
         return range(self.start, self.stop, self.step)
 
-    def part(self, part: slice) -> "Piece":
+    def part(self, part: slice) -> "SegmentRows":
         rows = self.rows[part]
-        return Piece(self.segment, rows.start, rows.stop, rows.step)
+        return SegmentRows(self.segment, rows.start, rows.stop, rows.step)
 
 
-class Shard(Struct, frozen=True, kw_only=True):
+class RankState(Struct, frozen=True, kw_only=True):
     """What differs from rank to rank."""
 
     weights_digest: str
     numpy_rng: str  # JSON, whose integers may have 128 bits
     torch_rng: bytes
-    replay: list[Piece] = []  # oldest first
+    cuda_rng: bytes = b""
+    replay: list[SegmentRows] = []  # oldest first
     replay_size: int | None = None
     priorities: File | None = None  # a row for each unroll of `replay`
 
@@ -52,16 +56,16 @@ class Shard(Struct, frozen=True, kw_only=True):
 class Manifest(Struct, frozen=True, kw_only=True):
     number: int
     progress: Progress
-    stint: Stint
+    player_state: PlayerState = field(name="stint")
     model: File
-    trainer: File  # optimisers and target networks
-    shards: list[Shard]
+    trainer: File  # the rest of the registered state, such as optimisers and target networks
+    shards: list[RankState]
 
 
 class _Envelope(Struct):
     format: int
     crc32: int
-    checkpoint: Manifest
+    checkpoint: msgspec.Raw  # a Manifest. The checksum is of its JSON without white space.
 
 
 class Checkpoints:
@@ -97,12 +101,13 @@ class Checkpoints:
     def manifest(self, number: int) -> Manifest:
         path = self.path(number, "manifest.json")
         try:
-            envelope = read_json(self.folder / path, _Envelope)
+            envelope = read_json(self.folder / path, _Envelope, FORMAT)
+            data = msgspec.json.format(envelope.checkpoint, indent=-1)
+            if zlib.crc32(data) != envelope.crc32:
+                raise Damaged(f"{path} fails its checksum")
+            return msgspec.json.decode(data, type=Manifest)
         except (FileNotFoundError, msgspec.DecodeError):
             raise Damaged(f"{path} is unreadable") from None
-        if _checksum(envelope.checkpoint) != envelope.crc32:
-            raise Damaged(f"{path} fails its checksum")
-        return envelope.checkpoint
 
     def require_known_format(self) -> None:
         list(self._readable(self.numbers()))
@@ -116,13 +121,9 @@ class Checkpoints:
         for number in self.numbers():
             try:
                 manifest = self.manifest(number)
-                for file in (
-                    manifest.model,
-                    manifest.trainer,
-                    *(shard.priorities for shard in manifest.shards),
-                ):
-                    if file:
-                        self.read(file)
+                priorities = [shard.priorities for shard in manifest.shards if shard.priorities]
+                for file in manifest.model, manifest.trainer, *priorities:
+                    self.read(file)
                 return manifest, faults
             except Damaged as error:
                 faults[number] = str(error)
@@ -141,7 +142,8 @@ class Checkpoints:
 
     def commit(self, fence: Fence, manifest: Manifest, keep: int) -> None:
         """No rank may write a segment until this returns: unreferenced ones are deleted."""
-        envelope = _Envelope(FORMAT, _checksum(manifest), manifest)
+        data = msgspec.json.encode(manifest)
+        envelope = _Envelope(FORMAT, zlib.crc32(data), msgspec.Raw(data))
         fence.write(self.folder / self.path(manifest.number, "manifest.json"), to_json(envelope))
         kept = list(self._readable(self.numbers()[:keep]))
         wanted = {f"{one.number:06d}" for one in kept}
@@ -159,7 +161,3 @@ class Checkpoints:
                 yield self.manifest(number)
             except Damaged:
                 continue
-
-
-def _checksum(manifest: Manifest) -> int:
-    return zlib.crc32(msgspec.json.encode(manifest))

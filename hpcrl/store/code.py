@@ -16,7 +16,7 @@ import msgspec
 
 from hpcrl.config import Config
 from hpcrl.config.loading import CONFIG_MODULE, importing_from, read_source
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
 from hpcrl.store.files import FORMAT, read_json, to_json
 
 MAX_FILES = 5_000

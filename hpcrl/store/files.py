@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +11,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from hpcrl.errors import InputError, RunError
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.retry import Retry
 
 T = TypeVar("T")
 
-FORMAT = 1  # of every file in a run directory
+FORMAT = 1  # of every file in a run directory but the manifests of checkpoints
 _NFS_DELAY = 150.0  # seconds; NFS may hide a new file for a minute
 
 
@@ -115,18 +115,18 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def require_known_format(version: int, path: Path) -> None:
-    if version > FORMAT:
+def require_known_format(version: int, path: Path, newest: int = FORMAT) -> None:
+    if version > newest:
         raise InputError(
-            f"{path} has format {version}, but this hpcrl reads formats up to {FORMAT}. Upgrade hpcrl."
+            f"{path} has format {version}, but this hpcrl reads formats up to {newest}. Upgrade hpcrl."
         )
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json(path: Path, kind: type[T], newest: int = FORMAT) -> T:
     """Raises msgspec.DecodeError if the file is damaged."""
     data = path.read_bytes()
     try:
-        require_known_format(msgspec.json.decode(data, type=_Versioned).format, path)
+        require_known_format(msgspec.json.decode(data, type=_Versioned).format, path, newest)
         return msgspec.json.decode(data, type=kind)
     except UnicodeDecodeError as error:
         raise msgspec.DecodeError(str(error)) from None
@@ -134,12 +134,10 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def await_path(path: Path) -> Path:
     """Waits for a file that another node has written."""
-    deadline = time.monotonic() + _NFS_DELAY
-    while not path.exists():
-        if time.monotonic() > deadline:
-            raise RunError(f"{path} did not appear. Put the run directory where every node can see it.")
+    for _ in Retry(0.2).attempts(_NFS_DELAY):
+        if path.exists():
+            return path
         for folder in reversed(path.parents[:4]):  # listing makes NFS ask the server again
             with contextlib.suppress(OSError):
                 list(folder.iterdir())
-        time.sleep(0.2)
-    return path
+    raise RunError(f"{path} did not appear. Put the run directory where every node can see it.")

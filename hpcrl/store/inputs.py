@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from hpcrl.config import Config
-from hpcrl.errors import HpcrlError, InputError
+from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
@@ -22,7 +22,7 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
         raise InputError(f'weights must be "auto", "best" or "latest", not {which!r}.')
     if which != "latest" and best.exists():
         # Training goes on while the evaluator plays, so the weights that met the goal are not the latest.
-        met_goal = goal is not None and (weights.read_about(best).eval_return or 0.0) >= goal
+        met_goal = goal is not None and (weights.read_metadata(best).eval_return or 0.0) >= goal
         if which == "best" or met_goal:
             return "best", best
     if which == "best":
@@ -32,7 +32,9 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     if not manifest:
         raise InputError(f"{run.path} has no checkpoint yet. Let it train first.")
     league = run.config().league
-    if league and manifest.stint.player != (first := league.learners[0]):  # another player has the turn
+    if league and manifest.player_state.player != (
+        first := league.learners[0]
+    ):  # another player has the turn
         snapshots = run.snapshot(first).parent.glob(f"{first}-*.safetensors")
         return "latest", max(snapshots, key=lambda path: int(path.stem.rpartition("-")[2]))
     return "latest", store.folder / manifest.model.path
@@ -47,7 +49,7 @@ def locate(source: str, key: str) -> Path:
         file = path / "model.safetensors" if path.is_dir() else path
         if not file.is_file():
             raise InputError(f"{source} is no run directory, checkpoint or weights file. Check the path.")
-        weights.read_about(file)
+        weights.read_metadata(file)
     except HpcrlError as error:
         raise InputError(f"{key}: {error}") from None
     return file

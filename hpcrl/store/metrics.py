@@ -28,7 +28,7 @@ def read_rows(folder: Path, group: str) -> list[Row]:
     return rows
 
 
-class Curves:
+class MetricsWriter:
     """Opens by writing both files anew, so a former coordinator can only append to deleted ones."""
 
     def __init__(self, folder: Path, group: str, fence: Fence, checkpoint: Progress | None) -> None:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from hpcrl.core.processes import Process
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.files import FORMAT
 
@@ -23,23 +24,14 @@ class Progress(Struct, frozen=True):
         return f"{self.env_steps:,} env steps and {self.updates:,} updates"
 
 
-class Stint(Struct, frozen=True, kw_only=True):
+class PlayerState(Struct, frozen=True, kw_only=True):
     """Where a learner group stands in a league. It rolls back with the group's checkpoint."""
 
     player: str = ""
     period: int = 0
-    tenure: int = 0  # the period in which the group loaded that player's weights
+    player_version: int = field(default=0, name="tenure")  # the period in which the group loaded its weights
     period_began: int = 0  # in env steps
-    tenure_began: int = 0
-
-
-class Process(Struct, frozen=True, kw_only=True):
-    name: str
-    kind: str
-    host: str
-    port: int | None = None
-    pid: int
-    started: int  # in hundredths of a second since boot; tells it from a later process with its pid
+    player_began: int = field(default=0, name="tenure_began")
 
 
 class GroupRecord(Struct, kw_only=True):
@@ -68,7 +60,7 @@ class Record(Struct, kw_only=True):
     state: State = "pending"
     reason: str = ""
     bad_input: bool = False  # whether that is why it failed
-    epoch: int = 0
+    generation: int = field(default=0, name="epoch")
     heartbeat: float = 0.0  # Unix time of writing
     groups: dict[str, GroupRecord] = field(default_factory=lambda: {MAIN_GROUP: GroupRecord()})
     job_ids: list[str] = []

@@ -16,16 +16,17 @@ from msgspec import Struct
 from hpcrl.config import Config
 from hpcrl.config.changes import Changes
 from hpcrl.config.validation import validate
-from hpcrl.errors import InputError
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import Process
 from hpcrl.placement import Plan, Unit
 from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, read_json, to_json
 from hpcrl.store.identity import Change, Identity
-from hpcrl.store.record import Process, Record, State
+from hpcrl.store.record import Record, State
 
 RUNS = Path("runs")  # where run directories go by default
 SECRET_VARIABLE = "HPCRL_SECRET_FILE"  # names a file that has the secret, as a pod's Secret does
 _RESERVE_BYTES = 256 << 10
-_EPOCHS_KEPT = 20
+_GENERATIONS_KEPT = 20
 _NAMES = (
     "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve", "home",
     "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests", "league.json", "pool",
@@ -37,16 +38,16 @@ def input_path(code: Path, key: str) -> Path:
     return code / "inputs" / f"{key}.safetensors"
 
 
-class Start(Struct, frozen=True, kw_only=True):
+class Start(Struct, frozen=True):
     """All that a role needs to join an epoch, besides the secret."""
 
-    format: int = FORMAT
     coordinator: Process
     address: str
     config: dict[str, Any]
     plan: Plan
     cwd: str
     restarts: int  # so that a resumed run does not replay the same episodes
+    format: int = FORMAT
 
 
 class RunDir:
@@ -57,7 +58,7 @@ class RunDir:
         self.metrics = self.path / "metrics"
         self.league = self.path / "league.json"
         self._requests = self.path / "requests"
-        self._epochs = self.path / "epochs"
+        self._generations = self.path / "epochs"
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunDir":
@@ -91,7 +92,9 @@ class RunDir:
         if RunDir.within(self.path):
             raise InputError(f"{self.path} holds other runs. Give --seeds or --sweep, or another --run-dir.")
         taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
-        was_cut_short = any(self._epochs.glob("*/open")) and "checkpoints" not in taken  # an earlier start
+        was_cut_short = (
+            any(self._generations.glob("*/open")) and "checkpoints" not in taken
+        )  # an earlier start
         if taken and not was_cut_short:
             raise InputError(
                 f"{self.path} is not a run directory, but already has {', '.join(taken)}. "
@@ -168,34 +171,34 @@ class RunDir:
         for name, data in {"home": home.encode(), **files}.items():
             Fence(self._requests).write(self.path / name, data, durable=False)
 
-    def start(self, epoch: int) -> Start:
-        return read_json(await_path(self._epochs / str(epoch) / "start.json"), Start)
+    def start(self, generation: int) -> Start:
+        return read_json(await_path(self._generations / str(generation) / "start.json"), Start)
 
-    def fence(self, epoch: int, delegate: str = "") -> Fence:
-        return Fence(self._epochs / str(epoch) / "open" / delegate)
+    def fence(self, generation: int, delegate: str = "") -> Fence:
+        return Fence(self._generations / str(generation) / "open" / delegate)
 
-    def latest_epoch(self) -> int:
-        return max(self._epoch_numbers(), default=0)
+    def latest_generation(self) -> int:
+        return max(self._generation_numbers(), default=0)
 
-    def _epoch_numbers(self) -> list[int]:
-        return [int(path.name) for path in self._epochs.glob("*") if path.name.isdigit()]
+    def _generation_numbers(self) -> list[int]:
+        return [int(path.name) for path in self._generations.glob("*") if path.name.isdigit()]
 
     def claim(self, after: int | None = None) -> "Owner":
         """Takes the run over. With `after`, only if nobody has done so since that epoch."""
-        for folder in self._epochs, self._requests, self.logs:
+        for folder in self._generations, self._requests, self.logs:
             folder.mkdir(parents=True, exist_ok=True)
-        epoch = (self.latest_epoch() if after is None else after) + 1
+        generation = (self.latest_generation() if after is None else after) + 1
         try:
-            (self._epochs / str(epoch)).mkdir()
-            self.fence(epoch).folder.mkdir()
+            (self._generations / str(generation)).mkdir()
+            self.fence(generation).folder.mkdir()
         except FileExistsError:
             raise InputError(f"Another command is starting {self.path}. See `hpcrl status`.") from None
-        owner = Owner(self, epoch)
-        for other in self._epoch_numbers():
-            if other < epoch:
+        owner = Owner(self, generation)
+        for other in self._generation_numbers():
+            if other < generation:
                 old = self.fence(other).folder
-                owner.fence.remove(old.parent if other < epoch - _EPOCHS_KEPT else old)
-            elif other > epoch:  # it may have looked before this fence existed
+                owner.fence.remove(old.parent if other < generation - _GENERATIONS_KEPT else old)
+            elif other > generation:  # it may have looked before this fence existed
                 shutil.rmtree(owner.fence.folder, ignore_errors=True)
         owner.fence.check()
         return owner
@@ -222,22 +225,23 @@ class RunDir:
 class Owner:
     """The holder of the latest epoch: the one process that may write the run's own files."""
 
-    def __init__(self, run: RunDir, epoch: int) -> None:
+    def __init__(self, run: RunDir, generation: int) -> None:
         self.run = run
-        self.epoch = epoch
-        self.fence = run.fence(epoch)
+        self.generation = generation
+        self.fence = run.fence(generation)
         self.record = run.record()
         self._charged_at = time.monotonic()
 
-    def charge(self, cpus: int, gpus: int) -> None:
-        """Adds the time since the last charge, at so many cores and GPUs, to the run's cost."""
+    def charge(self, plan: Plan) -> None:
+        """Adds the time since the last charge, at the cores and GPUs that the run holds, to its cost."""
+        cpus, gpus = plan.holdings({role.name for role in self.record.roles})
         last, self._charged_at = self._charged_at, time.monotonic()
         record, hours = self.record, (self._charged_at - last) / 3600
         record.cpu_hours, record.gpu_hours = record.cpu_hours + cpus * hours, record.gpu_hours + gpus * hours
         record.hosts = sorted({*record.hosts, *(role.host for role in record.roles)})
 
     def save_record(self) -> None:
-        self.record.epoch, self.record.heartbeat = self.epoch, time.time()
+        self.record.generation, self.record.heartbeat = self.generation, time.time()
         self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False)
 
     def declare(self, state: State, reason: str) -> None:
@@ -265,9 +269,8 @@ class Owner:
             self.drop_request(request)
         record = self.record
         record.state, record.reason, record.bad_input, record.job_ids = "pending", reason, False, []
-        record.roles = [
-            role for role in record.roles if role.kind != "coordinator"
-        ]  # left for the next to end
+        # The other roles stay listed, for the next coordinator to end.
+        record.roles = [role for role in record.roles if role.kind != "coordinator"]
         for group in record.groups.values():
             group.fruitless_starts = 0
         self.save_record()
@@ -282,7 +285,12 @@ class Owner:
     def save_plan(self, plan: Plan) -> None:
         self.fence.write(self.run.path / "plan.json", to_json(plan), durable=False)
 
-    def announce(self, start: Start) -> None:
+    def announce(self, coordinator: Process, address: str, config: Config, plan: Plan) -> None:
+        """Writes what roles need to join this generation, and marks the record as running."""
+        self.save_plan(plan)
+        cwd, restarts = self.run.identity().launch.cwd, self.record.main.restarts_once_resumed
+        start = Start(coordinator, address, config.model_dump(), plan, cwd, restarts)
+        self.record.state, self.record.warnings = "running", []
         self.fence.write(self.fence.folder.parent / "start.json", to_json(start))
 
     def drop_request(self, name: str) -> None:

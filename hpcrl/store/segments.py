@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcrl.envs import Arrays
 from hpcrl.replay import Replay, Unrolls
-from hpcrl.store.checkpoints import Checkpoints, Damaged, File, Piece, Shard
+from hpcrl.store.checkpoints import Checkpoints, Damaged, File, RankState, SegmentRows
 from hpcrl.store.files import FORMAT, Fence
 
 # Bounds what a last save must write, and the memory that loading needs beside the replay.
@@ -17,12 +17,14 @@ SEGMENT_BYTES = 16 << 20
 
 
 class ReplayArchive:
-    def __init__(self, replay: Replay, store: Checkpoints, fence: Fence, pulse: Callable[[], None]) -> None:
+    def __init__(
+        self, replay: Replay, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
+    ) -> None:
         self._replay = replay
         self._store = store
         self._fence = fence
-        self._pulse = pulse
-        self._pieces: list[Piece] = []  # consecutive unrolls that end just before number `_saved`
+        self._keep_alive = keep_alive
+        self._pieces: list[SegmentRows] = []  # consecutive unrolls that end just before number `_saved`
         self._saved = 0
         self._unroll_bytes = 1.0
 
@@ -35,7 +37,7 @@ class ReplayArchive:
             if len(unsaved) * self._unroll_bytes >= SEGMENT_BYTES:
                 self._write_unsaved()
 
-    def save(self, priorities_path: str) -> tuple[list[Piece], File]:
+    def save(self, priorities_path: str) -> tuple[list[SegmentRows], File]:
         self.spill()
         self._write_unsaved()
         priorities = {"priorities": self._replay.priorities(self._replay.held)}
@@ -52,8 +54,8 @@ class ReplayArchive:
             file = self._store.write(
                 self._fence, f"replay/{uuid.uuid4().hex}.h5", to_hdf5(unrolls.to_arrays())
             )
-            self._pieces.append(Piece(file, 0, len(unrolls)))
-            self._pulse()
+            self._pieces.append(SegmentRows(file, 0, len(unrolls)))
+            self._keep_alive()
         self._forget_overwritten()
 
     def _forget_overwritten(self) -> None:
@@ -65,7 +67,7 @@ class ReplayArchive:
                 self._pieces.insert(0, oldest.part(slice(surplus, None)))
             surplus -= len(oldest.rows)
 
-    def load(self, shards: Sequence[Shard], rank: int, ranks: int) -> list[str]:
+    def load(self, shards: Sequence[RankState], rank: int, ranks: int) -> list[str]:
         """Fills the replay with this rank's share, a segment at a time. Returns what was lost."""
         losses = []
         for piece, priorities in self._deal(shards, rank, ranks):
@@ -77,11 +79,13 @@ class ReplayArchive:
                 continue
             self._replay.add(unrolls.take(slice(piece.start, piece.stop, piece.step)), priorities)
             self._pieces.append(piece)
-            self._pulse()
+            self._keep_alive()
         self._forget_overwritten()
         return losses
 
-    def _deal(self, shards: Sequence[Shard], rank: int, ranks: int) -> Iterator[tuple[Piece, np.ndarray]]:
+    def _deal(
+        self, shards: Sequence[RankState], rank: int, ranks: int
+    ) -> Iterator[tuple[SegmentRows, np.ndarray]]:
         """A rank's own shard or, if the number of ranks has changed, every so manyth unroll of them all."""
         if len(shards) == ranks:
             shards, rank, ranks = [shards[rank]], 0, 1

@@ -8,23 +8,23 @@ import msgspec
 import safetensors
 import safetensors.numpy
 
+from hpcrl.core.errors import RunError
 from hpcrl.envs import Arrays, Spec
-from hpcrl.errors import RunError
 from hpcrl.store.files import FORMAT, require_known_format
 from hpcrl.store.record import Progress
 
 
-class About(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+class Metadata(msgspec.Struct, frozen=True):
     spec: Spec
     config: dict[str, Any]  # of the run that made them
     progress: Progress
     eval_return: float | None = None
+    format: int = FORMAT
 
 
-def encode(arrays: Arrays, about: About | None = None) -> bytes:
-    metadata = {"hpcrl": msgspec.json.encode(about).decode()} if about else None
-    return safetensors.numpy.save(arrays, metadata)
+def encode(arrays: Arrays, metadata: Metadata | None = None) -> bytes:
+    header = {"hpcrl": msgspec.json.encode(metadata).decode()} if metadata else None
+    return safetensors.numpy.save(arrays, header)
 
 
 def decode(data: bytes) -> Arrays:
@@ -35,17 +35,17 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def about(data: bytes) -> About:
-    """Of a file's bytes, which `read_about` has passed. They begin with the length of a JSON header."""
+def metadata(data: bytes) -> Metadata:
+    """Of a file's bytes, which `read_metadata` has passed. They begin with the length of a JSON header."""
     header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return msgspec.json.decode(header["__metadata__"]["hpcrl"], type=About)
+    return msgspec.json.decode(header["__metadata__"]["hpcrl"], type=Metadata)
 
 
-def read_about(path: Path) -> About:
+def read_metadata(path: Path) -> Metadata:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text = file.metadata()["hpcrl"]
         require_known_format(msgspec.json.decode(text)["format"], path)
-        return msgspec.json.decode(text, type=About)
+        return msgspec.json.decode(text, type=Metadata)
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise RunError(f"{path} is damaged, or no weights file of hpcrl's ({error}).") from None

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from harness import DQN, KUHN, PPO, ROOT, Run, configured, hpcrl, toy, until
+from hpcrl.client.results.standings import standings
 from hpcrl.placement.kubernetes import transform_for_kubernetes
-from hpcrl.results.standings import standings
 from k8s_adapter.api import Api
 from k8s_adapter.manifests import Manifests
 from slurm import exports, shell

@@ -25,7 +25,7 @@ def test_qbert_trains_on_two_nodes_with_two_ranks_each_from_a_submit_without_tor
     status = run.until(lambda status: status.updates)
     hosts = {role.name: role.host for role in status.roles if role.kind == "learner"}
     assert [hosts[f"learner-{rank}"] for rank in range(4)] == ["gpu1", "gpu1", "gpu2", "gpu2"]
-    assert [run.dir.start(run.dir.record().epoch).plan.slot(name).gpu for name in sorted(hosts)] == [
+    assert [run.dir.start(run.dir.record().generation).plan.slot(name).gpu for name in sorted(hosts)] == [
         0,
         1,
         0,
@@ -62,7 +62,7 @@ def test_open_mpi_works_locally_too(run, local_digests):
 def test_mpich_starts_under_pmi2_whatever_was_in_memory():
     program = (
         "import os; junk = [os.urandom(3000) for _ in range(300)]; del junk[::2]\n"
-        "import hpcrl.roles.joining; from hpcrl.comm.mpi import MpiCollective; print(MpiCollective().size)"
+        "import hpcrl.roles.role_main; from hpcrl.comm.mpi import MpiCollective; print(MpiCollective().size)"
     )
     assert (
         shell("srun", "--time=1", "-K", "-N2", "-n2", "--mpi=pmi2", sys.executable, "-c", program) == "2\n2"

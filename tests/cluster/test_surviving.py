@@ -2,7 +2,7 @@ import pytest
 
 import harness
 from harness import KUHN, toy, until
-from hpcrl.league.desk import read_league
+from hpcrl.league.controller import read_league
 from slurm import TESTBED, kill, occupy, queue, shell
 
 DQN = harness.DQN | dict(env=toy("Slow"))

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, toy, until
-from hpcrl.launch.profile import load_profile
-from hpcrl.launch.status import read_statuses
+from hpcrl.platforms.run_status import read_statuses
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.rundir import RunDir
 from slurm import OPEN_MPI, TESTBED, occupy, queue, shell
 

@@ -14,9 +14,9 @@ import safetensors.numpy
 
 import hpcrl as library
 from harness import hpcrl
-from hpcrl.launch.profile import load_profile
-from hpcrl.launch.status import read_status
-from hpcrl.results.standings import standings
+from hpcrl.client.results.standings import standings
+from hpcrl.platforms.run_status import read_status
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 from interface import describe_interface, parameters
@@ -34,12 +34,12 @@ def stored(tmp_path):
 
 def resume(path, *settings):
     """In this process, which saves starting one. The run's frozen code is what trains."""
+    from hpcrl.client import foreground
+    from hpcrl.client.request import Request
     from hpcrl.config.loading import parse_overrides
-    from hpcrl.launch import starting
-    from hpcrl.launch.request import Request
 
     request = Request.from_run(RunDir.open(path), parse_overrides(settings), load_profile(), check=False)
-    return starting.run(request, serial=True)
+    return foreground.run(request, serial=True)
 
 
 def latest_optimizer_state(path):
@@ -109,7 +109,7 @@ def test_a_profile_shapes_the_job(stored):
     ("command", "output"),
     [
         (
-            ["hpcrl.launch.slurm.keeper", "runs/dqn"],
+            ["hpcrl.platforms.slurm.batch_job", "runs/dqn"],
             "The run is completed in job [], so this job",
         ),
         (["hpcrl.launch.slurm.element", "runs/dqn"], "The run is completed, so the array is cancelled"),

@@ -1,0 +1,118 @@
+"""Builds the algorithm that a config names, and fills it with weights from elsewhere."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpcrl.algos.base import Algorithm
+from hpcrl.config import Config
+from hpcrl.config.references import resolve
+from hpcrl.core.errors import InputError
+from hpcrl.envs import Arrays, Spec
+from hpcrl.models import Memory, load_arrays, to_arrays
+from hpcrl.models.cnns import CNN
+from hpcrl.models.encoder import example_observation
+from hpcrl.rollout.actors import Acting
+
+_CRITIC = ("critic", "value_")  # how the names begin of what a policy can do without
+
+
+def make_algorithm(config: Config, spec: Spec) -> Algorithm:
+    """On the CPU and ready to act, with weights that depend on the seed alone."""
+    config.algo.require_support(spec)
+    name = config.algo.name
+    kind = resolve(name if ":" in name else f"hpcrl.algos.{name}:{name.upper()}", "algo.name")
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise InputError(f"algo.name: {name} must be a subclass of hpcrl.algos.Algorithm.")
+    if inspect.isabstract(kind):
+        raise InputError(f"algo.name: {name} must define {', '.join(sorted(kind.__abstractmethods__))}.")
+    with _seeded(config.seed):
+        algorithm = kind(config.algo, config.model, spec)
+    if not isinstance(algorithm.model, nn.Module):
+        raise InputError(f"{name}'s build() must return a torch.nn.Module, not {algorithm.model!r:.60}.")
+    for module in algorithm.model.eval().modules():
+        if isinstance(module, CNN):  # and no network of the user's, which may call view()
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    _require_outputs(algorithm, name)
+    _require_decisions(algorithm, name)
+    return algorithm
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """All global generators, which go on afterwards as if nothing had happened."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def state_size(algorithm: Algorithm) -> int:
+    return getattr(algorithm.model, "state_size", 0)
+
+
+@torch.no_grad()
+def _require_outputs(algorithm: Algorithm, name: str) -> None:
+    spec, wanted = algorithm.spec, (3, algorithm.spec.actions.outputs)
+    result = algorithm.outputs(example_observation(spec, 3), Memory(torch.zeros(3, state_size(algorithm))))
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)
+    if not is_pair or result[0].shape != wanted:
+        came = f"outputs of shape {tuple(result[0].shape)}" if is_pair else f"a {type(result).__name__}"
+        raise InputError(
+            f"For 3 observations, {name}'s outputs() must return a tensor of shape {wanted} and the next "
+            f"state, but it returned {came}."
+        )
+
+
+@torch.no_grad()
+def _require_decisions(algorithm: Algorithm, name: str) -> None:
+    rng, size = np.random.default_rng(0), state_size(algorithm)
+    if type(algorithm).explore is Algorithm.explore and not hasattr(algorithm.model, "distribution"):
+        raise InputError(f"{name} must define explore(), as its model is no ActorCritic.")
+    result: Any = algorithm.explore(
+        example_observation(algorithm.spec, 3), Memory(torch.zeros(3, size)), Acting(rng)
+    )
+    decision, state = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    wanted = algorithm.spec.actions.random(rng, 3).shape
+    is_sound = isinstance(decision, dict) and all(
+        isinstance(one, np.ndarray) and one.shape[:1] == (3,) for one in decision.values()
+    )
+    if (
+        not is_sound
+        or np.shape(decision.get("action", ())) != wanted
+        or (size and getattr(state, "shape", None) != (3, size))
+    ):
+        raise InputError(
+            f"For 3 observations, {name}'s explore() must return a dict of numpy arrays with an "
+            '"action" of shape '
+            f"{wanted}, and the next state{f' of shape {(3, size)}' * bool(size)}. It returned "
+            f"{result!r:.300}."
+        )
+
+
+def adopt(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
+    """Takes another run's weights. A critic that does not fit is left as it is; the policy must fit."""
+    own = to_arrays(algorithm.model.state_dict())
+    fitting = {
+        name: array for name, array in arrays.items() if name in own and own[name].shape == array.shape
+    }
+    misfits = [name for name in {**own, **arrays} if name not in fitting and not name.startswith(_CRITIC)]
+    if misfits:
+        ours, theirs = (one[misfits[0]].shape if misfits[0] in one else "missing" for one in (own, arrays))
+        raise InputError(
+            f"{key}: those weights are of another network. {misfits[0]} is {theirs} there, and {ours} here. "
+            "Use that run's `model` section, and an algorithm with the same kind of network."
+        )
+    load_arrays(algorithm.model, own | fitting)

@@ -1,0 +1,43 @@
+"""An algorithm's network as an actor."""
+
+import numpy as np
+import torch
+
+from hpcrl.algos.base import Algorithm
+from hpcrl.algos.factory import state_size
+from hpcrl.envs import Arrays
+from hpcrl.models import Memory, load_arrays
+from hpcrl.models.distributions import best_action
+from hpcrl.rollout.actors import Acting
+from hpcrl.store import weights
+
+
+class NetworkActor:
+    """Explores as in training or else, `greedy`, takes the best action and gives the "outputs" too."""
+
+    def __init__(self, algorithm: Algorithm, *, greedy: bool, device: torch.device | None = None) -> None:
+        self.algorithm = algorithm
+        self.state_size = state_size(algorithm)
+        self.greedy = greedy
+        self._device = device
+        if device:
+            algorithm.model.to(device)
+
+    def load(self, data: bytes) -> None:
+        """Takes weights from the learners, who leave out those that acting does not need."""
+        load_arrays(self.algorithm.model, weights.decode(data), strict=False)
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device) if self._device else torch.from_numpy(array)
+
+    @torch.inference_mode()
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        algorithm, memory = self.algorithm, Memory(self._tensor(state))
+        tensors = {name: self._tensor(array) for name, array in observation.items()}
+        if self.greedy:
+            outputs, following = algorithm.outputs(tensors, memory)
+            action = best_action(outputs, algorithm.spec.actions)
+            decision = {"action": action.numpy(force=True), "outputs": outputs.numpy(force=True)}
+        else:
+            decision, following = algorithm.explore(tensors, memory, acting)
+        return decision, state if following is None else following.numpy(force=True)

@@ -1,0 +1,164 @@
+"""The state registry: all that an algorithm learns with, kept equal over the ranks and put in checkpoints."""
+
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from hpcrl.algos.optimizer import Optimizer
+from hpcrl.comm.collective import Collective
+from hpcrl.core.errors import RunError
+from hpcrl.envs import Arrays
+from hpcrl.models import load_arrays, to_arrays
+from hpcrl.store import weights
+
+Registrable = nn.Module | Optimizer | torch.optim.Optimizer | LRScheduler
+
+MODEL = "model"  # the algorithm's own module, which has a weights file to itself
+
+
+class StateRegistry:
+    """All ranks call each method together."""
+
+    def __init__(self, ranks: Collective, device: torch.device) -> None:
+        self._ranks, self._device = ranks, device
+        self._entries: dict[str, Registrable] = {}
+        self._settings: dict[str, bytes] = {}  # of each torch optimiser, as the algorithm built it
+
+    def add(self, name: str, entry: Registrable) -> None:
+        """An entry that is registered already, perhaps as a part of a module, keeps its first name."""
+        if any(entry is one for one in (*self._entries.values(), *self._submodules())):
+            return
+        if self._entries.setdefault(name, entry) is not entry:
+            raise RunError(f"The algorithm has two optimisers or modules called {name!r}. Rename one.")
+        if isinstance(entry, nn.Module):
+            if self._ranks.size > 1:  # the user's network may draw on randomness that no seed reaches
+                first = b"" if self._ranks.rank else weights.encode(to_arrays(entry.state_dict()))
+                load_arrays(entry, weights.decode(self._ranks.broadcast(first)))
+            entry.to(self._device)
+        elif isinstance(entry, torch.optim.Optimizer):
+            self._settings[name] = _pack(entry.state_dict()["param_groups"])
+            if self._ranks.size > 1:
+                entry.register_step_pre_hook(self._before_step)
+
+    def of_type(self, kind: Any) -> dict[str, Any]:
+        return {name: entry for name, entry in self._entries.items() if isinstance(entry, kind)}
+
+    def _submodules(self) -> Iterator[nn.Module]:
+        return (part for module in self.of_type(nn.Module).values() for part in module.modules())
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        """Averages the gradients now or, if the step is given a closure, after each call of that."""
+        if closure := kwargs.get("closure", args[1] if args[1:] else None):
+            return args[:1], kwargs | {
+                "closure": functools.partial(self._average_gradients, optimizer, closure)
+            }
+        self._average_gradients(optimizer, float)
+        return None
+
+    def _average_gradients(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Tensor:
+        """Returns the closure's mean loss. A parameter keeps no gradient only if no rank has one for it."""
+        loss, parameters = closure(), [one for group in optimizer.param_groups for one in group["params"]]
+        head = torch.tensor([torch.as_tensor(loss).item(), *(one.grad is not None for one in parameters)])
+        parts = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in parameters]
+        message = torch.cat(
+            [one.detach().flatten().to(self._device, torch.float32) for one in (head, *parts)]
+        )
+        self._ranks.sum_in_place(message)
+        head, *means = (message / self._ranks.size).split([len(head), *(one.numel() for one in parameters)])
+        for parameter, mean, is_used in zip(parameters, means, head[1:].tolist(), strict=True):
+            gradient = torch.empty_like(parameter).copy_(mean.view(parameter.shape))
+            is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+            parameter.grad = (gradient.to_sparse(1) if is_sparse else gradient) if is_used else None
+        return head[0]
+
+    def _average(self, buffer: Tensor) -> None:
+        total = self._ranks.sum(buffer.double().cpu().numpy().reshape(-1))
+        buffer.copy_(torch.from_numpy(total / self._ranks.size).view_as(buffer))
+
+    def average_batch_norms(self) -> None:
+        """Each rank's batch norms have seen other samples."""
+        for module in self._submodules() if self._ranks.size > 1 else ():
+            for buffer in (
+                module.buffers(recurse=False) if getattr(module, "track_running_stats", False) else ()
+            ):
+                self._average(buffer)
+
+    def require_equal_ranks(self) -> None:
+        """Compares digests of all tensors. Buffers that differ are averaged, and parameters fail the run."""
+        modules = self.of_type(nn.Module).items() if self._ranks.size > 1 else ()
+        tensors = {
+            f"{name}.{key}": one
+            for name, module in modules
+            for key, one in module.state_dict(keep_vars=True).items()
+        }
+        own = np.array([zlib.crc32(array.tobytes()) for array in to_arrays(tensors).values()], np.int64)
+        for (name, tensor), low, high in zip(
+            tensors.items(), -self._ranks.max(-own), self._ranks.max(own), strict=True
+        ):
+            if low != high and isinstance(tensor, nn.Parameter):
+                raise RunError(
+                    f"The ranks' weights differ in {name}, so no checkpoint was written. The algorithm "
+                    "changes it with one rank's own data. Step it with an optimiser that is an attribute of "
+                    "the algorithm or is given to trainer.register(), or combine that data with "
+                    "trainer.ranks.sum()."
+                )
+            if low != high:
+                self._average(tensor)
+
+    def reset_optimizers(self) -> None:
+        """Drops their moments and step counts, for weights that have been replaced."""
+        for optimizer in self.of_type(Optimizer).values():
+            torch._foreach_zero_(list(optimizer.state.values()))
+        for optimizer in self.of_type(torch.optim.Optimizer).values():
+            optimizer.state.clear()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        states = {name: one.state_dict() for name, one in self.of_type(nn.Module).items() if name != MODEL}
+        states |= {name: one.state for name, one in self.of_type(Optimizer).items()}
+        return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+    def state(self) -> Arrays:
+        """Returns all but the model. The nested state of a torch optimiser or scheduler is one byte array."""
+        nested = self.of_type(torch.optim.Optimizer | LRScheduler).items()
+        packed = {name: _pack([self._settings.get(name), one.state_dict()]) for name, one in nested}
+        return to_arrays(self._tensors()) | {
+            name: np.frombuffer(one, np.uint8) for name, one in packed.items()
+        }
+
+    def load(self, arrays: Arrays) -> None:
+        """An entry that the checkpoint does not have stays as it was built."""
+        for name, tensor in self._tensors().items():
+            if name in arrays:
+                tensor.copy_(torch.from_numpy(arrays[name]))
+        for name, entry in self.of_type(torch.optim.Optimizer | LRScheduler).items():
+            if name in arrays:
+                settings, state = msgspec.msgpack.decode(arrays[name].tobytes(), ext_hook=_unpack_tensor)
+                if settings != self._settings.get(
+                    name
+                ):  # `resume --set` has changed them, and that must hold
+                    state["param_groups"] = entry.state_dict()["param_groups"]
+                entry.load_state_dict(state)
+
+
+def _pack(state: Any) -> bytes:
+    return msgspec.msgpack.encode(state, enc_hook=_pack_value)
+
+
+def _pack_value(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return msgspec.msgpack.Ext(0, safetensors.torch.save({"": value.detach().cpu().contiguous()}))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise RunError(f"An optimiser's or scheduler's state_dict() holds {value!r:.60}, which cannot be saved.")
+
+
+def _unpack_tensor(code: int, data: memoryview) -> Tensor:
+    return safetensors.torch.load(bytes(data))[""]

@@ -1,0 +1,58 @@
+"""`hpcrl check`: a line for each step that passes. The first that fails raises."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from hpcrl.client.checks.env import try_controllers, try_dataset, try_env
+from hpcrl.config import Config
+from hpcrl.config.validation import resolved
+from hpcrl.core.errors import explained
+from hpcrl.store.code import freeze, using_frozen
+from hpcrl.store.inputs import freeze_inputs
+
+_STEPS = 256
+
+
+def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        code = Path(folder)
+        freeze(config, config_file, code)
+        freeze_inputs(config, code)
+        with explained(), using_frozen(code):
+            yield from _steps(resolved(config), code)
+
+
+def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
+    cadence, ranks = config.cadence, config.learner.ranks
+    yield (
+        "config",
+        f"{config.algo.name} on {config.env.label}, {cadence.iteration_steps:,} steps an iteration",
+    )
+    try_controllers(config)
+    env = try_env(config, max(_STEPS, cadence.unroll_steps + cadence.overlap + 16), forgiving=False)
+    yield "env", f"{env.steps:,} random steps and {env.episodes} episodes within its spaces: {env.spec}"
+    if dataset := try_dataset(config, env.spec):
+        yield "dataset", dataset
+
+    from hpcrl.client.checks.training import try_training
+
+    training = try_training(config, env.spec, code)
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in training.metrics.items())
+    yield "updates", f"{training.parameters:,} parameters; {metrics}"
+    yield "checkpoint", "saved and loaded"
+    replay = env.step_bytes * cadence.replay_capacity
+    frames = sum(field.bytes for field in env.spec.fields.values())
+    batch = 0 if cadence.replay_capacity else 2 * frames * cadence.iteration_steps
+    base = psutil.Process().memory_info().rss
+    of_replay = f", of which {_size(replay / ranks)} is a full replay" if replay else ""
+    yield "memory", f"about {_size(base + (replay + batch) / ranks)} for each of {ranks} rank(s){of_replay}"
+    # Segments that only the older checkpoints use can make up as much again as the replay.
+    disk = (config.checkpoint.keep + 1) * training.state_bytes + 2 * replay
+    yield "disk", f"up to {_size(disk)} for {config.checkpoint.keep} checkpoints"
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

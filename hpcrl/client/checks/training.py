@@ -1,0 +1,117 @@
+"""Builds the algorithm, makes a few updates, saves and loads."""
+
+import contextlib
+import itertools
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hpcrl.algos import Algorithm, Trainer, Unrolls
+from hpcrl.algos.factory import state_size
+from hpcrl.algos.loading import actor_for, initial
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Lease, Weights
+from hpcrl.config import Config
+from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.loading import load, on_one_rank
+from hpcrl.config.validation import resolved
+from hpcrl.core.errors import RunError
+from hpcrl.envs import Spec
+from hpcrl.models import to_arrays
+from hpcrl.offline.shard import DatasetShard
+from hpcrl.roles.factory import make_collector
+from hpcrl.runtime.learner.checkpointer import Checkpointer, finite
+from hpcrl.store import weights
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.files import Fence
+from hpcrl.store.record import Progress
+
+_UPDATES = 3
+_ITERATIONS = 1000  # within which the updates must come
+_PAST_WARM_UP = 1 << 40  # env steps
+_SLOTS = 64
+
+
+class TrainingReport(NamedTuple):
+    parameters: int
+    metrics: dict[str, float]  # of the last update
+    state_bytes: int  # weights, optimisers and targets
+
+
+def try_players(config: Config, spec: Spec, code: Path) -> None:
+    """Builds the learner's network and every other policy that the config names."""
+    initial(config, spec, code)
+    for key, source in config.policies.items():
+        actor_for(source, key, spec, code)
+
+
+def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
+    config = _small(config)
+    try_players(config, spec, code)
+    with tempfile.TemporaryDirectory() as folder:
+        algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder))
+        unrolls = _collect(config, algorithm, code)
+        trainer.env_steps, trainer.new_steps = _PAST_WARM_UP, config.cadence.iteration_steps
+        metrics: dict[str, np.ndarray] = {}
+        for _ in range(_ITERATIONS):
+            trainer.env_steps += trainer.new_steps
+            for update in itertools.islice(algorithm.learn(unrolls, trainer), _UPDATES - trainer.updates):
+                metrics |= {
+                    name: np.asarray(torch.as_tensor(value).detach()) for name, value in update.items()
+                }
+                trainer.updates += 1
+            if trainer.updates == _UPDATES:
+                break
+        else:
+            raise RunError(
+                f"The algorithm's learn() yielded {trainer.updates} times in {_ITERATIONS} iterations."
+            )
+        checkpointer.save(Progress(trainer.env_steps, trainer.updates))
+        twin, twins_trainer, _ = _learner(config, spec, code, Path(folder))
+    saved, loaded = _state(algorithm, trainer), _state(twin, twins_trainer)
+    if saved != loaded:
+        raise RunError("The model or its optimisers differ after saving and loading.")
+    parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
+    return TrainingReport(
+        parameters, {name: float(value) for name, value in finite(metrics).items()}, len(saved)
+    )
+
+
+def _small(config: Config) -> Config:
+    """One rank on the CPU and two envs, with a short replay and small draws from it."""
+    cadence, data = config.cadence, on_one_rank(config).model_dump()
+    overrides: dict[str, object] = {
+        "learner": {"precision": config.learner.precision},
+        "collector": {"envs": 2},
+    }
+    if "replay_capacity" in data["algo"] or isinstance(config.algo, ReplayConfig):
+        overrides["algo.replay_capacity"] = max(_SLOTS, cadence.unrolls) * cadence.unroll_steps
+    if isinstance(config.algo, ReplayConfig):
+        overrides["algo.batch_size"] = 2
+    return resolved(load(data, overrides))
+
+
+def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Checkpointer]:
+    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), torch.device("cpu"))
+    trainer.prepare(algorithm)
+    store = Checkpoints(folder / "checkpoints")
+    checkpointer = Checkpointer(store, Fence(folder), Collective(), config, algorithm, trainer, lambda: None)
+    checkpointer.restore(print)
+    return algorithm, trainer, checkpointer
+
+
+def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+    if config.algo.datasets():
+        with contextlib.closing(DatasetShard(config, algorithm.spec)) as shard:
+            return shard.draw(0, state_size(algorithm), 2)
+    collector = make_collector(config, 0, np.random.default_rng(0), code)
+    with contextlib.closing(collector.envs):
+        collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
+        return collector.fill(Lease(number=0, iteration=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]
+
+
+def _state(algorithm: Algorithm, trainer: Trainer) -> bytes:
+    return weights.encode(to_arrays(algorithm.model.state_dict()) | trainer.registry.state())

@@ -1,0 +1,109 @@
+"""Acting on a run from outside: waiting for it, stopping it, and scaling it."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from hpcrl.config.loading import load
+from hpcrl.core.errors import HpcrlError, InputError, RunError
+from hpcrl.core.retry import Retry
+from hpcrl.platforms.child_process import kill_leftovers
+from hpcrl.platforms.run_status import Schedulers, Status, read_status, read_statuses
+from hpcrl.platforms.scheduler import scheduler_of
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
+
+_POLL_SECONDS = 0.2
+_SCHEDULER_SECONDS = 10.0  # between two questions to Slurm, which all users share, while no run moves on
+_PATIENCE_SECONDS = 180.0
+
+
+def follow(runs: Sequence[RunDir], seconds: float = _POLL_SECONDS) -> Iterator[list[Status]]:
+    """The statuses, again and again."""
+    schedulers = Schedulers(_SCHEDULER_SECONDS)
+    while True:
+        yield read_statuses(runs, schedulers)
+        time.sleep(max(seconds, len(runs) / 100))
+
+
+def have_ended(statuses: Sequence[Status]) -> bool:
+    return all(status.state not in LIVE_STATES for status in statuses)
+
+
+def wait(runs: Sequence[RunDir]) -> list[Status]:
+    statuses = next(filter(have_ended, follow(runs)))
+    _await_empty_queue(runs)
+    return statuses
+
+
+def stop(runs: Sequence[RunDir]) -> list[Status]:
+    """Returns once nothing of the runs is left. A coordinator that does not answer is killed."""
+    live = [run for run in runs if run.record().state in LIVE_STATES]
+    for run in live:
+        run.request_stop()
+        _pass_on(run, "stop", "yes")
+    hang = max((run.config().coordinator.hang_seconds for run in live), default=0)
+    deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * hang
+    for statuses in follow(live):
+        saving = [run for run, status in zip(live, statuses, strict=True) if _saves_by_itself(run, status)]
+        for run, status in zip(live, statuses, strict=True):
+            if run not in saving or time.monotonic() > deadline:
+                _end(run, status)
+        if not saving or time.monotonic() > deadline:
+            break
+    for scheduler, its_runs in Schedulers().of(runs):
+        for run in its_runs:
+            scheduler.tidy(run)
+    _await_empty_queue(runs)
+    return read_statuses(runs)
+
+
+def _pass_on(run: RunDir, request: str, text: str) -> None:
+    if scheduler := scheduler_of(run):
+        scheduler.pass_on(run, request, text)
+
+
+def _saves_by_itself(run: RunDir, status: Status) -> bool:
+    is_starting = status.state == "pending" and not status.job_ids and run.record().coordinator is not None
+    return (status.state == "running" or is_starting) and not status.unresponsive
+
+
+def _end(run: RunDir, status: Status) -> None:
+    if (record := run.record()).state in LIVE_STATES:
+        owner = run.claim()
+        kill_leftovers(record, coordinator=True)
+        if scheduler := scheduler_of(run):
+            scheduler.cancel(run, record)
+        if status.state in LIVE_STATES:
+            owner.declare("stopped", "stopped by hpcrl stop")
+        else:
+            owner.declare(status.state, status.reason)
+
+
+def _await_empty_queue(runs: Sequence[RunDir]) -> None:
+    schedulers = Schedulers()
+    with contextlib.suppress(HpcrlError):  # the scheduler cannot be asked from here
+        for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
+            ended = [run for run in runs if run.record().state not in LIVE_STATES]
+            if not any(scheduler.holds_any(its_runs) for scheduler, its_runs in schedulers.of(ended)):
+                return
+
+
+def scale(run: RunDir, collectors: int) -> None:
+    """Returns once the coordinator has the new plan. Collectors may still have to start or queue."""
+    load(run.config().model_dump(), {"collector.count": collectors})
+    if run.config().algo.datasets():
+        raise InputError(f"{run.path} learns from a dataset, so it has no collectors to scale.")
+    state = read_status(run).state
+    if state not in LIVE_STATES or run.identity().launch.serial:
+        raise InputError(
+            f"{run.path} is {'serial' if state in LIVE_STATES else state}, so there is nothing to scale. "
+            f"Use `hpcrl resume --set collector.count={collectors}`."
+        )
+    run.request_collectors(collectors)
+    _pass_on(run, "collectors", str(collectors))
+    deadline, statuses = time.monotonic() + _PATIENCE_SECONDS, follow([run])
+    while state == "running" and run.config().collector.count != collectors:  # a pending run finds it later
+        if time.monotonic() > deadline:
+            raise RunError("The coordinator has not taken the request yet. See `hpcrl logs RUN coordinator`.")
+        state = next(statuses)[0].state

@@ -1,0 +1,96 @@
+"""Terminals on compute nodes, and the stacks of a live run."""
+
+import os
+
+from hpcrl.client.request import Request
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.processes import host_name, without_launcher_variables
+from hpcrl.core.retry import Retry
+from hpcrl.platforms.child_process import python_module, python_of
+from hpcrl.platforms.run_status import Status, read_status
+from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.store.identity import SlurmOptions
+from hpcrl.store.rundir import RunDir
+
+_STACKS_SECONDS = 90.0  # NFS may hide the request, and then the answer
+
+
+def on_a_node(
+    request: Request, options: SlurmOptions, arguments: list[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run `hpcrl ARGUMENTS` on a new node, with this terminal."""
+    commands.require_slurm()
+    directives = job_script.interactive(request.config, options)
+    flags = [
+        f"--{key}" + ("" if value is True else f"={value}") for key, value in directives.items() if value
+    ]
+    command = python_module("hpcrl", *arguments, python=python_of(request.site, set_up=True))
+    return ["srun", *flags, *_terminal(), *command], without_launcher_variables(os.environ)
+
+
+def _terminal() -> list[str]:
+    return ["--pty"] if os.isatty(0) else ["--unbuffered"]
+
+
+def _running(run: RunDir) -> Status:
+    status = read_status(run)
+    if status.state != "running":
+        raise InputError(
+            f"{run.path} is {status.state}, so there is nothing live to look into. See `hpcrl logs`."
+        )
+    return status
+
+
+def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment of a shell on the node of a role."""
+    status, program = _running(run), os.environ.get("SHELL") or "bash"
+    hosts = {one.name: one.host for one in status.roles}
+    if role not in hosts:
+        raise InputError(f"The run has no live role {role!r}. It has: {', '.join(hosts)}.")
+    if place := run.identity().launch.kubernetes:
+        raise InputError(
+            "The run is on Kubernetes. Use `kubectl exec -it` on one of `kubectl get pods -l "
+            f"hpcrl/run={place.name}`."
+        )
+    kind, _, index = role.partition("-")
+    ids = [f"{array}_{index}" for array in status.job_ids[1:]] if kind == "collector" else []
+    for job in commands.jobs(ids + status.job_ids[:1]):
+        if job.state == "RUNNING" and hosts[role] in [node.name for node in commands.allocation(job.id)]:
+            return [*_in_job(job.number, hosts[role]), program], without_launcher_variables(os.environ)
+    if hosts[role] != host_name():
+        raise InputError(
+            f"{role} is on {hosts[role]}, outside any job. Log in there, or name another --role."
+        )
+    return [program], dict(os.environ)
+
+
+def _in_job(number: str, host: str) -> list[str]:
+    step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
+    return ["srun", f"--jobid={number}", *step, *_terminal()]
+
+
+def node_of_own_job() -> str | None:
+    """A node of the allocation, if this shell has one but is not on it, as after `salloc` at many sites."""
+    nodes = [node.name for node in commands.allocation(job)] if (job := commands.own_job_id()) else []
+    return nodes[0] if nodes and host_name() not in nodes else None
+
+
+def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    command = [*_in_job(os.environ["SLURM_JOB_ID"], node), *python_module("hpcrl", *arguments)]
+    return command, without_launcher_variables(os.environ)
+
+
+def stacks(run: RunDir) -> str:
+    run.require_data()
+    if run.identity().launch.serial:
+        raise InputError("A serial run has one process. Use breakpoint(), or `hpcrl debug CONFIG`.")
+    if _running(run).unresponsive:
+        raise RunError("The coordinator is paused or stuck, so it cannot ask the roles.")
+    before = run.stacks()
+    run.request_stacks()
+    for _ in Retry(0.2).attempts(_STACKS_SECONDS):
+        if (text := run.stacks()) != before:
+            return text
+        if run.record().state != "running":
+            break
+    raise RunError("The coordinator did not answer. See `hpcrl logs RUN coordinator`.")

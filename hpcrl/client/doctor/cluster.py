@@ -1,0 +1,226 @@
+"""Checks of a partition: a short job on two nodes, and what that job does."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from hpcrl.client.doctor.findings import Report, probe
+from hpcrl.config.schema import ClusterConfig
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.processes import handling
+from hpcrl.platforms import mpi
+from hpcrl.platforms.child_process import python_module, python_of
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.platforms.slurm.job_steps import step_command
+from hpcrl.platforms.slurm.sbatch_options import format_time, overlay
+from hpcrl.store.identity import Directives, SlurmOptions
+from hpcrl.store.logs import last_lines
+
+_JOB_SECONDS = 600
+_MPI_SECONDS = 45
+_SHARE = "Work in a folder that all nodes mount, such as your home or scratch space, and keep runs there."
+
+
+def check_cluster(
+    report: Report, profile: Profile, options: SlurmOptions, say: Callable[[str], None]
+) -> None:
+    commands.require_slurm()
+    given = options.directives | {"time": None}
+    partition, _ = job_script.partition_of(given)
+    assert partition
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="hpcrl-doctor-", dir=Path.cwd()))
+    except OSError as error:
+        report.add("shared folder", False, f"{Path.cwd()}: {error.strerror}", _SHARE)
+        return
+    try:
+        (folder / "secret").write_bytes(os.urandom(32))
+        (folder / "profile.json").write_text(profile.model_dump_json())
+        ours: Directives = {
+            "job-name": "hpcrl-doctor",
+            "ntasks-per-node": "1",
+            "cpus-per-task": str(min(2, partition.cpus)),
+            "gpus-per-node": "1" if partition.gpus else None,
+            "mem": f"{min(4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
+            **job_script.common(folder / "job.log", str(Path.cwd())),
+        }
+        seconds = min(_JOB_SECONDS, partition.max_seconds or _JOB_SECONDS)
+        fixed: Directives = {
+            "nodes": str(min(2, partition.nodes)),
+            "time": format_time(seconds),
+            "requeue": None,
+        }
+        job = job_script.Script(overlay(ours, given) | fixed, profile.setup, python_module(__name__, folder))
+        try:
+            job_id = job.submit()
+        except RunError as error:
+            report.add(
+                "job",
+                False,
+                str(error),
+                "Add what the site asks for: --account, --qos or --sbatch KEY=VALUE.",
+            )
+            return
+        _await(job_id, say)
+        _collect(report, folder, job_id)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _await(job_id: str, say: Callable[[str], None]) -> None:
+    signals: list[signal.Signals] = []
+    began, said = time.monotonic(), ""
+    with handling(signals.append, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        while not signals and (job := commands.job(job_id)) and job.is_live:
+            if (
+                news := f"Job {job_id} is {job.state.lower()}" + (f" ({job.reason})." if job.reason else ".")
+            ) != said:
+                say(said := news)
+            due = time.monotonic() + min(1 + (time.monotonic() - began) / 10, 15)
+            while not signals and time.monotonic() < due:
+                time.sleep(0.1)
+    if signals:
+        commands.cancel([job_id])
+        raise RunError(f"Interrupted; job {job_id} is cancelled.")
+
+
+def _collect(report: Report, folder: Path, job_id: str) -> None:
+    names = {path.name for path in folder.iterdir()}  # a listing gets past NFS's cache
+    if "report.json" in names:
+        theirs = msgspec.json.decode((folder / "report.json").read_bytes(), type=Report)
+        report.findings += theirs.findings
+        report.profile |= theirs.profile
+    elif "job.log" in names:
+        fix = f"Compute nodes must be able to run {sys.executable}. Check that, and the profile's setup."
+        report.add("job", False, f"job {job_id} gave no report:\n{last_lines(folder / 'job.log', 5)}", fix)
+    else:
+        report.add("shared folder", False, f"job {job_id} left nothing in {folder.parent}", _SHARE)
+
+
+class _JobChecks:
+    """Inside the job."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._profile = Profile.model_validate_json((folder / "profile.json").read_text())
+        self._python = python_of(self._profile.site)
+        self._nodes = commands.allocation(commands.own_job_id() or "")
+        self._hosts = [node.name for node in self._nodes]
+        self._ranks = 2  # one on each node, or both on a partition's only one
+        self.report = Report()
+
+    def _probe(self, method: str, *arguments: object, seconds: float = 180) -> tuple[list[dict], str]:
+        tasks = len(self._hosts) if method == "none" else self._ranks
+        prefix, environment = step_command(
+            "hpcrl-doctor", self._hosts, tasks, method, self._python, os.environ, gpus=True
+        )
+        return probe(prefix, self._python, environment, *arguments, seconds=seconds)
+
+    def check_network(self) -> None:
+        cluster: ClusterConfig = self._profile.cluster
+        port = "{}-{}".format(*cluster.port_range) if cluster.port_range else "auto"
+        answers, trouble = self._probe(
+            "none", "network", self._folder, cluster.interface or "", port, *self._hosts
+        )
+        if trouble:
+            self.report.add(
+                "steps", False, trouble, "Correct the profile: its cluster section, wrapper or python."
+            )
+            return
+        shared, nodes = all(one["shared"] for one in answers), " and ".join(self._hosts)
+        self.report.add("shared folder", shared, f"{self._folder.parent}, from {nodes}", _SHARE)
+        if shared:
+            self.report.add(
+                "ports",
+                all(one["reached"] for one in answers),
+                "between " + " and ".join(sorted(one["address"] for one in answers)),
+                "Ask your site which network and ports are open between nodes. Put them in the profile's "
+                "[cluster] section, as interface and port_range.",
+            )
+
+    def check_mpi(self) -> str | None:
+        """Returns the first way to start ranks that gives one world."""
+        try:
+            library = mpi.family(self._python)
+        except InputError as error:
+            self.report.add("MPI launch", False, "no library on the nodes", str(error))
+            return None
+        offered, failures = commands.mpi_plugins(), []
+        plugins = ["pmix", "pmi2"] if library == "openmpi" else ["pmi2", "pmix"]
+        preferred = [] if self._profile.cluster.mpi in ("auto", "none") else [self._profile.cluster.mpi]
+        for method in dict.fromkeys([*preferred, *plugins, "mpiexec", "cray_shasta"]):
+            if method not in (*offered, "mpiexec"):
+                continue
+            try:
+                answers, trouble = self._probe(method, "allreduce", seconds=_MPI_SECONDS)
+            except InputError as error:
+                answers, trouble = [], str(error)
+            if [one["size"] for one in answers] != [self._ranks] * self._ranks:
+                failures.append(f"{method}: {trouble or 'each rank was alone'}")
+                continue
+            self.report.add(
+                "MPI launch",
+                True,
+                "\n".join([f"{method} gives one world with {mpi.NAMES[library]}", *failures]),
+                "",
+            )
+            milliseconds, correct = (
+                max(one["milliseconds"] for one in answers),
+                all(one["correct"] for one in answers),
+            )
+            self.report.add(
+                "allreduce",
+                correct,
+                f"1.7M floats in {milliseconds:.1f} ms",
+                "The sum is wrong. Use another MPI library.",
+            )
+            self.report.profile["cluster"] = {"mpi": method}
+            return method
+        self.report.add(
+            "MPI launch",
+            False,
+            "\n".join(failures),
+            "Load the site's MPI module in the profile's setup lines.",
+        )
+        return None
+
+    def check_gpus(self, method: str | None) -> None:
+        if not any(node.gpus for node in self._nodes):
+            self.report.add("GPUs", True, "the job has none", "")
+            return
+        answers, trouble = self._probe("none", "gpus")
+        usable = not trouble and all(one["gpus"] for one in answers)
+        found = (
+            f"{one['host']}: " + (", ".join(one["gpus"]) or f"torch {one['torch']}: {one['why']}")
+            for one in answers
+        )
+        self.report.add(
+            "GPUs",
+            usable,
+            trouble or "\n".join(sorted(found)),
+            "Install a torch built for the nodes' CUDA driver.",
+        )
+        if method:
+            trouble = self._probe(method, "cuda_aware")[1] if usable else "not tried, as torch has no GPU"
+            fix = "Gradients will go through pinned host memory, which always works."
+            self.report.add(
+                "CUDA-aware MPI", not trouble, trouble or "GPU buffers are summed correctly", fix, vital=False
+            )
+            self.report.profile["cluster"]["cuda_aware_mpi"] = not trouble
+
+
+if __name__ == "__main__":
+    job_checks = _JobChecks(Path(sys.argv[1]))
+    job_checks.check_network()
+    job_checks.check_gpus(job_checks.check_mpi())
+    with contextlib.suppress(FileNotFoundError):  # the doctor has been interrupted
+        Path(sys.argv[1], "report.json").write_bytes(msgspec.json.encode(job_checks.report))

@@ -1,0 +1,74 @@
+"""What a check found, and how probes are run."""
+
+import json
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hpcrl.core.processes import describe_exit, kill_tree
+from hpcrl.platforms.child_process import THREAD_DEFAULTS, python_module
+
+MARK = "hpcrl-probe "  # begins a probe's answer, among whatever launchers and libraries print
+
+
+class Finding(Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "note", "failed"]
+    detail: str
+    fix: str = ""
+
+
+class Report(Struct):
+    findings: list[Finding] = []
+    profile: dict[str, Any] = {}  # the settings that were found to work
+
+    def add(self, check: str, passed: bool, detail: str, fix: str, *, vital: bool = True) -> None:
+        verdict: Literal["ok", "note", "failed"] = "ok" if passed else "failed" if vital else "note"
+        self.findings.append(Finding(check, verdict, detail, "" if passed else fix))
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.verdict != "failed" for finding in self.findings)
+
+
+def probe(
+    prefix: Sequence[str],
+    python: Sequence[str],
+    environment: Mapping[str, str],
+    *arguments: object,
+    seconds: float = 180,
+) -> tuple[list[dict[str, Any]], str]:
+    """Each process's answer, and the trouble if they did not all end well."""
+    try:
+        process = subprocess.Popen(
+            [*prefix, *python_module("hpcrl.client.doctor.probes", *arguments, python=python)],
+            env={**THREAD_DEFAULTS, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        return [], str(error)
+    try:
+        lines = process.communicate(timeout=seconds)[0].splitlines()
+    except subprocess.TimeoutExpired:
+        kill_tree(process.pid)
+        process.wait()
+        return [], f"no answer within {seconds:g} s"
+    answers = [json.JSONDecoder().raw_decode(part)[0] for line in lines for part in line.split(MARK)[1:]]
+    words = [
+        line.strip()
+        for line in lines
+        if MARK not in line and line.strip(" -*") and not line.startswith(("srun:", "slurmstepd"))
+    ]
+    return (
+        answers,
+        f"{describe_exit(process.returncode)}: {(words or lines or [''])[-1][:200]}"
+        if process.returncode
+        else "",
+    )

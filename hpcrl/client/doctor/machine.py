@@ -1,0 +1,91 @@
+"""Checks of the machine that the doctor is run on."""
+
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import zmq
+
+from hpcrl.client.doctor.findings import Report, probe
+from hpcrl.client.provenance import versions
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import without_launcher_variables
+from hpcrl.platforms import mpi
+from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.site_profile import Profile, profile_files
+from hpcrl.platforms.slurm import commands
+
+_LITTLE_SPACE = 5 << 30
+
+
+def check_machine(report: Report, profile: Profile) -> None:
+    python, environment = python_of(profile.site, set_up=True), without_launcher_variables(os.environ)
+    report.add("versions", True, ", ".join(f"{name} {version}" for name, version in versions().items()), "")
+    files = ", ".join(map(str, profile_files()))
+    report.add(
+        "profile",
+        bool(files),
+        files or "none",
+        "`hpcrl doctor --partition P --save` writes one.",
+        vital=False,
+    )
+    answers, trouble = probe([], python, environment, "gpus")
+    report.add(
+        "torch",
+        not trouble,
+        trouble or answers[0]["torch"] + ", " + (", ".join(answers[0]["gpus"]) or "with no GPU here"),
+        "Install torch and hpcrl in this environment, or correct the profile's setup, wrapper and python.",
+    )
+    report.add(
+        "encryption",
+        zmq.has("curve"),
+        f"ZeroMQ {zmq.zmq_version()}",
+        "Install pyzmq from its wheel, which has CURVE.",
+    )
+    _check_mpi(report, python, environment)
+    _check_folder(report)
+    for extra, module in {"atari": "ale_py", "plot": "matplotlib", "video": "imageio_ffmpeg"}.items():
+        if not importlib.util.find_spec(module):
+            report.add(
+                extra, False, "not installed", f"If you need it: pip install '.[{extra}]'", vital=False
+            )
+    report.add(
+        "Slurm",
+        commands.has_slurm(),
+        shutil.which("sbatch") or "no sbatch on PATH",
+        "`hpcrl run` works without it.",
+        vital=False,
+    )
+
+
+def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, str]) -> None:
+    try:
+        prefix = mpi.mpiexec(2, python=python)
+    except InputError as error:
+        report.add("MPI", False, "one learner rank needs none", str(error), vital=False)
+        return
+    answers, trouble = probe(prefix, python, environment, "allreduce", seconds=60)
+    works = [(one["size"], one["correct"]) for one in answers] == [(2, True)] * 2
+    report.add(
+        "MPI",
+        works,
+        f"{mpi.NAMES[mpi.family(python)]}, through {prefix[0]}"
+        + ("" if works else f": {trouble or 'not one world'}"),
+        "Several ranks will not start on this machine. On a login node that is no matter for jobs.",
+        vital=not commands.has_slurm(),
+    )
+
+
+def _check_folder(report: Report) -> None:
+    try:
+        with tempfile.TemporaryFile(dir="."):
+            free = shutil.disk_usage(".").free
+    except OSError as error:
+        report.add(
+            "folder", False, f"{Path.cwd()}: {error.strerror}", "Work in a folder that you can write to."
+        )
+        return
+    detail, fix = f"{Path.cwd()} has {free / 2**30:,.0f} GiB free", "Keep runs on a scratch file system."
+    report.add("folder", free > _LITTLE_SPACE, detail, fix, vital=False)

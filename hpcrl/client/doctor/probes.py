@@ -1,0 +1,106 @@
+"""What the doctor runs in other processes, here or on compute nodes. Each prints one answer."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hpcrl.client.doctor.findings import MARK
+from hpcrl.comm.addresses import own_address
+from hpcrl.comm.messages import Hello
+from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Clients, Keys, Server
+from hpcrl.core.errors import HpcrlError
+from hpcrl.core.processes import host_name
+
+_PEER_SECONDS = 75.0  # NFS may hide a new file for a minute
+_CONNECT_SECONDS = 10.0
+
+
+def gpus() -> dict[str, Any]:
+    import torch
+
+    try:
+        torch.cuda.init()
+        torch.ones(1, device="cuda").item()
+    except (RuntimeError, AssertionError) as error:
+        return {"torch": torch.__version__, "gpus": [], "why": str(error).splitlines()[0]}
+    return {
+        "torch": torch.__version__,
+        "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
+    }
+
+
+def allreduce() -> dict[str, Any]:
+    import numpy as np
+
+    from hpcrl.comm.mpi import MpiCollective
+
+    ranks, gradient, times = MpiCollective(), np.ones(1_700_000, np.float32), []  # the Nature CNN's size
+    for _ in range(5):
+        began = time.perf_counter()
+        total = ranks.sum(gradient)
+        times.append(time.perf_counter() - began)
+    ranks.close()
+    return {
+        "size": ranks.size,
+        "correct": bool((total == ranks.size).all()),
+        "milliseconds": 1000 * min(times),
+    }
+
+
+def cuda_aware() -> dict[str, Any]:
+    import torch
+
+    from hpcrl.comm.mpi import MpiCollective
+
+    ranks = MpiCollective(cuda_aware=True)
+    ranks.require_cuda_aware(torch.device("cuda"))
+    ranks.close()
+    return {}
+
+
+def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, Any]:
+    """The nodes learn each other's addresses from files, and then greet each other over sockets."""
+    answer: dict[str, Any] = {"shared": False, "reached": False}
+    if not Path(folder, "secret").exists():
+        return answer
+    keys = Keys(Path(folder, "secret").read_bytes(), "doctor")
+    with contextlib.closing(
+        Server(own_address(interface or None, hosts), port, keys, MAX_CONTROL_BYTES)
+    ) as server:
+        answer["address"], draft = server.address, Path(folder, f"{host_name()}.draft")
+        draft.write_text(server.address)
+        draft.replace(draft.with_suffix(".address"))
+        deadline = time.monotonic() + _PEER_SECONDS
+        while len(paths := list(Path(folder).glob("*.address"))) < len(hosts):
+            if time.monotonic() > deadline:
+                return answer
+            list(server.receive(0.0))
+            time.sleep(0.2)
+        answer["shared"] = True
+        with contextlib.closing(
+            Clients([path.read_text() for path in paths], keys, MAX_CONTROL_BYTES)
+        ) as peers:
+            heard: set[bytes] = set()
+            deadline = time.monotonic() + _CONNECT_SECONDS
+            while time.monotonic() < deadline:
+                for index in range(len(peers)):
+                    peers.send(index, Hello(0))
+                heard |= {peer for peer, _ in server.receive(0.1)}
+                if len(heard) == len(hosts) and not answer["reached"]:
+                    answer["reached"], deadline = True, time.monotonic() + 1  # for the others to hear it too
+                time.sleep(0.05)
+    return answer
+
+
+if __name__ == "__main__":
+    probes: dict[str, Callable[..., dict[str, Any]]] = {
+        one.__name__: one for one in (gpus, allreduce, cuda_aware, network)
+    }
+    try:
+        print(MARK + json.dumps({"host": host_name(), **probes[sys.argv[1]](*sys.argv[2:])}), flush=True)
+    except HpcrlError as error:
+        sys.exit(str(error))

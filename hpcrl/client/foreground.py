@@ -1,0 +1,105 @@
+"""Starts or continues a run in the foreground: serially, on this machine, on a list of hosts, or in a job."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from hpcrl.client.request import Request
+from hpcrl.config.loading import on_one_rank
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import this_process
+from hpcrl.placement import Plan, transform
+from hpcrl.platforms import mpi
+from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.local_launcher import LocalLauncher, this_machine
+from hpcrl.platforms.run_status import Status, read_status
+from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.platforms.slurm.batch_job import BatchJob
+from hpcrl.platforms.slurm.sbatch_options import slurm_options
+from hpcrl.roles.coordinator_main import coordinate
+from hpcrl.runtime.coordinator.run_outcome import Observer
+from hpcrl.store.identity import Launch, SlurmOptions
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
+
+
+def run(
+    request: Request,
+    *,
+    serial: bool = False,
+    post_mortem: bool = False,
+    hosts: Sequence[str] = (),
+    options: SlurmOptions | None = None,
+    observer: Observer = lambda _: None,
+) -> Status:
+    """Returns when the run has ended. Raises InputError if bad input ended it.
+
+    `options` are for the jobs that a batch job submits: its collectors, and its successor.
+    """
+    job = None if serial or hosts else commands.own_job_id()
+    if request.is_done():
+        return read_status(request.run)
+    slurm = _own_options(job, options) if job and commands.is_batch_job() else None
+    launch = Launch(cwd=request.cwd, site=request.site, serial=serial, hosts=tuple(hosts), slurm=slurm)
+    with request.checked() as (code, replay_bytes):
+        launch = replace(launch, slurm=slurm and replace(slurm, replay_bytes=replay_bytes))
+        plan = _plan(request, launch, job)
+        if plan.platform == "local" and replay_bytes > (memory := psutil.virtual_memory().total):
+            raise InputError(
+                f"A full replay needs about {replay_bytes / 2**30:,.1f} GiB, but this machine has "
+                f"{memory / 2**30:,.1f} GiB. Lower algo.replay_capacity."
+            )
+        with request.claimed(code, launch, "starting") as owner:
+            owner.record.roles.append(this_process("coordinator", "coordinator"))
+            owner.record.job_ids = [job] if job else []
+            owner.save_record()
+    if serial:
+        from hpcrl.roles.serial import run_serially
+
+        run_serially(owner, plan, observer, post_mortem=post_mortem)
+    elif job:
+        BatchJob(request.run, job, observer).keep()
+    else:
+        coordinate(owner, LocalLauncher(request.run, launch), observer, [])
+    return _result(request.run)
+
+
+def requeued(run_dir: Path) -> RunDir | None:
+    """The run, if this is its own job starting again. It then goes on with its frozen config and code."""
+    run, job = RunDir(run_dir), commands.own_job_id()
+    if job and commands.is_batch_job() and commands.own_restarts() and run.exists():
+        record = run.record()
+        return run if record.state in LIVE_STATES and record.job_ids[:1] == [job] else None
+    return None
+
+
+def go_on(run: RunDir, observer: Observer) -> Status:
+    BatchJob(run, run.record().job_ids[0], observer).keep()
+    return _result(run)
+
+
+def _result(run: RunDir) -> Status:
+    record = run.record()
+    if record.state == "failed" and record.bad_input:
+        raise InputError(record.reason)
+    return read_status(run)
+
+
+def _own_options(job: str, base: SlurmOptions | None) -> SlurmOptions:
+    """So that `resume`, and a site that refuses requeue, get a job like this one."""
+    return slurm_options(commands.settings(job), {}, None, {}, base)
+
+
+def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
+    config, python = request.config, python_of(launch.site)
+    if launch.serial:
+        return transform(on_one_rank(config), [this_machine()], "local")
+    if config.learner.ranks > 1:
+        mpi.family(python) if job else mpi.mpiexec(config.learner.ranks, python=python)
+    if not job:
+        return LocalLauncher(request.run, launch).plan(config)
+    if launch.is_elastic:
+        job_script.collector_array(request.run, config, launch, [0])
+    return transform(config, commands.allocation(job), "slurm", elastic=launch.is_elastic)

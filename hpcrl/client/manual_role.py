@@ -1,0 +1,78 @@
+"""`hpcrl role`: one unit of a live run, started from this terminal."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+from hpcrl.config.schema import MAX_COLLECTORS
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import handling, host_name, kill_tree, without_launcher_variables
+from hpcrl.core.restarts import RestartPolicy
+from hpcrl.placement import Plan, Unit
+from hpcrl.platforms.child_process import THREAD_DEFAULTS, attempt_from_time, python_of, role_command
+from hpcrl.platforms.mpi import mpiexec
+from hpcrl.platforms.run_status import read_status
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
+
+
+def run_role(run: RunDir, name: str) -> int:
+    """Returns the exit status. Where no scheduler would, it starts the role again while the run lives."""
+    launch, restarts = run.identity().launch, RestartPolicy(run.config().coordinator.max_fruitless_starts)
+    if (status := read_status(run)).state != "running" or launch.serial:
+        raise InputError(
+            f"{run.path} is {'serial' if launch.serial else status.state}, so no role can join it."
+        )
+    while (record := run.record()).state in LIVE_STATES:
+        start = run.start(record.generation)
+        if start.plan.platform == "local" and start.coordinator.host != host_name():
+            raise InputError(
+                f"The run listens only on {start.coordinator.host} itself. Start it with --hosts."
+            )
+        unit, python = _unit(start.plan, name), python_of(launch.site)
+        restarts.note_start()
+        spread = unit.hosts if len(unit.hosts) > 1 and launch.hosts else []
+        prefix = mpiexec(len(unit.slots), spread, python=python) if len(unit.slots) > 1 else []
+        # In a terminal it may sit at a breakpoint, and must not be taken to hang.
+        start_mode = "attended" if sys.stdin.isatty() and not launch.hosts else "by-hand"
+        command = [
+            *prefix,
+            *role_command(run, unit, record.generation, attempt_from_time(), python),
+            start_mode,
+        ]
+        child = subprocess.Popen(command, env={**THREAD_DEFAULTS, **without_launcher_variables(os.environ)})
+        try:
+            with handling(_interrupt, signal.SIGTERM, signal.SIGHUP):
+                failed = child.wait() != 0
+        except KeyboardInterrupt:
+            kill_tree(child.pid)
+            return 0
+        restarts.note_exit(failed=failed)
+        if not launch.hosts or restarts.is_exhausted:
+            return int(failed)
+        time.sleep(1.0)  # for a coordinator that is ending to say so
+        if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):
+            break
+    return int(read_status(run).state == "failed")
+
+
+def _interrupt(_: signal.Signals) -> None:
+    raise KeyboardInterrupt
+
+
+def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:
+    was_planned = any(slot.name == unit.name for slot in plan.roles)
+    return unit.kind == "collector" and was_planned and unit.slots[0].index >= run.config().collectors
+
+
+def _unit(plan: Plan, name: str) -> Unit:
+    if (match := re.fullmatch(r"collector-([0-9]{1,9})", name)) and int(match[1]) < MAX_COLLECTORS:
+        return Unit.of_collector(int(match[1]))
+    for unit in plan.units():
+        if name in (unit.name, unit.kind, *(slot.name for slot in unit.slots)):  # ranks start only together
+            return unit
+    names = ", ".join(unit.name for unit in plan.units() if unit.kind != "collector")
+    raise InputError(f"There is no role {name!r} to start. Choose {names}, or collector-N with any number.")

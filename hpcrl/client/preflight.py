@@ -1,0 +1,98 @@
+"""Tries the env and the user's code before anything is written, in a child that may import anything."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcrl.config import Config
+from hpcrl.config.league import RANDOM
+from hpcrl.config.validation import resolved, validate
+from hpcrl.core.errors import HpcrlError, InputError, user_traceback
+from hpcrl.core.processes import describe_exit, exit_with_children, without_launcher_variables
+from hpcrl.platforms.child_process import python_module
+from hpcrl.store.code import using_frozen
+
+_SECONDS = 300
+_SKIP = "If the env works only on compute nodes, pass --no-check."
+_SAMPLE_UNROLLS = 4
+_STEPS = 8
+
+
+class PreflightResult(NamedTuple):
+    replay_bytes: int  # an estimate, for a full replay
+    fixed_keys: list[str]  # of the algorithm
+
+
+def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> PreflightResult:
+    """Raises InputError if the config cannot train."""
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "answer.json")
+        try:
+            child = subprocess.run(
+                python_module("hpcrl.client.preflight", code, answer, python=python),
+                input=config.model_dump_json().encode(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={
+                    **without_launcher_variables(os.environ),
+                    "PYTHONBREAKPOINT": "0",
+                    "OMP_NUM_THREADS": "1",
+                },
+                cwd=cwd if Path(cwd).is_dir() else None,
+                timeout=_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise InputError(f"Making the env took over {_SECONDS} s. {_SKIP}") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot start {python[0]}: {error.strerror}. Correct the profile. {_SKIP}"
+            ) from None
+        if not answer.exists():
+            output = child.stdout.decode(errors="replace").strip()[-2000:]
+            raise InputError(
+                f"{output}\nThe process that made the env {describe_exit(child.returncode)}. {_SKIP}".strip()
+            )
+        result = json.loads(answer.read_text())
+    if isinstance(result, str):
+        raise InputError(result)
+    return PreflightResult(*result)
+
+
+def _try(config: Config, code: Path) -> PreflightResult:
+    from hpcrl.client.checks.env import try_controllers, try_dataset, try_env
+
+    has_own_code, config = ":" in config.algo.name or config.model.factory, resolved(config)
+    cadence = config.cadence
+    steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
+    env = try_env(config, steps, forgiving=True)
+    try_controllers(config)
+    try_dataset(config, env.spec)
+    # Otherwise there is no need to import torch.
+    if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
+        from hpcrl.client.checks.training import try_players
+
+        try_players(config, env.spec, code)
+    return PreflightResult(int(env.step_bytes * cadence.replay_capacity), sorted(config.algo.fixed_keys))
+
+
+def _main(code: Path, answer: Path) -> None:
+    config = validate(json.loads(sys.stdin.buffer.read()))
+    try:
+        with using_frozen(code):
+            result: PreflightResult | str = _try(config, code)
+    except HpcrlError as error:
+        result = str(error)
+    except (Exception, SystemExit) as error:
+        result = f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {_SKIP}"
+    answer.write_text(json.dumps(result))
+    exit_with_children(0)
+
+
+if __name__ == "__main__":
+    _main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,172 @@
+"""What a user asks to start, checked against the run directory before anything in it changes."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from hpcrl.client.preflight import PreflightResult, preflight
+from hpcrl.client.provenance import origin
+from hpcrl.compat.loading import load_any
+from hpcrl.config import Config
+from hpcrl.config.changes import Changes, defines_experiment, describe, differences, require_changeable
+from hpcrl.config.fields import is_reference
+from hpcrl.config.loading import load
+from hpcrl.core.errors import InputError
+from hpcrl.league.matchmakers import make_matchmaker
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.run_status import Status, read_status
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.code import freeze
+from hpcrl.store.identity import Identity, Launch, Site, SlurmOptions, new_id
+from hpcrl.store.inputs import freeze_inputs
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RUNS, Owner, RunDir
+
+
+@dataclass
+class Request:
+    run: RunDir
+    config: Config
+    changes: Changes  # from the config that the run directory holds
+    cwd: str
+    site: Site
+    config_file: Path | None
+    keeps_code: bool  # the run's frozen code stays, where otherwise today's is frozen
+    check: bool
+    generation: int  # the latest when the request was checked
+    slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
+    results: dict[str, PreflightResult] = field(
+        default_factory=dict
+    )  # of `checked`; a sweep's requests share one
+
+    @classmethod
+    def from_config(
+        cls,
+        source: Path | Mapping[str, Any],
+        run_dir: Path | None,
+        overrides: Mapping[str, Any],
+        profile: Profile,
+        *,
+        check: bool,
+    ) -> Self:
+        config = load_any(source, overrides, profile.config_defaults)
+        run, changes = RunDir(run_dir or RUNS / config.name), {}
+        if run.exists():
+            changes = differences(RunDir.open(run.path).config(), config)
+            if other := {key: change for key, change in changes.items() if defines_experiment(key)}:
+                raise InputError(
+                    f"{run.path} holds another run ({describe(other)}). Choose another --run-dir or name, "
+                    "or change this run with `hpcrl resume --set`."
+                )
+        else:
+            run.require_room()
+        file = source if isinstance(source, Path) else None
+        return cls(
+            run, config, changes, str(Path.cwd()), profile.site, file, False, check, run.latest_generation()
+        )
+
+    @classmethod
+    def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
+        old = run.config()
+        if overrides.get("algo.name", old.algo.name) != old.algo.name:
+            raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
+        config = load(old.model_dump(), overrides)
+        changes = differences(old, config)
+        require_changeable(changes, old.algo.fixed_keys)
+        launch = run.identity().launch
+        site = launch.site if profile.site == Site() else profile.site  # the site's modules may have moved on
+        return cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())
+
+    def is_done(self, status: Status | None = None) -> bool:
+        """Whether the run has completed by the same stop rules. Raises InputError if it is still live."""
+        if not self.run.exists():
+            return False
+        status = status or read_status(self.run)
+        if status.state in LIVE_STATES and not status.unresponsive:
+            where = f"job {status.job_ids[0]}" if status.job_ids else "another process"
+            raise InputError(
+                f"{self.run.path} is already {status.state}, in {where}. "
+                "Watch it with `hpcrl status`, or end it first with `hpcrl stop`."
+            )
+        return status.state == "completed" and not any(key.startswith("stop.") for key in self.changes)
+
+    @contextlib.contextmanager
+    def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, int]]:
+        """The code to train with, and the estimated bytes of a full replay (0 if unchecked).
+
+        `set_up`: the run is for a job, so the check runs after the site's set-up lines.
+        """
+        Checkpoints(self.run.checkpoints(MAIN_GROUP)).require_known_format()
+        if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
+            make_matchmaker(league)
+        with tempfile.TemporaryDirectory() as folder:
+            code = self.run.code if self.keeps_code else Path(folder)
+            if not self.keeps_code:
+                freeze(self.config, self.config_file, code)
+                freeze_inputs(self.config, code, self.run.code)
+            if not self.check:
+                yield code, 0
+                return
+            # A sweep's runs mostly differ in what the check does not depend on.
+            sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
+            config = self.config
+            algo = config.algo if ":" in config.algo.name else (config.algo.name, config.cadence)
+            inputs = config.inputs, config.policies, config.algo.datasets()
+            key = repr((config.env, config.model, config.league, inputs, algo, self.cwd, sources))
+            if key not in self.results:
+                self.results[key] = preflight(
+                    self.config, code, self.cwd, python_of(self.site, set_up=set_up)
+                )
+            require_changeable(self.changes, self.results[key].fixed_keys)  # a user's algorithm's, by now
+            yield code, self.results[key].replay_bytes
+
+    def copied_to(self, folder: Path) -> Self:
+        """Returns the same request for a copy of the run's small files, so that a dry run changes nothing."""
+        for file in filter(Path.exists, self.run.own_files()):
+            shutil.copy(file, folder)
+        return replace(self, run=RunDir(folder), keeps_code=False, generation=0)
+
+    @contextlib.contextmanager
+    def claimed(self, code: Path, launch: Launch, reason: str, run_id: str | None = None) -> Iterator[Owner]:
+        """Makes the run pending. Bad input or Ctrl-C in the block puts the directory back as it was."""
+        run = self.run
+        if not launch.kubernetes:
+            run.require_data()
+        is_new, made = not run.exists(), [path for path in (run.path, *run.path.parents) if not path.exists()]
+        try:
+            owner = run.claim(after=self.generation)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {run.path}: {error.strerror}. Choose another --run-dir."
+            ) from None
+        before = {path: path.read_bytes() for path in run.own_files() if path.exists()}
+        old_code = None
+        if not self.keeps_code:
+            with owner.fence.guarding(run.code):
+                draft = shutil.copytree(code, owner.fence.folder / "code", copy_function=shutil.copyfile)
+                draft.chmod(owner.fence.folder.stat().st_mode)  # a temporary folder is private
+                old_code = owner.fence.seize(run.code) if run.code.exists() else None
+                draft.rename(run.code)
+        folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
+        source = run.identity().origins[-1] if self.keeps_code else folder
+        identity = Identity(id=run_id or new_id(), launch=launch) if is_new else run.identity()
+        identity.launch, identity.origins = launch, [*identity.origins, origin(source)]
+        owner.set_up(self.config, identity, self.changes, reason)
+        try:
+            yield owner
+        except (InputError, KeyboardInterrupt):
+            if is_new:
+                run.erase(made)
+                raise
+            for path, data in before.items():
+                owner.fence.write(path, data)
+            if old_code:
+                owner.fence.remove(run.code)
+                old_code.rename(run.code)
+            raise

@@ -1,0 +1,129 @@
+"""Learning curves, averaged over seeds."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcrl.client.results.output import replacing, require_kind
+from hpcrl.client.results.tables import distinctions
+from hpcrl.client.sweep import short_names
+from hpcrl.config.changes import defines_experiment
+from hpcrl.core.errors import InputError
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+
+_POINTS = 200
+_RESAMPLES = 2000
+_LABELS = {"env_steps": "Env steps", "updates": "Updates", "seconds": "Seconds of training",
+           "eval/return": "Evaluation return", "train/return": "Training return"}  # fmt: skip
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    met_goal: bool  # it is short because it succeeded
+
+
+class Band(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def band(curves: Sequence[Curve]) -> Band:
+    """The mean and its 95% bootstrap interval, as far as all got. A run that met its goal holds its value."""
+    start = max(curve.x[0] for curve in curves)
+    end = min(
+        (curve.x[-1] for curve in curves if not curve.met_goal), default=max(one.x[-1] for one in curves)
+    )
+    x = np.unique(np.concatenate([curve.x for curve in curves]).clip(min(start, end), end))
+    if len(x) > _POINTS:
+        x = np.linspace(x[0], x[-1], _POINTS)
+    values = np.array([_at(x, curve) for curve in curves])  # [runs, points]
+    draws = np.random.default_rng(0).multinomial(len(curves), [1 / len(curves)] * len(curves), _RESAMPLES)
+    low, high = np.quantile(draws @ values / len(curves), [0.025, 0.975], axis=0)
+    return Band(x, values.mean(0), low, high)
+
+
+def _at(x: np.ndarray, curve: Curve) -> np.ndarray:
+    """Where a curve has several points near one of x, their mean; elsewhere, interpolated."""
+    nearest = np.searchsorted((x[1:] + x[:-1]) / 2, curve.x)
+    within = (curve.x >= x[0]) & (curve.x <= x[-1])
+    counts, sums = (np.bincount(nearest[within], weights, len(x)) for weights in (None, curve.y[within]))
+    return np.where(counts > 1, sums / np.maximum(counts, 1), np.interp(x, curve.x, curve.y))
+
+
+def group_names(runs: Sequence[RunDir]) -> list[str]:
+    """Equal for runs that differ only in their seed. It says what sets the group apart."""
+    apart = [{key: value for key, value in one.items() if key != "seed"} for one in distinctions(runs)]
+    # A run that was resumed with a longer budget or on other nodes is still one of its group.
+    telling = [{key: value for key, value in one.items() if defines_experiment(key)} for one in apart]
+    seeds = [(repr(one), run.config().seed) for one, run in zip(telling, runs, strict=True)]
+    apart = telling if len(set(seeds)) == len(runs) else apart
+    if len({one.get("name") for one in apart}) == len(set(map(repr, apart))):
+        return [run.config().name for run in runs]
+    names = short_names(sorted({key for one in apart for key in one}))
+    return [", ".join(f"{names[key]} = {value}" for key, value in one.items()) for one in apart]
+
+
+def plot(runs: Sequence[RunDir], path: Path, metric: str | None, x: str) -> list[RunDir]:
+    """Returns the runs that were left out, having no such data yet."""
+    require_kind(path, (".png", ".pdf", ".svg"))
+    try:
+        from matplotlib import rc_context, ticker
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("Figures need matplotlib. Install hpcrl's extra: pip install '.[plot]'") from None
+    rows = [read_rows(run.metrics, MAIN_GROUP) for run in runs]
+    known = sorted(
+        {f"{row['kind']}/{name}" for one in rows for row in one for name in row.keys() - {"format", "kind"}}
+    )
+    metric = metric or ("eval/return" if "eval/return" in known else "train/return")
+    metric = metric if "/" in metric else f"train/{metric}"
+    if metric not in known:
+        raise InputError(
+            f"No run has recorded {metric}. "
+            + (f"They have: {', '.join(known)}." if known else "Let them train first.")
+        )
+    kind, _, name = metric.partition("/")
+    groups, left_out = defaultdict(list), []
+    for run, group, its_rows in zip(runs, group_names(runs), rows, strict=True):
+        points = np.array(
+            [(row[x], row[name]) for row in its_rows if row["kind"] == kind and row.get(name) is not None],
+            float,
+        )
+        if len(points):
+            groups[group].append(
+                Curve(points[:, 0], points[:, 1], run.record().reason.startswith("reached stop.eval_return"))
+            )
+        else:
+            left_out.append(run)
+    with rc_context(
+        {"text.parse_math": False, "pdf.fonttype": 42}
+    ):  # a user's $ is text; journals want TrueType
+        figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
+        axes, lines = figure.subplots(), []
+        for index, curves in enumerate(groups.values()):
+            one = band(curves)
+            style = ("-", "--", ":")[index // 10 % 3]  # there are ten colours
+            lines += axes.plot(one.x, one.mean, linestyle=style, marker="o" if len(one.x) == 1 else None)
+            axes.fill_between(one.x, one.low, one.high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        labels = [
+            group + (f" ({len(curves)} seeds)" if len(curves) > 1 else "") for group, curves in groups.items()
+        ]
+        axes.legend(lines, labels, frameon=False)
+        envs = {run.config().env.label for run in runs}
+        axes.set(
+            xlabel=_LABELS[x], ylabel=_LABELS.get(metric, metric), title=envs.pop() if len(envs) == 1 else ""
+        )
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        with replacing(path) as draft:
+            figure.savefig(draft)
+    return left_out

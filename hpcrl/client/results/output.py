@@ -1,0 +1,31 @@
+"""Files that the user names."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from hpcrl.core.errors import InputError
+
+
+def require_kind(path: Path, suffixes: Collection[str]) -> str:
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"Cannot write {path}. Name a file that ends in {' or '.join(suffixes)}.")
+    return path.suffix.lower()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that takes the file's place only once it is whole."""
+    draft = path.with_name(f".{os.getpid()}.{path.stem[:100]}{path.suffix.lower()}")
+    try:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.touch()
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        yield draft
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

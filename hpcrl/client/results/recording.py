@@ -1,0 +1,127 @@
+"""`hpcrl record`: a policy's episodes as a dataset."""
+
+import contextlib
+import signal
+import tempfile
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hpcrl.algos.loading import rebuilt
+from hpcrl.algos.network_actor import NetworkActor
+from hpcrl.compat.loading import load_any
+from hpcrl.config import Config
+from hpcrl.config.fields import is_script
+from hpcrl.config.loading import importing_from
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import handling
+from hpcrl.core.seeds import env_seeds, stream
+from hpcrl.envs import Arrays, Envs
+from hpcrl.league.opponents import face_eval_opponent
+from hpcrl.offline.writer import EpisodeWriter, writing
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state, script_actor
+from hpcrl.store.code import freeze, using_frozen
+from hpcrl.store.inputs import freeze_inputs, weights_of
+from hpcrl.store.rundir import RunDir
+
+_MAX_ENVS = 8  # each holds its episode in memory until it ends
+
+
+class Recorded(NamedTuple):
+    returns: list[float]
+    steps: int
+    interrupted: bool
+
+
+def record(
+    source: Path, output: Path, episodes: int, *, script: str | None, seed: int, sample: bool
+) -> Recorded:
+    """`source` is a run or, for a script, also a config file."""
+    if script and not is_script(script):
+        raise InputError(f"--policy is {script!r}. Give module:function, or random.")
+    if source.is_file() and not script:
+        raise InputError("A config has no trained policy. Give --policy module:function, or name a run.")
+    with (
+        _opened(source) as (config, code),
+        contextlib.closing(make_run_envs(config, min(episodes, _MAX_ENVS), training=False)) as envs,
+    ):
+        if script:
+            with importing_from([], last=[Path.cwd()]):
+                actor = script_actor(script, envs.spec, "--policy")
+        else:
+            actor = NetworkActor(
+                rebuilt(weights_of(RunDir.open(source), "auto")[1].read_bytes()), greedy=not sample
+            )
+        face_eval_opponent(envs, config, actor, code)
+        signals: list[signal.Signals] = []
+        with (
+            handling(signals.append, signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+            writing(output, envs.spec, config.env.label) as writer,
+        ):
+            returns = _play(
+                actor, envs, writer, episodes, config.eval.max_episode_steps, stream(seed, "record"), signals
+            )
+    return Recorded(returns, writer.steps, len(returns) < episodes)
+
+
+@contextlib.contextmanager
+def _opened(source: Path) -> Iterator[tuple[Config, Path]]:
+    """The config, with its code importable."""
+    with tempfile.TemporaryDirectory() as folder:
+        if source.is_file():
+            config, code = load_any(source), Path(folder)
+            freeze(config, source, code)
+            if config.league:
+                freeze_inputs(config, code)
+        else:
+            config, code = (run := RunDir.open(source)).config(), run.code
+        with using_frozen(code):
+            yield config, code
+
+
+def _play(
+    actor: Actor,
+    envs: Envs,
+    writer: EpisodeWriter,
+    episodes: int,
+    max_steps: int,
+    rng: np.random.Generator,
+    signals: Sized,
+) -> list[float]:
+    """In rounds of one episode for each env: taking whichever end first would favour short episodes."""
+    returns: list[float] = []
+    while len(returns) < episodes and not signals:
+        observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)
+        open_: dict[int, list[tuple[Arrays, np.ndarray, np.ndarray]]] = {
+            env: [] for env in range(min(envs.count, episodes - len(returns)))
+        }
+        while open_ and not signals:
+            decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
+            step = envs.step(decision["action"])
+            ended = step.terminated | step.truncated
+            for env, steps in list(open_.items()):
+                steps.append((_row(observation, env), decision["action"][env], step.reward[env]))
+                if ended[env] or len(steps) == max_steps:
+                    seen, actions, rewards = zip(*open_.pop(env), strict=True)
+                    last = (
+                        _row(step.final, int(ended[:env].sum()))
+                        if ended[env]
+                        else _row(step.observation, env)
+                    )
+                    observations = {name: np.stack([one[name] for one in (*seen, last)]) for name in last}
+                    writer.add(
+                        observations,
+                        np.stack(actions),
+                        np.stack(rewards),
+                        terminated=bool(step.terminated[env]),
+                    )
+                    returns.append(float(sum(reward[0] for reward in rewards)))
+            observation, state = step.observation, reset_state(state, step)
+    return returns
+
+
+def _row(batch: Arrays, row: int) -> Arrays:
+    return {name: array[row].copy() for name, array in batch.items()}

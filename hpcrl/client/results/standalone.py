@@ -1,0 +1,75 @@
+"""A policy as a file that needs torch and nothing of hpcrl."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpcrl.algos import Algorithm, Memory
+from hpcrl.algos.factory import state_size
+from hpcrl.client.results.output import replacing
+from hpcrl.models.distributions import best_action
+from hpcrl.models.encoder import example_observation
+from hpcrl.spaces import trees
+from hpcrl.spaces.actions import ActionPart
+
+
+class _Part(nn.Module):
+    """`ActionPart.for_env` in torch."""
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, part: ActionPart) -> None:
+        super().__init__()
+        self._part = part
+        low, high = (torch.from_numpy(bound).float() for bound in part.bounds())
+        self.register_buffer("low", torch.tensor(part.start) if part.choices else low)
+        self.register_buffer("high", high)
+
+    def forward(self, values: Tensor) -> Tensor:
+        low, high = self.low, self.high
+        if self._part.choices:
+            values = values.long() + low
+        else:
+            values = torch.where((low + high).isnan(), values, low + (values + 1) / 2 * (high - low))
+            values = values.fmax(low).fmin(high)
+        return values.reshape(-1, *self._part.shape)
+
+
+class _Standalone(nn.Module):
+    """From a batch of observations to actions in the env's own range."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__()
+        self._algorithm = algorithm
+        self.model = algorithm.model.to(memory_format=torch.contiguous_format).requires_grad_(False)
+        self.parts = nn.ModuleList(map(_Part, algorithm.spec.actions.parts))
+
+    def forward(self, observation: Any, state: Tensor | None = None) -> Any:
+        actions = self._algorithm.spec.actions
+        outputs, following = self._algorithm.outputs(
+            observation if isinstance(observation, dict) else {"observation": observation},
+            Memory(torch.zeros(1, 0) if state is None else state),
+        )
+        best = best_action(outputs, actions)
+        table = best[:, None] if actions.is_discrete else best
+        leaves = [part(table[:, at]) for part, at in zip(self.parts, actions.columns, strict=True)]
+        action = trees.nest(zip((part.path for part in actions.parts), leaves, strict=True))
+        return action if state is None else (action, following)
+
+
+def export_policy(algorithm: Algorithm, path: Path) -> None:
+    """`torch.export.load(path).module()` takes a tensor, or a dict of the leaves of an observation tree."""
+    example, batch = example_observation(algorithm.spec, 2), {0: torch.export.Dim.AUTO}
+    is_leaf = list(example) == ["observation"]
+    inputs: list[Any] = [example["observation"] if is_leaf else example]
+    shapes: list[Any] = [batch if is_leaf else dict.fromkeys(example, batch)]
+    if size := state_size(algorithm):
+        inputs.append(torch.zeros(2, size))
+        shapes.append(batch)
+    program = torch.export.export(_Standalone(copy.deepcopy(algorithm)), tuple(inputs), dynamic_shapes=shapes)
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.export.save(program, file)

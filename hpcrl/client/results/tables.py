@@ -1,0 +1,44 @@
+"""The metrics of some runs, with the settings that tell those runs apart."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcrl.client.results.output import replacing
+from hpcrl.config.changes import flat
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+
+
+def distinctions(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
+    """For each run, the config keys on which the runs do not all agree."""
+    configs = [flat(run.config().model_dump()) for run in runs]
+    keys = dict.fromkeys(key for config in configs for key in config)
+    varied = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+    return [{key: config[key] for key in varied if key in config} for config in configs]
+
+
+def write_csv(runs: Sequence[RunDir], path: Path) -> int:
+    """One row for each row of metrics. Returns how many."""
+    rows = [
+        {"run": run.path.name, **settings, **row}
+        for run, settings in zip(runs, distinctions(runs), strict=True)
+        for row in read_rows(run.metrics, MAIN_GROUP)
+    ]
+    columns = [
+        name for name in dict.fromkeys(["run", *(key for row in rows for key in row)]) if name != "format"
+    ]
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+    return len(rows)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula."""
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+    )

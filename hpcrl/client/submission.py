@@ -1,0 +1,34 @@
+"""Hands runs to a scheduler, leaving out those that need no job."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hpcrl.client.request import Request
+from hpcrl.platforms.run_status import Status, read_statuses
+from hpcrl.platforms.scheduler import scheduler_named
+from hpcrl.store.record import LIVE_STATES
+
+
+def submit(platform: str, requests: Sequence[Request], *, is_sweep: bool) -> tuple[list[Status], list[str]]:
+    """Returns the status of each run, and the job of each that was queued."""
+    jobs = scheduler_named(platform).submit(_missing(requests, is_sweep), is_sweep=is_sweep)
+    return read_statuses([request.run for request in requests]), jobs
+
+
+def dry_run(platform: str, requests: Sequence[Request], *, is_sweep: bool) -> str:
+    if not (wanted := _missing(requests, is_sweep) if is_sweep else requests):
+        return "# Every run is live or complete, so there is nothing to queue.\n"
+    return scheduler_named(platform).dry_run(wanted, is_sweep=is_sweep)
+
+
+def _missing(requests: Sequence[Request], is_sweep: bool) -> list[Request]:
+    """Returns the runs that are neither live nor done. Outside a sweep, a live run is an error."""
+    statuses = {one.run_dir: one for one in read_statuses([one.run for one in requests if one.run.exists()])}
+
+    def is_wanted(request: Request) -> bool:
+        status = statuses.get(str(request.run.path))
+        busy = status is not None and status.state in LIVE_STATES and is_sweep
+        return not busy and not request.is_done(status)
+
+    # They share the results of their checks, as most would be the same.
+    return [replace(request, results=requests[0].results) for request in filter(is_wanted, requests)]

@@ -1,0 +1,126 @@
+"""A sweep: a run for each combination of some settings, side by side in one folder."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hpcrl.client.request import Request
+from hpcrl.compat.loading import load_any
+from hpcrl.config.loading import parse_overrides, parse_value
+from hpcrl.core.errors import InputError
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.store.rundir import RUNS, RunDir
+
+MAX_RUNS = 1000  # Slurm's default limit on an array
+
+Axes = dict[str, list[Any]]  # dotted key -> its values
+
+
+def parse_seeds(text: str) -> list[int]:
+    """Such as `0-4` or `1,5,7-9`."""
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise InputError(f"--seeds {text!r} must be numbers or rising ranges, such as 0-4 or 1,5,7-9.")
+        _require_few(len(seeds) + len(span))
+        seeds += span
+    return seeds
+
+
+def parse_axes(sweeps: Sequence[str], seeds: str | None) -> Axes:
+    axes: Axes = {}
+    for sweep in sweeps:
+        key, _, text = sweep.partition("=")
+        values = _split(text)
+        if not all(key.split(".")) or not all(value.strip() for value in values):
+            raise InputError(f"--sweep {sweep!r} must be KEY=A,B, such as algo.learning_rate=1e-4,3e-4.")
+        _add(axes, key.strip(), [parse_overrides([f"{key}={value}"])[key.strip()] for value in values])
+    if seeds is not None:
+        _add(axes, "seed", parse_seeds(seeds))
+    return axes
+
+
+def _add(axes: Axes, key: str, values: list[Any]) -> None:
+    if key in axes:
+        raise InputError(f"{key} is swept twice. Give all its values at once.")
+    axes[key] = list({repr(value): value for value in values}.values())
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are outside brackets and quotes."""
+    parts, depth = [""], 0
+    for token in re.findall(r"""(?<![^\s,(\[{=:])(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|.""", text, re.S):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token == "," and depth <= 0:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return parts
+
+
+def _require_few(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"That is {runs:,} runs, and a sweep may have {MAX_RUNS:,}. Split it.")
+
+
+def short_names(keys: Sequence[str]) -> dict[str, str]:
+    """Each key's last part, where that tells it from the others."""
+    counts = Counter(key.rpartition(".")[2] for key in keys)
+    return {key: last if counts[last := key.rpartition(".")[2]] == 1 else key for key in keys}
+
+
+def _text(value: Any) -> str:
+    """As it would be typed: text is quoted only where it would be read as something else."""
+    return value if isinstance(value, str) and parse_value(value) == value else repr(value)
+
+
+def folder_name(combination: Mapping[str, Any]) -> str:
+    """Readable, safe in any shell and file system, and different for each combination."""
+    names = short_names(list(combination))
+    exact = ",".join(f"{names[key]}={_text(value)}" for key, value in combination.items())
+    safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.A)[:150]
+    return (
+        safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:6]}"
+    )
+
+
+def requests(
+    source: Path | Mapping[str, Any],
+    folder: Path | None,
+    overrides: Mapping[str, Any],
+    axes: Axes,
+    profile: Profile,
+    *,
+    check: bool,
+) -> list[Request]:
+    _require_few(math.prod(map(len, axes.values())))
+    if both := axes.keys() & overrides.keys():
+        raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
+    if not all(axes.values()):
+        raise InputError("Each swept key needs at least one value.")
+    first = load_any(source, {**overrides, **{key: values[0] for key, values in axes.items()}})
+    # Sorted, and always with the seed, so that a later command with more seeds finds the same folders.
+    axes = dict(
+        sorted(({"seed": [first.seed]} | axes).items(), key=lambda axis: (axis[0] == "seed", axis[0]))
+    )
+    combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    folder = folder or RUNS / f"{first.name}-sweep"
+    if RunDir(folder).exists():
+        raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
+    found = {}
+    for combination in combinations:
+        name = folder_name(combination)
+        try:
+            found[name] = Request.from_config(
+                source, folder / name, {**overrides, **combination}, profile, check=check
+            )
+        except InputError as error:
+            raise InputError(f"{error}\n(in the sweep's run {name}; nothing was queued)") from None
+    return list(found.values())

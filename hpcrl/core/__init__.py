@@ -1,0 +1,1 @@
+"""Errors, seeds, the clock, retries, restarts and processes: what every other package builds on."""

@@ -1,0 +1,131 @@
+"""Naming, finding and ending processes on this host."""
+
+import contextlib
+import faulthandler
+import functools
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+from msgspec import Struct
+
+LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    host: str
+    port: int | None = None
+    pid: int
+    started: int  # in hundredths of a second since boot; tells it from a later process with its pid
+
+
+@functools.cache
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which in a job are fewer than the node has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def this_process(name: str, kind: str, port: int | None = None) -> Process:
+    return Process(
+        name=name, kind=kind, host=host_name(), port=port, pid=os.getpid(), started=_started(os.getpid())
+    )
+
+
+def _started(pid: int) -> int:
+    return round(100 * (psutil.Process(pid).create_time() - psutil.boot_time()))
+
+
+def find(process: Process) -> psutil.Process | None:
+    """The process, if it is alive on this host."""
+    with contextlib.suppress(psutil.Error):
+        if process.host == host_name() and abs(_started(process.pid) - process.started) <= 200:
+            found = psutil.Process(process.pid)
+            return found if found.status() != psutil.STATUS_ZOMBIE else None
+    return None
+
+
+def kill_tree(pid: int) -> None:
+    """Kills a process, its descendants, and what is left of the process group that it leads."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    kill_group(pid)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def exit_with_children(status: int) -> NoReturn:
+    """From any thread, at once: neither MPI's nor an env's exit handlers may hold a dead role up."""
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process().children(recursive=True):
+            child.kill()
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(status)
+
+
+def without_launcher_variables(environment: Mapping[str, str], *, keep_slurm: bool = False) -> dict[str, str]:
+    """Less what would make a child take itself for a rank or a step. Settings, such as OMPI_MCA_*, stay."""
+    prefixes = (
+        "PMI_",
+        "PMIX_",
+        "OMPI_COMM_WORLD_",
+        "OMPI_UNIVERSE_",
+        *(() if keep_slurm else ("SLURM_", "SRUN_")),
+    )
+    return {
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(prefixes) or name == "SLURM_CONF" or name.startswith("PMIX_MCA_")
+    }
+
+
+def log_to_output(path: Path | None) -> None:
+    """Sends hpcrl's log, and the stack at a crash, to standard error; and all output to `path`, if given."""
+    if path:
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+    faulthandler.enable(all_threads=False)
+    logger, handler = logging.getLogger("hpcrl"), logging.StreamHandler()
+    handler.setFormatter(LOG_FORMAT)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+
+
+def describe_exit(code: int) -> str:
+    if 0 < -code < signal.NSIG and -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
+@contextlib.contextmanager
+def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
+    """A handler must do no more than set a flag."""
+    if threading.current_thread() is not threading.main_thread():
+        signals = ()
+    before = {one: signal.signal(one, lambda number, _: handler(signal.Signals(number))) for one in signals}
+    try:
+        yield
+    finally:
+        for one, previous in before.items():
+            signal.signal(one, previous)

@@ -1,0 +1,46 @@
+"""A collector in a league: it plays the opponents that the controller names, and reports the results."""
+
+import functools
+
+import msgspec
+
+from hpcrl.comm.messages import ControllerEvent, Event, Orders
+from hpcrl.envs import Step
+from hpcrl.envs.base import Match
+from hpcrl.league.match_env import MatchEnv
+from hpcrl.league.messages import LEAGUE, Matchups, Played
+from hpcrl.league.opponents import Opponents, payoffs
+from hpcrl.runtime.collector.collector import Collector
+
+
+class LeagueCollector(Collector):
+    envs: MatchEnv
+
+    @functools.cached_property
+    def _opponents(self) -> Opponents:
+        return Opponents(self._config, self.envs.spec, self._code, lambda name: self.fetch(name))
+
+    def forget(self) -> None:
+        """Matches that other weights began count for nobody."""
+        super().forget()
+        self._rollout.restart(new_episodes=True)
+        self._order, self._matchups = None, Matchups("", 0, [])
+        self._matches: list[Match] = []
+
+    def follow(self, orders: Orders) -> int:
+        if (order := orders.controllers[LEAGUE]) and order is not self._order:
+            matchups = msgspec.convert(order, Matchups)
+            if self._order and matchups.player_version != self._matchups.player_version:
+                self.forget()
+            self._order, self._matchups = order, matchups
+            self.envs.set_players(self.policy, self._opponents.sampler(matchups, self.policy))
+        return self._matchups.player_version
+
+    def _on_step(self, result: Step) -> None:
+        super()._on_step(result)
+        self._matches += [episode.match for episode in result.episodes if episode.match]
+
+    def take_events(self) -> list[Event]:
+        matches, self._matches = self._matches, []
+        played = Played(self._matchups.player, self._matchups.player_version, payoffs(matches))
+        return [ControllerEvent(LEAGUE, played)] if matches else []

@@ -1,0 +1,224 @@
+"""The league as a Controller: it hands out periods and opponents, and records the results."""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from hpcrl.comm.messages import ControllerEvent, Event, Finished
+from hpcrl.config import Config
+from hpcrl.config.fields import is_script
+from hpcrl.config.validation import resolved
+from hpcrl.core.clock import Clock
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.retry import Retry
+from hpcrl.core.seeds import stream
+from hpcrl.league.matchmakers import make_matchmaker
+from hpcrl.league.messages import LEAGUE, Duel, Matchups, PeriodEnded, Played, PlayerRef
+from hpcrl.league.settings import checked
+from hpcrl.league.state import FIXED, League, Period, Player
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.runtime.coordinator.controller import Controller
+from hpcrl.store.files import read_json
+from hpcrl.store.rundir import Owner
+
+log = logging.getLogger(__name__)
+
+_INITIAL = "initial-model"  # no learning player's snapshot can have this name
+_MATCHMAKING_SECONDS = 1.0
+_MAX_DUELS = 256  # in one message
+
+
+def read_league(path: Path) -> League | None:
+    try:
+        return read_json(path, League)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
+
+
+def player_ref(player: Player, chance: float = 1.0) -> PlayerRef:
+    return PlayerRef(player.name, player.weights, player.script, chance)
+
+
+class LeagueController(Controller):
+    name = LEAGUE
+    duels: list[Duel]  # which the evaluator must settle before another period begins
+
+    def __init__(self, config: Config, owner: Owner | None = None, clock: Clock = time.monotonic) -> None:
+        """Without an owner it reads and writes nothing, which is enough to try a matchmaker."""
+        assert config.league
+        self._config, self._settings, self._owner = config, config.league, owner
+        self._matchmaker = make_matchmaker(config.league)
+        self.league = league = (owner and read_league(owner.run.league)) or League()
+        league.algo = resolved(config).algo.model_dump()
+        self._enrol()
+        league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
+        self._matchups: dict[str, Matchups] = {}
+        self._matchmaking = Retry(_MATCHMAKING_SECONDS, clock)
+        self._retired: set[str] = set()
+        self._assign()
+
+    def _enrol(self) -> None:
+        """Those of the config that the league does not have yet."""
+        config, league, settings = self._config, self.league, self._settings
+        newcomers = []
+        if config.init_from:
+            newcomers.append(Player(name=_INITIAL, role=settings.roles[0], frozen=True))
+        for name, source in settings.opponents.items():
+            script, weights = (source, None) if is_script(source) else (None, f"league.opponents.{name}")
+            newcomers.append(Player(name=name, role=FIXED, frozen=True, weights=weights, script=script))
+        for index, (name, role) in enumerate(zip(settings.learners, settings.roles, strict=True)):
+            player = Player(name=name, role=role, lineage=name, parent=_INITIAL if config.init_from else None)
+            rng = stream(config.seed, "player", index)
+            player.settings = checked(config, self._matchmaker.first_settings(league, player, rng))
+            newcomers.append(player)
+        for player in newcomers:
+            league.players.setdefault(player.name, player)
+
+    def on_event(self, group: str, event: Event) -> None:
+        if isinstance(event, ControllerEvent) and event.controller == LEAGUE:
+            self._on_result(group, msgspec.convert(event.body, Played | PeriodEnded))
+        elif isinstance(event, Finished) and event.cause == "budget":
+            self._retire(group)
+
+    def order(self, group: str, kind: str) -> Period | Matchups | list[Duel] | None:
+        """A group that is between periods has none, and its collectors keep their last matchups."""
+        if kind == "collector" and self._matchmaking.is_due():
+            for name, period in self.league.periods.items():
+                self._matchups[name] = Matchups(
+                    period.player, period.player_version, self._opponents(period.player)
+                )
+        if kind == "evaluator":
+            return self.duels
+        return self._matchups.get(group) if kind == "collector" else self.league.periods.get(group)
+
+    def pause_reason(self, group: str) -> str | None:
+        if group in self.league.periods:
+            return None
+        return "settling the payoffs of a new snapshot" if self.duels else "waiting for a period to train"
+
+    def _on_result(self, group: str, event: Played | PeriodEnded) -> None:
+        league = self.league
+        if isinstance(event, PeriodEnded):
+            if (period := league.periods.get(group)) and period.number == event.number:
+                before = msgspec.json.encode(league)
+                try:
+                    self._close(league.periods.pop(group))
+                except Exception:  # the matchmaker's. Once that is mended, the period can end again.
+                    self.league = msgspec.json.decode(before, type=League)
+                    raise
+                self._assign()
+            return
+        player = league.players[event.player]
+        if (
+            event.player_version is not None and event.player_version != player.player_version
+        ):  # other weights played these
+            return
+        if event.player_version is None:
+            left = [
+                (one, other)
+                for one, other in self.duels
+                if one.name != player.name or other.name not in event.payoffs
+            ]
+            if len(left) == len(self.duels):  # an earlier evaluator has settled it
+                return
+            self.duels = left
+        for name, payoff in event.payoffs.items():
+            league.add(player, league.players[name], payoff, 1.0 if payoff.settled else self._settings.decay)
+        self._is_saved = False
+        if event.player_version is None and not self.duels:
+            self._assign()
+
+    def _retire(self, group: str) -> None:
+        """The group has spent its budget. If periods are counted, another group must have its last."""
+        self._retired.add(group)
+        if self._config.stop.periods and self.league.periods.pop(group, None):
+            self._assign()
+
+    def _close(self, period: Period) -> None:
+        league, player = self.league, self.league.players[period.player]
+        league.finished += 1
+        player.weights = period.snapshot
+        player.periods, player.streak, player.age = player.periods + 1, player.streak + 1, player.age + 1
+        review = self._matchmaker.review(league, player, stream(self._config.seed, "review", period.number))
+        fate = ", is frozen" * review.freeze + ", and restarts" * review.restart
+        log.info("%s ends period %d%s.", player.name, period.number, fate)
+        if review.freeze:
+            snapshot = msgspec.structs.replace(
+                player, name=period.snapshot, frozen=True, settings=dict(player.settings)
+            )
+            league.players[snapshot.name] = snapshot
+            league.inherit(snapshot, player)
+            player.parent, player.streak = snapshot.name, 0
+        if review.restart:
+            source = review.source or league.players.get(_INITIAL)
+            if source and source.role == FIXED:
+                raise InputError(
+                    f"The matchmaker restarts {player.name} from {source.name}, which has never learned here."
+                )
+            league.inherit(player, source)
+            player.weights = source.weights if source else None
+            player.parent = (source.name if source.frozen else source.parent) if source else None
+            player.streak = player.age = player.player_version = 0
+        if review.settings is not None:
+            player.settings = checked(self._config, review.settings)
+
+    def _assign(self) -> None:
+        """Gives each idle group a period, unless duels come first. It is saved before anyone is told."""
+        league, goal = self.league, self._config.stop.periods or math.inf
+        self.duels = [
+            (player_ref(one), player_ref(other)) for one, other in self._matchmaker.duels(league)[:_MAX_DUELS]
+        ]
+        for group in [] if self.duels else self._config.groups:
+            # The first player is the one that is evaluated, which happens on the first group.
+            busy = {period.player for period in league.periods.values()}
+            idle = [one for one in league.learners[group != MAIN_GROUP :] if one.name not in busy]
+            is_free = group not in league.periods and group not in self._retired
+            if is_free and idle and league.finished + len(league.periods) < goal:
+                player = self._matchmaker.next_learner(league, idle)
+                league.begun += 1
+                if (
+                    league.player_versions.get(group) != player.player_version
+                ):  # the group does not hold its weights
+                    league.player_versions[group] = player.player_version = league.begun
+                league.periods[group] = Period(
+                    number=league.begun,
+                    player=player.name,
+                    player_version=player.player_version,
+                    weights=player.weights,
+                    settings=player.settings,
+                    snapshot=f"{player.name}-{player.periods + 1}",
+                )
+        if league.finished >= goal and not self.duels:
+            self.goal_met = f"reached stop.periods ({goal:,})"
+        self._matchmaking.reset()
+        self._is_saved = False
+        self.save()
+
+    def _opponents(self, name: str) -> list[PlayerRef]:
+        players = self.league.players
+        chances = self._matchmaker.opponents(self.league, players[name])
+        is_sound = isinstance(chances, Mapping) and chances.keys() <= players.keys()
+        if not (
+            is_sound
+            and all(0 <= one < math.inf for one in chances.values())
+            and (total := sum(chances.values()))
+        ):
+            raise InputError(
+                f"{self._settings.matchmaker}'s opponents() returned {chances!r:.200}. It must map "
+                "the names of "
+                "players to chances, of which one at least is above 0."
+            )
+        return [
+            player_ref(players[other], float(chance / total)) for other, chance in chances.items() if chance
+        ]
+
+    def save(self) -> None:
+        if self._owner and not self._is_saved:
+            self._owner.fence.write(self._owner.run.league, msgspec.json.encode(self.league))
+        self._is_saved = True

@@ -1,0 +1,54 @@
+"""The evaluator in a league: it plays league.eval_opponent, and the duels between frozen players."""
+
+import functools
+from collections.abc import Iterator
+
+import msgspec
+
+from hpcrl.comm.messages import ControllerEvent, Evaluated, EvalWeights, Event, Orders
+from hpcrl.core.seeds import stream
+from hpcrl.league.game_tree import GameTree
+from hpcrl.league.match_env import MatchEnv
+from hpcrl.league.messages import LEAGUE, Duel, Played, PlayerRef
+from hpcrl.league.opponents import Opponents, face_eval_opponent, payoffs
+from hpcrl.league.state import Payoff
+from hpcrl.runtime.evaluator import Evaluator
+
+
+class LeagueEvaluator(Evaluator):
+    envs: MatchEnv
+    _settled: frozenset[Duel] = frozenset()  # the orders list them until the controller has the result
+
+    def evaluate(self, new: EvalWeights, attempt: int) -> Evaluated:
+        face_eval_opponent(self.envs, self._config, self._actor, self._run.code)
+        return super().evaluate(new, attempt)
+
+    def follow(self, orders: Orders) -> Iterator[Event]:
+        wanted = msgspec.convert(orders.controllers[LEAGUE], list[Duel])
+        self._settled = self._settled.intersection(wanted)
+        for one, other in [duel for duel in wanted if duel not in self._settled]:
+            self._settled |= {(one, other)}
+            yield ControllerEvent(LEAGUE, Played(one.name, None, {other.name: self._duel(one, other)}))
+
+    @functools.cached_property
+    def _for_duels(self) -> tuple[Opponents, GameTree | None]:
+        opponents = Opponents(self._config, self.envs.spec, self._run.code, self._run.read_weights)
+        return opponents, GameTree.of(self.envs.matches[0].game)
+
+    def _duel(self, one: PlayerRef, other: PlayerRef) -> Payoff:
+        """Settles a payoff: exactly if the game's tree is small, and else by playing."""
+        assert self._config.league
+        opponents, tree = self._for_duels
+        ours, theirs = opponents.actor(one), opponents.actor(other)
+        self.envs.keep_alive()
+        tables = [table for actor in (ours, theirs) if tree and (table := tree.table(actor)) is not None]
+        if tree and len(tables) == 2:
+            return tree.payoff(*tables)
+        self.envs.set_players(ours, lambda _: (other.name, theirs))
+        rng = stream(self._config.seed, f"{one.name} {other.name}")
+        matches = [
+            episode.match
+            for episode in self._play(ours, self._config.league.duel_matches, rng)
+            if episode.match
+        ]
+        return payoffs(matches, settled=True).get(other.name, Payoff(settled=True))

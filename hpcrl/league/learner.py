@@ -1,0 +1,84 @@
+"""A learner rank in a league: it trains the player that the controller names, a period at a time."""
+
+import msgspec
+
+from hpcrl.algos.loading import initial
+from hpcrl.comm.messages import ControllerEvent, Finished
+from hpcrl.league.messages import LEAGUE, PeriodEnded
+from hpcrl.league.settings import with_settings
+from hpcrl.league.state import Period
+from hpcrl.models import load_arrays, to_arrays
+from hpcrl.runtime.learner.learner import Learner
+from hpcrl.store import weights
+from hpcrl.store.record import PlayerState
+
+
+class LeagueLearner(Learner):
+    _period: Period | None = None  # unknown after a start, until the coordinator has been heard
+    _ended = 0  # the last period that has a snapshot
+
+    @property
+    def _is_evaluated(self) -> bool:
+        """Only the league's first learning player is."""
+        assert self._config.league
+        return super()._is_evaluated and self.trainer.player_state.player == self._config.league.learners[0]
+
+    @property
+    def _is_in_period(self) -> bool:
+        assert self._config.league
+        steps = self.trainer.env_steps - self.trainer.player_state.period_began
+        return self._period is not None and steps < self._config.league.period_steps
+
+    def _before_iteration(self) -> None:
+        if self._period is None:
+            self._take_order()
+        self._end_period()
+        super()._before_iteration()
+        while not self._is_in_period:
+            # Having nothing to do is no crash loop.
+            self._coordinator.made_progress |= self._period is None
+            self._idle()
+            self._take_order()
+            self._end_period()
+
+    def _before_last_save(self, finished: Finished) -> None:
+        if finished.cause == "budget":
+            self._end_period()
+
+    def _end_period(self) -> None:
+        """Ends it if it is over. Until the controller has heard of that, a restart comes here again."""
+        if self._is_in_period or self._period is None or self._ended == self._period.number:
+            return
+        self._ended, arrays = self._period.number, self._checkpointer.model_arrays()
+        if self._ranks.rank == 0:
+            data = weights.encode(arrays, self._checkpointer.metadata(self._progress))
+            self._fence.write(self._run.snapshot(self._period.snapshot), data)
+        self._save()
+        self._aggregator.tell(ControllerEvent(LEAGUE, PeriodEnded(self._ended)))
+
+    def _take_order(self) -> None:
+        """All ranks take up the period that rank 0 has been given."""
+        order = self._ranks.broadcast(msgspec.json.encode(self._coordinator.orders.controllers[LEAGUE]))
+        earlier, self._period = self._period, msgspec.json.decode(order, type=Period | None)
+        if (period := self._period) is None or period == earlier:
+            return
+        trainer, state = self.trainer, self.trainer.player_state
+        if is_swap := period.player_version != state.player_version:
+            self._load(period.weights)
+        trainer.player_state = PlayerState(
+            player=period.player,
+            period=period.number,
+            player_version=period.player_version,
+            period_began=state.period_began if period.number == state.period else trainer.env_steps,
+            player_began=trainer.env_steps if is_swap else state.player_began,
+        )
+        self.algorithm.config = with_settings(self._config, period.settings).algo
+        trainer.use(self.algorithm.config)
+
+    def _load(self, name: str | None) -> None:
+        if name:
+            arrays = weights.decode(self._run.read_weights(name))
+        else:
+            arrays = to_arrays(initial(self._config, self.algorithm.spec, self._run.code).model.state_dict())
+        load_arrays(self.algorithm.model, arrays)
+        self.trainer.registry.reset_optimizers()

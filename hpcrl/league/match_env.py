@@ -1,0 +1,152 @@
+"""Games as a vector env: one seat of each game is the agent, and the env plays the other seats itself."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpcrl.core.errors import InputError
+from hpcrl.envs import Arrays, Envs, Episode, Step
+from hpcrl.envs.base import Match, picture
+from hpcrl.games.base import Game, sides
+from hpcrl.rollout.actors import Acting, Actor, RandomActor
+
+OpponentSampler = Callable[[np.random.Generator], tuple[str, Actor]]  # gives an opponent, with its name
+
+_MAX_IDLE_MATCHES = 1000
+
+
+@dataclass(eq=False)
+class MatchState:
+    """A game, and who plays its present match."""
+
+    game: Game
+    seat: int = 0
+    opponent: str = ""
+    actors: list[Actor] = field(default_factory=list)  # by seat
+    states: list[np.ndarray] = field(default_factory=list)
+    moves: dict[int, Any] = field(default_factory=dict)  # chosen, and not yet played
+    paid: np.ndarray | float = 0.0  # of the seat's returns
+
+
+class MatchEnv(Envs):
+    """Each match has a random seat and one opponent, who plays all seats of the other teams."""
+
+    def __init__(self, games: Sequence[Game], teams: Sequence[Sequence[str]] | None) -> None:
+        super().__init__(len(games))
+        self.spec, self.observation_space = games[0].spec, games[0].observation_space
+        self.matches, self._sides = [MatchState(game) for game in games], sides(games[0], teams)
+        self.seat: int | None = None  # fixes the agent's
+        self.on_end: Callable[[MatchState], None] = lambda _: (
+            None
+        )  # sees a finished match before the next starts
+        anyone = RandomActor(self.spec)
+        self.set_players(anyone, lambda _: ("random", anyone))
+
+    def set_players(self, teammate: Actor, draw: OpponentSampler) -> None:
+        """Sets who plays the other seats in the matches that start from now on."""
+        self._teammate, self._draw = teammate, draw
+
+    def reset(self, seeds: Sequence[int]) -> Arrays:
+        self._start_scores()
+        self._rng = np.random.default_rng(list(seeds))
+        self._unplayed: list[Episode] = []  # matches that were over before the agent's first move
+        self._start(self.matches, seeds)
+        return self._observe()
+
+    def _start(self, matches: Sequence[MatchState], seeds: Sequence[int | None]) -> None:
+        for _ in range(_MAX_IDLE_MATCHES):
+            for match, seed in zip(matches, seeds, strict=True):
+                self.keep_alive()
+                match.game.reset(seed)
+                match.seat = int(self._rng.integers(len(self._sides))) if self.seat is None else self.seat
+                match.opponent, opponent = self._draw(self._rng)
+                team = self._sides[match.seat]
+                match.actors = [
+                    self._teammate if seat in team else opponent for seat in range(len(self._sides))
+                ]
+                match.states = [np.zeros(actor.state_size, np.float32) for actor in match.actors]
+                match.moves, match.paid = {}, 0.0
+            self._advance(matches)
+            matches = [match for match in matches if not match.game.to_move]
+            for match in matches:
+                score = float(match.game.returns[match.seat, 0])
+                self._unplayed.append(self._judged(Episode(self.matches.index(match), score, 0)))
+            seeds = [None] * len(matches)
+            if not matches:
+                return
+        raise InputError(
+            f"{_MAX_IDLE_MATCHES} matches ended before the learner's seat could move. Check the env."
+        )
+
+    def _advance(self, matches: Sequence[MatchState]) -> None:
+        """Until each match is over, or awaits the agent."""
+        while matches := [m for m in matches if m.game.to_move and (m.moves or m.seat not in m.game.to_move)]:
+            waiting: dict[Actor, list[tuple[MatchState, int]]] = defaultdict(list)
+            for match in matches:
+                for seat in match.game.to_move:
+                    if seat != match.seat:
+                        waiting[match.actors[seat]].append((match, seat))
+            for actor, places in waiting.items():
+                state = np.stack([match.states[seat] for match, seat in places])
+                decision, state = actor.act(self._batch(places), state, Acting(self._rng))
+                for row, action in enumerate(self.spec.actions.each(decision["action"])):
+                    match, seat = places[row]
+                    match.moves[seat], match.states[seat] = action, state[row]
+            for match in matches:
+                self.keep_alive()
+                match.game.play(match.moves)
+                match.moves = {}
+
+    def step(self, actions: np.ndarray) -> Step:
+        matches = self.matches
+        for match, action in zip(matches, self.spec.actions.each(actions), strict=True):
+            match.moves = {match.seat: action}
+        self._advance(matches)
+        returns = np.array([match.game.returns[match.seat] for match in matches])
+        reward = self.spec.rewards(
+            [total - match.paid for total, match in zip(returns, matches, strict=True)]
+        )
+        for match, total in zip(matches, returns, strict=True):
+            match.paid = total
+        ended = np.array([not match.game.to_move for match in matches])
+        truncated = ended & [match.game.is_truncated(match.seat) for match in matches]
+        rows = ended.nonzero()[0].tolist()
+        # Nothing bootstraps from the end of a finished match, which some games cannot even show.
+        final = {name: array[ended] for name, array in self._seen.items()}
+        if truncated.any():
+            last = self._batch([(matches[row], matches[row].seat) for row in truncated.nonzero()[0]])
+            for name, array in final.items():
+                array[truncated[ended]] = last[name]
+        episodes, self._unplayed = self._unplayed, []
+        episodes += map(self._judged, self._score(reward, rows))
+        for row in rows:
+            self.on_end(matches[row])
+        self._start([matches[row] for row in rows], [None] * len(rows))
+        return Step(self._observe(), reward, ended & ~truncated, truncated, final, episodes)
+
+    def _judged(self, episode: Episode) -> Episode:
+        """The side whose seats have the higher mean return wins."""
+        match = self.matches[episode.env]
+        returns, team = match.game.returns[:, 0].tolist(), self._sides[match.seat]
+        own = sum(returns[seat] for seat in team)
+        margin = (own / len(team) - (sum(returns) - own) / (len(returns) - len(team))) / 2
+        return episode._replace(
+            match=Match(match.opponent, match.seat, (margin > 1e-9) - (margin < -1e-9), margin)
+        )
+
+    def _batch(self, places: Sequence[tuple[MatchState, int]]) -> Arrays:
+        return self.spec.batch(*zip(*(match.game.observe(seat) for match, seat in places), strict=True))
+
+    def _observe(self) -> Arrays:
+        self._seen = self._batch([(match, match.seat) for match in self.matches])
+        return self._seen
+
+    def render(self) -> np.ndarray:
+        return picture(self.matches[0].game.render)
+
+    def close(self) -> None:
+        for match in self.matches:
+            match.game.close()

@@ -1,0 +1,76 @@
+"""Turns a league's players into actors, and finished matches into payoffs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from hpcrl.algos.loading import actor_for, initial, rebuilt, require_spaces
+from hpcrl.algos.network_actor import NetworkActor
+from hpcrl.config import Config
+from hpcrl.core.retry import Retry
+from hpcrl.envs import Envs, Spec
+from hpcrl.envs.base import Match
+from hpcrl.league.match_env import MatchEnv, OpponentSampler
+from hpcrl.league.messages import Matchups, PlayerRef
+from hpcrl.league.state import Payoff
+from hpcrl.rollout.actors import Actor, script_actor
+
+_LOAD_SECONDS = 0.1  # between two draws that may each load a snapshot
+
+
+class Opponents:
+    """Caches league.cache_size actors. One that has left the cache lives on only while a match needs it."""
+
+    def __init__(self, config: Config, spec: Spec, code: Path, fetch: Callable[[str], bytes]) -> None:
+        """`fetch` gives the weights file of a name in the pool."""
+        assert config.league
+        self._config, self._spec, self._code, self._fetch = config, spec, code, fetch
+        self._size = config.league.cache_size
+        self._cached = functools.lru_cache(self._size)(self._make)
+
+    def actor(self, player_ref: PlayerRef) -> Actor:
+        return self._cached(player_ref.weights, player_ref.script)
+
+    def _make(self, weights: str | None, script: str | None) -> Actor:
+        if script:
+            return script_actor(script, self._spec, "an opponent")
+        algorithm = (
+            rebuilt(self._fetch(weights)) if weights else initial(self._config, self._spec, self._code)
+        )
+        require_spaces(algorithm.spec, self._spec, str(weights))
+        # Chance is part of a policy that has a distribution, but only noise to one that has learned values.
+        return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))
+
+    def sampler(self, matchups: Matchups, itself: Actor) -> OpponentSampler:
+        """Among more opponents than the cache holds, quick matches share a changing sample of them."""
+        bounds = np.cumsum([one.chance for one in matchups.opponents])
+        is_large, loads = len(matchups.opponents) > self._size, Retry(_LOAD_SECONDS)
+        drawn: dict[int, PlayerRef] = {}
+
+        def draw(rng: np.random.Generator) -> tuple[str, Actor]:
+            place = int(rng.integers(self._size)) if is_large else 0
+            if not is_large or place not in drawn or loads.is_due():
+                drawn[place] = matchups.opponents[bounds.searchsorted(rng.random() * bounds[-1])]
+            one = drawn[place]
+            return one.name, itself if one.name == matchups.player else self.actor(one)
+
+        return draw
+
+
+def face_eval_opponent(envs: Envs, config: Config, actor: Actor, code: Path) -> None:
+    """In a league, has the actor play against league.eval_opponent from now on."""
+    if config.league and isinstance(envs, MatchEnv):
+        opponent = actor_for(config.league.eval_opponent, "league.eval_opponent", envs.spec, code)
+        envs.set_players(actor, lambda _: ("", opponent))
+
+
+def payoffs(matches: Iterable[Match], *, settled: bool = False) -> dict[str, Payoff]:
+    """Returns the mean result against each opponent."""
+    results = defaultdict(list)
+    for match in matches:
+        results[match.opponent].append((match.outcome, match.margin))
+    means = {name: (len(each), *np.mean(each, 0).tolist()) for name, each in results.items()}
+    return {name: Payoff(n, n, outcome, margin, settled) for name, (n, outcome, margin) in means.items()}

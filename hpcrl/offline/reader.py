@@ -1,0 +1,208 @@
+"""Finds the episodes in a file, holds them to the env's spaces, and reads windows of them."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import msgspec
+import numpy as np
+
+from hpcrl.core.errors import HpcrlError, InputError, require
+from hpcrl.envs import MASK, Arrays, Spec
+from hpcrl.offline import layout
+
+_SCAN_STEPS = 1 << 20  # of a flat file's flags at a time
+_FAR = 1.5  # where the bounds are -1 and 1. Some datasets hold actions from before they were clipped.
+
+
+class Window(NamedTuple):
+    """T steps of an episode. If the episode goes on after them, the last counts as truncated."""
+
+    observation: Arrays  # [T + 1, ...]
+    # [T, ...]: action, reward, terminated, truncated, weight and has_next. A reward that the file does not
+    # give is NaN. Where it lacks the observation that a step led to, the step's own stands in for it.
+    steps: Arrays
+
+
+class EpisodeFile:
+    """In hpcrl's and Minari's files each episode is a group. In D4RL's, all lie end to end."""
+
+    def __init__(self, source: str, spec: Spec) -> None:
+        self._spec, self.path = spec, _located(Path(source).expanduser())
+        try:
+            self._file = file = h5py.File(
+                self.path, "r", locking=False
+            )  # cluster file systems may lack locks
+        except OSError as error:
+            cut = "truncated" in str(error)
+            fix = (
+                "is truncated. Copy it again" if cut else f"is no HDF5 file ({error}). Pickles are never read"
+            )
+            raise InputError(f"algo.dataset: {self.path} {fix}.") from None
+        if (version := file.attrs.get("hpcrl_format", 0)) > layout.FORMAT:
+            raise InputError(
+                f"{self.path} has format {version}, but this hpcrl reads up to {layout.FORMAT}. "
+                "Upgrade hpcrl."
+            )
+        if (
+            "spec" in file.attrs
+            and (made := msgspec.json.decode(file.attrs["spec"], type=Spec)).actions != spec.actions
+        ):
+            raise self._fault(
+                "actions",
+                f"are {made.actions}, of {file.attrs['env']}. The env's are {spec.actions}, or have "
+                "other bounds",
+            )
+        names = [name for name in file if name.startswith("episode_") and name[8:].isdigit()]
+        self._groups = sorted(names, key=lambda name: int(name[8:]))
+        if not names and not len(file):
+            raise InputError(f"algo.dataset: {self.path} has no episodes. Record some.")
+        self._bounds = None if names else self._flat_bounds()
+        self.episodes = len(names) if self._bounds is None else len(self._bounds) - 1
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _fault(self, field: str, text: str) -> InputError:
+        return InputError(f"algo.dataset: in {self.path}, {field.lstrip('/')} {text}.")
+
+    def _array(self, group: h5py.Group, name: str) -> h5py.Dataset:
+        if not isinstance(array := group.get(name), h5py.Dataset) or not array.ndim:
+            raise self._fault(f"{group.name}/{name}", f"is missing. There are: {', '.join(list(group)[:20])}")
+        return array
+
+    def _flat_bounds(self) -> np.ndarray:
+        steps = self._steps(self._file)
+        ends = [np.array([0, steps])]
+        for name in "terminals", "timeouts":
+            if name == "terminals" or name in self._file:
+                flags = self._array(self._file, name)
+                self._require_length(flags, steps)
+                ends += [
+                    start + 1 + np.flatnonzero(flags[start : start + _SCAN_STEPS])
+                    for start in range(0, steps, _SCAN_STEPS)
+                ]
+        return np.unique(np.concatenate(ends))
+
+    def _require_length(self, array: h5py.Dataset, steps: int, extra: int = 0) -> None:
+        if not steps <= len(array) <= steps + extra:
+            raise self._fault(array.name, f"has {len(array):,} steps, but the actions have {steps:,}")
+
+    def _steps(self, group: h5py.Group) -> int:
+        """Of a group whose arrays all agree with each other and with the env."""
+        actions = [self._array(group, layout.of_action(part)) for part in self._spec.actions.parts]
+        steps = len(actions[0])
+        for part, array in zip(self._spec.actions.parts, actions, strict=True):
+            self._require_length(array, steps)
+            if math.prod(array.shape[1:]) != math.prod(part.shape):
+                raise self._fault(
+                    array.name, f"has steps of shape {array.shape[1:]}, but the env's is {part.shape}"
+                )
+        for name, field in self._spec.fields.items():
+            if name == MASK and layout.of_field(field) not in group:
+                continue
+            self._require_length(array := self._array(group, layout.of_field(field)), steps, extra=1)
+            if array.shape[1:] != field.shape and not _is_jpeg(array, field.shape):
+                raise self._fault(
+                    array.name, f"has steps of shape {array.shape[1:]}, but the env's is {field.shape}"
+                )
+            if field.dtype == "uint8" and array.dtype.kind == "f":
+                raise self._fault(array.name, f"holds {array.dtype}, but the env's holds uint8")
+        for name in layout.WEIGHTS, "rewards":
+            if name in group:
+                self._require_length(self._array(group, name), steps)
+        return steps
+
+    def length(self, episode: int) -> int:
+        """Returns the episode's steps, and checks the shapes of its arrays."""
+        if self._bounds is None:
+            return self._steps(self._file[self._groups[episode]])
+        return int(self._bounds[episode + 1] - self._bounds[episode])
+
+    def read(self, episode: int, start: int, stop: int) -> Window:
+        spec, count = self._spec, stop - start
+        group = self._file[self._groups[episode]] if self._bounds is None else self._file
+        first = start + (0 if self._bounds is None else int(self._bounds[episode]))
+        name = ""
+
+        length = (
+            len(group[layout.of_action(spec.actions.parts[0])])
+            if self._bounds is None
+            else self.length(episode)
+        )
+        is_last, has_next = stop == length, np.ones(count, bool)
+
+        def values(its_name: str, extra: int = 0) -> Any:
+            nonlocal name
+            name = its_name
+            return group[name][first : first + count + extra]
+
+        def with_next(its_name: str) -> Any:
+            array = values(its_name, extra=not (is_last and self._bounds is not None))
+            following = group.get(f"next_{its_name}") if len(array) == count else array
+            has_next[-1] &= following is not None or its_name.endswith(MASK)
+            last = array[-1:] if following is None else following[first + count - 1 : first + count]
+            return array if len(array) > count else np.concatenate([array, last])
+
+        try:
+            observation = {}
+            for key, field in spec.fields.items():
+                is_there = key != MASK or layout.of_field(field) in group
+                array = with_next(layout.of_field(field)) if is_there else np.ones((count + 1, *field.shape))
+                array = _decoded(array) if array.shape[1:] != field.shape else array
+                observation[key] = spec.checked(key, array.astype(field.dtype, copy=False))
+            action = spec.actions.from_env([values(layout.of_action(part)) for part in spec.actions.parts])
+            if (
+                spec.actions.is_bounded
+                and spec.actions.numbers
+                and np.abs(action[:, -spec.actions.numbers :]).max() > _FAR
+            ):
+                raise ValueError("an action is far outside the space")
+            if MASK in observation and not spec.actions.allows(action, observation[MASK][:count]):
+                raise ValueError("the mask forbids an action")
+            weight = values(layout.WEIGHTS).reshape(count) if layout.WEIGHTS in group else np.ones(count)
+            if not (np.isfinite(weight) & (weight >= 0)).all():
+                raise ValueError("a weight is negative or not finite")
+            reward = values("rewards").reshape(count, -1) if "rewards" in group else np.empty((count, 0))
+            if reward.shape[1] != spec.reward_channels:
+                reward = np.full((count, spec.reward_channels), np.nan)
+            flags = "terminations" if self._bounds is None else "terminals"
+            ended = np.arange(count) == count - 1
+            terminated = ended & bool(is_last and flags in group and values(flags)[-1:].any())
+        except (OSError, ValueError, TypeError, HpcrlError) as error:
+            cause = str(error).replace("The env gave", "it has").partition(". Correct")[0]
+            raise self._fault(
+                f"{group.name}/{name}", f"is damaged or does not suit the env: {cause}"
+            ) from None
+        steps = dict(action=action, reward=reward.astype(np.float32), weight=weight.astype(np.float32))
+        return Window(
+            observation, steps | dict(terminated=terminated, truncated=ended & ~terminated, has_next=has_next)
+        )
+
+
+def _located(path: Path) -> Path:
+    """The file itself, or that of a Minari dataset's folder."""
+    found = [one for one in (path, path / "main_data.hdf5", path / "data/main_data.hdf5") if one.is_file()]
+    if not found:
+        what = (
+            "has no main_data.hdf5, as a Minari dataset in HDF5 would" if path.is_dir() else "does not exist"
+        )
+        raise InputError(f"algo.dataset: {path} {what}. Check the path.")
+    return found[0]
+
+
+def _is_jpeg(array: h5py.Dataset, shape: tuple[int, ...]) -> bool:
+    """Minari stores each image as the bytes of a JPEG file."""
+    return (
+        len(shape) > 1
+        and array.ndim <= 2
+        and len(array) > 0
+        and np.asarray(array[0]).tobytes()[:2] == b"\xff\xd8"
+    )
+
+
+def _decoded(files: np.ndarray) -> np.ndarray:
+    image = require("PIL.Image", "minari", "A Minari dataset of images")
+    return np.stack([np.asarray(image.open(io.BytesIO(file.tobytes()), formats=["JPEG"])) for file in files])

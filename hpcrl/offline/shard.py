@@ -1,0 +1,104 @@
+"""One rank's share of a dataset, drawn as unrolls. It keeps only an index in memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hpcrl.config import Config
+from hpcrl.core.errors import InputError
+from hpcrl.core.seeds import stream
+from hpcrl.envs import Spec
+from hpcrl.offline.reader import EpisodeFile, Window
+from hpcrl.replay import Unrolls
+from hpcrl.replay.frames import PlainFrames
+
+
+class _Episodes:
+    def __init__(self, files: list[EpisodeFile], places: np.ndarray) -> None:
+        """`places` is [episodes, 2]: a file, and an episode in it."""
+        self._files, self._places = files, places
+        self.lengths = np.array([files[file].length(episode) for file, episode in places.tolist()], np.int64)
+
+    def __getitem__(self, index: int) -> tuple[EpisodeFile, int]:
+        return self._files[self._places[index, 0]], int(self._places[index, 1])
+
+
+class DatasetShard:
+    def __init__(self, config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> None:
+        self._config, self._spec, self._rank, cadence = config, spec, rank, config.algo.cadence(ranks)
+        self._unrolls, self._length = (
+            len(range(rank, cadence.unrolls, ranks)),
+            cadence.unroll_steps + cadence.overlap,
+        )
+        self._validation_share = getattr(config.algo, "validation_share", 0.0)
+        self._burn_in = getattr(config.algo, "burn_in_steps", 0)
+        self._files = files = [EpisodeFile(source, spec) for source in config.algo.datasets()]
+        places = np.concatenate(
+            [np.stack([np.full(one.episodes, n), np.arange(one.episodes)], 1) for n, one in enumerate(files)]
+        )
+        # Which episodes are held out depends on the seed alone, so it survives a change of ranks.
+        places = stream(config.seed, "held out").permutation(places)
+        held = min(len(places) - 1, int(np.ceil(self._validation_share * len(places))))
+        self.training, self.held_out = (
+            _Episodes(files, part[rank::ranks] if len(part) >= ranks else part)
+            for part in (places[held:], places[:held])
+        )
+        if not self.training.lengths.sum():
+            raise InputError(f"algo.dataset: {files[0].path} has no steps to learn from. Record some.")
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def draw(self, env_steps: int, state_size: int, count: int | None = None) -> Unrolls:
+        """Returns an iteration's unrolls, and then some held-out ones. They follow from the counter alone."""
+        rng, count = stream(self._config.seed, "dataset", self._rank, env_steps), count or self._unrolls
+        extra = int(np.ceil(self._validation_share * count)) if self.held_out.lengths.sum() else 0
+        rows = []
+        for episodes, wanted in (self.training, count), (self.held_out, extra):
+            windows = self._windows(episodes, rng, whole=state_size > 0)
+            rows += [
+                self._row(episodes, windows, burn_in=self._burn_in * (state_size > 0)) for _ in range(wanted)
+            ]
+        frames, used = {}, max(len(array) for row, _ in rows for array in row.values())
+        for name, field in self._spec.fields.items():
+            frames[name] = PlainFrames(np.zeros((len(rows), used, *field.shape), field.dtype))
+            for data, (row, _) in zip(frames[name].data, rows, strict=True):
+                data[: len(row[name])] = row[name]
+        steps = {name: np.stack([columns[name] for _, columns in rows]) for name in rows[0][1]}
+        ended = steps["terminated"] | steps["truncated"]
+        steps["position"] = (np.arange(self._length) + ended.cumsum(1) - ended).astype(np.int32)
+        origin = {
+            "state": np.zeros((len(rows), state_size), np.float32),
+            "held_out": np.arange(len(rows)) >= count,
+        }
+        return Unrolls(dict(frames), steps | {"teacher_action": steps["action"]}, origin)
+
+    def _row(self, episodes: _Episodes, windows: Iterator[list[int]], burn_in: int) -> Window:
+        """Joins windows of episodes into one unroll. Each has its last observation, as an episode does."""
+        parts, left = [], self._length
+        while left:
+            index, start, stop = next(windows)
+            file, episode = episodes[index]
+            parts.append(file.read(episode, start, min(stop, start + left)))
+            parts[-1].steps["weight"][: burn_in if start else 0] = (
+                0  # the memory of what came before is missing
+            )
+            left -= len(parts[-1].steps["action"])
+        return Window(
+            *(
+                {name: np.concatenate([one[name] for one in each]) for name in each[0]}
+                for each in zip(*parts, strict=True)
+            )
+        )
+
+    def _windows(self, episodes: _Episodes, rng: np.random.Generator, *, whole: bool) -> Iterator[list[int]]:
+        """Yields [episode, start, stop] to cover all steps equally. `whole` keeps short episodes uncut."""
+        lengths, steps = episodes.lengths, self._length
+        # A window may hang over either end, or else first and last steps would be rare.
+        offsets = np.where((lengths <= steps) & (whole or lengths == 0), 0, lengths + steps - 1)
+        weights = np.where(offsets, offsets, steps * (lengths > 0))
+        while True:
+            index = rng.choice(len(lengths), 256, p=weights / weights.sum())
+            start = np.where(offsets[index], rng.integers(np.maximum(offsets[index], 1)) - (steps - 1), 0)
+            yield from np.stack([index, start.clip(0), np.minimum(start + steps, lengths[index])], 1).tolist()

@@ -1,0 +1,28 @@
+"""A dataset as a learner rank's Source."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from hpcrl.comm.messages import Stats, Weights
+from hpcrl.offline.shard import DatasetShard
+from hpcrl.replay import Unrolls
+
+
+class DatasetSource:
+    """A thread reads each iteration while the one before it is learned."""
+
+    def __init__(self, shard: DatasetShard, iteration_steps: int, state_size: int) -> None:
+        self._shard, self._steps, self._state_size = shard, iteration_steps, state_size
+        self._thread = ThreadPoolExecutor(1, "reader")
+        self._reading: list[Future[Unrolls]] = []
+
+    def request(self, weights: Weights, env_steps: int) -> None:
+        for ahead in range(len(self._reading), 2):
+            self._reading.append(
+                self._thread.submit(self._shard.draw, env_steps + ahead * self._steps, self._state_size)
+            )
+
+    def wait(self, timeout: float) -> bool:
+        return bool(wait(self._reading[:1], timeout).done)
+
+    def take(self) -> tuple[Unrolls, Stats]:
+        return self._reading.pop(0).result(), Stats()

@@ -1,0 +1,92 @@
+"""The first process of a run's job, on any scheduler. It keeps a coordinator alive."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from abc import ABC, abstractmethod
+
+from hpcrl.core.clock import AwakeClock
+from hpcrl.core.processes import describe_exit
+from hpcrl.core.restarts import RestartPolicy
+from hpcrl.roles.coordinator_main import coordinate
+from hpcrl.runtime.coordinator.launcher import Launcher
+from hpcrl.runtime.coordinator.run_outcome import Observer
+from hpcrl.store.files import Superseded
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import Owner, RunDir
+
+log = logging.getLogger(__name__)
+
+_SUPERSEDED = 3  # its exit status
+
+
+class CoordinatorWatchdog(ABC):
+    def __init__(self, run: RunDir, job_id: str, observer: Observer = lambda _: None) -> None:
+        self._run, self._job_id, self._observer = run, job_id, observer
+        self._launch = run.identity().launch
+        self._limits = run.config().coordinator
+        self._signals: list[signal.Signals] = []
+        # Forking is safe, as this process has neither threads nor sockets.
+        self._context = multiprocessing.get_context("fork")
+        self._ticks = self._context.RawValue("q", 0)
+
+    @abstractmethod
+    def _launcher(self) -> Launcher:
+        """Is called in the coordinator's process."""
+
+    def _is_time_up(self) -> bool:
+        return False
+
+    def _keep_coordinator(self) -> Owner:
+        """Returns when the run has ended or was interrupted."""
+        restarts = RestartPolicy(self._limits.max_fruitless_starts)
+        while True:
+            restarts.note_start()
+            owner = self._run.claim()
+            owner.record.job_ids = [self._job_id]
+            child = self._context.Process(target=self._coordinate, args=(owner,))
+            child.start()
+            self._watch(child)
+            owner.fence.check()
+            owner.record = self._run.record()
+            if child.exitcode == 0 or self._signals:
+                return owner
+            ending = f"The coordinator {describe_exit(child.exitcode or 0)}"
+            is_stuck = owner.record.main.fruitless_starts > 0 or owner.record.generation != owner.generation
+            restarts.note_exit(failed=is_stuck)
+            if restarts.is_exhausted:
+                owner.declare(
+                    "failed", f"{ending}, {restarts.limit} times in a row. See `hpcrl logs RUN job`."
+                )
+                return owner
+            log.warning("%s. Starting another.", ending)
+
+    def _coordinate(self, owner: Owner) -> None:
+        def observe(record: Record) -> None:
+            self._ticks.value += 1
+            self._observer(record)
+
+        try:
+            coordinate(owner, self._launcher(), observe, self._signals)
+        except Superseded:
+            sys.exit(_SUPERSEDED)
+
+    def _watch(self, child: multiprocessing.process.BaseProcess) -> None:
+        """Passes signals on, and kills a coordinator that hangs."""
+        clock, passed = AwakeClock(), 0
+        ticks, deadline = self._ticks.value, self._limits.start_seconds
+        while child.exitcode is None and child.pid:
+            if self._is_time_up():
+                self._signals.append(signal.SIGUSR2)
+            for number in self._signals[passed:]:
+                passed += 1
+                if number != signal.SIGINT or not sys.stdin.isatty():  # a terminal sends it to both
+                    os.kill(child.pid, number)
+            if self._ticks.value != ticks:
+                ticks, deadline = self._ticks.value, clock() + 2 * self._limits.hang_seconds
+            elif clock() > deadline:
+                log.warning("The coordinator hangs.")
+                child.kill()
+            child.join(0.05)

@@ -1,0 +1,66 @@
+"""The launcher for one machine. With a list of hosts, it waits for a person to start the others' roles."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from hpcrl.config import Config
+from hpcrl.core.processes import cpu_count, host_name, without_launcher_variables
+from hpcrl.placement import Node, Plan, Unit, gpus_wanted, transform
+from hpcrl.platforms.child_process import Child, kill_leftovers, python_of, reap
+from hpcrl.platforms.mpi import mpiexec
+from hpcrl.runtime.coordinator.launcher import Handle, Launcher
+from hpcrl.store.identity import Launch
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import RunDir
+
+
+def this_machine() -> Node:
+    return Node(host_name(), cpu_count(), _gpu_count())
+
+
+def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
+    """The first host is this machine, and the others are taken to be like it."""
+    here = this_machine()
+    gpus = max(here.gpus, gpus_wanted(config))
+    return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
+
+
+def _gpu_count() -> int:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, run: RunDir, launch: Launch) -> None:
+        self._run = run
+        self._hosts = launch.hosts
+        self._python = python_of(launch.site)
+        self._children: list[Child] = []
+
+    def plan(self, config: Config) -> Plan:
+        return (
+            plan_for_hosts(config, self._hosts)
+            if self._hosts
+            else transform(config, [this_machine()], "local")
+        )
+
+    def clear(self, earlier: Record) -> None:
+        kill_leftovers(earlier)
+
+    def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
+        if self._hosts and unit.hosts != [self._hosts[0]]:
+            return Handle(is_external=True)
+        prefix = mpiexec(len(unit.slots), python=self._python) if len(unit.slots) > 1 else []
+        child = Child(self._run, unit, generation, attempt, prefix, without_launcher_variables(os.environ))
+        self._children = [*(other for other in self._children if other.poll() is None), child]
+        return child
+
+    def close(self, *, run_goes_on: bool) -> None:
+        reap(self._children)

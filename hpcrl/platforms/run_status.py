@@ -1,0 +1,157 @@
+"""A run's true state: its record, checked against the scheduler's word or the coordinator's life."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from hpcrl.core.processes import find, host_name
+from hpcrl.platforms.scheduler import (
+    AGAIN,
+    STALE_SECONDS,
+    RunState,
+    Scheduler,
+    scheduler_name,
+    scheduler_named,
+)
+from hpcrl.store.record import LIVE_STATES, Record, State
+from hpcrl.store.rundir import RunDir
+
+
+class Role(Struct, frozen=True):
+    name: str
+    kind: str
+    host: str
+    port: int | None
+    pid: int
+
+
+class GroupStatus(Struct, frozen=True):
+    name: str
+    player: str | None
+    env_steps: int
+    updates: int
+    restarts: int
+    weights_digests: list[str]
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """What `hpcrl status --json` prints."""
+
+    run_dir: str
+    state: State
+    reason: str
+    env_steps: int
+    updates: int
+    seconds: float
+    train_return: float | None
+    eval_return: float | None
+    steps_per_second: float
+    restarts: int
+    replay_size: int | None
+    weights_digests: list[str]
+    checkpoint_env_steps: int | None
+    checkpoint_time: float | None
+    time_shares: dict[str, float]
+    policy_lag: float | None
+    groups: list[GroupStatus]  # the first is the one that the fields above describe
+    job_ids: list[str]
+    roles: list[Role]
+    warnings: list[str]
+    hosts: list[str]
+    cpu_hours: float
+    gpu_hours: float
+    unresponsive: bool = False  # live, but its coordinator is paused or hangs
+
+    @classmethod
+    def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
+        group, running = record.main, record.state == "running"
+        return cls(
+            run_dir=str(run.path),
+            state=record.state,
+            reason=record.reason,
+            env_steps=group.progress.env_steps,
+            updates=group.progress.updates,
+            seconds=round(group.progress.seconds, 1),
+            train_return=group.train_return,
+            eval_return=group.eval_return,
+            steps_per_second=group.steps_per_second if running and not unresponsive else 0.0,
+            restarts=group.restarts,
+            replay_size=group.replay_size,
+            weights_digests=group.weights_digests,
+            checkpoint_env_steps=group.checkpoint.env_steps if group.checkpoint else None,
+            checkpoint_time=group.checkpoint_time,
+            time_shares=group.time_shares,
+            policy_lag=group.policy_lag,
+            groups=[
+                GroupStatus(
+                    name,
+                    one.player,
+                    one.progress.env_steps,
+                    one.progress.updates,
+                    one.restarts,
+                    one.weights_digests,
+                )
+                for name, one in record.groups.items()
+            ],
+            job_ids=record.job_ids,
+            roles=[Role(r.name, r.kind, r.host, r.port, r.pid) for r in record.roles] if running else [],
+            warnings=record.warnings,
+            hosts=record.hosts,
+            cpu_hours=round(record.cpu_hours, 4),
+            gpu_hours=round(record.gpu_hours, 4),
+            unresponsive=unresponsive,
+        )
+
+
+class Schedulers(dict[str, Scheduler]):
+    """By name, each made when it is first needed. Their answers serve for `seconds`."""
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self._seconds = seconds
+
+    def __missing__(self, name: str) -> Scheduler:
+        return self.setdefault(name, scheduler_named(name, self._seconds))
+
+    def of(self, runs: Sequence[RunDir]) -> Iterator[tuple[Scheduler, list[RunDir]]]:
+        """Each that has any of the runs, with those."""
+        names = list(map(scheduler_name, runs))
+        for name in dict.fromkeys(filter(None, names)):
+            yield self[name], [run for run, its in zip(runs, names, strict=True) if its == name]
+
+
+def read_status(run: RunDir) -> Status:
+    return read_statuses([run])[0]
+
+
+def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) -> list[Status]:
+    schedulers = Schedulers() if schedulers is None else schedulers
+    for scheduler, its_runs in schedulers.of([run for run in runs if run.record().state in LIVE_STATES]):
+        scheduler.refresh(its_runs)
+    return [_judge(run, schedulers) for run in runs]
+
+
+def _judge(run: RunDir, schedulers: Schedulers) -> Status:
+    record = run.record()
+    if record.state not in LIVE_STATES:
+        return Status.of(run, record)
+    name = scheduler_name(run, record)
+    state, reason, unresponsive = schedulers[name].state_of(run, record) if name else _by_coordinator(record)
+    if state not in LIVE_STATES and run.record() != record:  # it has ended properly, or gone on, meanwhile
+        return read_status(run)
+    record.state, record.reason = state, reason
+    return Status.of(run, record, unresponsive=unresponsive)
+
+
+def _by_coordinator(record: Record) -> RunState:
+    coordinator = record.coordinator
+    if coordinator and coordinator.host == host_name():
+        process = find(coordinator)
+        if process is None:
+            return RunState("failed", f"The coordinator (process {coordinator.pid}) was killed. {AGAIN}")
+        if process.status() == "stopped" or record.silence > STALE_SECONDS:
+            return RunState(
+                record.state, f"the coordinator (process {coordinator.pid}) is paused or stuck", True
+            )
+    elif record.silence > STALE_SECONDS:
+        return RunState("failed", f"The coordinator has been silent for {record.silence:,.0f} s. {AGAIN}")
+    return RunState(record.state, record.reason)

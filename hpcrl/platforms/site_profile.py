@@ -1,0 +1,139 @@
+"""Site profiles: what a cluster needs, written down once for a user or a project."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hpcrl.config.fields import Section
+from hpcrl.config.loading import read_source
+from hpcrl.config.schema import ClusterConfig
+from hpcrl.config.validation import merged
+from hpcrl.core.errors import InputError
+from hpcrl.platforms.slurm.sbatch_options import checked, parse_time, slurm_options
+from hpcrl.store.identity import Site, SlurmOptions
+
+PROJECT_FILE = "hpcrl.toml"
+
+
+class Profile(BaseModel):
+    model_config = Section.model_config
+
+    partition: str | None = None
+    time: str | int | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    collector_partition: str | None = None
+    setup: list[str] = []
+    wrapper: list[str] = []
+    python: str | None = None
+    cluster: ClusterConfig = ClusterConfig()
+    sbatch: dict[str, str | int | bool] = {}
+    collector_sbatch: dict[str, str | int | bool] = {}
+
+    @property
+    def site(self) -> Site:
+        return Site(setup=tuple(self.setup), wrapper=tuple(self.wrapper), python=self.python)
+
+    @property
+    def config_defaults(self) -> dict[str, Any]:
+        return {"cluster": self.cluster.model_dump(exclude_unset=True)}
+
+    def slurm_options(self, collector_partition: str | None = None) -> SlurmOptions:
+        """`collector_partition` replaces the profile's, and an empty one turns it off."""
+        named = self.model_dump(include={"partition", "time", "account", "qos", "constraint"})
+        collectors = self.collector_partition if collector_partition is None else collector_partition
+        return slurm_options(named, self.sbatch, collectors, self.collector_sbatch if collectors else {})
+
+
+def user_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "hpcrl", "profile.toml")
+
+
+def profile_files() -> list[Path]:
+    """Those in force; a later one beats an earlier one."""
+    if named := os.environ.get("HPCRL_PROFILE"):
+        return [Path(named)]
+    # In a shared folder such as /tmp, someone else's file must not put commands into this user's jobs.
+    candidates = (folder / PROJECT_FILE for folder in (Path.cwd(), *Path.cwd().parents))
+    project = next((path for path in candidates if _is_trusted(path)), None)
+    return [path for path in (user_file(), project) if path and os.path.isfile(path)]  # noqa: PTH113
+
+
+def _is_trusted(path: Path) -> bool:
+    try:
+        return path.stat().st_uid in (0, os.getuid()) or not path.parent.stat().st_mode & 0o002
+    except OSError:
+        return False
+
+
+def load_profile() -> Profile:
+    data: dict[str, Any] = {}
+    for path in profile_files():
+        data = merged(data, _read(path))
+    return Profile.model_validate(data)
+
+
+def _text(path: Path) -> str:
+    return read_source(path, "profile").decode("utf-8-sig")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = tomllib.loads(_text(path))
+        profile = Profile.model_validate(data)
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"The profile {path} is not valid TOML: {error}. Text needs quotes.") from None
+    except ValidationError as error:
+        raise InputError(f"The profile {path} is not valid:\n" + _problems(error)) from None
+    key = "time"
+    try:
+        parse_time(str(profile.time or 0))
+        for section in "sbatch", "collector_sbatch":
+            for name, value in getattr(profile, section).items():
+                key = f"{section}.{name}"
+                checked({name: value})
+    except InputError as error:
+        raise InputError(f"The profile {path} is not valid:\n  {key}: {error}") from None
+    return data
+
+
+def _problems(error: ValidationError) -> str:
+    keys = [*Profile.model_fields, *(f"cluster.{name}" for name in ClusterConfig.model_fields)]
+    problems: dict[str, str] = {}
+    for item in error.errors():
+        top = str(item["loc"][0])
+        key = ".".join(map(str, item["loc"][: 2 if top.endswith(("cluster", "sbatch")) else 1]))
+        if item["type"] == "extra_forbidden":
+            same_name = [one for one in keys if one.rpartition(".")[2] == item["loc"][-1]]
+            nearest = same_name or difflib.get_close_matches(key, keys, n=1)
+            text = "unknown key. " + (
+                f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(keys)}."
+            )
+        else:
+            text = f"{item['msg'].removeprefix('Input ')}, got {item['input']!r:.60}"
+        problems.setdefault(key, f"  {key}: {text}")
+    return "\n".join(problems.values())
+
+
+def save_profile(findings: Mapping[str, Any]) -> Path:
+    """Writes them into the profile that counts most, and keeps the rest of it, comments included."""
+    import tomlkit
+
+    path = (profile_files() or [user_file()])[-1].resolve()
+    document = tomlkit.parse(_text(path)) if path.exists() else tomlkit.document()
+    for key, value in findings.items():
+        if isinstance(value, Mapping):
+            document.setdefault(key, tomlkit.table()).update(value)
+        else:
+            document[key] = value
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(tomlkit.dumps(document), encoding="utf-8", newline="")
+    draft.replace(path)
+    return path

@@ -1,0 +1,63 @@
+"""The batch process of one elastic collector. It follows the run through its restarts, and ends with it."""
+
+import logging
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+from hpcrl.core.processes import handling, log_to_output, without_launcher_variables
+from hpcrl.core.restarts import RestartPolicy
+from hpcrl.placement import Unit
+from hpcrl.platforms.child_process import Child, attempt_from_time, reap
+from hpcrl.platforms.run_status import read_status
+from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RunDir
+
+log = logging.getLogger("hpcrl.array_task")
+
+
+def follow(run: RunDir, index: int) -> int:
+    unit, name, config = Unit.of_collector(index), job_script.array_name(run), run.config()
+    signals: list[signal.Signals] = []
+    restarts, next_query = RestartPolicy(config.coordinator.max_fruitless_starts), 0.0
+    with handling(signals.append, signal.SIGTERM, signal.SIGUSR1):
+        while signal.SIGTERM not in signals and run.exists():
+            record = run.record()
+            if record.state not in LIVE_STATES or time.monotonic() >= next_query:
+                # All elements together ask Slurm about once in three seconds.
+                next_query = time.monotonic() + random.uniform(1.5, 4.5) * min(config.collectors, 40)
+                if (status := read_status(run)).state not in LIVE_STATES:
+                    log.info("The run is %s, so the array is cancelled.", status.state)
+                    break
+                is_running, seen = status.state == "running", record.heartbeat
+            if record.state != "running" or not (is_running or record.heartbeat != seen):
+                time.sleep(0.5)
+                continue
+            signals[:] = [one for one in signals if one != signal.SIGUSR1]
+            is_running, seen = False, record.heartbeat
+            restarts.note_start()
+            child = Child(
+                run, unit, record.generation, attempt_from_time(), [], without_launcher_variables(os.environ)
+            )
+            while child.poll() is None and not signals and run.latest_generation() == record.generation:
+                time.sleep(1.0)
+            crashed = (
+                child.process.returncode not in (None, 0) and run.latest_generation() == record.generation
+            )
+            log.info("%s %s.", unit.name, child.poll() or "is being ended")
+            reap([child])
+            restarts.note_exit(failed=crashed)
+            if restarts.is_exhausted:
+                return 1
+    if signal.SIGTERM not in signals:
+        commands.cancel_named(name)
+    return 0
+
+
+if __name__ == "__main__":
+    log_to_output(None)
+    sys.exit(follow(RunDir(Path(sys.argv[1])), int(os.environ["SLURM_ARRAY_TASK_ID"])))

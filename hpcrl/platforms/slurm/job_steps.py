@@ -1,0 +1,51 @@
+"""How to start processes on the nodes of the job that this process is in."""
+
+from collections.abc import Mapping, Sequence
+
+from hpcrl.core.processes import without_launcher_variables
+from hpcrl.platforms import mpi
+
+# srun reads these as options. They describe the whole job, or an enclosing step, and not the step to start.
+_NOT_FOR_STEPS = (
+    "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_NPROCS",
+    "SLURM_MEM_PER_", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_EXPORT_ENV", "SLURM_STEP", "SLURM_PTY_",
+)  # fmt: skip
+
+
+def step_command(
+    name: str,
+    hosts: Sequence[str],
+    tasks: int,
+    method: str,
+    python: tuple[str, ...],
+    job_environment: Mapping[str, str],
+    *,
+    gpus: bool,
+) -> tuple[list[str], dict[str, str]]:
+    """What goes before the tasks' own command, and the environment. `method` is as in cluster.mpi."""
+    dropped = (*_NOT_FOR_STEPS, *(() if gpus else ("SLURM_GPUS",)))
+    inherited = without_launcher_variables(job_environment, keep_slurm=True)
+    environment = {key: value for key, value in inherited.items() if not key.startswith(dropped)}
+    if method == "mpiexec":  # it calls srun itself, which reads these
+        environment |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_MEM_PER_NODE": "0"}
+        return mpi.mpiexec(tasks, hosts, python), environment
+    srun = [
+        "srun",
+        f"--job-name={name}",
+        f"--mpi={method}",
+        f"--nodelist={','.join(hosts)}",
+        f"--nodes={len(hosts)}",
+        f"--ntasks={tasks}",
+        f"--ntasks-per-node={tasks // len(hosts)}",
+        "--distribution=block",
+        # Overlapping steps that ask for some cores may all be given the same ones. So each gets all of
+        # the job's, and the plan's thread counts do the sharing.
+        "--overlap",
+        "--whole",
+        "--cpu-bind=none",
+        "--mem=0",
+        "--export=ALL",
+        "--input=none",
+        "--kill-on-bad-exit=1",
+    ]
+    return srun + ([] if gpus else ["--gres=none"]), environment

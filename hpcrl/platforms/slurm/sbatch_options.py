@@ -1,0 +1,109 @@
+"""A user's sbatch directives, and Slurm's spellings of time."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from hpcrl.core.errors import InputError
+from hpcrl.store.identity import Directives, SlurmOptions
+
+Given = Mapping[str, str | int | bool | None]
+
+# Slurm refuses two of a family, so a later one drops the others.
+_RIVALS = (
+    {"requeue", "no-requeue"},
+    {"mem", "mem-per-cpu", "mem-per-gpu"},
+    {"gpus-per-node", "gres", "gpus", "gpus-per-task", "gpus-per-socket"},
+    {"cpus-per-task", "cpus-per-gpu"},
+)
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_time(text: str) -> int | None:
+    """Seconds, or None for no limit. Takes Slurm's spellings, and such as `24h`, `30m` or `1d12h`."""
+    text = text.strip().lower()
+    if text in ("infinite", "unlimited", "0"):
+        return None
+    if re.fullmatch(r"([0-9]{1,9}[dhms])+", text):
+        return sum(int(number) * _UNITS[unit] for number, unit in re.findall(r"([0-9]+)(.)", text)) or None
+    if not (match := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
+        raise InputError(f"{text!r} is not a time. Write such as 24h, 30m, 12:00:00 or 2-00:00:00.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return (
+        86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        or None
+    )
+
+
+def format_time(seconds: int | None) -> str:
+    if seconds is None:
+        return "UNLIMITED"
+    return f"{seconds // 86400}-{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
+
+
+def parse_megabytes(text: str) -> int:
+    """Such as `4000` (megabytes), `64G`, `1.5GB` or `2TiB`. As in Slurm, the units are powers of two."""
+    if not (
+        match := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kmgt])(?:i?b)?)?", text.strip().lower())
+    ):
+        raise InputError(f"{text!r} is not a size. Write such as 4000M or 64G.")
+    return math.ceil(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") - 1))
+
+
+def parse_directives(settings: Sequence[str]) -> Directives:
+    """KEY=VALUE sets one, KEY sets a bare flag, and KEY= removes one."""
+    parts = [setting.partition("=") for setting in settings]
+    return {key: (value or None) if equals else True for key, equals, value in parts}
+
+
+def checked(given: Given) -> Directives:
+    directives: Directives = {}
+    for name, value in given.items():
+        key = name.strip().removeprefix("--").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+            raise InputError(f"{name!r} is not an sbatch directive. Use its long name, as in mem=64G.")
+        if key == "time" and not isinstance(value, bool | None):
+            value = format_time(parse_time(str(value)))
+        if key in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp") and not isinstance(value, bool | None):
+            value = f"{parse_megabytes(str(value))}M"
+        directives[key] = value or None if isinstance(value, bool | None) else str(value)
+    return directives
+
+
+def overlay(earlier: Directives, later: Directives) -> Directives:
+    # Other generic resources than GPUs, such as local disk, are nobody's rivals.
+    def counts(key: str, value: object) -> bool:
+        return bool(value) and (key != "gres" or "gpu" in str(value))
+
+    chosen = {key for key, value in later.items() if counts(key, value)}
+    dropped = {key for family in _RIVALS if family & chosen for key in family}
+    return {
+        key: value for key, value in earlier.items() if not (key in dropped and counts(key, value))
+    } | later
+
+
+def slurm_options(
+    named: Given,
+    sbatch: Given,
+    collector_partition: str | None,
+    collector_sbatch: Given,
+    base: SlurmOptions | None = None,
+    parallel: int | None = None,
+) -> SlurmOptions:
+    """`named` holds flags such as --partition, where None means that one was not given."""
+    base = base or SlurmOptions()
+    directives = base.directives | checked({key: value for key, value in named.items() if value is not None})
+    collectors = base.collector_directives
+    if collector_partition is not None:
+        collectors = {**(collectors or {}), "partition": collector_partition} if collector_partition else None
+    if collector_sbatch and collectors is None:
+        raise InputError(
+            "--collector-sbatch is for the collectors' own job, so it needs --collector-partition."
+        )
+    return SlurmOptions(
+        directives=overlay(directives, checked(sbatch)),
+        collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
+        replay_bytes=base.replay_bytes,
+        parallel=parallel or base.parallel,
+    )

@@ -1,0 +1,117 @@
+"""Queues runs: one as a job, several as job arrays. All are checked before any is written or queued."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.platforms import mpi
+from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.scheduler import Submission
+from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.platforms.slurm.job_script import Script
+from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
+from hpcrl.store.files import Superseded
+from hpcrl.store.identity import Launch
+from hpcrl.store.record import LIVE_STATES
+
+
+class _Entry(NamedTuple):
+    request: Submission
+    launch: Launch
+    code: Path
+    job: Script
+
+
+def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> list[list[_Entry]]:
+    """Grouped by what they ask of Slurm, since an array's elements are all alike."""
+    groups: dict[tuple, list[_Entry]] = defaultdict(list)
+    for request in submissions:
+        code, replay_bytes = stack.enter_context(request.checked(set_up=True))
+        options = replace(request.slurm, replay_bytes=replay_bytes or request.slurm.replay_bytes)
+        launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
+        job = job_script.main_job(request.run, request.config, launch)
+        if launch.is_elastic:  # the coordinator submits it; its faults should show now
+            job_script.collector_array(request.run, request.config, launch, [0])
+        groups[job.shape()].append(_Entry(request, launch, code, job))
+    return list(groups.values())
+
+
+def _script(group: Sequence[_Entry], *, alone: bool, after: str | None = None) -> Script:
+    if alone:
+        return group[0].job
+    options = group[0].request.slurm
+    runs, jobs = [entry.request.run for entry in group], [entry.job for entry in group]
+    # Each array would be allowed the cap, so with one they take turns.
+    return job_script.sweep_array(runs, jobs, options.parallel, after if options.parallel else None)
+
+
+def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
+    """The scripts that `submit` would queue, with their cost in comments."""
+    with contextlib.ExitStack() as stack:
+        groups = _checked(submissions, stack)
+    texts = [_script(group, alone=not is_sweep).text() + _cost(group) for group in groups]
+    for request, launch, *_ in groups[0][:1] if groups else []:
+        if launch.is_elastic:
+            texts.append(
+                job_script.collector_array(
+                    request.run, request.config, launch, range(request.config.collectors)
+                ).text()
+            )
+    return "\n".join(texts)
+
+
+def _cost(group: Sequence[_Entry]) -> str:
+    (request, launch, _, job), runs = group[0], len(group)
+    nodes, cpus, gpus = job.size()
+    if launch.is_elastic:
+        cpus += request.config.collectors * request.config.collector.cpus
+    at_once = min(runs, request.slurm.parallel or runs)
+    lines = [
+        f"{runs} run(s), {at_once} at a time, each with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
+    ]
+    seconds = parse_time(str(job.directives.get("time") or 0))
+    hours, span = (
+        runs * (seconds or 3600) / 3600,
+        f"{format_time(seconds)}, the limit of a job" if seconds else "an hour",
+    )
+    lines.append(
+        f"If each trains for {span}: {hours * cpus:,.1f} CPU hours and {hours * gpus:,.1f} GPU hours."
+    )
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
+    commands.require_slurm()
+    for request in wanted:
+        if request.config.learner.ranks > 1:
+            mpi.family(python_of(request.site, set_up=True))
+    records = [request.run.record() for request in wanted]
+    earlier = [job for record in records if record.state in LIVE_STATES for job in record.job_ids[:1]]
+    with contextlib.ExitStack() as stack:
+        groups = _checked(wanted, stack)
+        owners = [
+            [stack.enter_context(one.request.claimed(one.code, one.launch, "submitting")) for one in group]
+            for group in groups
+        ]
+        queued: list[str] = []
+        for group, members in zip(groups, owners, strict=True):
+            try:
+                queued.append(
+                    _script(group, alone=not is_sweep, after=queued[-1] if queued else None).submit()
+                )
+            except RunError as error:
+                commands.cancel(queued)
+                raise InputError(
+                    f"{error}\nChange that with a flag, or with --sbatch KEY=VALUE or KEY=."
+                ) from None
+            for index, owner in enumerate(members):
+                owner.record.job_ids = [f"{queued[-1]}_{index}" if is_sweep else queued[-1]]
+                with contextlib.suppress(Superseded):  # the job has started already
+                    owner.declare("pending", "queued")
+    commands.cancel(earlier)  # of a run that was live but did not answer
+    return [owner.record.job_ids[0] for members in owners for owner in members]

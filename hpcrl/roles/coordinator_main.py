@@ -1,0 +1,59 @@
+"""Builds a run's coordinator, and runs it over sockets until the run ends or is interrupted."""
+
+import contextlib
+import signal
+
+from hpcrl.comm.addresses import listening_host
+from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Keys, Server
+from hpcrl.config import Config
+from hpcrl.core.clock import AwakeClock
+from hpcrl.core.processes import handling
+from hpcrl.league.controller import LeagueController
+from hpcrl.runtime.coordinator.controller import Controller, ReturnGoal
+from hpcrl.runtime.coordinator.coordinator import Coordinator
+from hpcrl.runtime.coordinator.launcher import Launcher
+from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, conclude
+from hpcrl.store.code import using_frozen
+from hpcrl.store.rundir import Owner
+
+_WAIT_SECONDS = 0.1
+
+
+def make_controllers(config: Config, owner: Owner | None = None) -> list[Controller]:
+    """Without an owner they are only tried, and read and write nothing."""
+    return [
+        ReturnGoal(config.stop.eval_return),
+        *([LeagueController(config, owner)] if config.league else []),
+    ]
+
+
+def coordinate(owner: Owner, launcher: Launcher, observer: Observer, signals: list[signal.Signals]) -> None:
+    """`signals` holds those that came before this call."""
+
+    def work() -> Outcome:
+        outcome = None
+        try:
+            launcher.clear(owner.record)
+            config, keys = owner.run.config(), Keys.for_control(owner.run.secret(), owner.generation)
+            plan = launcher.plan(config)
+            host, port = (
+                listening_host(plan, config.cluster.interface),
+                plan.slot("coordinator").port or "auto",
+            )
+            # A controller may run the user's own code, such as a league's matchmaker.
+            with (
+                using_frozen(owner.run.code),
+                contextlib.closing(Server(host, port, keys, MAX_CONTROL_BYTES)) as server,
+            ):
+                controllers = make_controllers(config, owner)
+                coordinator = Coordinator(owner, config, launcher, server, AwakeClock(), controllers, signals)
+                with contextlib.closing(coordinator):
+                    while not (outcome := coordinator.step(_WAIT_SECONDS)):
+                        observer(owner.record)
+            return outcome
+        finally:
+            superseded = owner.run.latest_generation() != owner.generation
+            launcher.close(run_goes_on=superseded or (outcome is not None and outcome.state == "pending"))
+
+    with handling(signals.append, *STOP_SIGNALS):
+        conclude(owner, work)

@@ -1,0 +1,212 @@
+"""The life of a learner rank, a collector, the evaluator or an inference server in its own process."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+from hpcrl.comm.addresses import listening_host
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import EvalWeights, Failed, WantEvalWeights
+from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
+from hpcrl.config.validation import resolved, validate
+from hpcrl.core.errors import Crashed, InputError, explain
+from hpcrl.core.processes import cpu_count, handling, log_to_output, without_launcher_variables
+from hpcrl.core.retry import Retry
+from hpcrl.core.seeds import stream
+from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
+from hpcrl.runtime.learner.lease_table import LeaseTable
+from hpcrl.runtime.learner.rank_server import RankServer
+from hpcrl.store.code import using_frozen
+from hpcrl.store.files import Fence, Superseded, await_path
+from hpcrl.store.rundir import RunDir
+
+log = logging.getLogger(__name__)
+
+_ASK_SECONDS = 10.0
+
+
+class RoleProcess:
+    """One process of a unit. Whatever imports torch is imported late, once heartbeats are under way."""
+
+    def __init__(self, run: RunDir, unit_name: str, generation: int, attempt: int, mode: StartMode) -> None:
+        self._run, self._generation, self._attempt = run, generation, attempt
+        self._start = run.start(generation)
+        self._config = validate(self._start.config)
+        self._secret = run.secret()
+        self._unit = self._start.plan.unit(unit_name)
+        self._ranks = Collective()
+        if len(self._unit.slots) > 1:
+            from hpcrl.comm.mpi import MpiCollective
+
+            self._ranks = MpiCollective(
+                in_rank_order=self._config.deterministic, cuda_aware=self._config.cluster.cuda_aware_mpi
+            )
+        self._slot = slot = self._unit.slots[self._ranks.rank]
+        log_to_output(run.log(slot.name) if len(self._unit.slots) > 1 else None)
+        log.info(
+            "%s starts: generation %d, attempt %d, process %d.", slot.name, generation, attempt, os.getpid()
+        )
+        keys, limits = Keys.for_control(self._secret, generation), self._config.coordinator
+        self._coordinator = SocketCoordinatorClient(slot, attempt, self._start, keys, limits, mode)
+
+    def serve(self) -> int:
+        """Returns the exit status."""
+        work = dict(
+            learner=self._learn, collector=self._collect, evaluator=self._evaluate, inference=self._infer
+        )
+        try:
+            # An env that starts MPI or srun of its own must not take itself for one of the ranks.
+            for name in os.environ.keys() - without_launcher_variables(os.environ, keep_slurm=True).keys():
+                del os.environ[name]
+            with contextlib.suppress(OSError):
+                os.chdir(self._start.cwd)
+            with using_frozen(self._run.code):
+                self._config = resolved(self._config)
+                work[self._slot.kind]()
+            return 0
+        except BaseException as error:
+            log.exception("%s failed.", self._slot.name)
+            if not isinstance(error, Superseded | Crashed) and not self._ranks.is_own_error(error):
+                self._coordinator.tell(Failed(explain(error), bad_input=isinstance(error, InputError)))
+                self._coordinator.await_dismissal()  # exiting could hide the cause behind a peer's crash
+            return 1
+
+    def _fence(self) -> Fence:
+        self._coordinator.await_orders()  # by then the coordinator has made it
+        return Fence(
+            await_path(self._run.fence(self._generation, f"{self._unit.name}.{self._attempt}").folder)
+        )
+
+    def _listen(self, keys: Keys) -> tuple[str, Server]:
+        assert self._slot.port is not None
+        host = listening_host(self._start.plan, self._config.cluster.interface)
+        server = Server(host, self._slot.port, keys, MAX_DATA_BYTES)
+        self._coordinator.announce(server.address, server.port)
+        return host, server
+
+    @property
+    def _inference_keys(self) -> Keys:
+        return Keys.for_data(self._secret, self._generation, f"{self._slot.group} inference", 0)
+
+    def _learn(self) -> None:
+        config, ranks, slot, coordinator = self._config, self._ranks, self._slot, self._coordinator
+        signals: list[signal.Signals] = []
+        with handling(signals.append, signal.SIGTERM):
+            ranks.require_size(len(self._unit.slots))
+            host, server = self._listen(
+                Keys.for_data(self._secret, self._generation, slot.group, self._attempt)
+            )
+
+            from hpcrl.roles.factory import make_learner, shared_spec
+            from hpcrl.runtime.devices import choose_device, tune_allocator, use_learning_threads, use_threads
+
+            use_threads(config, 1)
+            tune_allocator()
+            device = choose_device(config, slot, ranks, coordinator.tell)
+            if device.type == "cuda" and config.cluster.cuda_aware_mpi:
+                ranks.require_cuda_aware(device)
+            # Without a GPU, as on a laptop, a config that asks for NCCL still runs.
+            if device.type == "cuda" and ranks.size > 1 and config.cluster.allreduce == "nccl":
+                from hpcrl.comm.nccl import use_nccl
+
+                use_nccl(ranks, host)
+            leases = LeaseTable(config, ranks.rank, ranks.size, in_order=coordinator.await_orders().in_order)
+            cache = functools.lru_cache(config.league.cache_size if config.league else 0)
+            source = RankServer(server, leases, coordinator, cache(self._run.read_weights))
+            spec, code = shared_spec(config, ranks), self._run.code
+            learner = make_learner(
+                config, spec, code, ranks, device, coordinator, source, source.offer, signals
+            )
+            neighbours = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
+            cpus = min(slot.cpus, max(1, cpu_count() // neighbours))
+            threads = use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
+            log.info(
+                "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
+            )
+            learner.restore(self._run, slot.group, self._fence())
+            learner.train()
+            coordinator.await_dismissal()  # the evaluator may still want the last weights
+            ranks.close()
+
+    def _collect(self) -> None:
+        from hpcrl.roles.factory import make_collector
+        from hpcrl.runtime.collector.learner_client import LearnerClient
+        from hpcrl.runtime.devices import use_threads
+        from hpcrl.runtime.inference import RemoteActor
+
+        config, slot, coordinator = self._config, self._slot, self._coordinator
+        # A slot's first process counts as 0, whatever its attempt is called, so that seeds repeat.
+        incarnation = 0 if coordinator.await_orders().in_order else self._attempt
+        rng = stream(config.seed, "collector", slot.index, self._start.restarts, incarnation)
+        index, patience = slot.index // len(config.groups), config.coordinator.hang_seconds / 4
+        collector = make_collector(config, index, rng, self._run.code, use_threads(config, slot.cpus))
+        collector.envs.keep_alive = coordinator.keep_alive  # only now, as its first call ends the start
+        size, keys = collector.policy.state_size, self._inference_keys
+        remote = RemoteActor(coordinator, keys, index, size, lambda: collector.version)
+        if config.inference.count:
+            collector.policy = remote
+        with contextlib.closing(collector.envs):
+            for ranks, attempt in self._learner_attempts(slice(None)):
+                collector.forget()
+                remote.attempt = attempt
+                client = LearnerClient(collector, coordinator, ranks, time.monotonic, attempt, patience)
+                with contextlib.suppress(AttemptOver):
+                    while coordinator.serves(attempt):
+                        client.step()
+
+    def _infer(self) -> None:
+        _, server = self._listen(self._inference_keys)
+
+        from hpcrl.roles.factory import shared_spec
+        from hpcrl.runtime.devices import choose_device, use_threads
+        from hpcrl.runtime.inference import InferenceServer
+
+        config, slot, coordinator = self._config, self._slot, self._coordinator
+        use_threads(config, slot.cpus)
+        device = choose_device(config, slot, self._ranks, coordinator.tell)
+        rng = stream(config.seed, "inference", slot.index, self._generation, self._attempt)
+        inference = InferenceServer(config, shared_spec(config, self._ranks), server, device, rng)
+        rank = slot.index // len(config.groups) % config.learner.ranks
+        for ranks, attempt in self._learner_attempts(slice(rank, rank + 1)):
+            inference.forget()
+            while coordinator.serves(attempt):
+                coordinator.keep_alive()
+                coordinator.made_progress |= inference.step(ranks, attempt)
+
+    def _evaluate(self) -> None:
+        from hpcrl.roles.factory import make_evaluator
+        from hpcrl.runtime.devices import use_threads
+
+        coordinator = self._coordinator
+        use_threads(self._config, self._slot.cpus)
+        evaluator = make_evaluator(self._config, self._run, self._fence())
+        evaluator.envs.keep_alive = coordinator.keep_alive
+        with contextlib.closing(evaluator.envs):
+            for aggregator, attempt in self._learner_attempts(slice(1)):
+                done, questions = coordinator.orders.evaluated_steps, Retry(_ASK_SECONDS)
+                while coordinator.serves(attempt):
+                    coordinator.keep_alive()
+                    for event in evaluator.follow(coordinator.orders):
+                        coordinator.made_progress = True
+                        coordinator.tell(event)
+                    if questions.is_due():  # again and again, as a reconnection loses the question
+                        aggregator.send(0, WantEvalWeights(done))
+                    for _, new in aggregator.receive(0.1):
+                        if isinstance(new, EvalWeights) and new.progress.env_steps > done:
+                            coordinator.tell(evaluator.evaluate(new, attempt))
+                            coordinator.made_progress, done = True, new.progress.env_steps
+                            questions.reset()
+
+    def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, int]]:
+        """Until dismissal, yields connections to those ranks of each attempt, with its number."""
+        while not (orders := self._coordinator.orders).dismissed:
+            if not orders.learners:
+                self._coordinator.idle()
+                continue
+            keys = Keys.for_data(self._secret, self._generation, self._slot.group, orders.attempt)
+            with contextlib.closing(Clients(orders.learners[which], keys, MAX_DATA_BYTES)) as ranks:
+                yield ranks, orders.attempt

@@ -1,0 +1,1 @@
+"""Actors, and the loops that step envs to make unrolls or whole episodes."""

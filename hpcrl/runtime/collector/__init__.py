@@ -1,0 +1,1 @@
+"""A collector: it steps envs and sends the unrolls to the learner ranks."""

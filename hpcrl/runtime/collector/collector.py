@@ -1,0 +1,102 @@
+"""The collector: steps envs with the current policy, and fills leases with the unrolls."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from hpcrl.algos.factory import make_algorithm
+from hpcrl.algos.loading import guide_of
+from hpcrl.algos.network_actor import NetworkActor
+from hpcrl.comm.messages import Event, Lease, Orders, Stats, Weights
+from hpcrl.config import Config
+from hpcrl.envs import Envs, Step
+from hpcrl.replay import Unrolls
+from hpcrl.rollout.actors import Acting, Actor, TeacherStudentActor
+from hpcrl.rollout.unrolls import Rollout
+from hpcrl.store.rundir import RunDir
+
+
+class Collector:
+    """Makes an unroll for each env at a time. What a lease leaves over waits for the next.
+
+    A controller that has orders for collectors overrides `follow`, `_on_step` and `take_events`.
+    """
+
+    def __init__(self, config: Config, envs: Envs, index: int, rng: np.random.Generator, code: Path) -> None:
+        """`index` is the collector's number within its group, and `code` is the run's frozen code."""
+        self.envs, self.index, self._config, self._rng, self._code = envs, index, config, rng, code
+        self._network = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
+        self._guide = guide_of(config, envs.spec, code)
+        self.policy: Actor = (
+            self._network
+        )  # another actor, such as an inference server, needs no weights here
+        self.fetch: Callable[[str], bytes] = RunDir(code.parent).read_weights  # reads stored weights by name
+        # Collectors take the rungs in turn, so that those which are missing leave no gap in the ladder.
+        count = config.collector.count
+        self._rung = (np.arange(envs.count) * count + index % count) / max(1, envs.count * count - 1)
+        self._rollout = Rollout(envs, config.cadence, rng, self._network.state_size)
+        self._stats = Stats()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops all that came from learners which have since gone back to a checkpoint."""
+        self.version = -1
+        self._outbox: list[Unrolls] = []
+        self._rollout.restart()
+
+    def follow(self, orders: Orders) -> int:
+        """Takes up the controllers' orders, and returns the player version that it can now collect for."""
+        return 0
+
+    def take_events(self) -> list[Event]:
+        """Returns what the controllers should hear of the unrolls that were made since the last call."""
+        return []
+
+    def needs_weights(self, lease: Lease) -> bool:
+        is_stale = self.policy is self._network and self.version < lease.version
+        return is_stale and self._stock(lease) < lease.unrolls
+
+    def load(self, new: Weights) -> None:
+        if new.version > self.version:
+            self._network.load(new.data)
+            self.version = new.version
+
+    def _stock(self, lease: Lease) -> int:
+        return sum(len(part) for part in self._outbox if part.origin["version"][0] >= lease.oldest)
+
+    def fill(self, lease: Lease) -> tuple[Unrolls, Stats]:
+        """Returns the lease's unrolls, and the statistics since the last call."""
+        if self.policy is not self._network:
+            self.version = max(self.version, lease.version)
+        self._outbox = [part for part in self._outbox if part.origin["version"][0] >= lease.oldest]
+        while self._stock(lease) < lease.unrolls:
+            self._outbox.append(self._collect(lease.env_steps))
+        parts, wanted = [], lease.unrolls
+        while wanted:
+            part = self._outbox.pop(0)
+            if len(part) > wanted:
+                self._outbox.insert(0, part.take(slice(wanted, None)))
+                part = part.take(slice(wanted))
+            parts.append(part)
+            wanted -= len(part)
+        stats, self._stats = self._stats, Stats()
+        return Unrolls.join(parts), stats
+
+    def _collect(self, env_steps: int) -> Unrolls:
+        started, actor = time.perf_counter(), self.policy
+        if self._guide:
+            actor = TeacherStudentActor(actor, self._guide, self._config.algo.guide_share)
+        unrolls = self._rollout.collect(
+            actor, Acting(self._rng, env_steps, self._rung), self.version, self._on_step
+        )
+        self._stats.add("seconds/collecting", time.perf_counter() - started)
+        return unrolls
+
+    def _on_step(self, result: Step) -> None:
+        for key, value in result.logged:
+            self._stats.add(f"info/{key}", value)
+        for episode in result.episodes:
+            self._stats.add("return", episode.score)
+            self._stats.add("episode_steps", episode.steps)

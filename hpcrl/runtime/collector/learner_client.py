@@ -1,0 +1,102 @@
+"""A collector's connection to the learner ranks: leases and weights come in, and unrolls go out."""
+
+from hpcrl.comm.messages import Delivery, Hello, Lease, Snapshot, WantSnapshot, WantWeights, Weights, pack
+from hpcrl.comm.transport import ClientTransport
+from hpcrl.core.clock import Clock
+from hpcrl.core.retry import Retry
+from hpcrl.runtime.collector.collector import Collector
+from hpcrl.runtime.coordinator_client import AttemptOver, CoordinatorClient
+
+_HELLO_SECONDS = 2.0
+_EVENT_SECONDS = 0.5
+
+
+class LearnerClient:
+    """Serves one attempt of a learner group."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        coordinator: CoordinatorClient,
+        ranks: ClientTransport,
+        clock: Clock,
+        attempt: int,
+        patience: float,
+    ) -> None:
+        """`patience` is the seconds after which it asks again for weights that have not come."""
+        self._collector, self._coordinator, self._ranks, self._attempt = (
+            collector,
+            coordinator,
+            ranks,
+            attempt,
+        )
+        self._hellos = [Retry(_HELLO_SECONDS, clock) for _ in range(len(ranks))]
+        self._questions, self._events = Retry(patience, clock), Retry(_EVENT_SECONDS, clock)
+        self._leases: dict[int, tuple[int, Lease]] = {}  # number -> rank, lease
+        self._snapshot: Snapshot | None = None
+        self._turn = 0
+        collector.fetch = self._fetch
+
+    def step(self) -> None:
+        """Fills one lease, or waits briefly for something to do."""
+        self._listen(0)
+        busy = {rank for rank, _ in self._leases.values()}
+        for rank, hellos in enumerate(self._hellos):
+            if rank not in busy and hellos.is_due():
+                self._ranks.send(rank, Hello(self._collector.index))
+        orders = self._coordinator.orders
+        due = [
+            number
+            for number, (_, lease) in self._leases.items()
+            if not orders.in_order or (lease.turn or 0) <= self._turn
+        ]
+        if not due:
+            self._listen(0.1)
+            return
+        (rank, lease), player_version = self._leases[min(due)], self._collector.follow(orders)
+        if lease.player_version < player_version:  # the rank has withdrawn it, or soon will
+            del self._leases[lease.number]
+        elif lease.player_version > player_version:  # the coordinator's orders are on their way
+            self._listen(0.02)
+        elif self._collector.needs_weights(lease):
+            if self._questions.is_due():
+                self._ranks.send(rank, WantWeights(lease.version if orders.in_order else None))
+            self._listen(0.1)
+        else:
+            self._deliver(rank, lease)
+
+    def _deliver(self, rank: int, lease: Lease) -> None:
+        unrolls, stats = self._collector.fill(lease)
+        self._ranks.send(
+            rank, Delivery(self._collector.index, lease.number, pack(unrolls.to_arrays()), stats)
+        )
+        del self._leases[lease.number]
+        self._turn += 1
+        self._hellos[rank].postpone()
+        self._coordinator.made_progress = True
+        for event in self._collector.take_events() if self._events.is_due() else ():
+            self._coordinator.tell(event)
+
+    def _fetch(self, name: str) -> bytes:
+        """Each collector asks its own rank for stored weights, so that reading them scales with the ranks."""
+        self._questions.reset()
+        while not (self._snapshot and self._snapshot.name == name):
+            if not self._coordinator.serves(self._attempt):
+                raise AttemptOver
+            if self._questions.is_due():
+                self._ranks.send(self._collector.index % len(self._ranks), WantSnapshot(name))
+            self._listen(0.1)
+        data, self._snapshot = self._snapshot.data, None
+        return data
+
+    def _listen(self, timeout: float) -> None:
+        self._coordinator.keep_alive()
+        for rank, message in self._ranks.receive(timeout):
+            if isinstance(message, Lease):
+                self._leases[message.number] = rank, message
+                continue
+            self._questions.reset()
+            if isinstance(message, Snapshot):
+                self._snapshot = message
+            elif isinstance(message, Weights):
+                self._collector.load(message)

@@ -1,0 +1,242 @@
+"""The coordinator: owns a run's life for one generation. Samples and gradients never pass through it.
+
+It is a state machine that is handed its launcher, transport and clock, and that `step` moves on. So the
+same object serves a cluster over sockets, `--serial` in one thread, and tests with no process at all.
+"""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Sequence
+
+from hpcrl.comm.messages import ControllerEvent, Failed, Heartbeat, Orders, Report, Stacks
+from hpcrl.comm.transport import ServerTransport
+from hpcrl.config import Config
+from hpcrl.config.changes import differences
+from hpcrl.config.loading import load
+from hpcrl.core.clock import Clock
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.processes import this_process
+from hpcrl.core.retry import Retry
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.runtime.coordinator.controller import Controller
+from hpcrl.runtime.coordinator.launcher import Launcher
+from hpcrl.runtime.coordinator.learner_group import LearnerGroup
+from hpcrl.runtime.coordinator.run_outcome import Outcome
+from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
+from hpcrl.runtime.stack_dumps import StackDump
+from hpcrl.store.record import State
+from hpcrl.store.rundir import Owner
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.05
+_RECORD_SECONDS = 2.0
+_CONTROLLER_SAVE_SECONDS = 5.0
+_LEAVING_SECONDS = 2.0
+
+
+class Coordinator:
+    def __init__(
+        self,
+        owner: Owner,
+        config: Config,
+        launcher: Launcher,
+        transport: ServerTransport,
+        clock: Clock,
+        controllers: Sequence[Controller],
+        signals: list[signal.Signals],
+    ) -> None:
+        """A signal handler appends to `signals`. The first makes the run save and stop."""
+        self._owner, self._config, self._controllers, self._signals = owner, config, controllers, signals
+        self._launcher, self._transport, self._clock = launcher, transport, clock
+        self._checks, self._records = Retry(_CHECK_SECONDS, clock), Retry(_RECORD_SECONDS, clock)
+        self._controller_saves = Retry(_CONTROLLER_SAVE_SECONDS, clock)
+        self._process = this_process("coordinator", "coordinator", transport.port or None)
+        self._plan = launcher.plan(config)
+        self._supervisor = Supervisor(owner, config.coordinator, launcher, transport, clock, self._on_attempt)
+        self._supervisor.follow(self._plan)
+        owner.record.keep_groups(config.groups)
+        self._groups = {
+            name: LearnerGroup(owner, name, self._supervisor, controllers) for name in config.groups
+        }
+        self._stopping: Outcome | None = None
+        self._failure: Outcome | None = None
+        self._dump: StackDump | None = None
+        self._stack_requests = 0
+        owner.announce(self._process, transport.address, config, self._plan)
+
+    def step(self, timeout: float) -> Outcome | None:
+        """Handles the messages that come within the timeout. Returns how the run has ended, once it has."""
+        for peer, message in self._transport.receive(timeout):
+            if isinstance(message, Heartbeat):
+                self._on_heartbeat(peer, message)
+        if self._checks.is_due():
+            self._supervisor.check()
+            if outcome := self._failure or self._outcome():
+                return outcome
+            if not self._stopping:
+                self._supervisor.start_missing()
+        self._update_orders()
+        if self._records.is_due():
+            self._save_record()
+            self._take_requests()
+        for controller in self._controllers if self._controller_saves.is_due() else ():
+            controller.save()
+        if self._dump and (stacks := self._dump.result(self._clock())):
+            self._dump = None
+            self._owner.save_stacks(stacks)
+        return None
+
+    def _on_heartbeat(self, peer: bytes, heartbeat: Heartbeat) -> None:
+        name, events = heartbeat.process.name, self._supervisor.admit(peer, heartbeat)
+        if events is None:
+            return
+        state = self._supervisor.by_role[name]
+        group = self._groups[state.unit.group]
+        # `status` shows at once a new role, the first update and any event that is not routine.
+        routine = Report | ControllerEvent if group.log.record.progress.updates else ControllerEvent
+        if state.contacts[name].is_first or not all(isinstance(event, routine) for event in events):
+            self._records.reset()
+        for event in events:
+            if isinstance(event, Failed):
+                self._on_failure(state, name, event)
+                return
+            if isinstance(event, Stacks) and self._dump:
+                self._dump.answers[name] = event.text
+            group.on_event(event)
+        self._update_orders()
+        self._transport.send(peer, group.orders_for(state.unit.kind))
+
+    def _on_failure(self, state: UnitState, name: str, event: Failed) -> None:
+        record, budget, text = self._owner.record, self._config.env.error_budget, f"{event.text}\n(in {name})"
+        if state.unit.kind != "learner" and not event.bad_input and record.errors_forgiven < budget:
+            record.errors_forgiven += 1
+            self._supervisor.replace(
+                state, f"{text}\nForgiven: {record.errors_forgiven} of {budget}.", forgive=True
+            )
+        else:
+            self._failure = self._failure or Outcome("failed", text, event.bad_input)
+
+    def _on_attempt(self, state: UnitState) -> None:
+        if state.unit.kind == "learner":
+            self._groups[state.unit.group].log.reset()
+            self._records.reset()
+
+    @property
+    def _goal_met(self) -> str | None:
+        return next((one.goal_met for one in self._controllers if one.goal_met), None)
+
+    def _update_orders(self) -> None:
+        in_order = self._config.deterministic and self._supervisor.undisturbed
+        stop = bool(self._stopping or self._goal_met)
+        for group in self._groups.values():
+            group.update(
+                Orders(in_order=in_order, stack_requests=self._stack_requests, stop=stop), self._transport
+            )
+
+    def _outcome(self) -> Outcome | None:
+        groups, main = self._groups.values(), self._groups[MAIN_GROUP]
+        if self._signals and not self._stopping:
+            self._begin_stopping(*self._launcher.interruption(self._signals[0]))
+        if self._stopping and self._signals.count(signal.SIGINT) > 1:
+            return Outcome(self._stopping.state, "interrupted twice, so without a last checkpoint")
+        for group in groups:
+            finished = group.log.finished
+            if finished and finished.cause == "signal" and not self._stopping and group.learners.contacts:
+                if self._launcher.is_ending():
+                    self._begin_stopping(*self._launcher.interruption(None))
+                else:
+                    self._supervisor.replace(group.learners, "The learners were sent SIGTERM, and saved.")
+        at_rest = all(group.is_at_rest for group in groups)
+        spent = main.log.spent_budget if all(group.log.spent_budget for group in groups) else None
+        if (completion := self._goal_met or spent) and at_rest:
+            waits = main.log.awaits_evaluation and main.learners.is_live and not self._stopping
+            return None if waits else Outcome("completed", completion)
+        if self._stopping:
+            return self._stopping if at_rest else None
+        # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
+        excused = bool(self._absent() or self._supervisor.pending()) or self._config.deterministic
+        for group in groups:
+            group.refuse_starvation(self._clock(), self._config.coordinator.start_seconds, excused=excused)
+        return None
+
+    def _absent(self) -> list[UnitState]:
+        return [state for state in self._supervisor.units.values() if state.is_absent]
+
+    def _begin_stopping(self, state: State, reason: str) -> None:
+        log.info("Saving and stopping: %s", reason)
+        self._stopping = Outcome(state, reason)
+        self._records.reset()
+
+    def _save_record(self) -> None:
+        record = self._owner.record
+        record.roles = [
+            self._process,
+            *(contact.heartbeat.process for contact in self._supervisor.contacts()),
+        ]
+        record.job_ids, record.reason = self._launcher.job_ids(), self._activity()
+        self._owner.charge(self._plan)
+        self._owner.save_record()
+
+    def _activity(self) -> str:
+        """Returns what `status` gives as the reason of a running run."""
+        main = self._groups[MAIN_GROUP]
+        if self._stopping:
+            return f"saving: {self._stopping.reason}"
+        if main.log.awaits_evaluation:
+            return "evaluating the last weights"
+        if self._plan.platform == "hosts" and (absent := self._absent()):
+            unit, more = absent[0].unit, f", and {len(absent) - 1} more" if absent[1:] else ""
+            return (
+                f"waiting for `hpcrl role {unit.name} RUN` on {', '.join(unit.hosts[:1]) or 'any host'}{more}"
+            )
+        if pending := self._supervisor.pending():
+            return f"waiting for {pending[0]}" + (f"; and {len(pending) - 1} more" if pending[1:] else "")
+        if not all(group.is_training for group in self._groups.values()):
+            return "starting the learners"
+        fed = (
+            any(role.kind == "collector" for role in self._owner.record.roles) or not self._config.collectors
+        )
+        return main.pause_reason or ("" if fed else "waiting for collectors")
+
+    def _take_requests(self) -> None:
+        owner, requests = self._owner, self._owner.run.requests()
+        if "stop" in requests and not (self._stopping and self._stopping.state == "stopped"):
+            self._begin_stopping("stopped", "stopped by hpcrl stop")
+        if "stacks" in requests:
+            owner.drop_request("stacks")
+            self._dump = StackDump(owner.record.roles, self._clock())
+            self._stack_requests += 1
+        if "collectors" in requests and (count := owner.take_collectors_request()) is not None:
+            try:
+                self._scale(load(self._config.model_dump(), {"collector.count": count}))
+            except InputError as error:
+                log.warning("Not scaling: %s", error)
+
+    def _scale(self, config: Config) -> None:
+        if changes := differences(self._config, config):
+            log.info("Scaling to %d collectors.", config.collector.count)
+            self._plan, self._config = self._launcher.plan(config), config
+            self._supervisor.follow(self._plan)
+            self._owner.save_config(config, changes)
+            self._owner.save_plan(self._plan)
+
+    def close(self) -> None:
+        """Leaves no role behind. Those that listen get a moment to go by themselves."""
+        for group in self._groups.values():
+            group.log.close()
+        for controller in self._controllers:
+            with contextlib.suppress(RunError):  # the outcome says what is wrong
+                controller.save()
+        self._owner.charge(self._plan)
+        handles = [one.handle for one in self._supervisor.units.values() if one.handle]
+        for contact in self._supervisor.contacts():
+            self._supervisor.dismiss(contact.peer)
+        for _ in Retry(0.02).attempts(_LEAVING_SECONDS):
+            if all(handle.is_external or handle.poll() for handle in handles):
+                break
+            for peer, _message in self._transport.receive(0):
+                self._supervisor.dismiss(peer)
+        for handle in [handle for handle in handles if not handle.is_external]:
+            handle.kill()

@@ -1,0 +1,86 @@
+"""The coordinator's view of one learner group: its state, and the orders for it and its collectors."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from hpcrl.comm.messages import Evaluated, Event, Orders
+from hpcrl.comm.transport import ServerTransport
+from hpcrl.core.errors import RunError
+from hpcrl.runtime.coordinator.controller import Controller
+from hpcrl.runtime.coordinator.progress_log import ProgressLog
+from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
+from hpcrl.store.rundir import Owner
+
+
+class LearnerGroup:
+    def __init__(
+        self, owner: Owner, name: str, supervisor: Supervisor, controllers: Sequence[Controller]
+    ) -> None:
+        self.name, self._supervisor, self._controllers = name, supervisor, controllers
+        self.log = ProgressLog(owner, name)
+        self.learners = supervisor.units[f"learners-{name}"]
+        # The count outlives the coordinator, so that a loop of requeued jobs ends too.
+        self.learners.restarts.starts = self.log.record.fruitless_starts
+        self.learners.fault = f"Last, the run was {owner.record.state}: {owner.record.reason}"
+        self._servers = [state for state in self._units() if state.unit.kind == "inference"]
+        self._orders = Orders()
+        self._sent: list[Orders] = []
+        self._fed = (-1, 0.0)  # the env steps, and since when they have stood there
+
+    def _units(self) -> list[UnitState]:
+        return [state for state in self._supervisor.units.values() if state.unit.group == self.name]
+
+    @property
+    def is_training(self) -> bool:
+        return self.learners.is_live and self.log.training
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.log.finished is not None or not self.is_training
+
+    @property
+    def pause_reason(self) -> str | None:
+        return next(filter(None, (one.pause_reason(self.name) for one in self._controllers)), None)
+
+    def on_event(self, event: Event) -> None:
+        """An evaluation is dropped if a restart has rolled its weights back, or if it is not the first."""
+        if isinstance(event, Evaluated) and (
+            event.attempt != self.learners.attempt or event.progress.env_steps <= self.log.evaluated_steps
+        ):
+            return
+        self.log.on_event(event)
+        for controller in self._controllers:
+            controller.on_event(self.name, event)
+
+    def update(self, common: Orders, transport: ServerTransport) -> None:
+        """Sends changed orders at once. A change for collectors alone waits for their next heartbeats."""
+        self.log.record.fruitless_starts = self.learners.restarts.starts
+        self._orders = replace(
+            common,
+            learners=self.learners.addresses if self.log.training else [],
+            attempt=self.learners.attempt,
+            evaluated_steps=self.log.evaluated_steps,
+            inference=[address for state in self._servers for address in state.addresses],
+        )
+        before, self._sent = self._sent, [self.orders_for("learner"), self.orders_for("evaluator")]
+        for state in self._units() if before != self._sent else ():
+            for contact in state.contacts.values():
+                transport.send(contact.peer, self.orders_for(state.unit.kind))
+
+    def orders_for(self, kind: str) -> Orders:
+        own = {one.name: one.order(self.name, kind) for one in self._controllers if one.name}
+        return replace(self._orders, controllers=own)
+
+    def refuse_starvation(self, now: float, limit: float, *, excused: bool) -> None:
+        """Raises if the ranks have waited for data for `limit` seconds."""
+        record = self.log.record
+        waiting = record.time_shares.get("waiting", 1.0) > 0.9 and not (self.is_at_rest or self.pause_reason)
+        if record.progress.env_steps != self._fed[0] or excused or not waiting:
+            self._fed = record.progress.env_steps, now
+        elif now - self._fed[1] > limit:
+            raise RunError(
+                f"The learners got no data for {limit:g} s (coordinator.start_seconds). If the env is that "
+                f"slow, raise the limit. If collectors cannot reach {', '.join(self.learners.addresses)}, "
+                "set cluster.interface or cluster.port_range."
+            )

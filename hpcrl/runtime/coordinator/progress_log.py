@@ -1,0 +1,147 @@
+"""Turns what a learner group and its evaluator report into its status and its curves."""
+
+import logging
+import time
+from collections import deque
+
+from hpcrl.comm.messages import Evaluated, Event, Finished, Report, Resumed, Saved, Stats, Warned
+from hpcrl.store.metrics import MetricsWriter
+from hpcrl.store.record import Progress
+from hpcrl.store.rundir import Owner
+
+log = logging.getLogger(__name__)
+
+_RECENT_SECONDS = 10.0
+_MAX_WARNINGS = 20
+_TIMES = "seconds/"  # begins the names of the statistics that are no part of the curves
+
+
+class ProgressLog:
+    def __init__(self, owner: Owner, group: str) -> None:
+        self._owner, self._group = owner, group
+        self.record = owner.record.groups[group]
+        self._writer: MetricsWriter | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Is called before each attempt of the group."""
+        self.record.steps_per_second = 0.0
+        self.training = False
+        self.finished: Finished | None = None
+        self.evaluated_steps = -1
+        self._recent: deque[Report] = deque()
+        self._unwritten = Stats()
+        self._row = Progress()  # of the latest row of the training curve
+
+    def on_event(self, event: Event) -> None:
+        match event:
+            case Resumed(checkpoint):
+                self._resumed(checkpoint)
+            case Report():
+                self._reported(event)
+            case Saved():
+                self._write_row()
+                self._note_checkpoint(event)
+                self.record.checkpoint_time = time.time()
+                log.info("Saved a checkpoint at %s.", event.progress)
+            case Evaluated():
+                self._evaluated(event)
+            case Finished():
+                self.finished = event
+            case Warned(text) if text not in self._owner.record.warnings:
+                log.warning(text)
+                self._owner.record.warnings = [*self._owner.record.warnings, text][-_MAX_WARNINGS:]
+
+    def _resumed(self, checkpoint: Saved | None) -> None:
+        record = self.record
+        self.close()
+        self._row = record.progress = checkpoint.progress if checkpoint else Progress()
+        self._writer = MetricsWriter(
+            self._owner.run.metrics, self._group, self._owner.fence, self._row if checkpoint else None
+        )
+        returns = {row["kind"]: row["return"] for row in self._writer.kept if "return" in row}
+        record.train_return, record.eval_return = returns.get("train"), returns.get("eval")
+        evaluated = [row["env_steps"] for row in self._writer.kept if row["kind"] == "eval"]
+        self.evaluated_steps = max(evaluated, default=-1)
+        self._note_checkpoint(checkpoint)
+        record.restarts += checkpoint is not None
+        self.training = True
+        log.info(
+            f"Continuing from the checkpoint at {self._row}." if checkpoint else "Training from the start."
+        )
+
+    def _note_checkpoint(self, checkpoint: Saved | None) -> None:
+        self.record.checkpoint = checkpoint.progress if checkpoint else None
+        self.record.replay_size = checkpoint.replay_size if checkpoint else None
+        self.record.weights_digests = checkpoint.weights_digests if checkpoint else []
+
+    def _reported(self, report: Report) -> None:
+        record, progress = self.record, report.progress
+        record.progress, record.replay_size = progress, report.replay_size
+        record.player = report.player or record.player
+        self._recent.append(report)
+        while len(self._recent) > 2 and progress.seconds - self._recent[0].progress.seconds > _RECENT_SECONDS:
+            self._recent.popleft()
+        record.steps_per_second = _rate(self._recent[0].progress, progress)
+        recent = Stats()
+        for one in self._recent:
+            recent.merge(one.stats)
+        record.time_shares = self._time_shares(recent)
+        record.policy_lag = recent.means().get("policy_lag", record.policy_lag)
+        record.train_return = Stats(report.stats).means().get("return", record.train_return)
+        self._unwritten.merge(report.stats)
+        # Rows thin out as a run grows: one a second at first, one a minute after some hours.
+        if progress.seconds - self._row.seconds >= min(max(0.9, progress.seconds / 200), 60):
+            self._write_row()
+
+    def _time_shares(self, stats: Stats) -> dict[str, float]:
+        """Of the ranks' time, and for `collecting`, of the collectors'."""
+        seconds = {
+            name.removeprefix(_TIMES): total for name, (total, _) in stats.items() if name.startswith(_TIMES)
+        }
+        if not (whole := seconds.get("all")):
+            return {}
+        shares = {name: seconds.get(name, 0.0) / whole for name in ("waiting", "allreduce", "saving")}
+        shares["learning"] = 1 - sum(shares.values())
+        collectors = max(1, sum(role.kind == "collector" for role in self._owner.record.roles))
+        ranks = max(1, sum(role.kind == "learner" for role in self._owner.record.roles))
+        shares["collecting"] = seconds.get("collecting", 0.0) / collectors / (whole / ranks)
+        return {name: round(min(max(share, 0.0), 1.0), 3) for name, share in shares.items()}
+
+    def _write_row(self) -> None:
+        progress = self.record.progress
+        if self._writer and progress.env_steps > self._row.env_steps:
+            values = {
+                name: mean for name, mean in self._unwritten.means().items() if not name.startswith(_TIMES)
+            }
+            self._writer.add("train", progress, {**values, "steps_per_second": _rate(self._row, progress)})
+            self._row, self._unwritten = progress, Stats()
+
+    def _evaluated(self, result: Evaluated) -> None:
+        if not self._writer:
+            return
+        self.record.eval_return, self.evaluated_steps = result.mean_return, result.progress.env_steps
+        self._writer.add(
+            "eval", result.progress, {"return": result.mean_return, "return_std": result.return_std}
+        )
+        log.info("Evaluation at %s: mean return %.6g.", result.progress, result.mean_return)
+
+    @property
+    def spent_budget(self) -> str | None:
+        """The stop rule on steps, updates or seconds that the ranks have met, if any."""
+        return self.finished.reason if self.finished and self.finished.cause == "budget" else None
+
+    @property
+    def awaits_evaluation(self) -> bool:
+        evaluating = self.finished is not None and self.finished.evaluating
+        return evaluating and self.evaluated_steps < self.record.progress.env_steps
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+
+def _rate(earlier: Progress, later: Progress) -> float:
+    seconds = later.seconds - earlier.seconds
+    return round((later.env_steps - earlier.env_steps) / seconds, 1) if seconds > 0 else 0.0

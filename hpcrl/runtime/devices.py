@@ -1,0 +1,80 @@
+"""Chooses the device and the number of threads that a role computes with."""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from hpcrl.algos import Trainer
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Event, Warned
+from hpcrl.config import Config
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import cpu_count, host_name
+from hpcrl.placement import Slot
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SMALL_MODEL = 200_000  # parameters; below this, threads cost more than they save
+
+
+def gpu_ordinal(planned: int, visible: int) -> int:
+    """A rank may see all of its node's GPUs, or only its own, which is then number 0."""
+    return planned % visible
+
+
+def choose_device(
+    config: Config, slot: Slot, ranks: Collective, tell: Callable[[Event], None]
+) -> torch.device:
+    """All ranks call this together, and get a GPU each or else all stay on the CPU."""
+    wanted = config.learner.device if slot.kind == "learner" else "auto"
+    is_planned = wanted == "cuda" or (wanted == "auto" and slot.gpu is not None)
+    if not ranks.max(np.array([is_planned], np.int8))[0]:
+        return torch.device("cpu")
+    trouble = _try_gpu(slot.gpu or 0) if is_planned else f"{host_name()} has no GPU for {slot.name}"
+    if not (cause := next(filter(None, ranks.gather(trouble.encode())), b"").decode()):
+        torch.backends.cudnn.benchmark = not config.deterministic
+        return torch.device("cuda", torch.cuda.current_device())
+    fix = "Install a torch built for that node's CUDA driver, or set learner.gpus_per_rank=0"
+    if wanted == "cuda":
+        raise InputError(f'learner.device is "cuda", but {cause}. {fix} and device="cpu".')
+    tell(Warned(f"TRAINING ON THE CPU, WITH A GPU IDLE: {cause}. {fix}."))
+    return torch.device("cpu")
+
+
+def _try_gpu(planned: int) -> str:
+    """Makes the GPU the current one. Returns why that failed, if it did."""
+    try:
+        torch.cuda.init()
+        torch.cuda.set_device(gpu_ordinal(planned, torch.cuda.device_count()))
+        torch.ones(1, device="cuda").item()  # a driver that is too old fails only here
+    except (RuntimeError, AssertionError, ZeroDivisionError) as error:
+        return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({str(error).splitlines()[0]})"
+    return ""
+
+
+def tune_allocator() -> None:
+    """Makes glibc keep freed memory. Else it maps each large tensor anew, and each of its pages faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def use_threads(config: Config, cpus: int) -> int:
+    """Sums depend on the number of threads, so a deterministic run has one."""
+    threads = 1 if config.deterministic else min(cpus, cpu_count())
+    torch.set_num_threads(threads)
+    if config.deterministic:
+        torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler
+    return threads
+
+
+def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: Trainer) -> int:
+    """A second core does more by preparing the next batch from replay than by sharing each operation."""
+    if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
+        return use_threads(config, 1)
+    if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):
+        trainer.use_helper()
+        return use_threads(config, 1)
+    return use_threads(config, cpus)

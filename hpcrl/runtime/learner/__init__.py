@@ -1,0 +1,1 @@
+"""A learner rank: its training loop, its leases and its checkpoints."""

@@ -1,0 +1,85 @@
+"""Makes the ranks one learner: they agree on when to report, save and stop, and rank 0 speaks for all."""
+
+import time
+from collections.abc import Sized
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Event, Stats
+from hpcrl.config import Config
+from hpcrl.runtime.coordinator_client import CoordinatorClient
+
+_REPORT_SECONDS = 1.0
+_FIRST_SAVE_SECONDS = 10.0  # then doubling, so that even a very short job gets somewhere
+_VOTE_SECONDS = 0.05
+
+
+class Vote(NamedTuple):
+    """Each is true if it is true on any rank."""
+
+    waiting: bool
+    ordered: bool
+    signalled: bool
+    out_of_time: bool
+    save: bool
+    report: bool
+    slow: bool  # votes are far apart
+    steady: bool  # votes are not close together
+
+
+class Aggregator:
+    def __init__(
+        self, config: Config, ranks: Collective, coordinator: CoordinatorClient, signals: Sized
+    ) -> None:
+        self._config, self._ranks, self._coordinator, self._signals = config, ranks, coordinator, signals
+        self.stride = 1  # updates from one vote to the next, so that quick updates do not pay for one each
+        self.begin(0.0)
+
+    def begin(self, seconds: float) -> None:
+        """Starts the clock, at the training time of the checkpoint."""
+        self._voted = self._next_report = now = time.monotonic()
+        self._origin = now - seconds
+        self._save_gap = min(_FIRST_SAVE_SECONDS, self._config.checkpoint.every_seconds)
+        self._next_save = now + self._save_gap
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def vote(self, *, waiting: bool = False, after_updates: bool = False) -> Vote:
+        now, limit, leads = time.monotonic(), self._config.stop.seconds, self._ranks.rank == 0
+        gap = now - self._voted
+        mine = Vote(
+            waiting=waiting,
+            ordered=self._coordinator.orders.stop,
+            signalled=len(self._signals) > 0,
+            out_of_time=leads and limit is not None and self.seconds >= limit,
+            save=leads and now >= self._next_save,
+            report=leads and now >= self._next_report,
+            slow=gap > 2 * _VOTE_SECONDS,
+            steady=gap > _VOTE_SECONDS / 2,
+        )
+        vote = Vote(*map(bool, self._ranks.max(np.array(mine, np.int8))))
+        self._voted = time.monotonic()
+        if after_updates:
+            self.stride = max(1, self.stride // 2) if vote.slow else self.stride + (not vote.steady)
+        if vote.report:
+            self._next_report = now + _REPORT_SECONDS
+        return vote
+
+    def saved(self) -> None:
+        self._save_gap = min(2 * self._save_gap, self._config.checkpoint.every_seconds)
+        self._next_save = time.monotonic() + self._save_gap
+
+    def merge(self, stats: Stats) -> Stats:
+        merged = Stats()
+        for part in self._ranks.gather(msgspec.msgpack.encode(stats)):
+            merged.merge(msgspec.msgpack.decode(part))
+        return merged
+
+    def tell(self, event: Event) -> None:
+        if self._ranks.rank == 0:
+            self._coordinator.tell(event)

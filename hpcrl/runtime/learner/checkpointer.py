@@ -1,0 +1,145 @@
+"""Moves a learner group's whole state to and from its checkpoints. All ranks call each method together."""
+
+import json
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+import torch
+
+from hpcrl.algos import Algorithm, Trainer
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import Saved
+from hpcrl.config import Config
+from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.seeds import stream
+from hpcrl.envs import Arrays
+from hpcrl.models import load_arrays, to_arrays
+from hpcrl.store import weights
+from hpcrl.store.checkpoints import Checkpoints, Manifest, RankState, SegmentRows
+from hpcrl.store.files import Fence
+from hpcrl.store.record import Progress
+from hpcrl.store.segments import ReplayArchive
+
+
+def finite(arrays: Arrays) -> Arrays:
+    for name, array in arrays.items():
+        if not (array < np.inf).all():  # minus infinity is how attention masks are written
+            raise RunError(
+                f"Training diverged: {name} became non-finite. No checkpoint holds that. "
+                "Lower algo.learning_rate, or scale the env's rewards and observations down."
+            )
+    return arrays
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        store: Checkpoints,
+        fence: Fence,
+        ranks: Collective,
+        config: Config,
+        algorithm: Algorithm,
+        trainer: Trainer,
+        keep_alive: Callable[[], None],
+    ) -> None:
+        self._store, self._fence, self._ranks, self._config = store, fence, ranks, config
+        self._spec, self._model, self._trainer = algorithm.spec, algorithm.model, trainer
+        replay = trainer.replay
+        self._archive = None if replay is None else ReplayArchive(replay, store, fence, keep_alive)
+
+    def restore(self, warn: Callable[[str], None]) -> Saved | None:
+        chosen = self._choose(warn) if self._ranks.rank == 0 else None
+        manifest = msgspec.json.decode(
+            self._ranks.broadcast(msgspec.json.encode(chosen)), type=Manifest | None
+        )
+        if manifest is None:
+            return None
+        trainer, rank = self._trainer, self._ranks.rank
+        load_arrays(self._model, weights.decode(self._store.read(manifest.model)))
+        trainer.registry.load(weights.decode(self._store.read(manifest.trainer)))
+        trainer.env_steps, trainer.updates = manifest.progress.env_steps, manifest.progress.updates
+        trainer.player_state = manifest.player_state
+        if rank < len(manifest.shards):
+            own = manifest.shards[rank]
+            trainer.rng.bit_generator.state = json.loads(own.numpy_rng)
+            torch.set_rng_state(torch.frombuffer(bytearray(own.torch_rng), dtype=torch.uint8))
+            if own.cuda_rng and trainer.device.type == "cuda":
+                torch.cuda.set_rng_state(torch.frombuffer(bytearray(own.cuda_rng), dtype=torch.uint8))
+        else:
+            trainer.rng = stream(self._config.seed, "learner", rank, trainer.updates)
+        for loss in self._archive.load(manifest.shards, rank, self._ranks.size) if self._archive else []:
+            warn(loss)
+        return Saved(
+            manifest.progress, self.replay_size(), [shard.weights_digest for shard in manifest.shards]
+        )
+
+    def _choose(self, warn: Callable[[str], None]) -> Manifest | None:
+        manifest, faults = self._store.latest()
+        for number, fault in faults.items():
+            warn(f"Checkpoint {number} is damaged ({fault}), so training continues from an earlier one.")
+            self._store.set_aside(self._fence, number)
+        if (
+            manifest
+            and (saved := weights.read_metadata(self._store.folder / manifest.model.path).spec)
+            and not saved.suits(self._spec)
+        ):
+            raise InputError(
+                f"The env's spaces have changed since the checkpoint, from {saved} to {self._spec}. "
+                "Restore the env's earlier version, or start a new run."
+            )
+        return manifest
+
+    def model_arrays(self) -> Arrays:
+        """Returns the model's state, which is the same on all ranks."""
+        self._trainer.registry.average_batch_norms()
+        return finite(to_arrays(self._model.state_dict()))
+
+    def metadata(self, progress: Progress) -> weights.Metadata:
+        return weights.Metadata(self._spec, self._config.model_dump(), progress)
+
+    def replay_size(self) -> int | None:
+        replay = self._trainer.replay
+        return None if replay is None else int(self._ranks.sum(np.array([len(replay)]))[0])
+
+    def spill(self) -> None:
+        """Writes replay as it fills, so that little is left for a save. No collective."""
+        if self._archive:
+            self._archive.spill()
+
+    def save(self, progress: Progress) -> Saved:
+        store, fence, ranks, trainer = self._store, self._fence, self._ranks, self._trainer
+        self.model_arrays()  # so that weights which have diverged are named as such
+        trainer.registry.require_equal_ranks()
+        number = int(ranks.broadcast(b"" if ranks.rank else str(store.next_number()).encode()))
+        model = self.model_arrays()
+        pieces: list[SegmentRows] = []
+        priorities = None
+        if self._archive:
+            pieces, priorities = self._archive.save(store.path(number, f"priorities-{ranks.rank}.h5"))
+        shard = RankState(
+            weights_digest=weights.digest(weights.encode(model)),
+            numpy_rng=json.dumps(trainer.rng.bit_generator.state),
+            torch_rng=torch.get_rng_state().numpy().tobytes(),
+            cuda_rng=torch.cuda.get_rng_state().numpy().tobytes() if trainer.device.type == "cuda" else b"",
+            replay=pieces,
+            replay_size=None if trainer.replay is None else len(trainer.replay),
+            priorities=priorities,
+        )
+        shards = [
+            msgspec.msgpack.decode(one, type=RankState) for one in ranks.gather(msgspec.msgpack.encode(shard))
+        ]
+        if ranks.rank == 0:
+            data = weights.encode(model, self.metadata(progress))
+            state = weights.encode(finite(trainer.registry.state()))
+            manifest = Manifest(
+                number=number,
+                progress=progress,
+                player_state=trainer.player_state,
+                model=store.write(fence, store.path(number, "model.safetensors"), data),
+                trainer=store.write(fence, store.path(number, "trainer.safetensors"), state),
+                shards=shards,
+            )
+            store.commit(fence, manifest, self._config.checkpoint.keep)
+        ranks.broadcast(b"")  # the commit deletes segments that it does not know, so none may be written yet
+        return Saved(progress, self.replay_size(), [one.weights_digest for one in shards])

@@ -1,0 +1,238 @@
+"""One learner rank: the loop around an algorithm's updates."""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sized
+
+import torch
+
+from hpcrl.algos import Algorithm, Trainer
+from hpcrl.comm.collective import Collective
+from hpcrl.comm.messages import EvalWeights, Finished, Report, Resumed, Stats, Warned, Weights
+from hpcrl.config import Config
+from hpcrl.core.errors import RunError
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.replay import Unrolls
+from hpcrl.runtime.coordinator_client import CoordinatorClient
+from hpcrl.runtime.learner.aggregator import Aggregator, Vote
+from hpcrl.runtime.learner.checkpointer import Checkpointer
+from hpcrl.runtime.learner.source import Source
+from hpcrl.store import weights
+from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.files import Fence
+from hpcrl.store.record import Progress
+from hpcrl.store.rundir import RunDir
+
+_WAIT_SECONDS = 0.1
+
+
+class _Stop(Exception):
+    """All ranks raise it at the same point."""
+
+    def __init__(self, finished: Finished) -> None:
+        self.finished = finished
+
+
+class Learner:
+    """All ranks of a group call each method together.
+
+    A controller that has orders for learners overrides `_before_iteration` and `_before_last_save`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        algorithm: Algorithm,
+        ranks: Collective,
+        device: torch.device,
+        coordinator: CoordinatorClient,
+        source: Source,
+        offer: Callable[[EvalWeights], None],
+        signals: Sized,
+    ) -> None:
+        """`offer` hands weights to the evaluator. A signal handler adds to `signals` to ask for a stop."""
+        self._config, self._ranks, self._coordinator = config, ranks, coordinator
+        self._source, self._offer = source, offer
+        self.algorithm, self.trainer = algorithm, Trainer(config, ranks, device)
+        self.trainer.prepare(algorithm)
+        self._aggregator = Aggregator(config, ranks, coordinator, signals)
+        self._stats = Stats()
+        self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
+
+    def restore(self, run: RunDir, group: str, fence: Fence) -> None:
+        """Starting is resuming: a new run only has no checkpoint yet."""
+
+        def keep_alive() -> None:
+            if self._coordinator.signs_of_life:  # loading is part of the start
+                self._coordinator.keep_alive()
+
+        self._run, self._group, self._fence = run, group, fence
+        config, store = self._config, Checkpoints(run.checkpoints(group))
+        self._checkpointer = Checkpointer(
+            store, fence, self._ranks, config, self.algorithm, self.trainer, keep_alive
+        )
+        torch.manual_seed(config.seed + self._ranks.rank)
+        checkpoint = self._checkpointer.restore(lambda text: self._coordinator.tell(Warned(text)))
+        self._saved = self.trainer.env_steps, self.trainer.updates
+        self._aggregator.begin(checkpoint.progress.seconds if checkpoint else 0.0)
+        self._aggregator.tell(Resumed(checkpoint))
+
+    @property
+    def _progress(self) -> Progress:
+        return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
+
+    def train(self) -> None:
+        """Returns after the last save."""
+        self._reported_at, self._allreduce_seconds = time.perf_counter(), self._ranks.seconds
+        try:
+            while True:
+                self._before_iteration()
+                self._learn(self._next_unrolls())
+        except _Stop as stop:
+            self._before_last_save(stop.finished)
+            self._save()
+            if stop.finished.evaluating:
+                self._offer_weights()
+            # A group that has spent its budget may start again and again while other groups finish.
+            self._coordinator.made_progress |= stop.finished.cause == "budget"
+            self._aggregator.tell(stop.finished)
+
+    def _before_iteration(self) -> None:
+        self._stop_at("env_steps", self.trainer.env_steps)
+        self._stop_at("updates", self.trainer.updates)
+
+    def _before_last_save(self, finished: Finished) -> None:
+        pass
+
+    def _next_unrolls(self) -> Unrolls:
+        trainer, learner_only = self.trainer, self.algorithm.learner_only
+        self._settle_metrics()
+        arrays = self._checkpointer.model_arrays().items()
+        data = weights.encode(
+            {name: one for name, one in arrays if name.partition(".")[0] not in learner_only}
+        )
+        self._source.request(
+            Weights(trainer.updates, data, trainer.player_state.player_version), trainer.env_steps
+        )
+        every = self._config.eval.every_steps if self._is_evaluated else None
+        evaluating = every and trainer.env_steps // every > (trainer.env_steps - trainer.new_steps) // every
+        if evaluating:
+            self._offer_weights()
+        with self._timing("saving"):
+            self._checkpointer.spill()
+        while True:
+            with self._timing("waiting"):
+                ready = self._source.wait(_WAIT_SECONDS)
+                if evaluating and self._config.deterministic and self._awaits_evaluation():
+                    self._coordinator.idle(_WAIT_SECONDS)
+                    ready = False
+                vote = self._aggregator.vote(waiting=not ready)
+            self._follow(vote)
+            if not vote.waiting:
+                break
+        unrolls, stats = self._source.take()
+        self._stats.merge(stats)
+        return unrolls
+
+    def _idle(self) -> None:
+        """Waits briefly for new orders, and still reports, saves and stops when that is due."""
+        with self._timing("waiting"):
+            self._coordinator.idle(_WAIT_SECONDS)
+            vote = self._aggregator.vote(waiting=True)
+        self._follow(vote)
+
+    @property
+    def _is_evaluated(self) -> bool:
+        return self._config.eval.every_steps is not None and self._group == MAIN_GROUP
+
+    def _awaits_evaluation(self) -> bool:
+        """A deterministic run waits, so that a stop for a good return always falls on the same update."""
+        return self._coordinator.orders.evaluated_steps < self.trainer.env_steps
+
+    def _learn(self, unrolls: Unrolls) -> None:
+        trainer, aggregator = self.trainer, self._aggregator
+        trainer.new_steps = self._config.algo.cadence(self._ranks.size).iteration_steps
+        trainer.env_steps += trainer.new_steps
+        if "version" in unrolls.origin:  # a dataset's have none
+            self._stats.add(
+                "policy_lag", float((trainer.updates - unrolls.origin["version"]).sum()), len(unrolls)
+            )
+        since_vote = 0
+        for metrics in self.algorithm.learn(unrolls, trainer):
+            trainer.updates += 1
+            self._coordinator.keep_alive()
+            for name, value in metrics.items():
+                self._metrics[name].append(torch.as_tensor(value).detach())
+            self._stop_at("updates", trainer.updates)
+            if trainer.updates == 1:
+                self._report()
+            since_vote += 1
+            if since_vote >= aggregator.stride:
+                since_vote = 0
+                self._follow(aggregator.vote(after_updates=True))
+
+    def _stop_at(self, rule: str, value: float) -> None:
+        limit = getattr(self._config.stop, rule)
+        if limit is not None and value >= limit:
+            raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", self._is_evaluated))
+
+    def _follow(self, vote: Vote) -> None:
+        self._coordinator.keep_alive()
+        if vote.ordered or vote.signalled:
+            raise _Stop(Finished("ordered" if vote.ordered else "signal", "", False))
+        if vote.out_of_time:
+            self._stop_at("seconds", math.inf)
+        if vote.save:
+            self._save()
+        elif vote.report:
+            self._report()
+
+    def _offer_weights(self) -> None:
+        """The evaluator gets the whole model, as it keeps the best one."""
+        arrays = self._checkpointer.model_arrays()
+        if self._ranks.rank == 0:
+            self._offer(EvalWeights(self._progress, weights.encode(arrays)))
+
+    def _settle_metrics(self) -> None:
+        """Fetches the metrics from the device. This is also where a non-finite loss is caught."""
+        self.trainer.settle()
+        for name, values in self._metrics.items():
+            total = float(torch.stack(values).sum(dtype=torch.float64))
+            if not math.isfinite(total):
+                raise RunError(
+                    f"Training diverged: the {name} became non-finite ({total}) by update "
+                    f"{self.trainer.updates:,}. No checkpoint holds that. Lower algo.learning_rate, or scale "
+                    "the env's rewards and observations down."
+                )
+            self._stats.add(name, total, len(values))
+        self._metrics.clear()
+
+    def _report(self, progress: Progress | None = None) -> None:
+        self._settle_metrics()
+        now, stats, self._stats = time.perf_counter(), self._stats, Stats()
+        stats.add("seconds/all", now - self._reported_at)
+        stats.add("seconds/allreduce", self._ranks.seconds - self._allreduce_seconds)
+        self._reported_at, self._allreduce_seconds = now, self._ranks.seconds
+        size, merged = self._checkpointer.replay_size(), self._aggregator.merge(stats)
+        self._aggregator.tell(
+            Report(progress or self._progress, size, merged, self.trainer.player_state.player)
+        )
+
+    def _save(self) -> None:
+        progress = self._progress
+        self._report(progress)
+        if self._saved != (progress.env_steps, progress.updates):
+            with self._timing("saving"):
+                saved = self._checkpointer.save(progress)
+            self._saved, self._coordinator.made_progress = (progress.env_steps, progress.updates), True
+            self._aggregator.tell(saved)
+        self._aggregator.saved()
+
+    @contextlib.contextmanager
+    def _timing(self, activity: str) -> Iterator[None]:
+        started, in_collectives = time.perf_counter(), self._ranks.seconds
+        yield
+        self._stats.add(f"seconds/{activity}", time.perf_counter() - started)
+        self._allreduce_seconds += self._ranks.seconds - in_collectives  # not to be counted twice

@@ -1,0 +1,182 @@
+"""The leases of one learner rank: who may send what, and what has arrived. It has no sockets or clock."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from hpcrl.comm.messages import Lease, Stats, Weights
+from hpcrl.config import Config
+from hpcrl.replay import Unrolls
+
+_MIN_PATIENCE = 2.0  # seconds before a lease may expire
+_MAX_HELD = 16  # leases of one rank with one collector; well below a socket's queue
+
+
+@dataclass
+class _Holder:
+    leases: dict[int, float] = field(default_factory=dict)  # number -> when it was granted
+    unrolls: int = 0
+    suspect: bool = False  # it let a lease expire, and has been silent since
+
+
+class LeaseTable:
+    def __init__(self, config: Config, rank: int, ranks: int, *, in_order: bool) -> None:
+        self.in_order = in_order  # may be switched off at any time, but not on
+        self.stats = Stats()
+        self._cadence = cadence = config.algo.cadence(ranks)
+        self._collectors, self._envs = config.collector.count, config.collector.envs
+        sizes = [_split(len(range(r, cadence.unrolls, ranks)), self._envs) for r in range(ranks)]
+        self._sizes = sizes[rank]
+        # Lease numbers run through all ranks, so ranks that never confer still spread their leases evenly.
+        self._first, self._stride = sum(map(len, sizes[:rank])), sum(map(len, sizes))
+        self._ordered = self._taken = 0  # iterations
+        self._open: dict[int, Lease] = {}
+        self._ungranted: set[int] = set()
+        self._arrived: dict[int, Unrolls] = {}
+        self._holders: dict[int, _Holder] = {}
+        self._weights: dict[int, Weights] = {}
+        self._latest = self._player_version = 0
+        self._patience = config.coordinator.hang_seconds
+        self._turnaround: float | None = None
+
+    def request(self, weights: Weights, env_steps: int) -> None:
+        """Publishes the weights, and orders the unrolls that they may make."""
+        if weights.player_version != self._player_version:  # all that was ordered is for other weights
+            self._player_version, self._taken = weights.player_version, self._ordered
+            self._open, self._arrived, self._ungranted = {}, {}, set()
+            self._holders = {collector: _Holder() for collector in self._holders}
+        pinned = {lease.version for lease in self._open.values()} if self.in_order else set()
+        self._weights = {version: self._weights[version] for version in pinned} | {weights.version: weights}
+        self._latest = weights.version
+        while self._ordered <= self._taken + self._lookahead():
+            for number, size in zip(self._numbers(self._ordered), self._sizes, strict=True):
+                self._open[number] = Lease(
+                    number=number,
+                    iteration=self._ordered,
+                    unrolls=size,
+                    oldest=0 if self._cadence.max_lag is None else weights.version,
+                    version=weights.version,
+                    env_steps=env_steps + (self._ordered - self._taken) * self._cadence.iteration_steps,
+                    player_version=self._player_version,
+                    turn=number // self._collectors,
+                )
+                self._ungranted.add(number)
+            self._ordered += 1
+
+    def _lookahead(self) -> int:
+        if self._cadence.max_lag is not None:
+            return self._cadence.max_lag
+        # Enough iterations to keep every env busy.
+        collectors = self._collectors if self.in_order else max(1, len(self._trusted()))
+        return math.ceil(collectors * self._envs / self._cadence.unrolls)
+
+    def _numbers(self, iteration: int) -> range:
+        first = iteration * self._stride + self._first
+        return range(first, first + len(self._sizes))
+
+    def _trusted(self) -> list[int]:
+        return sorted(collector for collector, holder in self._holders.items() if not holder.suspect)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self._weights)
+
+    def weights(self, version: int | None) -> Weights:
+        return self._weights.get(self._latest if version is None else version, self._weights[self._latest])
+
+    def greet(self, collector: int, *, is_new: bool) -> None:
+        """The collector says that it holds nothing. `is_new`: it is not the process that was here before."""
+        # A greeting may cross a lease on its way. Granting that twice only wastes work, but breaks an order.
+        if is_new or not self.in_order:
+            self._revoke(collector)
+            self._holders[collector] = _Holder()
+
+    def _revoke(self, collector: int) -> None:
+        if holder := self._holders.get(collector):
+            self._ungranted |= holder.leases.keys()
+            holder.leases, holder.unrolls = {}, 0
+
+    def grants(self, now: float) -> Iterator[tuple[int, Lease]]:
+        """Yields (collector, lease) for each lease that should be sent now."""
+        if not self.in_order:
+            self._expire(now)
+        trusted = self._trusted() if self._ungranted else []
+        for number in sorted(self._ungranted):
+            lease = self._open[number]
+            collector = self._choose(lease, trusted)
+            if collector is None:
+                continue
+            holder = self._holders[collector]
+            holder.leases[number] = now
+            holder.unrolls += lease.unrolls
+            self._ungranted.remove(number)
+            yield collector, lease if self.in_order else replace(lease, version=self._latest, turn=None)
+
+    def _choose(self, lease: Lease, trusted: list[int]) -> int | None:
+        if self.in_order:
+            collector = lease.number % self._collectors
+            candidates = [collector] if collector in trusted else []
+        else:
+            start = lease.number % max(1, len(trusted))
+            candidates = trusted[start:] + trusted[:start]
+        collector = min(candidates, key=lambda one: self._holders[one].unrolls, default=-1)
+        holder = self._holders.get(collector)
+        has_room = holder and holder.unrolls < 2 * self._envs and len(holder.leases) < _MAX_HELD
+        return collector if has_room else None
+
+    def _expire(self, now: float) -> None:
+        for collector, holder in self._holders.items():
+            if holder.leases and now - min(holder.leases.values()) > self._patience:
+                self._revoke(collector)
+                holder.suspect = True
+
+    def deliver(self, collector: int, number: int, unrolls: Unrolls, now: float) -> bool:
+        """Returns whether the unrolls were wanted. The first delivery on a lease counts, whoever holds it."""
+        sender = self._holders.setdefault(collector, _Holder())
+        if number in sender.leases:
+            self._learn_turnaround(now - sender.leases[number])
+        elif sender.suspect:  # it was slow, not gone
+            self._learn_turnaround(self._patience)
+        sender.suspect = False
+        lease = self._open.get(number)
+        if not lease or len(unrolls) != lease.unrolls or unrolls.origin["version"].min() < lease.oldest:
+            return False
+        del self._open[number]
+        self._ungranted.discard(number)
+        for holder in [sender] if number in sender.leases else self._holders.values():
+            if holder.leases.pop(number, None) is not None:
+                holder.unrolls -= lease.unrolls
+        self._arrived[number] = unrolls
+        return True
+
+    def _learn_turnaround(self, seconds: float) -> None:
+        self._turnaround = max(seconds, 0.9 * (self._turnaround or 0.0) + 0.1 * seconds)
+        self._patience = max(_MIN_PATIENCE, 4 * self._turnaround)
+
+    def _batch(self) -> list[int] | None:
+        if self.in_order or self._cadence.max_lag is not None:
+            numbers = self._numbers(self._taken)
+            return list(numbers) if all(number in self._arrived for number in numbers) else None
+        wanted, batch = list(self._sizes), []  # data of any age will do, so a late lease holds nothing up
+        for number, unrolls in self._arrived.items():
+            if len(unrolls) in wanted:
+                wanted.remove(len(unrolls))
+                batch.append(number)
+        return None if wanted else batch
+
+    def is_ready(self) -> bool:
+        return self._batch() is not None
+
+    def take(self) -> tuple[list[Unrolls], Stats]:
+        """Returns the next iteration's unrolls, and what collectors have reported since the last."""
+        batch = self._batch()
+        assert batch is not None, "the iteration is not complete"
+        self._taken += 1
+        stats, self.stats = self.stats, Stats()
+        return [self._arrived.pop(number) for number in batch], stats
+
+
+def _split(total: int, most: int) -> list[int]:
+    return [min(most, total - start) for start in range(0, total, most)]

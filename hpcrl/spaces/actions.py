@@ -1,0 +1,162 @@
+"""Any action space as choices and numbers, and the way between that and the env's own actions."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from msgspec import Struct
+
+from hpcrl.core.errors import InputError
+from hpcrl.spaces import trees
+
+
+class ActionPart(Struct, frozen=True, kw_only=True):
+    """One leaf of the action. For each element it has a number of choices and the first, or else bounds."""
+
+    path: trees.Path
+    shape: tuple[int, ...]
+    dtype: str
+    choices: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    low: tuple[float | None, ...] = ()  # None where the box is not bounded
+    high: tuple[float | None, ...] = ()
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.low, float), np.array(self.high, float)  # None becomes NaN
+
+    def for_env(self, values: np.ndarray) -> np.ndarray:
+        if self.choices:
+            values = values + self.start if any(self.start) else values
+        else:
+            low, high = self.bounds()
+            values = np.where(np.isnan(low + high), values, low + (values + 1) / 2 * (high - low))
+            values = np.fmin(np.fmax(values, low), high)
+        return values.astype(self.dtype).reshape(-1, *self.shape)
+
+    def from_env(self, values: np.ndarray) -> np.ndarray:
+        values = np.asarray(values).reshape(len(values), math.prod(self.shape))
+        if self.choices:
+            return values - self.start
+        low, high = self.bounds()
+        return np.where(np.isnan(low + high), values, 2 * (values - low) / np.fmax(high - low, 1e-12) - 1)
+
+
+class Actions(Struct, frozen=True, dict=True):
+    """A policy's action is its K choices, each from 0, and then its D numbers, which [-1, 1] spans.
+
+    N of them are int64 [N] for a Discrete space, int64 [N, K] if D is 0, and else float32 [N, K + D].
+    """
+
+    parts: tuple[ActionPart, ...]
+
+    @classmethod
+    def of(cls, space: spaces.Space) -> "Actions":
+        return cls(tuple(_part(path, leaf) for path, leaf in trees.leaves(space)))
+
+    @functools.cached_property
+    def choices(self) -> tuple[int, ...]:
+        """How many options each choice has."""
+        return tuple(count for part in self.parts for count in part.choices)
+
+    @functools.cached_property
+    def numbers(self) -> int:
+        return sum(len(part.low) for part in self.parts)
+
+    @property
+    def outputs(self) -> int:
+        """Of a policy network: a logit for each option, and then a mean for each number."""
+        return sum(self.choices) + self.numbers
+
+    @functools.cached_property
+    def is_discrete(self) -> bool:
+        return len(self.choices) == 1 and not self.numbers
+
+    @property
+    def is_bounded(self) -> bool:
+        return all(None not in (*part.low, *part.high) for part in self.parts)
+
+    @functools.cached_property
+    def columns(self) -> list[slice]:
+        """Where each part lies among the K + D."""
+        next_free, found = {True: 0, False: len(self.choices)}, []
+        for part in self.parts:
+            start = next_free[bool(part.choices)]
+            next_free[bool(part.choices)] = stop = start + math.prod(part.shape)
+            found.append(slice(start, stop))
+        return found
+
+    def __str__(self) -> str:
+        choices = f"choices among {', '.join(map(str, self.choices))}" if self.choices else ""
+        numbers = f"{self.numbers} continuous{'' if self.is_bounded else ' and unbounded'}"
+        return " and ".join(filter(None, [choices, numbers if self.numbers else ""]))
+
+    def joined(self, choices: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """From [N, K] and [N, D]."""
+        if self.numbers:
+            return np.concatenate([choices, numbers], 1, dtype=np.float32)
+        return (choices[:, 0] if self.is_discrete else choices).astype(np.int64, copy=False)
+
+    def _leaves(self, actions: np.ndarray) -> list[tuple[trees.Path, np.ndarray]]:
+        table = actions.reshape(len(actions), -1)
+        return [
+            (part.path, part.for_env(table[:, at])) for part, at in zip(self.parts, self.columns, strict=True)
+        ]
+
+    def for_env(self, actions: np.ndarray) -> Any:
+        """A tree of batches, as a vector env takes it."""
+        return trees.nest(self._leaves(actions))
+
+    def each(self, actions: np.ndarray) -> list[Any]:
+        """An action for each env."""
+        found = [
+            (path, leaf.tolist() if leaf.ndim == 1 else list(leaf)) for path, leaf in self._leaves(actions)
+        ]
+        if not found[0][0]:
+            return found[0][1]
+        return [trees.nest((path, leaf[row]) for path, leaf in found) for row in range(len(actions))]
+
+    def from_env(self, leaves: list[np.ndarray]) -> np.ndarray:
+        """From a batch of the env's values for each part. Raises ValueError if they are not in the space."""
+        table = np.empty((len(leaves[0]), len(self.choices) + self.numbers))
+        for part, at, values in zip(self.parts, self.columns, leaves, strict=True):
+            table[:, at] = part.from_env(values)
+        choices, numbers = np.split(table, [len(self.choices)], 1)
+        if ((choices < 0) | (choices >= self.choices) | (choices % 1 != 0)).any() or not np.isfinite(
+            table
+        ).all():
+            raise ValueError("an action is outside the space")
+        return self.joined(choices, numbers)
+
+    def allows(self, actions: np.ndarray, mask: np.ndarray) -> bool:
+        choices = actions.reshape(len(actions), -1)[:, : len(self.choices)].astype(np.int64)
+        return bool(np.take_along_axis(mask, choices + np.cumsum((0, *self.choices[:-1])), 1).all())
+
+    def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:
+        """Uniform among the options that the mask, [count, options], allows."""
+        noise = rng.random((count, sum(self.choices))) + (0 if mask is None else mask)
+        options = np.split(noise, np.cumsum(self.choices, dtype=int), 1)[:-1]
+        choices = np.array([part.argmax(1) for part in options], np.int64).reshape(-1, count).T
+        return self.joined(choices, rng.uniform(-1, 1, (count, self.numbers)))
+
+
+def _part(path: trees.Path, space: Any) -> ActionPart:
+    common: dict[str, Any] = {"path": path, "shape": space.shape, "dtype": str(space.dtype)}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        choices, start = (tuple(np.ravel(values).tolist()) for values in (counts, space.start))
+        return ActionPart(**common, choices=choices, start=start)
+    if isinstance(space, spaces.MultiBinary):
+        size = math.prod(space.shape)
+        return ActionPart(**common, choices=(2,) * size, start=(0,) * size)
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        low, high = (
+            tuple(float(x) if abs(float(x)) < 1e30 else None for x in bound.flat)
+            for bound in (space.low, space.high)
+        )
+        return ActionPart(**common, low=low, high=high)
+    raise InputError(
+        f"The env's {trees.name_of('action', path)} is {space}. Wrap it so that it is Discrete, "
+        "MultiDiscrete, MultiBinary or a Box of floats, or a Dict or Tuple of these."
+    )

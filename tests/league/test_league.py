@@ -1,0 +1,239 @@
+"""Games, and leagues that run."""
+
+import contextlib
+import gc
+import importlib.util
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hpcrl as library
+from builders import collector_for, lease_of
+from harness import DQN, KUHN, PPO, ROOT, configured, hpcrl, serial, toy
+from hpcrl import InputError
+from hpcrl.algos import Algorithm
+from hpcrl.client.checks import report
+from hpcrl.client.results.matches import contest
+from hpcrl.client.results.standings import standings
+from hpcrl.comm.messages import Orders
+from hpcrl.config.loading import load
+from hpcrl.league.controller import read_league
+from hpcrl.league.game_tree import GameTree
+from hpcrl.league.messages import Matchups, PlayerRef
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout.actors import RandomActor, script_actor
+from hpcrl.rollout.episodes import play_episodes
+from hpcrl.store import weights
+from hpcrl.store.inputs import locate
+from hpcrl.store.rundir import RunDir
+
+RNG = np.random.default_rng(0)
+
+
+def test_teammates_opponents_and_a_seat_that_leaves_early():
+    match_env = make_run_envs(configured(KUHN, env=toy("Relay")), 32)
+    ones, zeros = (script_actor("toys:always_one", match_env.spec, "") for _ in range(2))
+    zeros._choose = lambda observation, action_mask: 0
+    match_env.set_players(ones, lambda _: ("zeros", zeros))
+    played = play_episodes(ones, match_env, RNG, episodes=32, max_steps=9)
+    # Team a leads by 2 in each round. Team b leads by 2, 1 and 1, and b2 is paid for the first round alone.
+    expected = {0: (6, 3), 2: (6, 3), 1: (4, 3), 3: (2, 1)}
+    assert {episode.match.seat: (episode.score, episode.steps) for episode in played} == expected
+    assert {episode.match.outcome for episode in played} == {1}
+    match_env.seat = 3
+    match_env.reset([0] * 32)
+    assert match_env.step(np.ones(32, int)).terminated.all()  # though the others were then cut short
+    match_env.seat = 0
+    match_env.reset([0] * 32)
+    *_, last = (match_env.step(np.ones(32, int)) for _ in range(3))
+    assert (last.truncated.all(), last.final["observation"][0], last.observation["observation"][0]) == (
+        True,
+        3,
+        0,
+    )
+
+
+def test_a_turn_based_game_pays_the_loser_too():
+    match_env = make_run_envs(configured(KUHN, env=dict(id="PettingZoo/classic/connect_four-v3")), 16)
+    played = play_episodes(RandomActor(match_env.spec), match_env, RNG, episodes=64, max_steps=21)
+    assert {(one.match.seat, one.score, one.match.outcome) for one in played if one.score} == {
+        (seat, result, result) for seat in (0, 1) for result in (-1, 1)
+    }
+
+
+def test_a_match_that_ends_before_the_agents_first_move_counts():
+    match_env = make_run_envs(
+        configured(KUHN, env=dict(id="OpenSpiel/nim", kwargs=dict(pile_sizes="1", is_misere=False))), 16
+    )
+    played = play_episodes(RandomActor(match_env.spec), match_env, RNG, episodes=64, max_steps=1)
+    assert {(one.match.seat, one.steps, one.match.outcome) for one in played} == {(0, 1, 1), (1, 0, -1)}
+
+
+def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
+    match_env = make_run_envs(configured(KUHN), 64)
+    tree, uniform = GameTree.of(match_env.matches[0].game), np.full((12, 2), 0.5)
+    assert tree.exploitability([uniform], [1]) == pytest.approx(11 / 24)
+    exact = tree.payoff(np.tile([0.0, 1.0], (12, 1)), uniform)
+    played = play_episodes(
+        script_actor("toys:always_bet", match_env.spec, ""), match_env, RNG, episodes=4096, max_steps=3
+    )
+    assert (
+        exact.margin
+        == pytest.approx(0.375)
+        == pytest.approx(np.mean([one.score for one in played]), abs=0.06)
+    )
+    assert exact.outcome == pytest.approx(np.mean([one.match.outcome for one in played]), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("base", "sections", "message"),
+    [
+        (PPO, dict(league={}), "CartPole-v1 is none"),
+        (PPO, dict(env=dict(id="OpenSpiel/kuhn_poker")), "Add a league section"),
+        (DQN, dict(env=dict(id="OpenSpiel/kuhn_poker"), league={}), "on-policy algorithm"),
+        (KUHN, dict(env=dict(id="OpenSpiel/kuhn_pokr")), "Did you mean kuhn_poker"),
+        (KUHN, dict(env=dict(id="OpenSpiel/catch")), "two sides or more"),
+        (KUHN, dict(env=toy("Relay", odd_seat=True)), "all need the same spaces"),
+        (KUHN, dict(league=dict(opponents=dict(old="nowhere"))), "league.opponents.old: nowhere is no run"),
+        (KUHN, dict(league=dict(matchmaker="toy_league:OnlyTheBot")), "must map the names of players"),
+    ],
+)
+def test_what_does_not_suit_a_league(run, base, sections, message):
+    with pytest.raises(InputError, match=message):
+        list(report.check(configured(base, **sections), run.write(PPO).config_file))
+
+
+def test_psro_serially_with_every_command():
+    status = serial(KUHN, league=dict(matchmaker="psro"), stop=dict(periods=3))
+    assert (status.reason, status.env_steps) == ("reached stop.periods (3)", 3 * 256)
+    table = json.loads(hpcrl("league", "run", "--json", "-o", "map.png").stdout)
+    assert [player["name"] for player in table["players"]] == ["main", "main-1", "main-2", "main-3"]
+    assert sum(payoff["settled"] for payoff in table["payoffs"]) == 6
+    assert sum(table["mixture"].values()) == pytest.approx(1)
+    assert 0 < table["exploitability"] < 1
+    assert Path("map.png").read_bytes().startswith(b"\x89PNG")
+    result = json.loads(
+        hpcrl("eval", "run", "--player", "main-1", "--opponent", "main-2", "--episodes", 40, "--json").stdout
+    )
+    assert sum(seat["matches"] for seat in result["seats"].values()) == len(result["returns"]) == 40
+    shown = hpcrl("play", "run", "--opponent", "main-3", "--seat", 1, input="7\n1\n").stdout
+    assert "Your move (0 Pass, 1 Bet): '7' is not among them" in shown
+    assert "You win" in shown or "You lose" in shown
+    with pytest.raises(InputError, match="there is no player 'nobody'"):
+        contest(RunDir.open("run"), None, "nobody", 1, 0, greedy=True)
+
+
+def test_a_users_matchmaker_a_scripted_opponent_and_then_an_earlier_run_in_every_part():
+    settings = dict(
+        matchmaker="toy_league:OnlyTheBot", opponents=dict(bot="toys:always_bet"), period_steps=2048
+    )
+    serial(KUHN, "first", algo=dict(learning_rate=0.01), league=settings, stop=dict(periods=3))
+    first = RunDir.open("first")
+    assert [player["name"] for player in standings(first)["players"]] == ["bot", "main"]
+    # The best response folds the jack and calls with the king, for 1/3 a hand.
+    assert contest(first, None, "bot", 2048, 0, greedy=True)["mean_return"] == pytest.approx(1 / 3, abs=0.1)
+
+    settings = dict(matchmaker="psro", opponents=dict(old="first", bot="toys:always_bet"), duel_matches=32)
+    serial(KUHN, init_from="first", algo=dict(teacher="first"), league=settings, stop=dict(periods=1))
+    league = read_league(RunDir.open("run").league)
+    assert list(league.players) == ["initial-model", "old", "bot", "main", "main-1"]
+    assert league.payoff(league.players["initial-model"], league.players["old"]).margin == pytest.approx(
+        0, abs=1e-6
+    )
+    assert league.payoff(league.players["bot"], league.players["main-1"]).matches == 32
+
+
+def test_a_teacher_draws_the_policy_to_its_own():
+    weighed = dict(env=toy("TwoRewards"), stop=dict(updates=24))
+    serial(PPO, "teacher", algo=dict(reward_weights=[0.0, 1.0], learning_rate=0.01), **weighed)
+    serial(
+        PPO,
+        algo=dict(reward_weights=[1.0, 0.0], learning_rate=0.01, teacher="teacher", teacher_weight=10.0),
+        **weighed,
+    )
+    assert library.load_policy("run")(0) == 1  # though the other action pays
+
+
+def test_a_collector_keeps_few_of_500_snapshots():
+    serial(KUHN, stop=dict(periods=1))
+    config, data = configured(KUHN, league=dict(cache_size=4)), locate("run", "").read_bytes()
+    collector, fetched = collector_for(config), []
+    collector.fetch, collector.version = lambda name: fetched.append(name) or data, 0
+    for _ in range(40):
+        collector.follow(
+            Orders(
+                controllers={
+                    "league": Matchups(
+                        "main", 1, [PlayerRef(f"main-{n}", f"main-{n}", None) for n in range(500)]
+                    )
+                }
+            )
+        )
+        collector.fill(lease_of(4))
+    gc.collect()
+    alive = sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
+    del collector
+    gc.collect()
+    assert len(set(fetched)) > 100
+    assert (
+        alive - sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
+        <= 1 + 4 + config.collector.envs
+    )
+
+
+def test_two_groups_share_three_players_and_survive_kills_in_mid_period(run):
+    settings = dict(matchmaker="population", roles=["main"] * 3, groups=2, period_steps=2048)
+    run.write(KUHN, league=settings, checkpoint=dict(every_seconds=0.2)).start("--no-check")
+
+    def league():
+        return read_league(run.dir.league)
+
+    run.until(lambda status: status.state == "running" and league().finished >= 2)
+    os.kill(run.role("learner-1").pid, signal.SIGKILL)
+    run.until(lambda status: status.groups[1].restarts == 1)
+    assert run.status.restarts == 0
+    for process in run.processes():
+        process.kill()
+    run.process.wait()
+    before = league()
+    pool = {path: path.read_bytes() for path in map(run.dir.snapshot, [one.name for one in before.frozen])}
+    run.command("resume", "--no-check", "--set", f"stop.periods={before.finished + 3}")
+    after, status = league(), run.status
+    assert list(after.players)[: len(before.players)] == list(before.players)
+    assert len(after.frozen) == after.finished == before.finished + 3
+    assert sum(group.env_steps for group in status.groups) == 2048 * after.finished  # none was begun anew
+    assert all(path.read_bytes() == data for path, data in pool.items())
+    for one in before.frozen:
+        for other in before.frozen:
+            assert after.payoff(one, other) == before.payoff(one, other)
+    assert len({player.settings["learning_rate"] for player in after.learners}) == 3
+    assert all(player.periods for player in after.learners)
+    assert weights.read_metadata(locate(str(run.path), "")).spec.actions.is_discrete
+
+
+HAS_POMMERMAN = importlib.util.find_spec("pommerman") is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("pong_league", dict(max_steps=5)),
+        ("doom_deathmatch", dict(players=2, seconds=0.6)),
+        pytest.param(
+            "pommerman_league",
+            dict(max_steps=5),
+            marks=pytest.mark.skipif(not HAS_POMMERMAN, reason="no registry has it"),
+        ),
+    ],
+)
+def test_the_real_games_finish_matches(name, kwargs):
+    with contextlib.closing(
+        make_run_envs(load(ROOT / f"configs/{name}.py", {"env.kwargs": kwargs}), 1)
+    ) as match_env:
+        played = play_episodes(RandomActor(match_env.spec), match_env, RNG, episodes=2, max_steps=9)
+        assert [(one.steps, one.match.outcome) for one in played] == [(5, 0)] * 2
+        assert all(array.any() for array in match_env.reset([0]).values())
