@@ -100,9 +100,8 @@ class Bundle(NamedTuple):
         if run.exists() and identity.origins[-1] in run.identity().origins:
             return
         assert identity.launch.kubernetes
-        place = replace(
-            identity.launch.kubernetes, namespace=namespace
-        )  # which `kubectl apply` may have chosen
+        # Which `kubectl apply` may have chosen.
+        place = replace(identity.launch.kubernetes, namespace=namespace)
         identity.launch = replace(identity.launch, kubernetes=place)
         owner = run.claim()
         draft = owner.fence.folder / "code"

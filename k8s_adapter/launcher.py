@@ -60,10 +60,8 @@ def remove_workers(api: Api, name: str, *, spared: set[str], keep_ended: bool) -
     for kind in "Job", "Service", "Pod":
         for one in found if kind == "Pod" else api.list(kind, workers):
             metadata = one["metadata"]
-            start, is_going = (
-                metadata["labels"][START_LABEL],
-                metadata.get("deletionGracePeriodSeconds", 2) <= 1,
-            )
+            start = metadata["labels"][START_LABEL]
+            is_going = metadata.get("deletionGracePeriodSeconds", 2) <= 1
             if (
                 start not in spared
                 and not is_going

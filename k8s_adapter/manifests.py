@@ -41,19 +41,17 @@ class Manifests:
 
     def of_run(self, bundle: bytes, secret: bytes) -> list[Object]:
         """What `submit` applies. The last, the coordinator's Job, starts the run."""
-        name, rules = (
-            self.name,
-            [
-                {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
-                {"apiGroups": [""], "resources": ["pods", "services"], "verbs": ["create", "list", "delete"]},
-                {
-                    "apiGroups": [""],
-                    "resources": ["configmaps"],
-                    "resourceNames": [status_name(self.name)],
-                    "verbs": ["get", "patch"],
-                },
-            ],
-        )
+        name = self.name
+        rules = [
+            {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
+            {"apiGroups": [""], "resources": ["pods", "services"], "verbs": ["create", "list", "delete"]},
+            {
+                "apiGroups": [""],
+                "resources": ["configmaps"],
+                "resourceNames": [status_name(self.name)],
+                "verbs": ["get", "patch"],
+            },
+        ]
         return [
             self._object("ServiceAccount", name),
             self._object("Role", name, rules=rules),
@@ -105,10 +103,8 @@ class Manifests:
 
     def of_unit(self, unit: Unit, run_path: str, generation: int, attempt: int) -> list[Object]:
         """One attempt. Kubernetes restarts none of it: its back-off would grow to minutes."""
-        name, arguments = (
-            self.start_name(unit, generation, attempt),
-            [run_path, unit.name, generation, attempt],
-        )
+        name = self.start_name(unit, generation, attempt)
+        arguments = [run_path, unit.name, generation, attempt]
         labels = {RUN_LABEL: self.name, KIND_LABEL: unit.kind, START_LABEL: name}
         pod = self._pod(
             [slot for slot in unit.slots if slot.host == unit.hosts[0]], "k8s_adapter.worker", arguments

@@ -15,8 +15,9 @@ from hpcrl.store.identity import KubernetesPlace
 from hpcrl.store.logs import split_by_role
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir
-from k8s_adapter import pods
+from k8s_adapter import pods, submission
 from k8s_adapter.api import Api, Object, Refused
+from k8s_adapter.launcher import remove_workers
 from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, status_name
 
 _ANSWER_SECONDS = 1.0  # the longest that one serves; an API server, unlike Slurm, is made for being asked
@@ -37,13 +38,9 @@ class Kubernetes(Scheduler):
         self._expiry = 0.0
 
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
-        from k8s_adapter import submission
-
         return submission.submit(submissions)
 
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-        from k8s_adapter import submission
-
         return submission.dry_run(submissions)
 
     def _reach(self, run: RunDir) -> tuple[Api, str]:
@@ -152,8 +149,6 @@ class Kubernetes(Scheduler):
         api.delete("Job", name)
 
     def tidy(self, run: RunDir) -> None:
-        from k8s_adapter.launcher import remove_workers
-
         with contextlib.suppress(HpcrlError):  # such as on a machine that only mounts the claim
             remove_workers(*self._reach(run), spared=set(), keep_ended=True)
 

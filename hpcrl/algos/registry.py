@@ -40,8 +40,8 @@ class StateRegistry:
             raise RunError(f"The algorithm has two optimisers or modules called {name!r}. Rename one.")
         if isinstance(entry, nn.Module):
             if self._ranks.size > 1:  # the user's network may draw on randomness that no seed reaches
-                first = b"" if self._ranks.rank else weights.encode(to_arrays(entry.state_dict()))
-                load_arrays(entry, weights.decode(self._ranks.broadcast(first)))
+                first = self._ranks.broadcast(weights.encode(to_arrays(entry.state_dict())))
+                load_arrays(entry, weights.decode(first))
             entry.to(self._device)
         elif isinstance(entry, torch.optim.Optimizer):
             self._settings[name] = _pack(entry.state_dict()["param_groups"])
@@ -141,9 +141,8 @@ class StateRegistry:
         for name, entry in self.of_type(torch.optim.Optimizer | LRScheduler).items():
             if name in arrays:
                 settings, state = msgspec.msgpack.decode(arrays[name].tobytes(), ext_hook=_unpack_tensor)
-                if settings != self._settings.get(
-                    name
-                ):  # `resume --set` has changed them, and that must hold
+                # `resume --set` has changed them, and that must hold.
+                if settings != self._settings.get(name):
                     state["param_groups"] = entry.state_dict()["param_groups"]
                 entry.load_state_dict(state)
 

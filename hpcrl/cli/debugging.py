@@ -51,7 +51,7 @@ def doctor(
     display.print_json(report) if json else display.print_findings(report.findings)
     if save and report.profile:
         given = {key: value for key, value in flags.named.items() if value}
-        directives = {key: value or False for key, value in checked(parse_directives(sbatch or [])).items()}
+        directives = {key: value or False for key, value in checked(parse_directives(sbatch)).items()}
         path = save_profile(given | report.profile | ({"sbatch": directives} if directives else {}))
         print(f"Saved in {path}.", file=sys.stderr)
     elif save:
@@ -101,7 +101,7 @@ def debug(
             return
         command, environment = debugging.shell(RunDir.open(target), role)
         os.execvpe(command[0], command, environment)
-    profile, overrides = load_profile().model_copy(update={"time": None}), parse_overrides(settings or [])
+    profile, overrides = load_profile().model_copy(update={"time": None}), parse_overrides(settings)
     flags.refuse_with_local(local)
     with contextlib.ExitStack() as stack:
         folder = run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcrl-debug-")))

@@ -44,14 +44,10 @@ def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=max(0, round(seconds))))
 
 
-def _table(rows: Iterable[Sequence[object]]) -> str:
+def print_table(rows: Iterable[Sequence[object]]) -> None:
     cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def print_table(rows: Iterable[Sequence[object]]) -> None:
-    print(_table(rows))
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
 def print_plan(plan: Plan) -> None:
@@ -59,7 +55,7 @@ def print_plan(plan: Plan) -> None:
     rows = [
         (s.name, s.host, s.port, s.cpus, s.gpu, "aggregator" if s.name in leaders else "") for s in plan.roles
     ]
-    print(_table([("ROLE", "HOST", "PORT", "CPUS", "GPU", ""), *rows]))
+    print_table([("ROLE", "HOST", "PORT", "CPUS", "GPU", ""), *rows])
 
 
 def advice(status: Status) -> str | None:
@@ -91,10 +87,7 @@ def print_status(status: Status) -> None:
         ("run", quoted(status.run_dir)),
         ("state", status.state + reason),
         ("progress", progress),
-        (
-            "return",
-            f"{number(status.eval_return)} in evaluation, {number(status.train_return)} in training",
-        ),
+        ("return", f"{number(status.eval_return)} in evaluation, {number(status.train_return)} in training"),
     ]
     if status.state == "running":
         rows.append(("speed", f"{status.steps_per_second:,.0f} env steps/s"))
@@ -119,10 +112,11 @@ def print_status(status: Status) -> None:
     rows.append(("cost", f"{number(status.cpu_hours)} CPU hours, {number(status.gpu_hours)} GPU hours"))
     if status.job_ids:
         rows.append(("jobs", ", ".join(status.job_ids)))
-    print(_table(rows + [("WARNING", text) for text in status.warnings]))
+    print_table(rows + [("WARNING", text) for text in status.warnings])
     if status.roles:
         shown = [(role.name, role.host, role.port, role.pid) for role in status.roles[:_MAX_ROLES]]
-        print("\n" + _table([("ROLE", "HOST", "PORT", "PID"), *shown]))
+        print()
+        print_table([("ROLE", "HOST", "PORT", "PID"), *shown])
         if len(status.roles) > _MAX_ROLES:
             print(f"and {len(status.roles) - _MAX_ROLES} more, which --json lists")
 
@@ -141,7 +135,7 @@ def print_statuses(statuses: Sequence[Status]) -> None:
         for one in statuses
     ]
     header = ("RUN", "STATE", "ENV STEPS", "EVAL RETURN", "STEPS/S", "RESTARTS", "REASON")
-    print(_table([header, *rows]) if rows else "There are no runs under runs/. Give a run directory.")
+    print_table([header, *rows] if rows else [["There are no runs under runs/. Give a run directory."]])
 
 
 def print_standings(table: dict[str, Any]) -> None:
@@ -163,22 +157,8 @@ def print_standings(table: dict[str, Any]) -> None:
         )
         for player in sorted(table["players"], key=lambda player: -player["rating"])
     ]
-    print(
-        _table(
-            [
-                (
-                    "PLAYER",
-                    "ROLE",
-                    "RATING",
-                    "PERIODS",
-                    "PARENT",
-                    "MIXTURE",
-                    *(f"{one} WINS" for one in learners),
-                ),
-                *rows,
-            ]
-        )
-    )
+    header = "PLAYER", "ROLE", "RATING", "PERIODS", "PARENT", "MIXTURE"
+    print_table([(*header, *(f"{one} WINS" for one in learners)), *rows])
     print(f"\n{table['periods']:,} periods have ended.")
     if table["exploitability"] is not None:
         print(f"The mixture's exploitability is {table['exploitability']:.4f}.")
@@ -189,7 +169,7 @@ def print_contest(result: dict[str, Any]) -> None:
         (seat, one["matches"], *(f"{one[key]:.1%}" for key in ("wins", "draws", "losses")))
         for seat, one in {**result["seats"], "all": result}.items()
     ]
-    print(_table([("SEAT", "MATCHES", "WINS", "DRAWS", "LOSSES"), *rows]))
+    print_table([("SEAT", "MATCHES", "WINS", "DRAWS", "LOSSES"), *rows])
     print(f"Mean return {result['mean_return']:.6g}.")
 
 
@@ -217,7 +197,7 @@ def print_findings(findings: Sequence["Finding"]) -> None:
         lines = [*finding.detail.splitlines(), *([f"-> {finding.fix}"] if finding.fix else [])]
         verdict = finding.verdict.upper() if finding.verdict == "failed" else finding.verdict
         rows += [(verdict, finding.check, lines[0]), *(("", "", line) for line in lines[1:])]
-    print(_table(rows))
+    print_table(rows)
 
 
 class ProgressLine:

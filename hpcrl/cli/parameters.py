@@ -108,11 +108,9 @@ class SlurmFlags(NamedTuple):
     def options(self, profile: Profile, earlier: SlurmOptions | None = None) -> SlurmOptions:
         """The flags beat how the run was last submitted or, if it never was, the profile."""
 
-        directives = parse_directives(self.sbatch or []), parse_directives(self.collector_sbatch or [])
+        own, collectors = parse_directives(self.sbatch), parse_directives(self.collector_sbatch)
         base = earlier or profile.slurm_options(self.collector_partition)
-        return slurm_options(
-            self.named, directives[0], self.collector_partition, directives[1], base, self.parallel
-        )
+        return slurm_options(self.named, own, self.collector_partition, collectors, base, self.parallel)
 
     def refuse_with_local(self, local: bool) -> None:
         if local and self.given:

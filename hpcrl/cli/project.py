@@ -39,10 +39,8 @@ def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     from hpcrl.client.checks import report
     from hpcrl.compat.loading import load_any
 
-    loaded, output = (
-        load_any(config, parse_overrides(settings or []), load_profile().config_defaults),
-        sys.stdout,
-    )
+    loaded = load_any(config, parse_overrides(settings), load_profile().config_defaults)
+    output = sys.stdout
     _report_keys(config, settings)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints
         for step, finding in report.check(loaded, config):
@@ -61,7 +59,7 @@ def convert(
     require_kind(output, (".py",))
     if output.exists():
         raise InputError(f"{output} exists. Name another file.")
-    loaded = load_any(config, parse_overrides(settings or []))
+    loaded = load_any(config, parse_overrides(settings))
     if (findings := _report_keys(config, settings)) is None:
         raise InputError(
             f"{config} is a native config already. Give one that defines main_config, or a DIJob."
@@ -77,7 +75,7 @@ def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | N
 
     if not compat.is_foreign(source := read_source(config), config):
         return None
-    findings = compat.translate(source, config, parse_overrides(settings or [])).findings
+    findings = compat.translate(source, config, parse_overrides(settings)).findings
     display.print_table(
         [(one.fate, one.key, one.why) for one in sorted(findings, key=lambda one: one.fate != "used")]
     )

@@ -42,7 +42,7 @@ def plan(
     from hpcrl.platforms.slurm import commands, job_script
 
     profile = load_profile()
-    loaded = load_any(config, parse_overrides(settings or []), profile.config_defaults)
+    loaded = load_any(config, parse_overrides(settings), profile.config_defaults)
     if platform in (Platform.local, Platform.k8s) and (hosts or partition):
         raise InputError(
             f"--platform {platform} takes no --hosts or --partition. Leave them out, or use slurm."

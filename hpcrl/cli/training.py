@@ -46,7 +46,7 @@ def run(
     from hpcrl.client.request import Request
     from hpcrl.compat.loading import load_any
 
-    overrides, profile = parse_overrides(settings or []), load_profile()
+    overrides, profile = parse_overrides(settings), load_profile()
     if commands.own_restarts() and (
         again := foreground.requeued(run_dir or RUNS / load_any(config, overrides).name)
     ):
@@ -96,7 +96,7 @@ def submit(
 
     flags, kubernetes = p.SlurmFlags.of(context), p.kubernetes_overrides(image, volume_claim, namespace)
     scheduler = p.chosen_platform(platform, flags, kubernetes) or "slurm"
-    overrides, profile = parse_overrides(settings or []) | kubernetes, load_profile()
+    overrides, profile = parse_overrides(settings) | kubernetes, load_profile()
     options = flags.options(profile)
     if axes := parse_axes(sweep or [], seeds):
         found = requests(config, run_dir, overrides, axes, profile, check=check)
@@ -138,7 +138,7 @@ def resume(
         raise InputError(
             "--local stays on this machine, so it takes no Slurm or Kubernetes flags. Leave one out."
         )
-    overrides, profile = parse_overrides(settings or []) | kubernetes, load_profile()
+    overrides, profile = parse_overrides(settings) | kubernetes, load_profile()
     runs = RunDir.open_all(run)
     read_statuses(runs)  # which brings the copy of a run on Kubernetes up to date
     found = [(Request.from_run(one, overrides, profile, check=check), one.identity().launch) for one in runs]

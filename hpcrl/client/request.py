@@ -41,9 +41,8 @@ class Request:
     check: bool
     generation: int  # the latest when the request was checked
     slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
-    results: dict[str, PreflightResult] = field(
-        default_factory=dict
-    )  # of `checked`; a sweep's requests share one
+    # Of `checked`; a sweep's requests share one.
+    results: dict[str, PreflightResult] = field(default_factory=dict)
 
     @classmethod
     def from_config(

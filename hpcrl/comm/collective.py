@@ -1,9 +1,10 @@
 """What the ranks of a learner group do together. All must make the same calls in the same order."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec import msgpack
 
 if TYPE_CHECKING:
     from torch import Tensor, device
@@ -36,13 +37,16 @@ class Collective:
     def sum_in_place(self, buffer: "Tensor") -> None:
         pass
 
-    def gather(self, data: bytes) -> list[bytes]:
-        """Every rank gets every rank's data."""
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
         return [data]
 
-    def broadcast(self, data: bytes) -> bytes:
-        """Rank 0's data."""
-        return self.gather(b"" if self.rank else data)[0]
+    def gather(self, value: Any, kind: Any = Any) -> list[Any]:
+        """Gives every rank every rank's value, which is of a type that msgspec encodes."""
+        return [msgpack.decode(part, type=kind) for part in self._gather_bytes(msgpack.encode(value))]
+
+    def broadcast(self, value: Any, kind: Any = Any) -> Any:
+        """Gives every rank the value of rank 0."""
+        return msgpack.decode(self._gather_bytes(b"" if self.rank else msgpack.encode(value))[0], type=kind)
 
     def is_own_error(self, error: BaseException) -> bool:
         """Whether the error means that a rank is gone, which a restart repairs."""

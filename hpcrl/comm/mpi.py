@@ -75,7 +75,7 @@ class MpiCollective(Collective):
         if not bool((probe == self.size).all()):
             raise InputError("This MPI library is not CUDA-aware. Set cluster.cuda_aware_mpi=False.")
 
-    def gather(self, data: bytes) -> list[bytes]:
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
         sizes = np.zeros(self.size, np.int64)
         sizes[self.rank] = len(data)
         sizes = self.sum(sizes)

@@ -20,12 +20,10 @@ def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
             f'This torch has no {backend}. Install one for CUDA, or set cluster.allreduce="mpi".'
         )
     listener = socket.create_server((host, 0)) if ranks.rank == 0 else None
-    host, port = (
-        ranks.broadcast(f"{host} {listener.getsockname()[1]}".encode() if listener else b"").decode().split()
-    )
+    host, port = ranks.broadcast(listener and listener.getsockname())
     store = torch.distributed.TCPStore(
         host,
-        int(port),
+        port,
         ranks.size,
         is_master=listener is not None,
         master_listen_fd=listener.detach() if listener else None,  # or it would listen on every interface

@@ -126,10 +126,8 @@ def _sections(
         evaluation["every_steps"] = max(
             1, round(keys.count("policy.eval.evaluator.eval_freq", 1000) * policy.steps_per_update)
         )
-    goal, updates = (
-        keys.use("env.stop_value", _NEVER),
-        keys.use("policy.learn.learner.train_iterations", _NEVER),
-    )
+    goal = keys.use("env.stop_value", _NEVER)
+    updates = keys.use("policy.learn.learner.train_iterations", _NEVER)
     stop = {
         "eval_return": goal if goal < _NEVER else None,
         "updates": script.arguments.get("max_train_iter", updates if updates < _NEVER else None),

@@ -117,9 +117,9 @@ def _apply(data: dict[str, Any], key: str, value: Any) -> None:
     data[name] = _plain(value, key)
 
 
-def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:
     overrides = {}
-    for setting in settings:
+    for setting in settings or ():
         key, equals, text = setting.partition("=")
         key, value = key.strip(), parse_value(text)
         if not equals or not all(key.split(".")):

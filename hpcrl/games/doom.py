@@ -37,9 +37,8 @@ class _Engine:
         if not path.exists():
             known = ", ".join(sorted(one.stem for one in path.parent.glob("*.cfg")))
             raise InputError(f"ViZDoom has no scenario {scenario!r}. It has: {known}.")
-        with contextlib.suppress(
-            OSError
-        ):  # Doom makes it in the working directory, and fails if two try at once
+        # Doom makes it in the working directory, and fails if two try at once.
+        with contextlib.suppress(OSError):
             Path("_vizdoom").mkdir(exist_ok=True)
         self._folder = tempfile.TemporaryDirectory()  # for the settings that Doom writes
         self.game = game = library.DoomGame()

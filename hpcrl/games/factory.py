@@ -25,9 +25,8 @@ def make_game(config: EnvConfig) -> Game:
         made = zoo.make(
             "parallel" if name in zoo.parallel_registry and not is_classic else "aec", name, **kwargs
         )
-        made = (
-            made.unwrapped if is_classic else made
-        )  # their wrappers catch illegal moves, and halve the speed
+        # Their wrappers catch illegal moves, and halve the speed.
+        made = made.unwrapped if is_classic else made
     else:
         made = None if is_atari(config.id) else make_one(config)
     zoo, pyspiel = sys.modules.get("pettingzoo"), sys.modules.get("pyspiel")

@@ -28,9 +28,8 @@ _SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # the competition's board, an
 
 class _Dice(random.Random):
     def sample(self, population: Any, k: int) -> list[Any]:  # type: ignore[override]
-        return super().sample(
-            sorted(population), k
-        )  # the rules draw from sets, which Python no longer allows
+        # The rules draw from sets, which Python no longer allows.
+        return super().sample(sorted(population), k)
 
 
 def _rules(name: str) -> Any:

@@ -61,6 +61,5 @@ class TwoPlayerPong(Game):
 
 def _court(screen: np.ndarray) -> np.ndarray:
     court = screen[34:194:2, ::2, 0]
-    return (court != court[40, 0]) * np.uint8(
-        255
-    )  # nothing but the background reaches the left edge for long
+    # Nothing but the background reaches the left edge for long.
+    return (court != court[40, 0]) * np.uint8(255)

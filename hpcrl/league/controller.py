@@ -115,9 +115,8 @@ class LeagueController(Controller):
                 self._assign()
             return
         player = league.players[event.player]
-        if (
-            event.player_version is not None and event.player_version != player.player_version
-        ):  # other weights played these
+        # Other weights played these.
+        if event.player_version is not None and event.player_version != player.player_version:
             return
         if event.player_version is None:
             left = [
@@ -182,9 +181,8 @@ class LeagueController(Controller):
             if is_free and idle and league.finished + len(league.periods) < goal:
                 player = self._matchmaker.next_learner(league, idle)
                 league.begun += 1
-                if (
-                    league.player_versions.get(group) != player.player_version
-                ):  # the group does not hold its weights
+                # The group does not hold its weights.
+                if league.player_versions.get(group) != player.player_version:
                     league.player_versions[group] = player.player_version = league.begun
                 league.periods[group] = Period(
                     number=league.begun,

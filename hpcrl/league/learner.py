@@ -1,7 +1,5 @@
 """A learner rank in a league: it trains the player that the controller names, a period at a time."""
 
-import msgspec
-
 from hpcrl.algos.loading import initial
 from hpcrl.comm.messages import ControllerEvent, Finished
 from hpcrl.league.messages import LEAGUE, PeriodEnded
@@ -58,8 +56,8 @@ class LeagueLearner(Learner):
 
     def _take_order(self) -> None:
         """All ranks take up the period that rank 0 has been given."""
-        order = self._ranks.broadcast(msgspec.json.encode(self._coordinator.orders.controllers[LEAGUE]))
-        earlier, self._period = self._period, msgspec.json.decode(order, type=Period | None)
+        order = self._coordinator.orders.controllers[LEAGUE]
+        earlier, self._period = self._period, self._ranks.broadcast(order, Period | None)
         if (period := self._period) is None or period == earlier:
             return
         trainer, state = self.trainer, self.trainer.player_state

@@ -39,9 +39,8 @@ class MatchEnv(Envs):
         self.spec, self.observation_space = games[0].spec, games[0].observation_space
         self.matches, self._sides = [MatchState(game) for game in games], sides(games[0], teams)
         self.seat: int | None = None  # fixes the agent's
-        self.on_end: Callable[[MatchState], None] = lambda _: (
-            None
-        )  # sees a finished match before the next starts
+        # Sees a finished match before the next starts.
+        self.on_end: Callable[[MatchState], None] = lambda _: None
         anyone = RandomActor(self.spec)
         self.set_players(anyone, lambda _: ("random", anyone))
 

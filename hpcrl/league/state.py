@@ -105,10 +105,8 @@ class League(Struct, kw_only=True):
         kept = old.weight * decay**count
         added = count if decay == 1 else (1 - decay**count) / (1 - decay)
         share = added / (kept + added) if kept else 1.0
-        outcome, margin = (
-            old.outcome + share * (played.outcome - old.outcome),
-            old.margin + share * (played.margin - old.margin),
-        )
+        outcome = old.outcome + share * (played.outcome - old.outcome)
+        margin = old.margin + share * (played.margin - old.margin)
         self.set_payoff(
             player, other, Payoff(old.matches + count, kept + added, outcome, margin, played.settled)
         )

@@ -110,7 +110,6 @@ def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     mean, log_std = outputs.chunk(2, 1)
     log_std = log_std.clamp(-20, 2)
     raw = mean + log_std.exp() * noise
-    log_slope = 2 * (
-        math.log(2) - raw - nn.functional.softplus(-2 * raw)
-    )  # log(1 - tanh^2), without overflow
+    # log(1 - tanh^2), without overflow.
+    log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))
     return raw.tanh(), (-0.5 * noise.square() - log_std - _LOG_SQRT_2PI - log_slope).sum(1)

@@ -32,9 +32,8 @@ class EpisodeFile:
     def __init__(self, source: str, spec: Spec) -> None:
         self._spec, self.path = spec, _located(Path(source).expanduser())
         try:
-            self._file = file = h5py.File(
-                self.path, "r", locking=False
-            )  # cluster file systems may lack locks
+            # Cluster file systems may lack locks.
+            self._file = file = h5py.File(self.path, "r", locking=False)
         except OSError as error:
             cut = "truncated" in str(error)
             fix = (

@@ -26,10 +26,8 @@ class _Episodes:
 class DatasetShard:
     def __init__(self, config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> None:
         self._config, self._spec, self._rank, cadence = config, spec, rank, config.algo.cadence(ranks)
-        self._unrolls, self._length = (
-            len(range(rank, cadence.unrolls, ranks)),
-            cadence.unroll_steps + cadence.overlap,
-        )
+        self._unrolls = len(range(rank, cadence.unrolls, ranks))
+        self._length = cadence.unroll_steps + cadence.overlap
         self._validation_share = getattr(config.algo, "validation_share", 0.0)
         self._burn_in = getattr(config.algo, "burn_in_steps", 0)
         self._files = files = [EpisodeFile(source, spec) for source in config.algo.datasets()]

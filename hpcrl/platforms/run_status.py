@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, convert
+from msgspec.structs import asdict
 
 from hpcrl.core.processes import find, host_name
 from hpcrl.platforms.scheduler import (
@@ -64,43 +65,23 @@ class Status(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
-        group, running = record.main, record.state == "running"
-        return cls(
+        """Most fields come as they are from the record, or from its first group."""
+        group, is_running = record.main, record.state == "running"
+        fields = asdict(record) | asdict(group) | asdict(group.progress)
+        fields |= dict(
             run_dir=str(run.path),
-            state=record.state,
-            reason=record.reason,
-            env_steps=group.progress.env_steps,
-            updates=group.progress.updates,
             seconds=round(group.progress.seconds, 1),
-            train_return=group.train_return,
-            eval_return=group.eval_return,
-            steps_per_second=group.steps_per_second if running and not unresponsive else 0.0,
-            restarts=group.restarts,
-            replay_size=group.replay_size,
-            weights_digests=group.weights_digests,
+            steps_per_second=group.steps_per_second if is_running and not unresponsive else 0.0,
             checkpoint_env_steps=group.checkpoint.env_steps if group.checkpoint else None,
-            checkpoint_time=group.checkpoint_time,
-            time_shares=group.time_shares,
-            policy_lag=group.policy_lag,
             groups=[
-                GroupStatus(
-                    name,
-                    one.player,
-                    one.progress.env_steps,
-                    one.progress.updates,
-                    one.restarts,
-                    one.weights_digests,
-                )
-                for name, one in record.groups.items()
+                {"name": name} | asdict(one) | asdict(one.progress) for name, one in record.groups.items()
             ],
-            job_ids=record.job_ids,
-            roles=[Role(r.name, r.kind, r.host, r.port, r.pid) for r in record.roles] if running else [],
-            warnings=record.warnings,
-            hosts=record.hosts,
+            roles=[asdict(role) for role in record.roles if is_running],
             cpu_hours=round(record.cpu_hours, 4),
             gpu_hours=round(record.gpu_hours, 4),
             unresponsive=unresponsive,
         )
+        return convert(fields, cls)
 
 
 class Schedulers(dict[str, Scheduler]):

@@ -36,10 +36,8 @@ def coordinate(owner: Owner, launcher: Launcher, observer: Observer, signals: li
             launcher.clear(owner.record)
             config, keys = owner.run.config(), Keys.for_control(owner.run.secret(), owner.generation)
             plan = launcher.plan(config)
-            host, port = (
-                listening_host(plan, config.cluster.interface),
-                plan.slot("coordinator").port or "auto",
-            )
+            host = listening_host(plan, config.cluster.interface)
+            port = plan.slot("coordinator").port or "auto"
             # A controller may run the user's own code, such as a league's matchmaker.
             with (
                 using_frozen(owner.run.code),

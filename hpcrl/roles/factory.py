@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Sized
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 
@@ -32,11 +31,10 @@ from hpcrl.store.rundir import RunDir
 
 def shared_spec(config: Config, ranks: Collective) -> Spec:
     """Returns the env's spaces. Only rank 0 builds an env to ask it."""
-    data = b""
-    if ranks.rank == 0:
-        with contextlib.closing(make_run_envs(config, 1)) as envs:
-            data = msgspec.json.encode(envs.spec)
-    return msgspec.json.decode(ranks.broadcast(data), type=Spec)
+    if ranks.rank:
+        return ranks.broadcast(None, Spec)
+    with contextlib.closing(make_run_envs(config, 1)) as envs:
+        return ranks.broadcast(envs.spec, Spec)
 
 
 def make_learner(

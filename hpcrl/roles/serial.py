@@ -97,27 +97,27 @@ class _InProcessSource:
 
 
 class _SerialRun(Launcher):
-    """Starts a role by giving it a client that talks to the coordinator through memory."""
+    """Gives each role a client that talks to the coordinator through memory. It has nothing to launch."""
 
     def __init__(self, owner: Owner, plan: Plan, observer: Observer) -> None:
-        self._owner, self._plan, self._observer = owner, plan, observer
-        self._transport = MemoryTransport()
-        self._clients: dict[str, CoordinatorClient] = {}
+        self._owner, self._plan, self._observer, self._transport = owner, plan, observer, MemoryTransport()
+        self._clients = {
+            slot.name: CoordinatorClient(
+                slot, 1, self._step_all if slot.kind == "learner" else self._exchange
+            )
+            for slot in plan.roles[1:]  # the first is the coordinator
+        }
+        self._transport.peers = {name.encode(): client.receive for name, client in self._clients.items()}
         self._evaluator: Evaluator | None = None
 
     def plan(self, config: Config) -> Plan:
         return self._plan
 
     def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
-        (slot,), flush = unit.slots, self._step_all if unit.kind == "learner" else self._exchange
-        self._clients[slot.name] = client = CoordinatorClient(slot, attempt, flush)
-        self._transport.peers[slot.name.encode()] = client.receive
-        return _InProcessHandle(client)
+        return Handle(is_external=True)
 
     def _exchange(self) -> None:
-        self._transport.inbox += [
-            (name.encode(), client.heartbeat()) for name, client in self._clients.items()
-        ]
+        self._transport.inbox += [(name.encode(), one.heartbeat()) for name, one in self._clients.items()]
         if outcome := self._coordinator.step(0):
             raise _Ended(outcome)
         self._observer(self._owner.record)
@@ -129,9 +129,7 @@ class _SerialRun(Launcher):
 
     def _evaluate(self, weights: EvalWeights) -> None:
         assert self._evaluator
-        self._clients["evaluator"].tell(
-            self._evaluator.evaluate(weights, self._clients["evaluator"].orders.attempt)
-        )
+        self._clients["evaluator"].tell(self._evaluator.evaluate(weights, attempt=1))
 
     def run(self, signals: list[signal.Signals], stack: contextlib.ExitStack) -> NoReturn:
         owner, ranks, clients = self._owner, Collective(), self._clients
@@ -141,8 +139,8 @@ class _SerialRun(Launcher):
             owner, config, self, self._transport, AwakeClock(), controllers, signals
         )
         stack.callback(self._coordinator.close)
-        self._exchange()  # starts the roles
-        self._exchange()  # gives them their first orders
+        self._coordinator.step(0)  # from here on it expects the roles
+        self._exchange()
         devices.use_threads(config, 1)
         collectors, client = [], clients["learner-0"]
         for index in range(config.collectors):
@@ -168,12 +166,3 @@ class _SerialRun(Launcher):
         while True:
             client.idle(0.01)
             self._step_all()
-
-
-class _InProcessHandle(Handle):
-    def __init__(self, client: CoordinatorClient) -> None:
-        super().__init__()
-        self._client = client
-
-    def poll(self) -> str | None:
-        return "was dismissed" if self._client.orders.dismissed else None

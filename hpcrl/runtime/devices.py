@@ -33,7 +33,7 @@ def choose_device(
     if not ranks.max(np.array([is_planned], np.int8))[0]:
         return torch.device("cpu")
     trouble = _try_gpu(slot.gpu or 0) if is_planned else f"{host_name()} has no GPU for {slot.name}"
-    if not (cause := next(filter(None, ranks.gather(trouble.encode())), b"").decode()):
+    if not (cause := next(filter(None, ranks.gather(trouble)), "")):
         torch.backends.cudnn.benchmark = not config.deterministic
         return torch.device("cuda", torch.cuda.current_device())
     fix = "Install a torch built for that node's CUDA driver, or set learner.gpus_per_rank=0"

@@ -32,9 +32,8 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     if not manifest:
         raise InputError(f"{run.path} has no checkpoint yet. Let it train first.")
     league = run.config().league
-    if league and manifest.player_state.player != (
-        first := league.learners[0]
-    ):  # another player has the turn
+    # Another player has the turn.
+    if league and manifest.player_state.player != (first := league.learners[0]):
         snapshots = run.snapshot(first).parent.glob(f"{first}-*.safetensors")
         return "latest", max(snapshots, key=lambda path: int(path.stem.rpartition("-")[2]))
     return "latest", store.folder / manifest.model.path

@@ -92,9 +92,8 @@ class RunDir:
         if RunDir.within(self.path):
             raise InputError(f"{self.path} holds other runs. Give --seeds or --sweep, or another --run-dir.")
         taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
-        was_cut_short = (
-            any(self._generations.glob("*/open")) and "checkpoints" not in taken
-        )  # an earlier start
+        # An earlier start.
+        was_cut_short = any(self._generations.glob("*/open")) and "checkpoints" not in taken
         if taken and not was_cut_short:
             raise InputError(
                 f"{self.path} is not a run directory, but already has {', '.join(taken)}. "

@@ -173,10 +173,8 @@ class _JobChecks:
                 "\n".join([f"{method} gives one world with {mpi.NAMES[library]}", *failures]),
                 "",
             )
-            milliseconds, correct = (
-                max(one["milliseconds"] for one in answers),
-                all(one["correct"] for one in answers),
-            )
+            milliseconds = max(one["milliseconds"] for one in answers)
+            correct = all(one["correct"] for one in answers)
             self.report.add(
                 "allreduce",
                 correct,

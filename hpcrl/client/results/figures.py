@@ -11,7 +11,7 @@ from hpcrl.client.results.output import replacing, require_kind
 from hpcrl.client.results.tables import distinctions
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import defines_experiment
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, require
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
@@ -74,11 +74,10 @@ def group_names(runs: Sequence[RunDir]) -> list[str]:
 def plot(runs: Sequence[RunDir], path: Path, metric: str | None, x: str) -> list[RunDir]:
     """Returns the runs that were left out, having no such data yet."""
     require_kind(path, (".png", ".pdf", ".svg"))
-    try:
-        from matplotlib import rc_context, ticker
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise InputError("Figures need matplotlib. Install hpcrl's extra: pip install '.[plot]'") from None
+    require("matplotlib", "plot", "A figure")
+    from matplotlib import rc_context, ticker
+    from matplotlib.figure import Figure
+
     rows = [read_rows(run.metrics, MAIN_GROUP) for run in runs]
     known = sorted(
         {f"{row['kind']}/{name}" for one in rows for row in one for name in row.keys() - {"format", "kind"}}
@@ -103,9 +102,8 @@ def plot(runs: Sequence[RunDir], path: Path, metric: str | None, x: str) -> list
             )
         else:
             left_out.append(run)
-    with rc_context(
-        {"text.parse_math": False, "pdf.fonttype": 42}
-    ):  # a user's $ is text; journals want TrueType
+    # A user's $ is text; journals want TrueType.
+    with rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
         axes, lines = figure.subplots(), []
         for index, curves in enumerate(groups.values()):

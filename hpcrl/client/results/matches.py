@@ -39,16 +39,13 @@ def contest(
     """The player's results, over all seats and in each. The opponent always plays as it does in training."""
     rng, played, limit = stream(seed, "test"), [], run.config().eval.max_episode_steps
     with _arena(run, round_size(episodes)) as (match_env, opponents):
-        members, matchups = (
-            find_players(run, player, "--player"),
-            Matchups("", 0, find_players(run, opponent, "--opponent")),
-        )
+        members = find_players(run, player, "--player")
+        matchups = Matchups("", 0, find_players(run, opponent, "--opponent"))
         chances = np.array([one.chance for one in members])
         for member, count in zip(members, rng.multinomial(episodes, chances / chances.sum()), strict=True):
             ours = opponents.actor(member)
-            if (
-                greedy and len(members) == 1 and isinstance(ours, NetworkActor)
-            ):  # a mixture is of policies as they are
+            # A mixture is of policies as they are.
+            if greedy and len(members) == 1 and isinstance(ours, NetworkActor):
                 ours = NetworkActor(ours.algorithm, greedy=True)
             match_env.set_players(ours, opponents.sampler(matchups, ours))
             played += play_episodes(ours, match_env, rng, episodes=count, max_steps=limit)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from hpcrl.client.results.output import replacing, require_kind
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import require
 
 MAX_FRAMES = {".mp4": 30_000, ".gif": 1_000}  # a GIF is built in memory
 
@@ -16,10 +16,7 @@ MAX_FRAMES = {".mp4": 30_000, ".gif": 1_000}  # a GIF is built in memory
 def prepare(path: Path) -> int:
     """Refuses early what could not be written. Returns the most frames that the file may have."""
     kind = require_kind(path, MAX_FRAMES)
-    try:
-        import imageio_ffmpeg  # noqa: F401
-    except ImportError:
-        raise InputError("Video needs imageio. Install hpcrl's extra: pip install '.[video]'") from None
+    require("imageio_ffmpeg", "video", "Video")
     # A DISPLAY inherited from the login node is of no use on a compute node.
     os.environ |= {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     os.environ.setdefault("MUJOCO_GL", "egl")

@@ -124,21 +124,9 @@ def _queue(*selection: str) -> list[Job]:
         listing = ""
     found = []
     for line in listing.splitlines():
-        job_id, number, state, preempted, restarts, left, reason = (
-            part.strip() for part in line.split("|")[:7]
-        )
-        seconds = (parse_time(left) or 0) if left[:1].isdigit() else None
-        found.append(
-            Job(
-                job_id,
-                number,
-                state,
-                "" if reason == "None" else reason,
-                preempted[:1].isdigit(),
-                int(restarts),
-                seconds,
-            )
-        )
+        job_id, number, state, preempted, restarts, left, reason = map(str.strip, line.split("|")[:7])
+        reason, seconds = reason * (reason != "None"), (parse_time(left) or 0) if left[:1].isdigit() else None
+        found.append(Job(job_id, number, state, reason, preempted[:1].isdigit(), int(restarts), seconds))
     return found
 
 
@@ -182,6 +170,10 @@ def host_names(hostlist: str) -> list[str]:
     return call("scontrol", "show", "hostnames", hostlist).split()
 
 
+def _count_ids(ranges: str) -> int:
+    return sum(int(last or first) - int(first) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges))
+
+
 def count_gpus(gres: str) -> int:
     """In such as `gpu:a100:4(S:0-1),shard:8` or `gpu(IDX:0-1,3)`."""
     total = 0
@@ -190,7 +182,7 @@ def count_gpus(gres: str) -> int:
         if last.isdigit():
             total += int(last)
         elif "IDX:" in detail:
-            total += sum(int(b or a) - int(a) + 1 for a, b in re.findall(r"(\d+)(?:-(\d+))?", detail))
+            total += _count_ids(detail)
         else:
             total += 1
     return total
@@ -204,8 +196,7 @@ def allocation(job_id: str) -> list[Node]:
         call("scontrol", "--details", "show", "job", job_id),
         re.M,
     ):
-        count = sum(int(b or a) - int(a) + 1 for a, b in re.findall(r"(\d+)(?:-(\d+))?", cpus))
-        nodes += [Node(name, count, count_gpus(gres)) for name in host_names(hosts)]
+        nodes += [Node(name, _count_ids(cpus), count_gpus(gres)) for name in host_names(hosts)]
     if not nodes:
         raise InputError(f"SLURM_JOB_ID is {job_id}, but that job holds no nodes. Unset it to train here.")
     return nodes

@@ -129,10 +129,8 @@ def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
     cpus_per_task = math.ceil(max(cpus.values()) / tasks)
     if partition:
         _require_fit(partition, len(plan.nodes), max(cpus.values()), replay * tasks, given)
-        cpus_per_task, memory = (
-            min(cpus_per_task, max(1, partition.cpus // tasks)),
-            min(memory, partition.megabytes),
-        )
+        cpus_per_task = min(cpus_per_task, max(1, partition.cpus // tasks))
+        memory = min(memory, partition.megabytes)
     per_rank = config.learner.gpus_per_rank or 1
     gpus = max(
         (s.gpu + (per_rank if s.kind == "learner" else 1) for s in plan.roles if s.gpu is not None), default=0
@@ -157,10 +155,8 @@ def sweep_array(
     runs: Sequence[RunDir], jobs: Sequence[Script], parallel: int | None, after: str | None
 ) -> Script:
     """Element i is the main job of run i. The jobs are of one shape."""
-    folder, memory = (
-        runs[0].path.parent,
-        [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")],
-    )
+    folder = runs[0].path.parent
+    memory = [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")]
     directives: Directives = {
         **jobs[0].directives,
         "array": f"0-{len(runs) - 1}" + (f"%{parallel}" if parallel else ""),

@@ -51,9 +51,9 @@ def parse_megabytes(text: str) -> int:
     return math.ceil(float(match[1]) * 1024 ** ("kmgt".index(match[2] or "m") - 1))
 
 
-def parse_directives(settings: Sequence[str]) -> Directives:
+def parse_directives(settings: Sequence[str] | None) -> Directives:
     """KEY=VALUE sets one, KEY sets a bare flag, and KEY= removes one."""
-    parts = [setting.partition("=") for setting in settings]
+    parts = [setting.partition("=") for setting in settings or ()]
     return {key: (value or None) if equals else True for key, equals, value in parts}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hpcrl.core.errors import RunError
 from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
-from hpcrl.platforms.slurm import commands
+from hpcrl.platforms.slurm import commands, job_script, submission
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
 
@@ -17,21 +17,13 @@ class Slurm(Scheduler):
         self._asked: set[tuple[str, int, State]] = set()
         self._answer: dict[str, commands.Job] | RunError = {}
 
-    # What builds scripts is imported late, as it imports submitit, and `status` has no use for that.
-
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
-        from hpcrl.platforms.slurm import submission
-
         return submission.submit(submissions, is_sweep=is_sweep)
 
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-        from hpcrl.platforms.slurm import submission
-
         return submission.dry_run(submissions, is_sweep=is_sweep)
 
     def tidy(self, run: RunDir) -> None:
-        from hpcrl.platforms.slurm import job_script
-
         if run.identity().launch.is_elastic and commands.has_slurm():
             commands.cancel_named(job_script.array_name(run))
 

@@ -75,10 +75,8 @@ def _cost(group: Sequence[_Entry]) -> str:
         f"{runs} run(s), {at_once} at a time, each with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
     ]
     seconds = parse_time(str(job.directives.get("time") or 0))
-    hours, span = (
-        runs * (seconds or 3600) / 3600,
-        f"{format_time(seconds)}, the limit of a job" if seconds else "an hour",
-    )
+    hours = runs * (seconds or 3600) / 3600
+    span = f"{format_time(seconds)}, the limit of a job" if seconds else "an hour"
     lines.append(
         f"If each trains for {span}: {hours * cpus:,.1f} CPU hours and {hours * gpus:,.1f} GPU hours."
     )

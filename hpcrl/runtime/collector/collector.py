@@ -29,9 +29,8 @@ class Collector:
         self.envs, self.index, self._config, self._rng, self._code = envs, index, config, rng, code
         self._network = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
         self._guide = guide_of(config, envs.spec, code)
-        self.policy: Actor = (
-            self._network
-        )  # another actor, such as an inference server, needs no weights here
+        # Another actor, such as an inference server, needs no weights here.
+        self.policy: Actor = self._network
         self.fetch: Callable[[str], bytes] = RunDir(code.parent).read_weights  # reads stored weights by name
         # Collectors take the rungs in turn, so that those which are missing leave no gap in the ladder.
         count = config.collector.count

@@ -24,12 +24,10 @@ class LearnerClient:
         patience: float,
     ) -> None:
         """`patience` is the seconds after which it asks again for weights that have not come."""
-        self._collector, self._coordinator, self._ranks, self._attempt = (
-            collector,
-            coordinator,
-            ranks,
-            attempt,
-        )
+        self._collector = collector
+        self._coordinator = coordinator
+        self._ranks = ranks
+        self._attempt = attempt
         self._hellos = [Retry(_HELLO_SECONDS, clock) for _ in range(len(ranks))]
         self._questions, self._events = Retry(patience, clock), Retry(_EVENT_SECONDS, clock)
         self._leases: dict[int, tuple[int, Lease]] = {}  # number -> rank, lease

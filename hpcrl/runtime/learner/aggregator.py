@@ -4,7 +4,6 @@ import time
 from collections.abc import Sized
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from hpcrl.comm.collective import Collective
@@ -76,8 +75,8 @@ class Aggregator:
 
     def merge(self, stats: Stats) -> Stats:
         merged = Stats()
-        for part in self._ranks.gather(msgspec.msgpack.encode(stats)):
-            merged.merge(msgspec.msgpack.decode(part))
+        for part in self._ranks.gather(stats):
+            merged.merge(part)
         return merged
 
     def tell(self, event: Event) -> None:

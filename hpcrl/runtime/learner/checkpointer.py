@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 
-import msgspec
 import numpy as np
 import torch
 
@@ -49,10 +48,7 @@ class Checkpointer:
         self._archive = None if replay is None else ReplayArchive(replay, store, fence, keep_alive)
 
     def restore(self, warn: Callable[[str], None]) -> Saved | None:
-        chosen = self._choose(warn) if self._ranks.rank == 0 else None
-        manifest = msgspec.json.decode(
-            self._ranks.broadcast(msgspec.json.encode(chosen)), type=Manifest | None
-        )
+        manifest = self._ranks.broadcast(None if self._ranks.rank else self._choose(warn), Manifest | None)
         if manifest is None:
             return None
         trainer, rank = self._trainer, self._ranks.rank
@@ -111,7 +107,7 @@ class Checkpointer:
         store, fence, ranks, trainer = self._store, self._fence, self._ranks, self._trainer
         self.model_arrays()  # so that weights which have diverged are named as such
         trainer.registry.require_equal_ranks()
-        number = int(ranks.broadcast(b"" if ranks.rank else str(store.next_number()).encode()))
+        number = ranks.broadcast(0 if ranks.rank else store.next_number())
         model = self.model_arrays()
         pieces: list[SegmentRows] = []
         priorities = None
@@ -126,9 +122,7 @@ class Checkpointer:
             replay_size=None if trainer.replay is None else len(trainer.replay),
             priorities=priorities,
         )
-        shards = [
-            msgspec.msgpack.decode(one, type=RankState) for one in ranks.gather(msgspec.msgpack.encode(shard))
-        ]
+        shards = ranks.gather(shard, RankState)
         if ranks.rank == 0:
             data = weights.encode(model, self.metadata(progress))
             state = weights.encode(finite(trainer.registry.state()))
