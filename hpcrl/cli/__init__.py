@@ -1,4 +1,4 @@
-"""The `hpcrl` command: parse, call, print."""
+"""This package holds the `hpcrl` command, which parses arguments, calls `hpcrl.client` and prints results."""
 
 import os
 import sys
@@ -28,6 +28,7 @@ for panel, commands in _PANELS.items():
 
 
 def main() -> None:
+    """Runs the command line. On a known error, prints it and exits with 2 for bad input or else 1."""
     try:
         app(prog_name="hpcrl")
     except HpcrlError as error:

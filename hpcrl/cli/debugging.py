@@ -1,4 +1,4 @@
-"""Commands for finding out what is wrong."""
+"""This module holds the commands for finding faults: `doctor`, `debug` and `role`."""
 
 import contextlib
 import os
@@ -21,18 +21,18 @@ from hpcrl.store.rundir import RunDir
 
 def doctor(
     save: Annotated[
-        bool, typer.Option("--save", help="Write what was found to work into the profile.")
+        bool, typer.Option("--save", help="Save the settings that work in your profile.")
     ] = False,
     json: p.Json = False,
     partition: Annotated[
-        str | None, typer.Option("--partition", "-p", help="Also check it, with a short job on two nodes.")
+        str | None, typer.Option("--partition", "-p", help="Also test this partition with a short job.")
     ] = None,
     account: p.Account = None,
     qos: p.Plain = None,
     constraint: p.Plain = None,
     sbatch: p.Sbatch = None,
 ) -> None:
-    """Check this machine, or a partition. Each failure comes with its fix."""
+    """Check that this machine, or a Slurm partition, can train. Each failure is shown with its fix."""
     from hpcrl.client.doctor.cluster import check_cluster
     from hpcrl.client.doctor.findings import Report
     from hpcrl.client.doctor.machine import check_machine
@@ -62,24 +62,24 @@ def doctor(
 
 def debug(
     target: Annotated[
-        Path, typer.Argument(metavar="CONFIG|RUN", help="A config to debug, or a live run to look into.")
+        Path, typer.Argument(metavar="CONFIG|RUN", help="A config to debug, or a live run to inspect.")
     ],
     run_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: one that is deleted afterwards.")
+        Path | None, typer.Option(metavar="DIR", help="The run directory. Default: a temporary one.")
     ] = None,
     settings: p.Set = None,
     local: Annotated[
-        bool, typer.Option("--local", help="Stay here, though the profile names a partition.")
+        bool, typer.Option("--local", help="Use this machine, even if the profile names a partition.")
     ] = False,
     role: Annotated[
-        str, typer.Option(metavar="NAME", help="Of a run: open the shell on this role's node.")
+        str, typer.Option(metavar="NAME", help="For a live run: open the shell on this role's node.")
     ] = "coordinator",
     stacks: Annotated[
-        bool, typer.Option("--stacks", help="Of a run: print each role's Python stack.")
+        bool, typer.Option("--stacks", help="For a live run: print each role's Python stack.")
     ] = False,
     partition: p.Partition = None,
     time: Annotated[
-        str | None, typer.Option("--time", "-t", help="Default: an hour.", rich_help_panel="Slurm")
+        str | None, typer.Option("--time", "-t", help="Time limit. Default: 1h.", rich_help_panel="Slurm")
     ] = None,
     account: p.Account = None,
     qos: p.Plain = None,
@@ -87,7 +87,7 @@ def debug(
     nodelist: p.Plain = None,
     sbatch: p.Sbatch = None,
 ) -> None:
-    """Run a config serially on a node, with pdb on an exception. Or open a shell on a live run's node."""
+    """Debug a config in one process, with pdb on an exception, or open a shell on a live run's node."""
     from hpcrl.cli.training import train_here
     from hpcrl.client import debugging
     from hpcrl.client.request import Request
@@ -129,7 +129,7 @@ def role(
     name: Annotated[str, typer.Argument(metavar="NAME", help="learner, evaluator or collector-N.")],
     run: p.Run,
 ) -> None:
-    """Start one role here, and join a live run with it. It takes the place of one with the same name."""
+    """Start one role in this terminal and join it to a live run. It replaces any role of the same name."""
     from hpcrl.client.manual_role import run_role
 
     raise typer.Exit(run_role(RunDir.open(run), name))

@@ -1,4 +1,4 @@
-"""How statuses, plans and progress look."""
+"""This module holds the functions that format and print statuses, plans, results and progress."""
 
 import contextlib
 import datetime
@@ -30,7 +30,7 @@ def print_json(value: Any) -> None:
 
 
 def quoted(path: str) -> str:
-    """As short as it can be typed."""
+    """Returns the path quoted for a shell, and relative to the working directory if it lies inside it."""
     with contextlib.suppress(ValueError):
         path = str(Path(path).relative_to(Path.cwd()))
     return shlex.quote(path)
@@ -59,12 +59,12 @@ def print_plan(plan: Plan) -> None:
 
 
 def advice(status: Status) -> str | None:
-    """Which role to add more of."""
+    """Returns a hint on how to speed the run up, based on where its roles spend their time."""
     shares = status.time_shares
     if not shares:
         return None
     if shares["waiting"] > 0.2:
-        if status.policy_lag is None:  # it has no collectors
+        if status.policy_lag is None:  # the run has no collectors
             return "the learners wait for the dataset: add ranks, or raise algo.epochs or algo.unroll_steps"
         if shares["collecting"] > 0.7:
             return "the learners wait for data: add collectors"
@@ -139,7 +139,7 @@ def print_statuses(statuses: Sequence[Status]) -> None:
 
 
 def print_standings(table: dict[str, Any]) -> None:
-    """With the learning players' win rates against each."""
+    """Prints a league's players by rating, with the win rate of up to four learning players against each."""
     learners = [player["name"] for player in table["players"] if not player["frozen"]][:_MAX_COLUMNS]
     rates = {
         (one["player"], one["opponent"]): f"{one['win_rate']:.0%} of {one['matches']:,}"
@@ -165,6 +165,7 @@ def print_standings(table: dict[str, Any]) -> None:
 
 
 def print_contest(result: dict[str, Any]) -> None:
+    """Prints the wins, draws and losses that `matches.contest` returned, for each seat and in total."""
     rows = [
         (seat, one["matches"], *(f"{one[key]:.1%}" for key in ("wins", "draws", "losses")))
         for seat, one in {**result["seats"], "all": result}.items()
@@ -174,7 +175,7 @@ def print_contest(result: dict[str, Any]) -> None:
 
 
 def gist(reason: str) -> str:
-    """Of a traceback, the line that names the error."""
+    """Returns the first line of `reason`, cut to 80 characters. For a traceback, that is the error's line."""
     lines = [line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))]
     return lines[0][:80] if lines else ""
 
@@ -185,6 +186,7 @@ def summary(status: Status) -> str:
 
 
 def conclude(statuses: Sequence[Status], success: Sequence[str]) -> None:
+    """Prints a summary of each run, and exits with 1 unless every run's state is in `success`."""
     for status in statuses:
         print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
     if any(status.state not in success for status in statuses):
@@ -201,7 +203,10 @@ def print_findings(findings: Sequence["Finding"]) -> None:
 
 
 class ProgressLine:
-    """One line that is redrawn in a terminal, or else a line now and then."""
+    """A progress line shows how far a foreground run has come.
+
+    With `live`, one line is redrawn in place. Otherwise a new line is printed every 5 to 300 seconds.
+    """
 
     def __init__(self, run: RunDir, config: Config, *, live: bool) -> None:
         self._run = run

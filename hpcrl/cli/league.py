@@ -1,4 +1,4 @@
-"""Commands for leagues."""
+"""This module holds the commands for leagues: `league` and `play`."""
 
 import contextlib
 import sys
@@ -16,7 +16,7 @@ def league(
     run: p.Run,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Draw a heat map: .png, .pdf or .svg."),
+        typer.Option("--output", "-o", metavar="FILE", help="Draw win rates to a .png, .pdf or .svg."),
     ] = None,
     json: p.Json = False,
 ) -> None:
@@ -32,9 +32,9 @@ def league(
 
 def play(
     run: p.Run,
-    opponent: Annotated[str | None, typer.Option(help="A player. Default: the league's mixture.")] = None,
-    seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. Default: any.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="Of the match.")] = None,
+    opponent: Annotated[str | None, typer.Option(help="A player's name. Default: the mixture.")] = None,
+    seat: Annotated[int | None, typer.Option(min=0, help="Your seat, from 0. Default: any.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="The random seed of the match.")] = None,
 ) -> None:
     """Play a turn-based game against an agent, in the terminal."""
     folder = RunDir.open(run)  # before the slow import

@@ -1,4 +1,4 @@
-"""Arguments and flags that several commands take."""
+"""This module holds the arguments and options that several commands share."""
 
 import enum
 from pathlib import Path
@@ -12,12 +12,12 @@ from hpcrl.platforms.slurm.sbatch_options import parse_directives, slurm_options
 from hpcrl.store.identity import SlurmOptions
 
 ConfigFile = Annotated[
-    Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`, or one of DI-engine's.")
+    Path, typer.Argument(metavar="CONFIG", help="A Python file that defines `config`, or a DI-engine config.")
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory.")]
-RunDirOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME.")]
+RunDirOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Run directory. Default: runs/NAME.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides a config key.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Check = Annotated[bool, typer.Option(help="Try the env in a child process first.")]
 
 
@@ -28,25 +28,27 @@ def _slurm(*names: str, **settings: Any) -> Any:
 Partition = Annotated[
     str | None, _slurm("--partition", "-p", help="Default: the profile's, or the cluster's.")
 ]
-Time = Annotated[str | None, _slurm("--time", "-t", help="Of each job, such as 24h. The run outlasts it.")]
+Time = Annotated[str | None, _slurm("--time", "-t", help="Limit per job, such as 24h. The run continues.")]
 Account = Annotated[str | None, _slurm("--account", "-A", help="As for sbatch.")]
 Plain = Annotated[str | None, _slurm(help="As for sbatch.")]
-CollectorPartition = Annotated[str | None, _slurm(help="Run collectors there, as a job array of their own.")]
+CollectorPartition = Annotated[str | None, _slurm(help="Run collectors as a job array on this partition.")]
 Sbatch = Annotated[
     list[str] | None,
-    _slurm(metavar="KEY=VALUE", help="Sets a directive. KEY is a flag, and KEY= removes one."),
+    _slurm(metavar="KEY=VALUE", help="Sets a directive. KEY alone sets a flag, and KEY= removes one."),
 ]
 CollectorSbatch = Annotated[
-    list[str] | None, _slurm(metavar="KEY=VALUE", help="The same for the collectors' array.")
+    list[str] | None, _slurm(metavar="KEY=VALUE", help="Like --sbatch, for the collectors' job array.")
 ]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print the sbatch script or the manifests, and queue nothing.")
 ]
 Runs = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or a sweep's folder.")]
-Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="The most runs of a sweep at a time.")]
+Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="Run at most N of a sweep's runs at once.")]
 
 
 class Scheduler(enum.StrEnum):
+    """These are the values that `--platform` takes in `submit` and `resume`."""
+
     slurm = "slurm"
     k8s = "k8s"
 
@@ -55,7 +57,7 @@ def _kubernetes(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Kubernetes")
 
 
-Platform = Annotated[Scheduler | None, typer.Option(help="Default: k8s with any of its flags, else slurm.")]
+Platform = Annotated[Scheduler | None, typer.Option(help="Default: slurm, or k8s if a k8s flag is given.")]
 Image = Annotated[str | None, _kubernetes("Sets kubernetes.image.")]
 VolumeClaim = Annotated[str | None, _kubernetes("Sets kubernetes.volume_claim.")]
 Namespace = Annotated[str | None, _kubernetes("Sets kubernetes.namespace.")]
@@ -64,6 +66,7 @@ Namespace = Annotated[str | None, _kubernetes("Sets kubernetes.namespace.")]
 def kubernetes_overrides(
     image: str | None, volume_claim: str | None, namespace: str | None
 ) -> dict[str, str]:
+    """Returns the Kubernetes flags that were given, as config overrides with dotted keys."""
     given = {"image": image, "volume_claim": volume_claim, "namespace": namespace}
     return {f"kubernetes.{key}": value for key, value in given.items() if value is not None}
 
@@ -71,7 +74,7 @@ def kubernetes_overrides(
 def chosen_platform(
     platform: Scheduler | None, slurm: "SlurmFlags", kubernetes: dict[str, str]
 ) -> str | None:
-    """The scheduler that the flags ask for, if any."""
+    """Returns the scheduler that the flags ask for, or None. Raises InputError if they ask for both."""
     named = {
         name for name, given in [("slurm", slurm.given), ("k8s", kubernetes), (platform, platform)] if given
     }
@@ -81,6 +84,8 @@ def chosen_platform(
 
 
 class SlurmFlags(NamedTuple):
+    """This tuple holds the Slurm flags of one command line. A flag that was left out is None."""
+
     partition: str | None = None
     time: str | None = None
     account: str | None = None
@@ -94,7 +99,7 @@ class SlurmFlags(NamedTuple):
 
     @classmethod
     def of(cls, context: typer.Context) -> "SlurmFlags":
-        """Picks them from a command's arguments, which have the same names."""
+        """Returns the flags taken from the command's parameters, which have the same names as the fields."""
         return cls(**{name: value for name, value in context.params.items() if name in cls._fields})
 
     @property
@@ -103,10 +108,14 @@ class SlurmFlags(NamedTuple):
 
     @property
     def named(self) -> dict[str, Any]:
+        """Returns the flags from `partition` to `nodelist`, each of which sets the directive of its name."""
         return dict(zip(self._fields[:6], self, strict=False))
 
     def options(self, profile: Profile, earlier: SlurmOptions | None = None) -> SlurmOptions:
-        """The flags beat how the run was last submitted or, if it never was, the profile."""
+        """Returns the job's options. The flags override `earlier`, or the profile if `earlier` is None.
+
+        `earlier` holds the options with which the run was last submitted.
+        """
 
         own, collectors = parse_directives(self.sbatch), parse_directives(self.collector_sbatch)
         base = earlier or profile.slurm_options(self.collector_partition)
@@ -120,4 +129,5 @@ class SlurmFlags(NamedTuple):
 
 
 def host_list(text: str | None) -> list[str]:
+    """Splits a comma-separated list of hosts, dropping blanks and repeats."""
     return list(dict.fromkeys(name.strip() for name in (text or "").split(",") if name.strip()))

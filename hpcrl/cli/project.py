@@ -1,4 +1,4 @@
-"""Commands for a project's files, before any run."""
+"""This module holds the commands that prepare a project before any run: `init`, `check` and `convert`."""
 
 import contextlib
 import sys
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _TEMPLATE = Path(__file__).parent.parent / "template"
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")]) -> None:
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to.")]) -> None:
     """Write a small working project: a config, an env and a network."""
     files = sorted(_TEMPLATE.glob("*.py"))
     if folder.exists() and not folder.is_dir():
@@ -35,14 +35,14 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made 
 
 
 def check(config: p.ConfigFile, settings: p.Set = None) -> None:
-    """Hold the env to its spaces, make a few updates, save and load, and estimate memory and disk."""
+    """Test a config: step the env, make a few updates, save and load, and estimate memory and disk use."""
     from hpcrl.client.checks import report
     from hpcrl.compat.loading import load_any
 
     loaded = load_any(config, parse_overrides(settings), load_profile().config_defaults)
     output = sys.stdout
     _report_keys(config, settings)
-    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints
+    with contextlib.redirect_stdout(sys.stderr):  # keeps the user's prints out of the report
         for step, finding in report.check(loaded, config):
             print(f"ok  {step:10}  {finding}", file=output, flush=True)
 
@@ -52,7 +52,7 @@ def convert(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new .py file.")],
     settings: p.Set = None,
 ) -> None:
-    """Write a DI-engine config or a DIJob as a native config, and say what became of each key."""
+    """Convert a DI-engine config or a DIJob to an hpcrl config, and report how each key was treated."""
     from hpcrl.compat.loading import load_any
     from hpcrl.compat.native_config import source_of
 
@@ -70,7 +70,7 @@ def convert(
 
 
 def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | None":
-    """Of a file that is DI-engine's."""
+    """Prints and returns how each key of a DI-engine file is translated. Returns None for a native config."""
     from hpcrl import compat
 
     if not compat.is_foreign(source := read_source(config), config):

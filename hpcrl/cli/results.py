@@ -1,4 +1,4 @@
-"""Commands that make something from a run."""
+"""This module holds the commands that make results from a run: `eval`, `plot`, `export` and `record`."""
 
 import contextlib
 import enum
@@ -35,20 +35,20 @@ WeightsOption = Annotated[
 
 def eval(
     run: p.Run,
-    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="How many to play.")] = 10,
+    episodes: Annotated[int, typer.Option(min=1, max=100_000, help="Episodes to play.")] = 10,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also film one, as .mp4 or .gif.")
+        Path | None, typer.Option(metavar="FILE", help="Also save an episode as an .mp4 or .gif.")
     ] = None,
     weights: WeightsOption = Weights.auto,
-    seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The random seed of the episodes.")] = 0,
     player: Annotated[
-        str | None, typer.Option(help="In a league, whose results. Default: its mixture.")
+        str | None, typer.Option(help="The league player to evaluate. Default: the league's mixture.")
     ] = None,
     opponent: Annotated[
-        str | None, typer.Option(help="Against a player, random, module:function, or a run.")
+        str | None, typer.Option(help="The opponent: a player's name, random, module:function, or a run.")
     ] = None,
     sample: Annotated[
-        bool, typer.Option("--sample", help="That player draws its actions, as in training.")
+        bool, typer.Option("--sample", help="Let the league player sample actions, as in training.")
     ] = False,
     json: p.Json = False,
 ) -> None:
@@ -98,7 +98,7 @@ def plot(
     metric: Annotated[str | None, typer.Option(help="Such as train/loss. Default: the return.")] = None,
     x: Annotated[Axis, typer.Option(help="The horizontal axis.")] = Axis.env_steps,
 ) -> None:
-    """Draw learning curves. Runs that differ only in their seed make one, with a 95% interval."""
+    """Draw learning curves. Runs that differ only in their seed are averaged, with a 95% interval."""
     from hpcrl.client.results import figures
 
     found = {run.path.resolve(): run for path in runs for run in RunDir.open_all(path)}
@@ -135,16 +135,16 @@ def export(
 def record(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run directory or, with --policy, a config.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new HDF5 file.")],
-    episodes: Annotated[int, typer.Option(min=1, max=10_000_000, help="How many to write.")] = 100,
+    episodes: Annotated[int, typer.Option(min=1, max=10_000_000, help="Episodes to write.")] = 100,
     policy: Annotated[
-        str | None, typer.Option(help="module:function or random, in place of the run's.")
+        str | None, typer.Option(help="Use module:function or random in place of the run's policy.")
     ] = None,
     sample: Annotated[
-        bool, typer.Option("--sample", help="Draw actions as in training, and not the best.")
+        bool, typer.Option("--sample", help="Sample actions as in training. Default: act greedily.")
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, help="Of the episodes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The random seed of the episodes.")] = 0,
 ) -> None:
-    """Write a policy's episodes as a dataset. If interrupted, it keeps those that have ended."""
+    """Record a policy's episodes as a dataset. If you interrupt it, the finished episodes are kept."""
     from hpcrl.client.results import recording
 
     with explained():

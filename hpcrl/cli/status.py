@@ -1,4 +1,4 @@
-"""Commands that look at configs and runs, and change nothing."""
+"""This module holds the commands that only read configs and runs: `plan`, `status`, `logs` and `wait`."""
 
 import enum
 import sys
@@ -31,11 +31,11 @@ def plan(
     config: p.ConfigFile,
     settings: p.Set = None,
     platform: Annotated[Platform | None, typer.Option(help="Default: slurm with --partition.")] = None,
-    hosts: Annotated[str | None, typer.Option(metavar="H,...", help="The nodes at hand.")] = None,
+    hosts: Annotated[str | None, typer.Option(metavar="H,...", help="The hosts to plan for.")] = None,
     partition: p.Partition = None,
     json: p.Json = False,
 ) -> None:
-    """Show which role would run where."""
+    """Show the host, port, CPUs and GPU that each role of a config would get."""
     from hpcrl.compat.loading import load_any
     from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
     from hpcrl.platforms.local_launcher import plan_for_hosts, this_machine
@@ -73,11 +73,11 @@ def status(
     ] = None,
     json: p.Json = False,
     watch: Annotated[
-        bool, typer.Option("--watch", "-w", help="Keep a table up to date until all have ended.")
+        bool, typer.Option("--watch", "-w", help="Keep a table up to date until all runs have ended.")
     ] = False,
 ) -> None:
     """Show the state and progress of a run, or of each run in a folder."""
-    folders = [RUNS, *sorted(RUNS.glob("*"))]  # which may be sweeps
+    folders = [RUNS, *sorted(RUNS.glob("*"))]  # a folder in runs/ may be a sweep
     runs = RunDir.open_all(run) if run else [one for folder in folders for one in RunDir.within(folder)]
     if watch and json:
         raise InputError("--watch draws a table. For JSON, call `hpcrl status --json` when you need it.")
@@ -125,5 +125,5 @@ def logs(
 
 
 def wait(run: p.Runs) -> None:
-    """Wait until a run or a sweep has ended. Exits with 0 if all of it completed."""
+    """Wait until a run or a sweep has ended. The exit status is 0 if every run completed."""
     display.conclude(control.wait(RunDir.open_all(run)), success=("completed",))

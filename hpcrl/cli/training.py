@@ -1,4 +1,4 @@
-"""Commands that start, stop and scale runs."""
+"""This module holds the commands that start, stop and scale runs."""
 
 import sys
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from hpcrl.store.rundir import RUNS, RunDir
 if TYPE_CHECKING:
     from hpcrl.client.request import Request
 
-# A command imports for itself what is slow to import, so that `--help` and `status` are quick.
+# Slow imports are inside the commands, so that `--help` and `status` start quickly.
 
 _NO_FAILURE = ("completed", "stopped", "pending")
 
@@ -35,13 +35,13 @@ def run(
     ] = False,
     hosts: Annotated[
         str | None,
-        typer.Option(metavar="H,...", help="Machines with no scheduler, this one first. See `role`."),
+        typer.Option(metavar="H,...", help="Hosts with no scheduler, this one first. See `hpcrl role`."),
     ] = None,
     check: p.Check = True,
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
 ) -> None:
-    """Train in the foreground, on this machine or in its Slurm allocation. Continues an earlier run."""
+    """Train in the foreground, on this machine or in its Slurm allocation. An existing run is continued."""
     from hpcrl.client import foreground
     from hpcrl.client.request import Request
     from hpcrl.compat.loading import load_any
@@ -69,9 +69,9 @@ def submit(
         Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME, or runs/NAME-sweep.")
     ] = None,
     settings: p.Set = None,
-    seeds: Annotated[str | None, typer.Option(metavar="0-4", help="A run for each of these seeds.")] = None,
+    seeds: Annotated[str | None, typer.Option(metavar="0-4", help="Submit one run for each seed.")] = None,
     sweep: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="A run for each of these values.")
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Submit one run for each of these values.")
     ] = None,
     check: p.Check = True,
     partition: p.Partition = None,
@@ -111,7 +111,7 @@ def resume(
     settings: p.Set = None,
     check: p.Check = True,
     local: Annotated[
-        bool, typer.Option("--local", help="Train in the foreground, though it was on a cluster.")
+        bool, typer.Option("--local", help="Train in the foreground, even if the run was on a cluster.")
     ] = False,
     partition: p.Partition = None,
     time: p.Time = None,
@@ -129,7 +129,10 @@ def resume(
     namespace: p.Namespace = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Continue a run or a sweep with its frozen code, as it was last started. Submit's flags move it."""
+    """Continue a run or a sweep with its saved code, in the way that it was last started.
+
+    Give any of the flags of `hpcrl submit` to move it to another partition or platform.
+    """
     from hpcrl.client.request import Request
 
     flags, kubernetes = p.SlurmFlags.of(context), p.kubernetes_overrides(image, volume_claim, namespace)
@@ -140,7 +143,7 @@ def resume(
         )
     overrides, profile = parse_overrides(settings) | kubernetes, load_profile()
     runs = RunDir.open_all(run)
-    read_statuses(runs)  # which brings the copy of a run on Kubernetes up to date
+    read_statuses(runs)  # updates the local copy of a run that is on Kubernetes
     found = [(Request.from_run(one, overrides, profile, check=check), one.identity().launch) for one in runs]
     if any(launch.kubernetes for _, launch in found):
         scheduler = scheduler or "k8s"
@@ -161,7 +164,10 @@ def resume(
 
 
 def train_here(request: "Request", **how: Any) -> str:
-    """Returns the state in which the run has ended."""
+    """Trains in the foreground with a progress line, and returns the run's final state.
+
+    `how` holds keyword arguments for `foreground.run`. Exits with 1 if the run failed.
+    """
     from hpcrl.client import foreground
 
     with display.ProgressLine(
@@ -173,6 +179,7 @@ def train_here(request: "Request", **how: Any) -> str:
 
 
 def _queue(scheduler: str, requests: Sequence["Request"], *, is_sweep: bool, dry_run: bool) -> None:
+    """Submits the requests and prints how to follow them. With `dry_run`, it only prints the jobs."""
     from hpcrl.client import submission
 
     if dry_run:
@@ -202,13 +209,13 @@ def _queue(scheduler: str, requests: Sequence["Request"], *, is_sweep: bool, dry
 
 
 def stop(run: p.Runs) -> None:
-    """Save and stop a run or a sweep. Returns once nothing of it is left."""
+    """Save and stop a run or a sweep, and wait until all its processes and jobs have ended."""
     for status in control.stop(RunDir.open_all(run)):
         print(display.summary(status))
 
 
 def scale(
-    run: p.Run, collectors: Annotated[int, typer.Option(metavar="N", help="How many there should be.")]
+    run: p.Run, collectors: Annotated[int, typer.Option(metavar="N", help="The new number of collectors.")]
 ) -> None:
     """Change the number of collectors of a live run."""
     control.scale(RunDir.open(run), collectors)

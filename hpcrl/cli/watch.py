@@ -1,4 +1,4 @@
-"""`status --watch`: a table that follows some runs until they end."""
+"""This module holds the live table of `hpcrl status --watch`."""
 
 import statistics
 import time
@@ -25,12 +25,13 @@ _COLOURS = {
     "completed": "green",
     "failed": "bold red",
 }
-_REASON_WIDTH = 17  # at least
+_REASON_WIDTH = 17  # characters; the column also gets any spare width
 _CURVE_SECONDS = 5.0  # between two readings of a run's metrics
 _LOG_SECONDS = 30.0  # between tables, where the output is not a terminal
 
 
 def sparkline(values: Sequence[float], width: int = 12) -> str:
+    """Returns up to `width` bar characters, each showing the mean of one stretch of `values`."""
     parts = min(width, len(values))
     means = [
         statistics.fmean(values[i * len(values) // parts : (i + 1) * len(values) // parts])
@@ -41,13 +42,15 @@ def sparkline(values: Sequence[float], width: int = 12) -> str:
 
 
 class StatusTable:
+    """A status table has one row for each run, and caches each run's learning curve."""
+
     def __init__(self, runs: Sequence[RunDir]) -> None:
         self._runs = runs
-        self._curves: dict[
-            str, tuple[float, object, str]
-        ] = {}  # when it was read, at which progress, and the bars
+        # Run directory -> (when the metrics were read, the progress at that time, the sparkline).
+        self._curves: dict[str, tuple[float, object, str]] = {}
 
     def _curve(self, run: RunDir, status: Status) -> str:
+        """Returns a sparkline of the run's evaluation returns, or of its training returns if it has none."""
         read_at, seen, bars = self._curves.get(status.run_dir, (0.0, None, ""))
         progress = status.env_steps, status.state
         if progress != seen and (time.monotonic() > read_at + _CURVE_SECONDS or status.state != "running"):
@@ -59,10 +62,11 @@ class StatusTable:
         return bars
 
     def table(self, statuses: Sequence[Status], width: int) -> Table:
+        """Returns the table, fitted to a terminal of `width` characters."""
         rows = [self._cells(run, status) for run, status in zip(self._runs, statuses, strict=True)]
         widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
         widths["REASON"] = min(widths["REASON"], _REASON_WIDTH)
-        for title in "RESTARTS", "SAVED", "STEPS/S", "CURVE":  # what a narrow terminal does without
+        for title in "RESTARTS", "SAVED", "STEPS/S", "CURVE":  # dropped in this order if too wide
             if sum(widths.values()) + 2 * len(widths) > width:
                 del widths[title]
         widths["REASON"] += max(0, width - sum(widths.values()) - 2 * len(widths))
@@ -92,6 +96,7 @@ class StatusTable:
 
 
 def watch(runs: Sequence[RunDir]) -> None:
+    """Keeps the table up to date until all the runs have ended."""
     console, board, due = Console(), StatusTable(runs), 0.0
     if not console.is_terminal:
         console.width = 200

@@ -1,1 +1,1 @@
-"""What the commands and the Python functions do to a run: start, stop, check and read it."""
+"""This package holds the code behind the commands and the Python API, which start, stop and read runs."""

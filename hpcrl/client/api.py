@@ -1,4 +1,4 @@
-"""`hpcrl.run` and `hpcrl.submit`."""
+"""This module holds the public functions `hpcrl.run` and `hpcrl.submit`."""
 
 import os
 from collections.abc import Mapping
@@ -23,9 +23,10 @@ def run(
     serial: bool = False,
     check: bool = True,
 ) -> Status:
-    """Trains until the run completes or is stopped, and continues if `run_dir` holds this run.
+    """Trains until the run completes or is stopped, and returns its status. Raises RunError if it fails.
 
-    `config` is a file or a dict. `overrides` has dotted keys. Raises RunError if the run fails.
+    `config` is a file's path or a dict, and `overrides` has dotted keys such as "algo.learning_rate". If
+    `run_dir` already holds this run, training continues from its checkpoint.
     """
     profile = load_profile()
     request = _request(config, run_dir, overrides, profile, check)
@@ -48,9 +49,10 @@ def submit(
     check: bool = True,
     platform: str = "slurm",
 ) -> Status:
-    """Queues the run and returns. In `sbatch`, True sets a bare flag and None removes a directive.
+    """Queues the run and returns its status at once.
 
-    With `platform="k8s"`, the config's `kubernetes` section takes the place of the Slurm arguments.
+    In `sbatch`, True sets a bare flag and None removes a directive. With `platform="k8s"`, the config's
+    `kubernetes` section takes the place of the Slurm arguments.
     """
     profile, named = load_profile(), {"partition": partition, "time": time}
     base = profile.slurm_options(collector_partition)

@@ -1,4 +1,4 @@
-"""Acting on a run from outside: waiting for it, stopping it, and scaling it."""
+"""This module holds the functions that wait for, stop and scale a run from outside it."""
 
 import contextlib
 import time
@@ -14,12 +14,12 @@ from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
 _POLL_SECONDS = 0.2
-_SCHEDULER_SECONDS = 10.0  # between two questions to Slurm, which all users share, while no run moves on
+_SCHEDULER_SECONDS = 10.0  # between queries while no run changes, as all users share Slurm
 _PATIENCE_SECONDS = 180.0
 
 
 def follow(runs: Sequence[RunDir], seconds: float = _POLL_SECONDS) -> Iterator[list[Status]]:
-    """The statuses, again and again."""
+    """Yields the runs' statuses forever, pausing for `seconds` between readings (longer for many runs)."""
     schedulers = Schedulers(_SCHEDULER_SECONDS)
     while True:
         yield read_statuses(runs, schedulers)
@@ -31,13 +31,17 @@ def have_ended(statuses: Sequence[Status]) -> bool:
 
 
 def wait(runs: Sequence[RunDir]) -> list[Status]:
+    """Waits until the runs have ended and their jobs have left the queue, and returns their statuses."""
     statuses = next(filter(have_ended, follow(runs)))
     _await_empty_queue(runs)
     return statuses
 
 
 def stop(runs: Sequence[RunDir]) -> list[Status]:
-    """Returns once nothing of the runs is left. A coordinator that does not answer is killed."""
+    """Asks the runs to save and stop, and returns their statuses once their processes and jobs are gone.
+
+    A coordinator that does not answer is killed.
+    """
     live = [run for run in runs if run.record().state in LIVE_STATES]
     for run in live:
         run.request_stop()
@@ -59,16 +63,19 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
 
 
 def _pass_on(run: RunDir, request: str, text: str) -> None:
+    """Forwards a request through the scheduler, as the coordinator may not see this run directory."""
     if scheduler := scheduler_of(run):
         scheduler.pass_on(run, request, text)
 
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
+    """Returns whether the run has a responsive coordinator, which will act on the stop request."""
     is_starting = status.state == "pending" and not status.job_ids and run.record().coordinator is not None
     return (status.state == "running" or is_starting) and not status.unresponsive
 
 
 def _end(run: RunDir, status: Status) -> None:
+    """Kills the processes and jobs of a run whose record says it is live, and records its final state."""
     if (record := run.record()).state in LIVE_STATES:
         owner = run.claim()
         kill_leftovers(record, coordinator=True)
@@ -81,6 +88,7 @@ def _end(run: RunDir, status: Status) -> None:
 
 
 def _await_empty_queue(runs: Sequence[RunDir]) -> None:
+    """Waits up to `_PATIENCE_SECONDS` for the jobs of ended runs to leave the scheduler's queue."""
     schedulers = Schedulers()
     with contextlib.suppress(HpcrlError):  # the scheduler cannot be asked from here
         for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
@@ -90,8 +98,11 @@ def _await_empty_queue(runs: Sequence[RunDir]) -> None:
 
 
 def scale(run: RunDir, collectors: int) -> None:
-    """Returns once the coordinator has the new plan. Collectors may still have to start or queue."""
-    load(run.config().model_dump(), {"collector.count": collectors})
+    """Sets the number of collectors of a live run, and waits until the coordinator has the new plan.
+
+    New collectors may still have to queue or start.
+    """
+    load(run.config().model_dump(), {"collector.count": collectors})  # only to validate the count
     if run.config().algo.datasets():
         raise InputError(f"{run.path} learns from a dataset, so it has no collectors to scale.")
     state = read_status(run).state

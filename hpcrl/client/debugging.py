@@ -1,4 +1,4 @@
-"""Terminals on compute nodes, and the stacks of a live run."""
+"""This module holds the code behind `hpcrl debug`: terminals on compute nodes, and a live run's stacks."""
 
 import os
 
@@ -12,13 +12,13 @@ from hpcrl.platforms.slurm import commands, job_script
 from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
 
-_STACKS_SECONDS = 90.0  # NFS may hide the request, and then the answer
+_STACKS_SECONDS = 90.0  # NFS's cache may delay both the request and the answer
 
 
 def on_a_node(
     request: Request, options: SlurmOptions, arguments: list[str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run `hpcrl ARGUMENTS` on a new node, with this terminal."""
+    """Returns the command and environment that run `hpcrl ARGUMENTS` in a new job, on this terminal."""
     commands.require_slurm()
     directives = job_script.interactive(request.config, options)
     flags = [
@@ -42,7 +42,7 @@ def _running(run: RunDir) -> Status:
 
 
 def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment of a shell on the node of a role."""
+    """Returns the command and environment that open a shell on the node of `role`."""
     status, program = _running(run), os.environ.get("SHELL") or "bash"
     hosts = {one.name: one.host for one in status.roles}
     if role not in hosts:
@@ -65,22 +65,28 @@ def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
 
 
 def _in_job(number: str, host: str) -> list[str]:
+    """Returns the `srun` prefix for a step on `host` that shares the resources of a running job."""
     step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
     return ["srun", f"--jobid={number}", *step, *_terminal()]
 
 
 def node_of_own_job() -> str | None:
-    """A node of the allocation, if this shell has one but is not on it, as after `salloc` at many sites."""
+    """Returns the first node of this shell's Slurm allocation, if the shell runs outside that allocation.
+
+    Many sites leave the shell on the login node after `salloc`. Returns None in any other case.
+    """
     nodes = [node.name for node in commands.allocation(job)] if (job := commands.own_job_id()) else []
     return nodes[0] if nodes and host_name() not in nodes else None
 
 
 def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Returns the command and environment that run `hpcrl ARGUMENTS` on a node of this shell's job."""
     command = [*_in_job(os.environ["SLURM_JOB_ID"], node), *python_module("hpcrl", *arguments)]
     return command, without_launcher_variables(os.environ)
 
 
 def stacks(run: RunDir) -> str:
+    """Asks the coordinator for the Python stack of every role, and returns the stacks as text."""
     run.require_data()
     if run.identity().launch.serial:
         raise InputError("A serial run has one process. Use breakpoint(), or `hpcrl debug CONFIG`.")

@@ -1,4 +1,7 @@
-"""Starts or continues a run in the foreground: serially, on this machine, on a list of hosts, or in a job."""
+"""This module holds the code that starts or continues a run in the foreground.
+
+The run may be serial, on this machine, on a list of hosts, or in the current Slurm job.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,9 +37,9 @@ def run(
     options: SlurmOptions | None = None,
     observer: Observer = lambda _: None,
 ) -> Status:
-    """Returns when the run has ended. Raises InputError if bad input ended it.
+    """Trains until the run ends, and returns its status. Raises InputError if bad input ended it.
 
-    `options` are for the jobs that a batch job submits: its collectors, and its successor.
+    `options` apply to the jobs that a batch job submits: its elastic collectors and its successor.
     """
     job = None if serial or hosts else commands.own_job_id()
     if request.is_done():
@@ -67,7 +70,7 @@ def run(
 
 
 def requeued(run_dir: Path) -> RunDir | None:
-    """The run, if this is its own job starting again. It then goes on with its frozen config and code."""
+    """Returns the run if this process is in the run's own batch job after a requeue, or else None."""
     run, job = RunDir(run_dir), commands.own_job_id()
     if job and commands.is_batch_job() and commands.own_restarts() and run.exists():
         record = run.record()
@@ -76,6 +79,7 @@ def requeued(run_dir: Path) -> RunDir | None:
 
 
 def go_on(run: RunDir, observer: Observer) -> Status:
+    """Continues a requeued run with its frozen config and code, and returns its final status."""
     BatchJob(run, run.record().job_ids[0], observer).keep()
     return _result(run)
 
@@ -88,11 +92,15 @@ def _result(run: RunDir) -> Status:
 
 
 def _own_options(job: str, base: SlurmOptions | None) -> SlurmOptions:
-    """So that `resume`, and a site that refuses requeue, get a job like this one."""
+    """Returns options that copy the settings of `job`.
+
+    With them, `hpcrl resume` gets a similar job, and so does the successor at a site that refuses requeue.
+    """
     return slurm_options(commands.settings(job), {}, None, {}, base)
 
 
 def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
+    """Returns the run's plan. Raises InputError if MPI or the nodes cannot run the config."""
     config, python = request.config, python_of(launch.site)
     if launch.serial:
         return transform(on_one_rank(config), [this_machine()], "local")

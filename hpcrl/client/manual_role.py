@@ -1,4 +1,4 @@
-"""`hpcrl role`: one unit of a live run, started from this terminal."""
+"""This module holds `hpcrl role`, which starts one unit of a live run from a terminal."""
 
 import os
 import re
@@ -20,7 +20,11 @@ from hpcrl.store.rundir import RunDir
 
 
 def run_role(run: RunDir, name: str) -> int:
-    """Returns the exit status. Where no scheduler would, it starts the role again while the run lives."""
+    """Runs the unit `name` in a child process, and returns the exit status for the command.
+
+    If the run was started with --hosts, no scheduler restarts the unit, so this function does while the run
+    is live.
+    """
     launch, restarts = run.identity().launch, RestartPolicy(run.config().coordinator.max_fruitless_starts)
     if (status := read_status(run)).state != "running" or launch.serial:
         raise InputError(
@@ -36,7 +40,7 @@ def run_role(run: RunDir, name: str) -> int:
         restarts.note_start()
         spread = unit.hosts if len(unit.hosts) > 1 and launch.hosts else []
         prefix = mpiexec(len(unit.slots), spread, python=python) if len(unit.slots) > 1 else []
-        # In a terminal it may sit at a breakpoint, and must not be taken to hang.
+        # In a terminal the role may wait at a breakpoint, which must not count as a hang.
         start_mode = "attended" if sys.stdin.isatty() and not launch.hosts else "by-hand"
         command = [
             *prefix,
@@ -53,7 +57,7 @@ def run_role(run: RunDir, name: str) -> int:
         restarts.note_exit(failed=failed)
         if not launch.hosts or restarts.is_exhausted:
             return int(failed)
-        time.sleep(1.0)  # for a coordinator that is ending to say so
+        time.sleep(1.0)  # gives a coordinator that is ending time to record that
         if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):
             break
     return int(read_status(run).state == "failed")
@@ -64,11 +68,13 @@ def _interrupt(_: signal.Signals) -> None:
 
 
 def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:
+    """Returns whether the unit is a planned collector that scaling down has since removed."""
     was_planned = any(slot.name == unit.name for slot in plan.roles)
     return unit.kind == "collector" and was_planned and unit.slots[0].index >= run.config().collectors
 
 
 def _unit(plan: Plan, name: str) -> Unit:
+    """Returns the unit that `name` stands for. A collector need not be in the plan."""
     if (match := re.fullmatch(r"collector-([0-9]{1,9})", name)) and int(match[1]) < MAX_COLLECTORS:
         return Unit.of_collector(int(match[1]))
     for unit in plan.units():

@@ -1,4 +1,4 @@
-"""A trained policy, taken from its run directory."""
+"""This module holds `Policy` and `load_policy`, which load a trained policy from its run directory."""
 
 import contextlib
 import os
@@ -24,7 +24,10 @@ from hpcrl.store.rundir import RunDir
 
 
 class Policy:
-    """Call it with one of the env's observations, and it returns the best action, ready for `env.step`."""
+    """A policy is a trained network that acts greedily.
+
+    Call it with one observation of the env, and it returns an action that is ready for `env.step`.
+    """
 
     def __init__(self, run: RunDir, which: Which) -> None:
         self._run, self._config = run, run.config()
@@ -37,11 +40,11 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """Wipes a recurrent policy's memory. Call it when an episode starts."""
+        """Clears a recurrent policy's state. Call it when an episode starts."""
         self._state = initial_state(self._actor, 1)
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """`action_mask` is for an env that gives its mask beside the observation."""
+        """Returns the greedy action. Pass `action_mask` if the env gives its mask outside the observation."""
         spec = self._actor.algorithm.spec
         if spec.has_outside_mask and action_mask is None:
             raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
@@ -53,7 +56,7 @@ class Policy:
         return spec.actions.each(decision["action"])[0]
 
     def evaluate(self, episodes: int = 10, seed: int = 0) -> list[float]:
-        """The returns of so many episodes in the run's env, on seeds that training did not use."""
+        """Plays `episodes` episodes on seeds that training did not use, and gives the return of each."""
         if episodes < 1 or seed < 0:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
         with self._envs(round_size(episodes)) as envs:
@@ -64,7 +67,7 @@ class Policy:
         return [episode.score for episode in played]
 
     def film(self, path: str | os.PathLike[str], seed: int = 0) -> None:
-        """Plays one episode into an .mp4 or a .gif."""
+        """Plays one episode and saves it as an .mp4 or .gif video."""
         steps = min(video.prepare(Path(path)), self._config.eval.max_episode_steps)
         with self._envs(1, rendering=True) as envs, video.recording(Path(path), envs.steps_per_second) as add:
             rng = stream(seed, "test")
@@ -86,5 +89,8 @@ class Policy:
 
 
 def load_policy(run_dir: str | os.PathLike[str], weights: Which = "auto") -> Policy:
-    """`auto` takes the best weights if they met `stop.eval_return`, and else the latest checkpoint's."""
+    """Returns the policy of the run in `run_dir`. `weights` is "auto", "best" or "latest".
+
+    "auto" takes the best weights if they met `stop.eval_return`, and otherwise the latest checkpoint's.
+    """
     return Policy(RunDir.open(run_dir), weights)

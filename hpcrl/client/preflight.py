@@ -1,4 +1,7 @@
-"""Tries the env and the user's code before anything is written, in a child that may import anything."""
+"""This module holds the brief check of the env and the user's code that comes before a run is written.
+
+The check runs in a child process, so that whatever the user's code imports stays out of the caller.
+"""
 
 import json
 import os
@@ -24,12 +27,14 @@ _STEPS = 8
 
 
 class PreflightResult(NamedTuple):
+    """A preflight result holds the facts that can be learned only by running the user's code."""
+
     replay_bytes: int  # an estimate, for a full replay
-    fixed_keys: list[str]  # of the algorithm
+    fixed_keys: list[str]  # the algorithm's keys that cannot change in mid-run
 
 
 def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> PreflightResult:
-    """Raises InputError if the config cannot train."""
+    """Runs the check in a child process, with the frozen `code`. Raises InputError if it fails."""
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         try:
@@ -73,7 +78,7 @@ def _try(config: Config, code: Path) -> PreflightResult:
     env = try_env(config, steps, forgiving=True)
     try_controllers(config)
     try_dataset(config, env.spec)
-    # Otherwise there is no need to import torch.
+    # Importing torch is slow, so networks are built only if they involve the user's code or weights.
     if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
         from hpcrl.client.checks.training import try_players
 
@@ -82,6 +87,7 @@ def _try(config: Config, code: Path) -> PreflightResult:
 
 
 def _main(code: Path, answer: Path) -> None:
+    """Reads the config from stdin, checks it, and writes the result or an error message to `answer`."""
     config = validate(json.loads(sys.stdin.buffer.read()))
     try:
         with using_frozen(code):

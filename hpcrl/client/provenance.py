@@ -1,4 +1,4 @@
-"""The versions and the commit that a run starts from."""
+"""This module holds the functions that find the package versions and the git commit of a run's start."""
 
 import contextlib
 import importlib.metadata
@@ -22,7 +22,11 @@ def versions() -> dict[str, str]:
 
 
 def origin(code: Path | Origin) -> Origin:
-    """`code` is the folder that is being frozen, or the origin of code that stays frozen."""
+    """Returns the time, host, versions and git commit of this start.
+
+    `code` is the folder whose code is being frozen. If the run keeps its frozen code, `code` is the previous
+    origin, whose commit is copied.
+    """
     if isinstance(code, Origin):
         commit, dirty = code.git_commit, code.git_dirty
     else:

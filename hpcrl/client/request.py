@@ -1,4 +1,4 @@
-"""What a user asks to start, checked against the run directory before anything in it changes."""
+"""This module holds `Request`, which checks a start against the run directory before anything changes."""
 
 import contextlib
 import shutil
@@ -31,17 +31,22 @@ from hpcrl.store.rundir import RUNS, Owner, RunDir
 
 @dataclass
 class Request:
+    """A request describes a run that the user wants to start or continue.
+
+    Callers enter `checked` and then `claimed`. Only `claimed` writes to the run directory.
+    """
+
     run: RunDir
     config: Config
-    changes: Changes  # from the config that the run directory holds
+    changes: Changes  # compared with the config that the run directory holds
     cwd: str
     site: Site
     config_file: Path | None
-    keeps_code: bool  # the run's frozen code stays, where otherwise today's is frozen
+    keeps_code: bool  # whether to keep the run's frozen code, or else freeze the current code
     check: bool
-    generation: int  # the latest when the request was checked
+    generation: int  # the run's latest generation when the request was made
     slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
-    # Of `checked`; a sweep's requests share one.
+    # Caches the preflight results of `checked`. The requests of a sweep share one cache.
     results: dict[str, PreflightResult] = field(default_factory=dict)
 
     @classmethod
@@ -54,6 +59,7 @@ class Request:
         *,
         check: bool,
     ) -> Self:
+        """Returns a request for a config. Raises InputError if the directory holds another experiment."""
         config = load_any(source, overrides, profile.config_defaults)
         run, changes = RunDir(run_dir or RUNS / config.name), {}
         if run.exists():
@@ -72,6 +78,7 @@ class Request:
 
     @classmethod
     def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
+        """Returns a request to continue `run` with its frozen code and its config plus `overrides`."""
         old = run.config()
         if overrides.get("algo.name", old.algo.name) != old.algo.name:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
@@ -79,11 +86,14 @@ class Request:
         changes = differences(old, config)
         require_changeable(changes, old.algo.fixed_keys)
         launch = run.identity().launch
-        site = launch.site if profile.site == Site() else profile.site  # the site's modules may have moved on
+        site = launch.site if profile.site == Site() else profile.site  # the site's modules may have changed
         return cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())
 
     def is_done(self, status: Status | None = None) -> bool:
-        """Whether the run has completed by the same stop rules. Raises InputError if it is still live."""
+        """Returns whether the run has completed and its stop rules are unchanged.
+
+        Raises InputError if the run is still live and responsive.
+        """
         if not self.run.exists():
             return False
         status = status or read_status(self.run)
@@ -97,9 +107,10 @@ class Request:
 
     @contextlib.contextmanager
     def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, int]]:
-        """The code to train with, and the estimated bytes of a full replay (0 if unchecked).
+        """Runs the preflight check, and yields the code's folder and the estimated bytes of a full replay.
 
-        `set_up`: the run is for a job, so the check runs after the site's set-up lines.
+        The estimate is 0 if the check is off. Pass `set_up` for a run that goes into a job, so that the check
+        runs after the profile's setup lines.
         """
         Checkpoints(self.run.checkpoints(MAIN_GROUP)).require_known_format()
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
@@ -112,7 +123,7 @@ class Request:
             if not self.check:
                 yield code, 0
                 return
-            # A sweep's runs mostly differ in what the check does not depend on.
+            # The key holds only what the check depends on, so most runs of a sweep share one check.
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
             config = self.config
             algo = config.algo if ":" in config.algo.name else (config.algo.name, config.cadence)
@@ -122,7 +133,8 @@ class Request:
                 self.results[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up)
                 )
-            require_changeable(self.changes, self.results[key].fixed_keys)  # a user's algorithm's, by now
+            # The fixed keys of a user's algorithm are known only after the check has imported it.
+            require_changeable(self.changes, self.results[key].fixed_keys)
             yield code, self.results[key].replay_bytes
 
     def copied_to(self, folder: Path) -> Self:
@@ -133,7 +145,10 @@ class Request:
 
     @contextlib.contextmanager
     def claimed(self, code: Path, launch: Launch, reason: str, run_id: str | None = None) -> Iterator[Owner]:
-        """Makes the run pending. Bad input or Ctrl-C in the block puts the directory back as it was."""
+        """Claims the run directory, writes the code and config, marks the run pending, and yields its owner.
+
+        An InputError or Ctrl-C in the block puts the directory back as it was.
+        """
         run = self.run
         if not launch.kubernetes:
             run.require_data()

@@ -1,4 +1,4 @@
-"""Hands runs to a scheduler, leaving out those that need no job."""
+"""This module holds the functions that hand runs to a scheduler, leaving out those that need no job."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,12 +10,13 @@ from hpcrl.store.record import LIVE_STATES
 
 
 def submit(platform: str, requests: Sequence[Request], *, is_sweep: bool) -> tuple[list[Status], list[str]]:
-    """Returns the status of each run, and the job of each that was queued."""
+    """Queues the runs that need a job. Returns every run's status and the job id of each queued run."""
     jobs = scheduler_named(platform).submit(_missing(requests, is_sweep), is_sweep=is_sweep)
     return read_statuses([request.run for request in requests]), jobs
 
 
 def dry_run(platform: str, requests: Sequence[Request], *, is_sweep: bool) -> str:
+    """Returns the script or manifests that `submit` would hand to the scheduler."""
     if not (wanted := _missing(requests, is_sweep) if is_sweep else requests):
         return "# Every run is live or complete, so there is nothing to queue.\n"
     return scheduler_named(platform).dry_run(wanted, is_sweep=is_sweep)
@@ -30,5 +31,5 @@ def _missing(requests: Sequence[Request], is_sweep: bool) -> list[Request]:
         busy = status is not None and status.state in LIVE_STATES and is_sweep
         return not busy and not request.is_done(status)
 
-    # They share the results of their checks, as most would be the same.
+    # The requests share one cache of preflight results, as most results would be the same.
     return [replace(request, results=requests[0].results) for request in filter(is_wanted, requests)]

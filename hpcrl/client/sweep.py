@@ -1,4 +1,4 @@
-"""A sweep: a run for each combination of some settings, side by side in one folder."""
+"""This module holds the code that expands a sweep into one run for each combination of settings."""
 
 import hashlib
 import itertools
@@ -22,7 +22,7 @@ Axes = dict[str, list[Any]]  # dotted key -> its values
 
 
 def parse_seeds(text: str) -> list[int]:
-    """Such as `0-4` or `1,5,7-9`."""
+    """Returns the seeds in text such as `0-4` or `1,5,7-9`. Ranges include both ends."""
     seeds: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
@@ -35,6 +35,7 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def parse_axes(sweeps: Sequence[str], seeds: str | None) -> Axes:
+    """Returns the values of each swept key, from the options `--sweep KEY=A,B` and `--seeds`."""
     axes: Axes = {}
     for sweep in sweeps:
         key, _, text = sweep.partition("=")
@@ -54,7 +55,7 @@ def _add(axes: Axes, key: str, values: list[Any]) -> None:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits the text at the commas that are outside brackets and quotes."""
     parts, depth = [""], 0
     for token in re.findall(r"""(?<![^\s,(\[{=:])(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|.""", text, re.S):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
@@ -71,18 +72,18 @@ def _require_few(runs: int) -> None:
 
 
 def short_names(keys: Sequence[str]) -> dict[str, str]:
-    """Each key's last part, where that tells it from the others."""
+    """Maps each dotted key to its last part, or to the whole key if another has the same last part."""
     counts = Counter(key.rpartition(".")[2] for key in keys)
     return {key: last if counts[last := key.rpartition(".")[2]] == 1 else key for key in keys}
 
 
 def _text(value: Any) -> str:
-    """As it would be typed: text is quoted only where it would be read as something else."""
+    """Returns the value as a user would type it. A string is quoted only if it would be misread otherwise."""
     return value if isinstance(value, str) and parse_value(value) == value else repr(value)
 
 
 def folder_name(combination: Mapping[str, Any]) -> str:
-    """Readable, safe in any shell and file system, and different for each combination."""
+    """Returns a readable name that is safe in any shell and file system, and unique to the combination."""
     names = short_names(list(combination))
     exact = ",".join(f"{names[key]}={_text(value)}" for key, value in combination.items())
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.A)[:150]
@@ -100,6 +101,7 @@ def requests(
     *,
     check: bool,
 ) -> list[Request]:
+    """Returns a request for each combination of the values in `axes`, each in a subfolder of `folder`."""
     _require_few(math.prod(map(len, axes.values())))
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")

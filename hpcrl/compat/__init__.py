@@ -1,4 +1,4 @@
-"""DI-engine's configs and DIJobs in, a native config out. DI-engine itself is never imported."""
+"""This package translates DI-engine's configs and DIJobs to native configs. It never imports DI-engine."""
 
 from hpcrl.compat.keys import Finding, Translation
 from hpcrl.compat.translation import is_foreign, translate

@@ -1,4 +1,8 @@
-"""A DIJob: the config in its shell command, and its pods as the `kubernetes` section. No command is run."""
+"""This module holds the reader of DIJobs, which are DI-engine's job manifests for Kubernetes.
+
+The config is taken from the job's shell command, which is never run. The pods become the `kubernetes`
+section.
+"""
 
 import re
 from pathlib import Path
@@ -29,13 +33,16 @@ _FROM_POD = {
 
 
 class DIJob(NamedTuple):
-    source: bytes  # of the config
-    sections: dict[str, Any]  # native ones
-    replicas: dict[str, int]  # by role, where its tasks say
+    """This tuple holds what was read from a DIJob manifest."""
+
+    source: bytes  # the Python source of the config
+    sections: dict[str, Any]  # parts of the native config
+    replicas: dict[str, int]  # by role, for the tasks that give a number
     findings: list[Finding]
 
 
 def read_dijob(text: bytes, path: Path, *, with_images: bool) -> DIJob:
+    """Parses a YAML file with one DIJob in it. The job's images are dropped unless `with_images` is set."""
     try:
         jobs = [
             one for one in yaml.safe_load_all(text) if isinstance(one, dict) and one.get("kind") == "DIJob"
@@ -103,6 +110,7 @@ def _finding(where: str, key: str, used: Any) -> Finding:
 
 
 def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    """Returns a role's pod template as hpcrl's settings, and adds a finding for each key to `findings`."""
     pod = task["template"]["spec"]
     container = pod["containers"][0]
     findings += [
@@ -134,7 +142,10 @@ def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[F
 
 
 def _common(pods: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Takes out of the pods what all have, so that one flag overrides it. An evaluator needs some image."""
+    """Removes the settings that all pods share and returns them, so that one flag can override each.
+
+    The first pod's image always counts as shared, as the evaluator needs an image even if it has no pod here.
+    """
     first, *others = [*pods.values()] or [{}]
     common = {
         key: value

@@ -1,4 +1,4 @@
-"""DI-engine's env types as `env` sections, and the wrappers that some of them need."""
+"""This module holds the translation of DI-engine's env types, and the wrappers that some of them need."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from hpcrl.core.errors import InputError
 from hpcrl.envs.factory import make_one
 
 _FIXED_IDS = {
-    "cartpole": "CartPole-v0",  # its 200 steps are what a stop_value of 195 is about
+    "cartpole": "CartPole-v0",  # DI-engine's stop_value of 195 assumes v0's limit of 200 steps
     "pendulum": "Pendulum-v1",
     "bipedalwalker": "BipedalWalker-v3",
     "acrobot": "Acrobot-v1",
@@ -26,7 +26,7 @@ _REWARD_FLOOR = -10.0
 
 
 def env_section(keys: Keys) -> tuple[dict[str, Any], list[float] | None]:
-    """With the reward weights that it needs, if any."""
+    """Returns the native `env` section, and the `algo.reward_weights` that the env needs or else None."""
     kind = keys.use("create.env.type", "")
     if kind not in _TYPES:
         raise InputError(
@@ -58,6 +58,7 @@ def env_section(keys: Keys) -> tuple[dict[str, Any], list[float] | None]:
 
 
 def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
+    """Returns the Gymnasium id and the keyword arguments for the DI-engine env type `kind`."""
     if kind in _FIXED_IDS:
         keys.ignore("env.env_id", f"this type is always {_FIXED_IDS[kind]}")
         return _FIXED_IDS[kind], {}
@@ -82,6 +83,8 @@ def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
 
 
 class _Altered(gymnasium.Wrapper):
+    """This wrapper can add a reward channel that is clipped from below, and report ends as truncations."""
+
     def __init__(self, env: gymnasium.Env, reward_floor: float | None, ignore_done: bool) -> None:
         super().__init__(env)
         self._floor, self._ignore_done = reward_floor, ignore_done
@@ -103,7 +106,11 @@ def make(
     ignore_done: bool = False,
     **kwargs: Any,
 ) -> gymnasium.Env:
-    """`actions` turns a Box into so many even steps. `ignore_done` bootstraps through every end."""
+    """Makes a Gymnasium env with DI-engine's changes. Translated configs name this function as a factory.
+
+    `actions` is the number of evenly spaced discrete actions that replace a Box. `reward_floor` is the lowest
+    reward that is learned from. `ignore_done` makes the learner bootstrap at every episode's end.
+    """
     env: Any = make_one(EnvConfig(id=env_id, kwargs=kwargs))
     if actions:
         levels = np.linspace(env.action_space.low, env.action_space.high, actions)

@@ -1,4 +1,4 @@
-"""Reads a foreign config's keys, and keeps account of what became of each."""
+"""This module holds `Keys`, which reads a DI-engine config and records how each key was treated."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from hpcrl.core.errors import InputError
 
 Fate = Literal["used", "no effect", "unsupported"]
 
-# Why keys that no translation has asked for change nothing, with patterns of their dotted names.
+# Maps a reason for having no effect to patterns of dotted keys. It applies to keys that nothing has marked.
 _WITHOUT_EFFECT = {
     "hpcrl has its own implementations": (r".*import_names",),
     "hpcrl has one runtime": (r"create\.(learner|commander|comm_\w+|collector|replay_buffer)\..*",),
@@ -51,17 +51,23 @@ _WITHOUT_EFFECT = {
 
 
 class Finding(NamedTuple):
+    """A finding says whether one DI-engine key was used, has no effect or is unsupported, and why."""
+
     key: str
     fate: Fate
     why: str
 
 
 class Translation(NamedTuple):
+    """A translation is a native config, as a dict, with the findings on the original's keys."""
+
     config: dict[str, Any]
     findings: list[Finding]
 
 
 class Keys:
+    """This class gives access to a DI-engine config by dotted keys, and records which keys were used."""
+
     def __init__(self, tree: Mapping[str, Any]) -> None:
         self._values = {str(key): value for key, value in flat(tree).items()}
         self._fates: dict[str, tuple[Fate, str]] = {}
@@ -70,13 +76,18 @@ class Keys:
         return key in self._values
 
     def named(self, pattern: str) -> list[str]:
+        """Returns the keys that match the regular expression in full."""
         return [key for key in self._values if re.fullmatch(pattern, key)]
 
     def peek(self, key: str, default: Any = None) -> Any:
+        """Returns the key's value without marking the key as used."""
         return self._values.get(key, default)
 
     def use(self, key: str, default: Any = None, note: str = "") -> Any:
-        """Its value or else DI-engine's default, of whose kind it must be."""
+        """Marks the key as used and returns its value, or `default` if it is missing or None.
+
+        Raises InputError if `default` is a number, a sequence or a string and the value is of another kind.
+        """
         self._fates[key] = "used", note
         value = self._values.get(key)
         if value is None:
@@ -89,7 +100,7 @@ class Keys:
         return value
 
     def count(self, key: str, default: int | None, note: str = "") -> int:
-        """A whole number of 1 or more. Without a default it is required."""
+        """Works like `use` for a whole number of 1 or more. The key is required if `default` is None."""
         value = self.use(key, default, note)
         if (
             isinstance(value, bool)
@@ -101,14 +112,19 @@ class Keys:
         return int(value)
 
     def ignore(self, pattern: str, why: str) -> None:
+        """Marks the keys that match the regular expression as having no effect."""
         self._fates |= dict.fromkeys(self.named(pattern), ("no effect", why))
 
     def only(self, key: str, supported: Any, instead: str) -> None:
-        """For a setting of which hpcrl has one value. `instead` says what happens with another."""
+        """Marks the key as used if it equals `supported`, and as unsupported if it has another value.
+
+        `instead` tells the user what hpcrl does in that case.
+        """
         if key in self:
             self._fates[key] = ("used", "") if self._values[key] == supported else ("unsupported", instead)
 
     def findings(self) -> list[Finding]:
+        """Returns a finding for every key. An unmarked key is unsupported unless in `_WITHOUT_EFFECT`."""
         found = []
         for key in self._values:
             whys = (why for why, patterns in _WITHOUT_EFFECT.items() if re.fullmatch("|".join(patterns), key))

@@ -1,4 +1,7 @@
-"""The older layout of one mapping, with the coordinator, `learner0` and `collector0` at its top."""
+"""This module holds the reader of DI-engine's older config layout.
+
+That layout is one mapping with `coordinator`, `learner0`, `collector0` and so on at its top.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +11,7 @@ from hpcrl.config.changes import flat
 
 _COMMANDER = r"coordinator\.commander\."
 _ENV = _COMMANDER + r"collector_cfg\.env_kwargs\."
-_RENAMED = {  # the first pattern that matches gives today's name
+_RENAMED = {  # the first pattern that matches gives the key in DI-engine's newer layout
     _COMMANDER + r"policy\.policy_type": "create.policy.type",
     _COMMANDER + r"policy\.use_cuda": "policy.cuda",
     _COMMANDER + r"policy\.learn\.train_iteration": "policy.learn.update_per_collect",
@@ -24,7 +27,7 @@ _RENAMED = {  # the first pattern that matches gives today's name
 
 
 def modernized(main: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Its keys by today's dotted names, and for each the name that it had."""
+    """Returns the values under DI-engine's newer dotted keys, and a map from each new key to its old one."""
     values, names = {}, {}
     for old, value in flat(main).items():
         matches = (

@@ -1,4 +1,4 @@
-"""Loads a config that may be hpcrl's own or DI-engine's."""
+"""This module holds `load_any`, which loads both native and DI-engine configs."""
 
 import functools
 import sys
@@ -16,6 +16,7 @@ def load_any(
     overrides: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> Config:
+    """Returns the validated config. A DI-engine file is translated, with a warning per unsupported key."""
     if isinstance(source, Path) and is_foreign(text := read_source(source), source):
         config, findings = translate(text, source, overrides or {})
         for finding in [one for one in findings if one.fate == "unsupported"]:

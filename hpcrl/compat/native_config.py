@@ -1,4 +1,4 @@
-"""A translated config as a short Python file."""
+"""This module holds the code that writes a translated config as a short Python file."""
 
 import copy
 import json
@@ -14,13 +14,17 @@ _WIDTH = 100
 
 
 def source_of(config: Config, origin: str, findings: list[Finding]) -> str:
+    """Returns Python source that defines `config`, under a header that lists the unsupported keys."""
     lost = [f"# Unsupported: {one.key!r}: {one.why}." for one in findings if one.fate == "unsupported"]
     header = [f"# Converted from DI-engine's {origin!r}.", *lost]
     return "\n".join([*header, "", f"config = {_literal(_shortest(config), 0)}", ""])
 
 
 def _shortest(config: Config) -> dict[str, Any]:
-    """Without each key whose absence changes nothing, but for the name: the file's would take its place."""
+    """Returns the config as a dict, without the keys whose removal changes nothing.
+
+    `name` always stays, because the file's name would otherwise take its place.
+    """
     data = config.model_dump()
 
     def prune(section: dict[str, Any]) -> None:
@@ -32,7 +36,7 @@ def _shortest(config: Config) -> dict[str, Any]:
                 is_needed = True
             if is_needed:
                 section[key] = value
-                for later in order[order.index(key) + 1 :]:  # back into its place
+                for later in order[order.index(key) + 1 :]:  # restores the order of the keys
                     section[later] = section.pop(later)
                 if isinstance(value, dict):
                     prune(value)
@@ -42,6 +46,7 @@ def _shortest(config: Config) -> dict[str, Any]:
 
 
 def _literal(value: Any, depth: int) -> str:
+    """Returns the value as Python source, indented for the nesting level `depth`."""
     if isinstance(value, dict):
         is_plain = all(key.isidentifier() and key.isascii() and not keyword.iskeyword(key) for key in value)
         opening, closing = ("dict(", ")") if is_plain else ("{", "}")

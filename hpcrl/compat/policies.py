@@ -1,4 +1,7 @@
-"""DI-engine's policies as `algo` and `model` sections. Each default here is DI-engine's own."""
+"""This module holds the translation of DI-engine's policies to `algo` and `model` sections.
+
+Every default here is DI-engine's own.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +15,7 @@ Section = dict[str, Any]
 
 
 class Setting(NamedTuple):
-    """What a policy's translation depends on, besides its own keys."""
+    """A setting holds what a policy's translation depends on, besides the policy's own keys."""
 
     ranks: int  # DI-engine's batches and collections are per rank
     envs: int
@@ -21,9 +24,11 @@ class Setting(NamedTuple):
 
 
 class Policy(NamedTuple):
+    """This tuple holds the native config sections for one DI-engine policy."""
+
     algo: Section
     model: Section
-    steps_per_update: float
+    steps_per_update: float  # env steps; converts DI-engine's eval_freq, which counts updates
     stop: Section = {}  # noqa: RUF012
 
 
@@ -63,6 +68,7 @@ def _actor_critic(keys: Keys, setting: Setting) -> Section:
 
 
 def _clipping(keys: Keys, kind: str | None, limit_key: str) -> float | None:
+    """Returns `max_grad_norm`, or None for no clipping. `kind` is the policy's default clip type."""
     if keys.peek("policy.learn.grad_clip_type", kind) not in (None, "clip_norm"):
         keys.only("policy.learn.grad_clip_type", None, "the gradient's norm is clipped")
     else:
@@ -74,7 +80,11 @@ def _clipping(keys: Keys, kind: str | None, limit_key: str) -> float | None:
 def _replay(
     keys: Keys, setting: Setting, *, batch: int, n_sample: int, updates: int, size: int, length: int = 1
 ) -> Section:
-    """`length` is the steps of one of DI-engine's samples."""
+    """Returns the replay keys of an `algo` section.
+
+    `batch`, `n_sample`, `updates` and `size` are DI-engine's defaults for the policy. `length` is the number
+    of env steps in one of DI-engine's samples.
+    """
     batch_size = keys.count("policy.learn.batch_size", batch, "for each rank") * setting.ranks
     collected = (
         keys.count("policy.collect.n_sample", n_sample, "in the replay ratio") * setting.ranks * length
@@ -92,6 +102,7 @@ def _replay(
 
 
 def _q_learning(keys: Keys, *, prioritized: bool, end: float) -> Section:
+    """Returns the `algo` keys that DQN and R2D2 share. `prioritized` and epsilon's `end` are defaults."""
     buffer = "policy.other.replay_buffer."
     is_weighted = keys.use("policy.priority_IS_weight", prioritized)
     return {
@@ -288,6 +299,7 @@ def _bc(keys: Keys, setting: Setting) -> Policy:
 
 
 def _imitation(keys: Keys, setting: Setting) -> Policy:
+    """Translates DI-engine's IL policy to behaviour cloning of the expert that `algo.expert` names."""
     if not isinstance(expert := setting.overrides.get("algo.expert"), str):
         raise InputError(
             "This config imitates a network that comes with DI-engine, so hpcrl needs an expert. Give --set "
@@ -295,7 +307,7 @@ def _imitation(keys: Keys, setting: Setting) -> Policy:
         )
     batch = keys.count("policy.learn.batch_size", 64) * setting.ranks
     reuse = keys.count("policy.other.replay_buffer.max_reuse", 10)
-    epochs = max(1, reuse // 2)  # which leaves steps in the replay to mix with newer ones
+    epochs = max(1, reuse // 2)  # half, so that steps stay in the replay to mix with newer ones
     algo = {
         "name": "bc",
         "fit": "actions" if is_script(expert) else "logits",

@@ -1,4 +1,8 @@
-"""Runs a DI-engine config file without DI-engine, and reads what its main guard would have started."""
+"""This module holds the code that runs a DI-engine config file without DI-engine.
+
+The file's `if __name__ == "__main__"` block (its main guard) is not run. Its pipeline calls are read from the
+syntax tree.
+"""
 
 import ast
 import contextlib
@@ -20,7 +24,10 @@ RUNNERS = ("serial_pipeline", "serial_pipeline_onpolicy", "serial_pipeline_bc", 
 
 
 class Absent:
-    """Stands for anything that a file imports from DI-engine. It serves until its value matters."""
+    """This placeholder stands in for anything that a config file imports from DI-engine.
+
+    It can be called and passed around, which is enough unless the config needs its real value.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -33,6 +40,8 @@ class Absent:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """This import hook serves DI-engine's packages as modules in which every attribute is an `Absent`."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -53,6 +62,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 @contextlib.contextmanager
 def _without_di_engine() -> Iterator[None]:
+    """Makes imports of DI-engine give placeholders inside the block, even if it is installed."""
+
     def take() -> dict[str, types.ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in _PACKAGES}
 
@@ -67,13 +78,16 @@ def _without_di_engine() -> Iterator[None]:
 
 
 class Script(NamedTuple):
-    names: dict[str, Any]  # its globals
+    """A script holds what was learned from running and parsing a DI-engine config file."""
+
+    names: dict[str, Any]  # the file's globals
     runners: list[str]  # the pipelines that its main guard calls
-    arguments: dict[str, Any]  # their seed and budgets, which may stand nowhere else
-    unknown: list[str]  # those of them whose values cannot be known
+    arguments: dict[str, Any]  # the seed and budgets in those calls, which the config itself may lack
+    unknown: list[str]  # the arguments whose values are known only by running the guard
 
 
 def run_script(source: bytes, path: Path) -> Script:
+    """Runs the config file without its main guard, and returns its globals and its pipeline calls."""
     names: dict[str, Any] = {"__name__": "di_engine_config", "__file__": str(path.absolute())}
     try:
         tree = ast.parse(source, str(path))
@@ -105,7 +119,7 @@ def run_script(source: bytes, path: Path) -> Script:
 
 
 def _number(expression: ast.expr, tree: ast.Module, names: dict[str, Any]) -> int | None:
-    """None unless it is arithmetic on the file's own numbers: the guard itself must never run."""
+    """Evaluates arithmetic on the file's own numbers without running the main guard, or returns None."""
     if isinstance(expression, ast.Name) and expression.id not in names:  # the guard has assigned it
         assigned = [
             node.value

@@ -1,4 +1,4 @@
-"""From a DI-engine file to a native config."""
+"""This module holds the translation of a whole DI-engine file to a native config."""
 
 import ast
 from collections.abc import Mapping
@@ -15,11 +15,15 @@ from hpcrl.core.errors import InputError
 
 _OTHER_ALGORITHMS = ("reward_model", "world_model", "bco")
 _REQUEST = "system.coordinator.operator_server.init_replicas_request."
-_NEVER = 1e9  # DI-engine's way to say that a rule never ends the run
+_NEVER = 1e9  # DI-engine's configs turn a stop rule off with a value this large
 
 
 def is_foreign(source: bytes, path: Path) -> bool:
-    """Whether it is YAML, or Python that binds `main_config`, and no `config` in its stead."""
+    """Returns whether the file is for DI-engine.
+
+    That holds for any YAML file, and for Python that binds `main_config`, unless it also binds `config` and
+    has no `create_config`.
+    """
     if path.suffix.lower() in (".yaml", ".yml"):
         return True
     try:
@@ -37,20 +41,25 @@ def is_foreign(source: bytes, path: Path) -> bool:
 
 
 def translate(source: bytes, path: Path, overrides: Mapping[str, Any]) -> Translation:
-    """`overrides` are not applied. They only say whether the user has given what the file lacks."""
+    """Returns the native config and the findings for a DI-engine config file or a DIJob.
+
+    `overrides` are not applied. They only show whether the user has supplied what the file lacks.
+    """
     if path.suffix.lower() not in (".yaml", ".yml"):
         return _from_script(run_script(source, path), path, overrides, {})
     from hpcrl.compat.dijob import read_dijob
 
     job = read_dijob(source, path, with_images="kubernetes.image" not in overrides)
     config, findings = _from_script(run_script(job.source, path), path, overrides, job.replicas)
-    requested = {"kubernetes": config["kubernetes"]}  # of the operator, which counts more than a template
+    # Resources that the config requests from DI-engine's operator override those of the pod templates.
+    requested = {"kubernetes": config["kubernetes"]}
     return Translation(merged(merged(config, job.sections), requested), job.findings + findings)
 
 
 def _from_script(
     script: Script, path: Path, overrides: Mapping[str, Any], replicas: Mapping[str, int]
 ) -> Translation:
+    """Translates a config file that has been run. `replicas` holds a DIJob's pod counts by role."""
     main, create, system = (script.names.get(f"{part}_config") for part in ("main", "create", "system"))
     if not isinstance(main, Mapping):
         raise InputError(
@@ -149,7 +158,10 @@ def _sections(
 
 
 def _topology(keys: Keys) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The sections `learner`, `collector` and `kubernetes`. What an operator was asked for counts most."""
+    """Returns the sections `learner`, `collector` and `kubernetes`.
+
+    What the config requests from DI-engine's Kubernetes operator overrides its other counts.
+    """
     nodes = keys.count(f"{_REQUEST}learners.replicas", keys.count("policy.learn.learner.learner_num", 1))
     count = keys.count(
         f"{_REQUEST}collectors.replicas", keys.count("policy.collect.collector.collector_num", 1)

@@ -1,1 +1,1 @@
-"""Tries a config without starting a run: briefly before each start, and thoroughly for `hpcrl check`."""
+"""This package holds the checks of a config that run before each start and in `hpcrl check`."""

@@ -1,4 +1,4 @@
-"""Plays an env at random, to hold it to its spaces and to size its data. It needs no torch."""
+"""This module holds the checks of the env, the controllers and the dataset. It does not need torch."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -16,20 +16,26 @@ from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.recorder import Recorder
 from hpcrl.spaces import trees
 
-_PACKING_MARGIN = 1.5  # a trained agent sees busier screens than a random one
+_PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a random agent's
 _SAMPLE_UNROLLS = 32
-_SLACK = 1e-4  # by which rounding may take a value past its bound
+_SLACK = 1e-4  # the relative amount by which rounding may take a value past its bound
 
 
 class EnvReport(NamedTuple):
+    """An env report holds what `try_env` learned from stepping the env."""
+
     spec: Spec
     steps: int
     episodes: int
-    step_bytes: float  # in replay
+    step_bytes: float  # the estimated size of one step in the replay
 
 
 def try_env(config: Config, steps: int, *, forgiving: bool) -> EnvReport:
-    """`forgiving`: the env's own exceptions are left for the run, which may have a budget for them."""
+    """Takes `steps` random actions, checks the observations against their space, and measures their size.
+
+    With `forgiving`, exceptions that the env raises while playing are ignored, because the run's
+    `env.error_budget` may allow them.
+    """
     with contextlib.closing(make_run_envs(config, 1)) as envs:
         config.algo.require_support(envs.spec)
         try:
@@ -41,13 +47,13 @@ def try_env(config: Config, steps: int, *, forgiving: bool) -> EnvReport:
 
 
 def try_controllers(config: Config) -> None:
-    """Has each make its first orders. In a league, that enrols the players and chooses their opponents."""
+    """Asks each controller for its first orders. In a league, that adds the players and picks opponents."""
     for controller in make_controllers(config):
         controller.order(MAIN_GROUP, "collector")
 
 
 def try_dataset(config: Config, spec: Spec) -> str | None:
-    """Checks the shapes of all episodes, and the values of some. Returns what it has found."""
+    """Checks the shapes of all episodes and the values of some. Returns a summary, or None if no dataset."""
     if not config.algo.datasets():
         return None
     with contextlib.closing(DatasetShard(config, spec)) as shard:
@@ -69,10 +75,11 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
         if recorder.full:
             unrolls = recorder.cut()
             size = max(size, unrolls.blank(1).nbytes, _PACKING_MARGIN * unrolls.nbytes / len(unrolls))
-    return EnvReport(envs.spec, steps, episodes, size / cadence.unroll_steps + 8)  # 8 for the priority
+    return EnvReport(envs.spec, steps, episodes, size / cadence.unroll_steps + 8)  # 8 B: the priority
 
 
 def _require_bounds(space: Any, observation: Arrays) -> None:
+    """Raises SpaceError if a value of the observation lies outside the bounds of its Box."""
     for path, leaf in trees.leaves(space) if space is not None else ():
         name = trees.name_of("observation", path)
         if isinstance(leaf, spaces.Box) and name in observation:

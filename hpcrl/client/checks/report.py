@@ -1,4 +1,4 @@
-"""`hpcrl check`: a line for each step that passes. The first that fails raises."""
+"""This module holds the steps of `hpcrl check`."""
 
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ _STEPS = 256
 
 
 def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
+    """Yields a name and a summary for each step that passes. The first step that fails raises its error."""
     with tempfile.TemporaryDirectory() as folder:
         code = Path(folder)
         freeze(config, config_file, code)
@@ -49,7 +50,7 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     base = psutil.Process().memory_info().rss
     of_replay = f", of which {_size(replay / ranks)} is a full replay" if replay else ""
     yield "memory", f"about {_size(base + (replay + batch) / ranks)} for each of {ranks} rank(s){of_replay}"
-    # Segments that only the older checkpoints use can make up as much again as the replay.
+    # The replay counts twice, as segments that only older checkpoints use can be as large as it is.
     disk = (config.checkpoint.keep + 1) * training.state_bytes + 2 * replay
     yield "disk", f"up to {_size(disk)} for {config.checkpoint.keep} checkpoints"
 

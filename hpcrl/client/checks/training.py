@@ -1,4 +1,4 @@
-"""Builds the algorithm, makes a few updates, saves and loads."""
+"""This module holds the checks that build the algorithm, make a few updates, and save and load it."""
 
 import contextlib
 import itertools
@@ -30,12 +30,14 @@ from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
 
 _UPDATES = 3
-_ITERATIONS = 1000  # within which the updates must come
+_ITERATIONS = 1000  # the most calls of `learn` in which to get those updates
 _PAST_WARM_UP = 1 << 40  # env steps
-_SLOTS = 64
+_SLOTS = 64  # the fewest unrolls that the short replay has room for
 
 
 class TrainingReport(NamedTuple):
+    """A training report holds what `try_training` measured."""
+
     parameters: int
     metrics: dict[str, float]  # of the last update
     state_bytes: int  # weights, optimisers and targets
@@ -49,6 +51,7 @@ def try_players(config: Config, spec: Spec, code: Path) -> None:
 
 
 def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
+    """Makes a few updates on the CPU, and checks that a checkpoint restores exactly the same state."""
     config = _small(config)
     try_players(config, spec, code)
     with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +84,7 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
 
 
 def _small(config: Config) -> Config:
-    """One rank on the CPU and two envs, with a short replay and small draws from it."""
+    """Returns the config cut down to one CPU rank and two envs, with a short replay and small batches."""
     cadence, data = config.cadence, on_one_rank(config).model_dump()
     overrides: dict[str, object] = {
         "learner": {"precision": config.learner.precision},
@@ -95,6 +98,7 @@ def _small(config: Config) -> Config:
 
 
 def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Checkpointer]:
+    """Builds an algorithm, a trainer and a checkpointer, and restores any checkpoint in `folder`."""
     algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), torch.device("cpu"))
     trainer.prepare(algorithm)
     store = Checkpoints(folder / "checkpoints")
@@ -104,6 +108,7 @@ def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algo
 
 
 def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+    """Returns a few unrolls, drawn from the dataset or collected with the algorithm's weights."""
     if config.algo.datasets():
         with contextlib.closing(DatasetShard(config, algorithm.spec)) as shard:
             return shard.draw(0, state_size(algorithm), 2)

@@ -1,1 +1,1 @@
-"""`hpcrl doctor`: finds out whether a machine or a cluster can train, and what to do if not."""
+"""This package holds `hpcrl doctor`, which tests whether a machine or a cluster can train."""

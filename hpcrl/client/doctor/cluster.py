@@ -1,4 +1,7 @@
-"""Checks of a partition: a short job on two nodes, and what that job does."""
+"""This module holds the checks of a Slurm partition, which run in a short job on up to two nodes.
+
+`check_cluster` submits the job, and the job runs this module as a script.
+"""
 
 import contextlib
 import os
@@ -33,6 +36,7 @@ _SHARE = "Work in a folder that all nodes mount, such as your home or scratch sp
 def check_cluster(
     report: Report, profile: Profile, options: SlurmOptions, say: Callable[[str], None]
 ) -> None:
+    """Submits the test job, waits for it, and adds its findings to `report`. `say` gets progress messages."""
     commands.require_slurm()
     given = options.directives | {"time": None}
     partition, _ = job_script.partition_of(given)
@@ -77,6 +81,7 @@ def check_cluster(
 
 
 def _await(job_id: str, say: Callable[[str], None]) -> None:
+    """Waits for the job to end and reports each change of its state. An interrupt cancels the job."""
     signals: list[signal.Signals] = []
     began, said = time.monotonic(), ""
     with handling(signals.append, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -94,7 +99,8 @@ def _await(job_id: str, say: Callable[[str], None]) -> None:
 
 
 def _collect(report: Report, folder: Path, job_id: str) -> None:
-    names = {path.name for path in folder.iterdir()}  # a listing gets past NFS's cache
+    """Adds the job's findings to `report`, or adds a failure if the job wrote none."""
+    names = {path.name for path in folder.iterdir()}  # listing the folder refreshes NFS's cache
     if "report.json" in names:
         theirs = msgspec.json.decode((folder / "report.json").read_bytes(), type=Report)
         report.findings += theirs.findings
@@ -107,7 +113,7 @@ def _collect(report: Report, folder: Path, job_id: str) -> None:
 
 
 class _JobChecks:
-    """Inside the job."""
+    """These are the checks that run inside the test job. Their findings go into `report`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -115,10 +121,11 @@ class _JobChecks:
         self._python = python_of(self._profile.site)
         self._nodes = commands.allocation(commands.own_job_id() or "")
         self._hosts = [node.name for node in self._nodes]
-        self._ranks = 2  # one on each node, or both on a partition's only one
+        self._ranks = 2  # one on each node, or both on one if the partition has a single node
         self.report = Report()
 
     def _probe(self, method: str, *arguments: object, seconds: float = 180) -> tuple[list[dict], str]:
+        """Runs a probe as a job step: on each node if `method` is "none", or else as two MPI ranks."""
         tasks = len(self._hosts) if method == "none" else self._ranks
         prefix, environment = step_command(
             "hpcrl-doctor", self._hosts, tasks, method, self._python, os.environ, gpus=True
@@ -126,6 +133,7 @@ class _JobChecks:
         return probe(prefix, self._python, environment, *arguments, seconds=seconds)
 
     def check_network(self) -> None:
+        """Checks that the nodes share the working directory and can reach each other's ports."""
         cluster: ClusterConfig = self._profile.cluster
         port = "{}-{}".format(*cluster.port_range) if cluster.port_range else "auto"
         answers, trouble = self._probe(
@@ -148,7 +156,7 @@ class _JobChecks:
             )
 
     def check_mpi(self) -> str | None:
-        """Returns the first way to start ranks that gives one world."""
+        """Returns the first launch method that puts both ranks in one MPI world, or None if none does."""
         try:
             library = mpi.family(self._python)
         except InputError as error:
@@ -192,6 +200,7 @@ class _JobChecks:
         return None
 
     def check_gpus(self, method: str | None) -> None:
+        """Checks that torch can use the GPUs and, given a launch `method`, whether MPI is CUDA-aware."""
         if not any(node.gpus for node in self._nodes):
             self.report.add("GPUs", True, "the job has none", "")
             return
@@ -220,5 +229,5 @@ if __name__ == "__main__":
     job_checks = _JobChecks(Path(sys.argv[1]))
     job_checks.check_network()
     job_checks.check_gpus(job_checks.check_mpi())
-    with contextlib.suppress(FileNotFoundError):  # the doctor has been interrupted
+    with contextlib.suppress(FileNotFoundError):  # an interrupted doctor has removed the folder
         Path(sys.argv[1], "report.json").write_bytes(msgspec.json.encode(job_checks.report))

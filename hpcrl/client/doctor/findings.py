@@ -1,4 +1,4 @@
-"""What a check found, and how probes are run."""
+"""This module holds the doctor's findings and the function that runs a probe in other processes."""
 
 import json
 import subprocess
@@ -10,10 +10,12 @@ from msgspec import Struct
 from hpcrl.core.processes import describe_exit, kill_tree
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, python_module
 
-MARK = "hpcrl-probe "  # begins a probe's answer, among whatever launchers and libraries print
+MARK = "hpcrl-probe "  # marks a probe's answer in output that launchers and libraries also write to
 
 
 class Finding(Struct, frozen=True):
+    """A finding is the result of one check, with the fix if the check did not pass."""
+
     check: str
     verdict: Literal["ok", "note", "failed"]
     detail: str
@@ -21,10 +23,13 @@ class Finding(Struct, frozen=True):
 
 
 class Report(Struct):
+    """A report collects the findings of all checks."""
+
     findings: list[Finding] = []
     profile: dict[str, Any] = {}  # the settings that were found to work
 
     def add(self, check: str, passed: bool, detail: str, fix: str, *, vital: bool = True) -> None:
+        """Adds a finding. A failed check that is not `vital` is only a note, and does not fail the report."""
         verdict: Literal["ok", "note", "failed"] = "ok" if passed else "failed" if vital else "note"
         self.findings.append(Finding(check, verdict, detail, "" if passed else fix))
 
@@ -40,7 +45,11 @@ def probe(
     *arguments: object,
     seconds: float = 180,
 ) -> tuple[list[dict[str, Any]], str]:
-    """Each process's answer, and the trouble if they did not all end well."""
+    """Runs a function of `probes.py` under the launcher command `prefix`, for at most `seconds`.
+
+    `arguments` are the function's name and its arguments. Returns each process's answer and an error message,
+    which is empty on success.
+    """
     try:
         process = subprocess.Popen(
             [*prefix, *python_module("hpcrl.client.doctor.probes", *arguments, python=python)],

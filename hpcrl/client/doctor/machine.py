@@ -1,4 +1,4 @@
-"""Checks of the machine that the doctor is run on."""
+"""This module holds the checks of the machine on which `hpcrl doctor` runs."""
 
 import importlib.util
 import os
@@ -17,10 +17,11 @@ from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.site_profile import Profile, profile_files
 from hpcrl.platforms.slurm import commands
 
-_LITTLE_SPACE = 5 << 30
+_LITTLE_SPACE = 5 << 30  # bytes
 
 
 def check_machine(report: Report, profile: Profile) -> None:
+    """Adds findings on the versions, profile, torch, encryption, MPI, disk space, extras and Slurm."""
     python, environment = python_of(profile.site, set_up=True), without_launcher_variables(os.environ)
     report.add("versions", True, ", ".join(f"{name} {version}" for name, version in versions().items()), "")
     files = ", ".join(map(str, profile_files()))

@@ -1,4 +1,7 @@
-"""What the doctor runs in other processes, here or on compute nodes. Each prints one answer."""
+"""This module holds the probes that the doctor runs in other processes, here or on compute nodes.
+
+Run as a script, it calls the probe that its first argument names and prints the answer as JSON.
+"""
 
 import contextlib
 import json
@@ -20,6 +23,7 @@ _CONNECT_SECONDS = 10.0
 
 
 def gpus() -> dict[str, Any]:
+    """Returns torch's version and the names of the usable GPUs, or the reason why there are none."""
     import torch
 
     try:
@@ -34,6 +38,7 @@ def gpus() -> dict[str, Any]:
 
 
 def allreduce() -> dict[str, Any]:
+    """Sums a gradient-sized array over the ranks. Returns the world size, correctness and best time."""
     import numpy as np
 
     from hpcrl.comm.mpi import MpiCollective
@@ -52,6 +57,7 @@ def allreduce() -> dict[str, Any]:
 
 
 def cuda_aware() -> dict[str, Any]:
+    """Raises an error unless MPI can sum buffers that are on the GPU."""
     import torch
 
     from hpcrl.comm.mpi import MpiCollective
@@ -63,7 +69,10 @@ def cuda_aware() -> dict[str, Any]:
 
 
 def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, Any]:
-    """The nodes learn each other's addresses from files, and then greet each other over sockets."""
+    """Returns whether the nodes share `folder` and can reach each other.
+
+    Each node writes its address to a file in `folder`, and then sends a greeting to every address there.
+    """
     answer: dict[str, Any] = {"shared": False, "reached": False}
     if not Path(folder, "secret").exists():
         return answer
@@ -91,7 +100,7 @@ def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, An
                     peers.send(index, Hello(0))
                 heard |= {peer for peer, _ in server.receive(0.1)}
                 if len(heard) == len(hosts) and not answer["reached"]:
-                    answer["reached"], deadline = True, time.monotonic() + 1  # for the others to hear it too
+                    answer["reached"], deadline = True, time.monotonic() + 1  # so that the others hear it too
                 time.sleep(0.05)
     return answer
 

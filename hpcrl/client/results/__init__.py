@@ -1,1 +1,1 @@
-"""What is made from a run: figures, tables, videos and standalone policies."""
+"""This package makes figures, tables, videos, datasets, match results and standalone policies from runs."""

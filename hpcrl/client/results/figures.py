@@ -1,4 +1,4 @@
-"""Learning curves, averaged over seeds."""
+"""This module holds the code that draws learning curves, averaged over seeds."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,12 +23,16 @@ _LABELS = {"env_steps": "Env steps", "updates": "Updates", "seconds": "Seconds o
 
 
 class Curve(NamedTuple):
+    """A curve is one metric of one run."""
+
     x: np.ndarray
     y: np.ndarray
-    met_goal: bool  # it is short because it succeeded
+    met_goal: bool  # the run ended because it reached stop.eval_return
 
 
 class Band(NamedTuple):
+    """A band is the mean of several curves with its 95% confidence interval."""
+
     x: np.ndarray
     mean: np.ndarray
     low: np.ndarray
@@ -36,7 +40,10 @@ class Band(NamedTuple):
 
 
 def band(curves: Sequence[Curve]) -> Band:
-    """The mean and its 95% bootstrap interval, as far as all got. A run that met its goal holds its value."""
+    """Returns the mean of the curves and its 95% bootstrap interval, over the range that all of them cover.
+
+    A run that ended early by meeting its goal does not shorten the range. It keeps its last value.
+    """
     start = max(curve.x[0] for curve in curves)
     end = min(
         (curve.x[-1] for curve in curves if not curve.met_goal), default=max(one.x[-1] for one in curves)
@@ -51,7 +58,7 @@ def band(curves: Sequence[Curve]) -> Band:
 
 
 def _at(x: np.ndarray, curve: Curve) -> np.ndarray:
-    """Where a curve has several points near one of x, their mean; elsewhere, interpolated."""
+    """Resamples the curve at `x`, by averaging where several points are near and interpolating elsewhere."""
     nearest = np.searchsorted((x[1:] + x[:-1]) / 2, curve.x)
     within = (curve.x >= x[0]) & (curve.x <= x[-1])
     counts, sums = (np.bincount(nearest[within], weights, len(x)) for weights in (None, curve.y[within]))
@@ -59,7 +66,10 @@ def _at(x: np.ndarray, curve: Curve) -> np.ndarray:
 
 
 def group_names(runs: Sequence[RunDir]) -> list[str]:
-    """Equal for runs that differ only in their seed. It says what sets the group apart."""
+    """Returns a legend label for each run, which names what sets the run's group apart.
+
+    Runs that differ only in their seed get the same label.
+    """
     apart = [{key: value for key, value in one.items() if key != "seed"} for one in distinctions(runs)]
     # A run that was resumed with a longer budget or on other nodes is still one of its group.
     telling = [{key: value for key, value in one.items() if defines_experiment(key)} for one in apart]
@@ -72,7 +82,7 @@ def group_names(runs: Sequence[RunDir]) -> list[str]:
 
 
 def plot(runs: Sequence[RunDir], path: Path, metric: str | None, x: str) -> list[RunDir]:
-    """Returns the runs that were left out, having no such data yet."""
+    """Draws `metric` against `x` to `path`. Returns the runs that were left out for having no such data."""
     require_kind(path, (".png", ".pdf", ".svg"))
     require("matplotlib", "plot", "A figure")
     from matplotlib import rc_context, ticker
@@ -102,7 +112,7 @@ def plot(runs: Sequence[RunDir], path: Path, metric: str | None, x: str) -> list
             )
         else:
             left_out.append(run)
-    # A user's $ is text; journals want TrueType.
+    # A $ in a label must not start math mode. Publishers ask for TrueType fonts (type 42).
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42}):
         figure = Figure(figsize=(6.4, 4), dpi=150, layout="constrained")
         axes, lines = figure.subplots(), []

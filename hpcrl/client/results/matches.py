@@ -1,4 +1,4 @@
-"""Matches outside training: between two players, or between a person and one."""
+"""This module holds the code for matches outside training, between two players or against a person."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ from hpcrl.store.rundir import RunDir
 
 @contextlib.contextmanager
 def _arena(run: RunDir, count: int) -> Iterator[tuple[MatchEnv, Opponents]]:
+    """Yields an env of `count` matches of the run's game, and the loader of the league's players."""
     league_of(run)
     with (
         using_frozen(run.code),
@@ -36,7 +37,10 @@ def _arena(run: RunDir, count: int) -> Iterator[tuple[MatchEnv, Opponents]]:
 def contest(
     run: RunDir, player: str | None, opponent: str, episodes: int, seed: int, *, greedy: bool
 ) -> dict[str, Any]:
-    """The player's results, over all seats and in each. The opponent always plays as it does in training."""
+    """Plays `episodes` matches and returns the player's results, in total and for each seat.
+
+    `player=None` means the league's mixture. The opponent always acts as it does in training.
+    """
     rng, played, limit = stream(seed, "test"), [], run.config().eval.max_episode_steps
     with _arena(run, round_size(episodes)) as (match_env, opponents):
         members = find_players(run, player, "--player")
@@ -44,7 +48,7 @@ def contest(
         chances = np.array([one.chance for one in members])
         for member, count in zip(members, rng.multinomial(episodes, chances / chances.sum()), strict=True):
             ours = opponents.actor(member)
-            # A mixture is of policies as they are.
+            # A mixture is defined over stochastic policies, so its members are never made greedy.
             if greedy and len(members) == 1 and isinstance(ours, NetworkActor):
                 ours = NetworkActor(ours.algorithm, greedy=True)
             match_env.set_players(ours, opponents.sampler(matchups, ours))
@@ -72,7 +76,7 @@ def contest(
 
 
 def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | None) -> None:
-    """In the terminal, until the match ends or the person leaves."""
+    """Lets a person play one match in the terminal, until it ends or the person quits."""
     with _arena(run, 1) as (match_env, opponents):
         (table,), rng = match_env.matches, np.random.default_rng(seed)
         game, matchups = table.game, Matchups("", 0, find_players(run, opponent, "--opponent"))

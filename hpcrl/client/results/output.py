@@ -1,4 +1,4 @@
-"""Files that the user names."""
+"""This module holds helpers for writing the output files that the user names."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from hpcrl.core.errors import InputError
 
 
 def require_kind(path: Path, suffixes: Collection[str]) -> str:
+    """Returns the path's suffix in lower case. Raises InputError for a folder or another suffix."""
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"Cannot write {path}. Name a file that ends in {' or '.join(suffixes)}.")
     return path.suffix.lower()
@@ -16,7 +17,7 @@ def require_kind(path: Path, suffixes: Collection[str]) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the file's place only once it is whole."""
+    """Yields a temporary path to write to, which replaces `path` only if the block succeeds."""
     draft = path.with_name(f".{os.getpid()}.{path.stem[:100]}{path.suffix.lower()}")
     try:
         try:

@@ -1,4 +1,4 @@
-"""`hpcrl record`: a policy's episodes as a dataset."""
+"""This module holds `hpcrl record`, which writes a policy's episodes as a dataset."""
 
 import contextlib
 import signal
@@ -31,6 +31,8 @@ _MAX_ENVS = 8  # each holds its episode in memory until it ends
 
 
 class Recorded(NamedTuple):
+    """This tuple summarises the episodes that `record` wrote."""
+
     returns: list[float]
     steps: int
     interrupted: bool
@@ -39,7 +41,10 @@ class Recorded(NamedTuple):
 def record(
     source: Path, output: Path, episodes: int, *, script: str | None, seed: int, sample: bool
 ) -> Recorded:
-    """`source` is a run or, for a script, also a config file."""
+    """Plays `episodes` episodes and writes them to `output`. An interrupt keeps the finished ones.
+
+    `source` is a run directory. If `script` names the policy, `source` may also be a config file.
+    """
     if script and not is_script(script):
         raise InputError(f"--policy is {script!r}. Give module:function, or random.")
     if source.is_file() and not script:
@@ -69,7 +74,7 @@ def record(
 
 @contextlib.contextmanager
 def _opened(source: Path) -> Iterator[tuple[Config, Path]]:
-    """The config, with its code importable."""
+    """Yields the config and the code folder of a run or a config file, with that code importable."""
     with tempfile.TemporaryDirectory() as folder:
         if source.is_file():
             config, code = load_any(source), Path(folder)
@@ -91,7 +96,10 @@ def _play(
     rng: np.random.Generator,
     signals: Sized,
 ) -> list[float]:
-    """In rounds of one episode for each env: taking whichever end first would favour short episodes."""
+    """Plays and writes episodes until there are enough or a signal arrives, and gives their returns.
+
+    Each round takes one episode from each env, as taking whichever end first would favour short episodes.
+    """
     returns: list[float] = []
     while len(returns) < episodes and not signals:
         observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)

@@ -1,4 +1,4 @@
-"""A policy as a file that needs torch and nothing of hpcrl."""
+"""This module holds the export of a policy to a file that loads with torch alone."""
 
 import copy
 from pathlib import Path
@@ -17,7 +17,7 @@ from hpcrl.spaces.actions import ActionPart
 
 
 class _Part(nn.Module):
-    """`ActionPart.for_env` in torch."""
+    """This module maps one part of an action to the env's range, as `ActionPart.for_env` does in NumPy."""
 
     low: Tensor
     high: Tensor
@@ -40,7 +40,7 @@ class _Part(nn.Module):
 
 
 class _Standalone(nn.Module):
-    """From a batch of observations to actions in the env's own range."""
+    """This module maps a batch of observations to greedy actions in the env's own range."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__()
@@ -62,7 +62,11 @@ class _Standalone(nn.Module):
 
 
 def export_policy(algorithm: Algorithm, path: Path) -> None:
-    """`torch.export.load(path).module()` takes a tensor, or a dict of the leaves of an observation tree."""
+    """Writes the greedy policy to `path`, for loading with `torch.export.load(path).module()`.
+
+    That module takes a batch of observations: a tensor, or a dict of the leaves of a nested observation. A
+    recurrent policy also takes its state, and returns (action, next state).
+    """
     example, batch = example_observation(algorithm.spec, 2), {0: torch.export.Dim.AUTO}
     is_leaf = list(example) == ["observation"]
     inputs: list[Any] = [example["observation"] if is_leaf else example]

@@ -1,4 +1,4 @@
-"""A league as a person sees it: its table, its heat map, and its players to play with."""
+"""This module holds the code that reads a league's standings, draws its heat map and finds its players."""
 
 import contextlib
 from pathlib import Path
@@ -22,6 +22,7 @@ _MAX_DRAWN = 60
 
 
 def league_of(run: RunDir) -> League:
+    """Returns the run's saved league. Raises InputError if the run is no league or has no players yet."""
     run.require_data()
     if not run.config().league:
         raise InputError(f"{run.path} is no league: its config has no league section.")
@@ -31,7 +32,10 @@ def league_of(run: RunDir) -> League:
 
 
 def find_players(run: RunDir, text: str | None, flag: str) -> list[PlayerRef]:
-    """Who plays for what the user typed, each with its chance. With nothing typed, the league's mixture."""
+    """Returns the players that `text` names, each with its probability of being drawn.
+
+    Without `text`, they are the league's mixture. `flag` is the option to name in an error message.
+    """
     league, settings = league_of(run), run.config().league
     assert settings
     chances = {text: 1.0} if text else make_matchmaker(settings).mixture(league)
@@ -42,11 +46,12 @@ def find_players(run: RunDir, text: str | None, flag: str) -> list[PlayerRef]:
 
 
 def _found(run: RunDir, league: League, text: str, flag: str) -> PlayerRef:
+    """Returns the player that `text` names: a league member, a script, or a path to a run or to weights."""
     players = league.players
     if text == league.learners[0].name:
         return PlayerRef(text, str(weights_of(run, "latest")[1]), None)
     if player := players.get(text):
-        # One that has just restarted is shown as it last was, and not untrained.
+        # A learning player uses its last period's snapshot, so that it is not untrained after a reset.
         is_learning = not player.frozen and player.periods
         return PlayerRef(text, f"{text}-{player.periods}", None) if is_learning else player_ref(player)
     if is_script(text):
@@ -60,7 +65,7 @@ def _found(run: RunDir, league: League, text: str, flag: str) -> PlayerRef:
 
 
 def standings(run: RunDir) -> dict[str, Any]:
-    """What `hpcrl league --json` prints."""
+    """Returns the league's players, payoffs, mixture and exploitability, for `hpcrl league`."""
     league, config = league_of(run), run.config()
     assert config.league
     players = list(league.players.values())
@@ -94,6 +99,7 @@ def standings(run: RunDir) -> dict[str, Any]:
 
 
 def _exploitability(run: RunDir, league: League, mixture: dict[str, float]) -> float | None:
+    """Returns the mixture's exact exploitability, or None if the game or a player cannot be tabulated."""
     from hpcrl.games.factory import make_game
     from hpcrl.league.game_tree import GameTree
     from hpcrl.league.opponents import Opponents
@@ -109,7 +115,7 @@ def _exploitability(run: RunDir, league: League, mixture: dict[str, float]) -> f
 
 
 def draw_heat_map(table: dict[str, Any], path: Path) -> None:
-    """Of the learning players and the newest frozen ones."""
+    """Draws the win rates among the learning players and the newest frozen ones, up to 60 in all."""
     require_kind(path, (".png", ".pdf", ".svg"))
     players = sorted(table["players"], key=lambda player: not player["frozen"])[-_MAX_DRAWN:]
     places = {player["name"]: place for place, player in enumerate(players)}

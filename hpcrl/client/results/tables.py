@@ -1,4 +1,4 @@
-"""The metrics of some runs, with the settings that tell those runs apart."""
+"""This module holds the CSV export of runs' metrics, with the settings that tell the runs apart."""
 
 import csv
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from hpcrl.store.rundir import RunDir
 
 
 def distinctions(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
-    """For each run, the config keys on which the runs do not all agree."""
+    """Returns each run's values of the config keys on which the runs do not all agree."""
     configs = [flat(run.config().model_dump()) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     varied = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
@@ -21,7 +21,7 @@ def distinctions(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
 
 
 def write_csv(runs: Sequence[RunDir], path: Path) -> int:
-    """One row for each row of metrics. Returns how many."""
+    """Writes one CSV row for each row of the runs' metrics, and returns the number of rows."""
     rows = [
         {"run": run.path.name, **settings, **row}
         for run, settings in zip(runs, distinctions(runs), strict=True)
@@ -38,7 +38,7 @@ def write_csv(runs: Sequence[RunDir], path: Path) -> int:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that looks like a formula."""
+    """Puts an apostrophe before text that looks like a formula, which a spreadsheet would otherwise run."""
     return (
         f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
     )

@@ -1,4 +1,4 @@
-"""An episode as a video, with no display."""
+"""This module holds the code that writes an episode as a video without needing a display."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ MAX_FRAMES = {".mp4": 30_000, ".gif": 1_000}  # a GIF is built in memory
 
 
 def prepare(path: Path) -> int:
-    """Refuses early what could not be written. Returns the most frames that the file may have."""
+    """Checks that the video can be written, sets up headless rendering, and returns the frame limit."""
     kind = require_kind(path, MAX_FRAMES)
     require("imageio_ffmpeg", "video", "Video")
     # A DISPLAY inherited from the login node is of no use on a compute node.
@@ -25,7 +25,7 @@ def prepare(path: Path) -> int:
 
 @contextlib.contextmanager
 def recording(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Takes RGB frames, at so many a second."""
+    """Yields a function that appends an RGB frame to a video of `rate` frames per second."""
     import imageio.v2 as imageio
 
     options: dict = (
@@ -34,5 +34,5 @@ def recording(path: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]
         else {"duration": 1000 / rate, "loop": 0}
     )
     with replacing(path) as draft, imageio.get_writer(draft, **options) as writer:
-        # H.264 needs even sides.
+        # H.264 needs an even width and height.
         yield lambda frame: writer.append_data(frame[: len(frame) & ~1, : frame.shape[1] & ~1])
