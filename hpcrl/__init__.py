@@ -1,4 +1,4 @@
-"""Distributed reinforcement learning on HPC clusters. The names below are the whole public interface."""
+"""hpcrl runs distributed reinforcement learning on HPC clusters. `__all__` is its whole public interface."""
 
 import importlib
 import sys
@@ -16,7 +16,7 @@ __all__ = ["HpcrlError", "InputError", "Policy", "RunError", "Status", "load_pol
 
 sys.meta_path.insert(0, MovedModules())
 
-# Imported on first use: login nodes must not pay for torch.
+# These are imported on first use, so that commands on a login node need not load torch.
 _MODULES = dict(run="api", submit="api", Status="api", Policy="policy", load_policy="policy")
 
 

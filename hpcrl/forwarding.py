@@ -29,6 +29,8 @@ else:
 
 
 class MovedModules(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
+    """An import hook that serves each old name in `MOVED` as a stub that forwards to the new module."""
+
     def find_spec(
         self, name: str, path: Any = None, target: Any = None
     ) -> importlib.machinery.ModuleSpec | None:

@@ -1,1 +1,1 @@
-"""Messages over ZeroMQ, and collectives over MPI."""
+"""Holds the communication between processes: messages over ZeroMQ, and collectives over MPI or NCCL."""

@@ -1,4 +1,4 @@
-"""Which of this host's addresses to listen on. They are found without sending anything."""
+"""Chooses the address that a role listens on, from this host's interfaces and from name lookups."""
 
 import socket
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ _VIRTUAL = ("docker", "virbr", "br-")
 
 
 def listening_host(plan: Plan, interface: str | None) -> str:
+    """Returns the IP address that a role of the plan should listen on. A local run uses loopback."""
     if plan.platform == "local":
         return "127.0.0.1"
     if plan.platform == "k8s":  # a pod has one network, and its peers' names may not resolve yet
@@ -21,7 +22,10 @@ def listening_host(plan: Plan, interface: str | None) -> str:
 
 
 def own_address(interface: str | None, peers: Sequence[str] = ()) -> str:
-    """The IPv4 address at which the peers can most likely reach this host."""
+    """Returns the IPv4 address at which the peers can most likely reach this host.
+
+    `interface` names the network interface to use. With None, the best one is guessed.
+    """
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     own = [
         (name, IPv4Interface(f"{entry.address}/{entry.netmask or 32}"))

@@ -1,4 +1,4 @@
-"""What the ranks of a learner group do together. All must make the same calls in the same order."""
+"""Defines the collective operations of a learner group. All ranks must call them in the same order."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,19 +11,19 @@ if TYPE_CHECKING:
 
 
 class Collective:
-    """A group of one rank, which needs no MPI library. `MpiCollective` is a group of several."""
+    """The collectives of a group of one rank, which need no MPI. `MpiCollective` serves several ranks."""
 
     rank = 0
     size = 1
     seconds = 0.0  # spent in collectives, waiting for slower ranks included
-    # If set, it starts a sum in place that goes on in the background, and returns how to wait for it.
+    # If set, this starts an in-place sum in the background and returns a function that waits for it.
     start_sum: Callable[["Tensor"], Callable[[], object]] | None = None
 
     def require_size(self, size: int) -> None:
-        """Refuses a world that is not the plan's."""
+        """Raises InputError if the group does not have `size` ranks."""
 
     def require_cuda_aware(self, device: "device") -> None:
-        """Refuses an MPI library that cannot take GPU buffers."""
+        """Raises InputError if the MPI library cannot take GPU buffers."""
 
     def close(self) -> None:
         pass
@@ -41,13 +41,13 @@ class Collective:
         return [data]
 
     def gather(self, value: Any, kind: Any = Any) -> list[Any]:
-        """Gives every rank every rank's value, which is of a type that msgspec encodes."""
+        """Returns the values of all ranks on every rank, in rank order. msgspec decodes them as `kind`."""
         return [msgpack.decode(part, type=kind) for part in self._gather_bytes(msgpack.encode(value))]
 
     def broadcast(self, value: Any, kind: Any = Any) -> Any:
-        """Gives every rank the value of rank 0."""
+        """Returns rank 0's value on every rank. msgspec decodes it as `kind`."""
         return msgpack.decode(self._gather_bytes(b"" if self.rank else msgpack.encode(value))[0], type=kind)
 
     def is_own_error(self, error: BaseException) -> bool:
-        """Whether the error means that a rank is gone, which a restart repairs."""
+        """Returns whether the error came from MPI or NCCL, as when a rank is gone. A restart fixes that."""
         return False

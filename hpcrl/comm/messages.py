@@ -1,4 +1,4 @@
-"""Everything that roles say to each other, as MessagePack."""
+"""Defines all messages that roles send to each other, and their MessagePack encoding."""
 
 from typing import Any, Literal
 
@@ -14,11 +14,11 @@ Packed = dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
 
 
 class Message(Struct, frozen=True, tag=True):
-    pass
+    """The base class of all messages. Each is tagged with the name of its class when it is encoded."""
 
 
 class Stats(dict[str, tuple[float, float]]):
-    """name -> (sum, count). Means can then be merged over ranks and over time."""
+    """A map from a statistic's name to its (sum, count), so that means merge over ranks and over time."""
 
     def add(self, name: str, total: float, count: float = 1) -> None:
         old_total, old_count = self.get(name, (0.0, 0.0))
@@ -36,12 +36,14 @@ class Stats(dict[str, tuple[float, float]]):
 
 
 class Resumed(Message, frozen=True):
-    """The group is about to train, from a checkpoint or from the start."""
+    """The learner group is about to train, from a checkpoint or from the start."""
 
     checkpoint: "Saved | None"
 
 
 class Report(Message, frozen=True):
+    """A learner group's progress, with the statistics of all its ranks since the last report."""
+
     progress: Progress
     replay_size: int | None
     stats: dict[str, tuple[float, float]]
@@ -49,20 +51,24 @@ class Report(Message, frozen=True):
 
 
 class Saved(Message, frozen=True):
+    """The learner group has committed a checkpoint. There is one digest of the weights for each rank."""
+
     progress: Progress
     replay_size: int | None
     weights_digests: list[str]
 
 
 class Finished(Message, frozen=True):
-    """The group has saved and trains no more."""
+    """The learner group has made its last save and stopped training."""
 
-    cause: Literal["budget", "ordered", "signal"]
+    cause: Literal["budget", "ordered", "signal"]  # a stop rule, `Orders.stop` or SIGTERM
     reason: str
     evaluating: bool  # whether its last weights await evaluation
 
 
 class Evaluated(Message, frozen=True):
+    """The result of one evaluation. `progress` is that of the evaluated weights."""
+
     attempt: int  # of the learner group that made the weights
     progress: Progress
     mean_return: float
@@ -70,20 +76,26 @@ class Evaluated(Message, frozen=True):
 
 
 class Warned(Message, frozen=True):
+    """A warning for the coordinator's log and for `hpcrl status`."""
+
     text: str
 
 
 class Failed(Message, frozen=True):
+    """A role has raised an exception. `bad_input` says that it was an InputError."""
+
     text: str
     bad_input: bool = False
 
 
 class Stacks(Message, frozen=True):
+    """A role's Python stacks, sent when `Orders.stack_requests` has grown."""
+
     text: str
 
 
 class ControllerEvent(Message, frozen=True):
-    """News for one controller. Only that controller knows the type of the body."""
+    """An event for one controller. Only that controller knows the type of the body."""
 
     controller: str
     body: Any
@@ -93,11 +105,13 @@ Event = ControllerEvent | Stacks | Resumed | Report | Saved | Finished | Evaluat
 
 
 class Heartbeat(Message, frozen=True, kw_only=True):
+    """A role's regular message to the coordinator, which shows that it is alive and carries its events."""
+
     process: Process
     attempt: int
     address: str | None = None  # where it listens
-    stuck_seconds: float | None = 0.0  # since its main thread last showed life; None while it starts
-    by_hand: bool = False  # a person started it, so it may take the place of a live one
+    stuck_seconds: float | None = 0.0  # since the main thread's last `keep_alive`; None during startup
+    by_hand: bool = False  # a person started it, so it may replace a live process
     made_progress: bool = False  # whether it has done any of its work
     first_event: int = 0  # the number of events[0] among all that this process has sent
     events: list[Event] = []  # each is sent again until it is acknowledged
@@ -107,13 +121,13 @@ class Heartbeat(Message, frozen=True, kw_only=True):
 
 
 class Ack(Message, frozen=True):
-    """The coordinator has handled the role's first so many events."""
+    """The coordinator has handled the role's first `events` events."""
 
     events: int
 
 
 class Orders(Message, frozen=True, kw_only=True):
-    """All that the coordinator wants of a role, so that any one message brings it up to date."""
+    """The coordinator's instructions for a role. Each message is complete, so a lost one does no harm."""
 
     learners: list[str] = []  # the addresses of the group's ranks
     attempt: int = 0  # of those ranks
@@ -130,16 +144,20 @@ class Orders(Message, frozen=True, kw_only=True):
 
 
 class Hello(Message, frozen=True):
-    """The collector holds no lease of this rank."""
+    """A collector's request for leases. It is sent only to ranks of which the collector holds none."""
 
     collector: int
 
 
 class WantWeights(Message, frozen=True):
+    """A request for the weights to act with, from a collector or an inference server."""
+
     version: int | None  # None: the latest
 
 
 class Delivery(Message, frozen=True):
+    """The unrolls that fill one lease, with the collector's statistics since its last delivery."""
+
     collector: int
     lease: int
     unrolls: Packed
@@ -147,11 +165,13 @@ class Delivery(Message, frozen=True):
 
 
 class WantSnapshot(Message, frozen=True):
+    """A collector's request for stored weights by name, such as those of a league opponent."""
+
     name: str
 
 
 class WantEvalWeights(Message, frozen=True):
-    """Answered once there are weights to evaluate that are later than this."""
+    """The evaluator's request for weights. A rank answers once it has some past `after_steps` env steps."""
 
     after_steps: int
 
@@ -160,30 +180,36 @@ class WantEvalWeights(Message, frozen=True):
 
 
 class Lease(Message, frozen=True, kw_only=True):
-    """Permission to send so many unrolls."""
+    """A rank's permission for a collector to send the given number of unrolls."""
 
     number: int
     iteration: int
     unrolls: int
-    oldest: int  # weights version; older unrolls are not wanted
-    version: int  # to act with
-    env_steps: int  # at which they will be learned from, for exploration schedules
-    player_version: int = 0  # that of the weights that the unrolls are for
+    oldest: int  # the oldest weights version whose unrolls are accepted
+    version: int  # the weights version to act with
+    env_steps: int  # the run's count when the unrolls will be learned from, for exploration schedules
+    player_version: int = 0  # of the player that the unrolls are for
     turn: int | None = None  # in deterministic mode, its place among all the leases of this collector
 
 
 class Weights(Message, frozen=True):
-    version: int  # the updates that made them
+    """The encoded weights that collectors act with. Modules that only the learner uses are left out."""
+
+    version: int  # the number of updates that made them
     data: bytes
     player_version: int = 0  # changes when a controller has replaced the weights, which voids all leases
 
 
 class EvalWeights(Message, frozen=True):
+    """The whole encoded model, for the evaluator."""
+
     progress: Progress
     data: bytes
 
 
 class Snapshot(Message, frozen=True):
+    """The stored weights that a `WantSnapshot` asked for."""
+
     name: str
     data: bytes
 
@@ -192,14 +218,18 @@ class Snapshot(Message, frozen=True):
 
 
 class Act(Message, frozen=True):
-    ticket: int
+    """A request for actions. `arrays` holds the observations and recurrent states of a collector's envs."""
+
+    ticket: int  # numbers the collector's requests, so that it can ignore stale answers
     attempt: int  # of the learners
-    version: int  # the oldest weights that will do
+    version: int  # the oldest weights version that the server may act with
     env_steps: int
     arrays: Packed
 
 
 class Acted(Message, frozen=True):
+    """The actions and new recurrent states for the `Act` with the same ticket."""
+
     ticket: int
     arrays: Packed
 
@@ -214,6 +244,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes | memoryview) -> Message | None:
+    """Returns the message that the bytes encode, or None if they are malformed."""
     try:
         return _decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -225,5 +256,5 @@ def pack(arrays: Arrays) -> Packed:
 
 
 def unpack(packed: Packed) -> Arrays:
-    """The arrays are read-only. numpy refuses to build Python objects from bytes."""
+    """Returns read-only arrays over the packed bytes. This is safe, as numpy refuses object dtypes here."""
     return {name: np.frombuffer(data, dtype).reshape(shape) for name, (dtype, shape, data) in packed.items()}

@@ -1,4 +1,4 @@
-"""Collectives over mpi4py. Importing this module starts MPI."""
+"""Implements the collectives with mpi4py. Importing this module starts MPI."""
 
 import os
 import time
@@ -22,8 +22,10 @@ _SMALL = 1 << 16  # bytes; larger buffers move faster in a blocking call
 
 
 class MpiCollective(Collective):
+    """The collectives of a learner group whose ranks are the processes of MPI's world."""
+
     def __init__(self, *, in_rank_order: bool = False, cuda_aware: bool = False) -> None:
-        """`in_rank_order` makes sums independent of the library's algorithm and of where ranks lie."""
+        """`in_rank_order` makes sums independent of the library's algorithm and of the ranks' placement."""
         self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
         self._in_rank_order = in_rank_order
@@ -66,7 +68,7 @@ class MpiCollective(Collective):
             buffer.copy_(pinned, non_blocking=True)
 
     def require_cuda_aware(self, device: "device") -> None:
-        """Refuses a library that says it cannot, or that gets a sum wrong."""
+        """Raises InputError if the library reports no CUDA support, or gets a sum on the GPU wrong."""
         import torch
 
         probe = torch.ones(1 << 16, device=device)
@@ -106,6 +108,7 @@ class MpiCollective(Collective):
 
 
 def _wait(request: MPI.Request) -> None:
+    """Waits for a request. It spins briefly for low latency, and then sleeps to free the core."""
     started = time.perf_counter()
     while not request.Test():
         waited = time.perf_counter() - started
@@ -116,7 +119,10 @@ def _wait(request: MPI.Request) -> None:
 
 
 def _claims_cuda() -> bool:
-    """False only if the library has a way to say so: passing it a GPU buffer would then crash the rank."""
+    """Returns False if the library reports no CUDA support, and True if it has some or cannot be asked.
+
+    Passing a GPU buffer to a library without that support would crash the rank.
+    """
     import ctypes
 
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)

@@ -1,4 +1,4 @@
-"""Gradients over NCCL. MPI introduces the ranks to each other, and still carries everything else."""
+"""Sums gradients over NCCL. MPI passes on the rendezvous address and carries all other collectives."""
 
 import datetime
 import socket
@@ -10,11 +10,11 @@ from torch import Tensor
 from hpcrl.comm.collective import Collective
 from hpcrl.core.errors import InputError
 
-_TIMEOUT = datetime.timedelta(days=1)  # hangs are the coordinator's to find
+_TIMEOUT = datetime.timedelta(days=1)  # long, because the coordinator detects hangs
 
 
 def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
-    """All ranks call this together. `host` is this rank's address."""
+    """Sets `ranks.start_sum` to use NCCL. All ranks call this together, each with its address as `host`."""
     if not torch.distributed.is_backend_available(backend):
         raise InputError(
             f'This torch has no {backend}. Install one for CUDA, or set cluster.allreduce="mpi".'
@@ -35,5 +35,5 @@ def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
 
 
 def _start_sum(buffer: Tensor) -> Callable[[], object]:
-    """On a GPU, the wait holds up the stream and not the host."""
+    """Starts an all-reduce and returns its wait function. On a GPU that blocks the stream, not the host."""
     return torch.distributed.all_reduce(buffer, async_op=True).wait

@@ -1,4 +1,4 @@
-"""Encrypted ZeroMQ sockets that admit only holders of the run's secret."""
+"""Holds the encrypted ZeroMQ sockets, which admit only processes that know the run's secret."""
 
 import contextlib
 import hmac
@@ -21,7 +21,10 @@ _BIND_SECONDS = 10.0  # for a fixed port that the role's predecessor still holds
 
 
 class Keys:
-    """CURVE keys for one scope. Those of another run, epoch or attempt cannot complete a handshake."""
+    """The CURVE key pairs of a server and its clients, derived from the run's secret and a scope.
+
+    A process of another run, generation or attempt has other keys, and cannot complete a handshake.
+    """
 
     def __init__(self, secret: bytes, scope: str) -> None:
         self.server_secret, self.client_secret = (
@@ -33,14 +36,17 @@ class Keys:
 
     @classmethod
     def for_control(cls, secret: bytes, generation: int) -> "Keys":
+        """Returns the keys for connections to the coordinator of a generation."""
         return cls(secret, f"{generation}")
 
     @classmethod
     def for_data(cls, secret: bytes, generation: int, group: str, attempt: int) -> "Keys":
+        """Returns the keys for connections to one attempt of a learner group, or to inference servers."""
         return cls(secret, f"{generation} {group} {attempt}")
 
 
 def _checked(message: Message, limit: int) -> bytes:
+    """Returns the encoded message. Raises RunError if it does not fit in `limit` bytes."""
     data = encode(message)
     if len(data) > limit - 1024:  # less what encryption adds
         raise RunError(
@@ -51,16 +57,17 @@ def _checked(message: Message, limit: int) -> bytes:
 
 
 def _allow_many_connections() -> None:
-    """Each collector is an open file, and the usual limit is 1,024."""
+    """Raises the limit on open files, which is usually 1,024, as each collector's connection takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 class Server:
-    """Listens for many clients. Use it from one thread."""
+    """A socket that listens for many clients. Use it from one thread, except for `wake`."""
 
     def __init__(self, host: str, port: int | str, keys: Keys, limit: int) -> None:
+        """`port` is a number, a range "low-high" or "auto". `limit` is the largest message in bytes."""
         self._limit = limit
         _allow_many_connections()
         self._admitted = z85.decode(keys.client_public)
@@ -70,7 +77,7 @@ class Server:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.curve_server, self._socket.curve_secretkey = True, keys.server_secret
         self._socket.maxmsgsize, self._socket.backlog = limit, 4096
-        self._socket.sndhwm = 64  # what a stopped peer can make this side hold
+        self._socket.sndhwm = 64  # messages; bounds what is queued for a peer that has stopped reading
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._poller = zmq.Poller()
@@ -102,7 +109,10 @@ class Server:
         )
 
     def receive(self, timeout: float) -> Iterator[tuple[bytes, Message]]:
-        """(peer, message) for what has arrived. It waits until the timeout, a message or `wake`."""
+        """Yields (peer, message) for what has arrived, waiting up to `timeout` seconds or until `wake`.
+
+        It also answers the handshakes of new clients, so it must be called regularly.
+        """
         ready = dict(self._poller.poll(round(1000 * timeout)))
         if self._wake_reader.fileno() in ready:
             self._wake_reader.recv(4096)
@@ -111,7 +121,7 @@ class Server:
                 version, request, *_, key = self._authenticator.recv_multipart()
                 verdict = b"200" if hmac.compare_digest(key, self._admitted) else b"400"
                 self._authenticator.send_multipart([version, request, verdict, b"", b"", b""])
-        for _ in range(1024 if self._socket in ready else 0):  # so that the caller gets to its other duties
+        for _ in range(1024 if self._socket in ready else 0):  # bounded, so that the caller is not starved
             try:
                 peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
@@ -120,12 +130,12 @@ class Server:
                 yield peer, message
 
     def wake(self) -> None:
-        """May be called from any thread."""
+        """Ends the wait in `receive`. Any thread may call it."""
         with contextlib.suppress(BlockingIOError):
             self._wake_writer.send(b"!")
 
     def send(self, peer: bytes, message: Message) -> None:
-        """Never blocks. A peer that is gone misses the message."""
+        """Sends a message without blocking. It is dropped if the peer is gone or its queue is full."""
         self._socket.send_multipart([peer, _checked(message, self._limit)], copy=False)
 
     def close(self) -> None:
@@ -135,7 +145,7 @@ class Server:
 
 
 class Clients:
-    """Connections to some servers, which may start later. Use it from one thread."""
+    """Connections to a list of servers, which need not have started yet. Use it from one thread."""
 
     def __init__(self, addresses: list[str], keys: Keys, limit: int) -> None:
         self._limit = limit
@@ -154,15 +164,16 @@ class Clients:
         return len(self._sockets)
 
     def wake_on(self, reader: socket.socket) -> None:
-        """Ends a wait when that socket is readable. The caller reads it."""
+        """Makes `receive` stop waiting when `reader` is readable. The caller must drain `reader`."""
         self._poller.register(reader.fileno(), zmq.POLLIN)
 
     def send(self, server: int, message: Message) -> None:
-        """Never blocks. A server that has long been silent misses the message."""
+        """Sends a message to the server with that index without blocking. A full queue drops it."""
         with contextlib.suppress(zmq.Again):
             self._sockets[server].send(_checked(message, self._limit), zmq.NOBLOCK, copy=False)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Message]]:
+        """Yields (server index, message) for what has arrived, waiting up to `timeout` seconds."""
         for source, _ in self._poller.poll(round(1000 * timeout)):
             while isinstance(source, zmq.Socket):
                 try:

@@ -1,4 +1,4 @@
-"""What the coordinator and a collector need of a network. `sockets.py` implements both over ZeroMQ."""
+"""Defines the network interfaces of the coordinator and the collectors. `sockets.py` implements them."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -7,7 +7,7 @@ from hpcrl.comm.messages import Message
 
 
 class ServerTransport(Protocol):
-    """Talks to many peers, each known by some bytes. A message may be lost, and `send` never blocks."""
+    """A server for many peers, each identified by bytes. Messages may be lost, and `send` never blocks."""
 
     address: str
     port: int
@@ -18,7 +18,7 @@ class ServerTransport(Protocol):
 
 
 class ClientTransport(Protocol):
-    """Talks to a fixed list of servers, each known by its index."""
+    """A client of a fixed list of servers, each identified by its index."""
 
     def __len__(self) -> int: ...
 
@@ -28,7 +28,10 @@ class ClientTransport(Protocol):
 
 
 class MemoryTransport:
-    """A server whose peers are in the same thread. They append to `inbox`, and are called with answers."""
+    """A `ServerTransport` for peers in the same thread.
+
+    A peer sends by appending to `inbox`, and receives through its callback in `peers`.
+    """
 
     address, port = "", 0
 

@@ -1,1 +1,1 @@
-"""Errors, seeds, the clock, retries, restarts and processes: what every other package builds on."""
+"""Holds what all other packages build on: errors, seeds, the clock, retries, restarts and processes."""

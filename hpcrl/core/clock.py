@@ -1,4 +1,4 @@
-"""The clock by which hpcrl times its peers. Tests hand in one that they move themselves."""
+"""Defines the clock that timeouts are measured with. Tests pass in a clock that they advance themselves."""
 
 import time
 from collections.abc import Callable
@@ -7,9 +7,9 @@ Clock = Callable[[], float]  # returns seconds since some fixed moment
 
 
 class AwakeClock:
-    """Counts the seconds that this process was awake, so that after a suspension no peer looks overdue.
+    """A clock that skips the time for which this process was suspended, so that no peer looks overdue.
 
-    It must be read at least once a second, because it takes a longer gap for a suspension.
+    Read it at least once a second, because a longer gap between two readings counts as one second.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The errors that hpcrl shows as a message, with no traceback of its own."""
+"""Defines the errors that hpcrl shows as a plain message, and formats tracebacks of the user's code."""
 
 import contextlib
 import importlib
@@ -13,7 +13,7 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
 class HpcrlError(Exception):
-    """A fault whose message names the cause and the fix."""
+    """An error whose message names the cause and the fix."""
 
 
 class InputError(HpcrlError):
@@ -25,15 +25,15 @@ class RunError(HpcrlError):
 
 
 class SpaceError(InputError):
-    """An env has given something that its own spaces rule out."""
+    """An env returned a value that does not fit the spaces that it declares."""
 
 
 class Crashed(RunError):
-    """A helper process has died. A role that meets this is replaced, as if it had died itself."""
+    """A child process, such as an env worker, died. Its role is restarted as if it had died itself."""
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
-    """Imports a module that one of hpcrl's extras installs."""
+    """Imports a module that one of hpcrl's extras installs, or raises an InputError that names the extra."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -43,7 +43,11 @@ def require(module: str, extra: str, purpose: str) -> Any:
 
 
 def explain(error: BaseException) -> str:
-    """A message, or a traceback: the user's part if it has one, and else the whole."""
+    """Returns the text to show for an error.
+
+    That is the message of an `HpcrlError`. For any other error it is the traceback, cut down to the user's
+    frames if there are any.
+    """
     if isinstance(error, HpcrlError):
         return str(error)
     if _users_frames(error):
@@ -53,7 +57,7 @@ def explain(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """For a block that runs the user's code: its exception becomes a RunError with their traceback."""
+    """Turns an exception from the user's code in the block into a RunError that holds its traceback."""
     try:
         yield
     except HpcrlError:
@@ -63,11 +67,12 @@ def explained() -> Iterator[None]:
 
 
 def user_traceback(error: BaseException) -> str:
-    """Without the frames that led hpcrl to the user's code."""
+    """Returns the error's traceback without the frames that led from hpcrl to the user's code."""
     return "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()
 
 
 def _users_frames(error: BaseException) -> TracebackType | None:
+    """Returns the frames after the last one in hpcrl, or None if the error was raised in hpcrl."""
     frames = after_ours = error.__traceback__
     while frames:
         if frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):

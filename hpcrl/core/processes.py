@@ -1,4 +1,4 @@
-"""Naming, finding and ending processes on this host."""
+"""Holds helpers that identify, find and kill processes on this host, and set up their logs and signals."""
 
 import contextlib
 import faulthandler
@@ -20,12 +20,14 @@ LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%
 
 
 class Process(Struct, frozen=True, kw_only=True):
+    """The identity of a role's process, as heartbeats and status.json carry it."""
+
     name: str
     kind: str
     host: str
     port: int | None = None
     pid: int
-    started: int  # in hundredths of a second since boot; tells it from a later process with its pid
+    started: int  # in hundredths of a second since boot; guards against a reused pid
 
 
 @functools.cache
@@ -34,7 +36,7 @@ def host_name() -> str:
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, which in a job are fewer than the node has."""
+    """Returns the number of cores that this process may use. A job may have fewer than its node."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -49,7 +51,7 @@ def _started(pid: int) -> int:
 
 
 def find(process: Process) -> psutil.Process | None:
-    """The process, if it is alive on this host."""
+    """Returns psutil's handle of the process if it is alive on this host, and None otherwise."""
     with contextlib.suppress(psutil.Error):
         if process.host == host_name() and abs(_started(process.pid) - process.started) <= 200:
             found = psutil.Process(process.pid)
@@ -73,7 +75,10 @@ def kill_group(leader: int) -> None:
 
 
 def exit_with_children(status: int) -> NoReturn:
-    """From any thread, at once: neither MPI's nor an env's exit handlers may hold a dead role up."""
+    """Kills this process's descendants and exits at once. Any thread may call it.
+
+    Exit handlers are skipped, because those of MPI or of an env could block.
+    """
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process().children(recursive=True):
             child.kill()
@@ -83,7 +88,10 @@ def exit_with_children(status: int) -> NoReturn:
 
 
 def without_launcher_variables(environment: Mapping[str, str], *, keep_slurm: bool = False) -> dict[str, str]:
-    """Less what would make a child take itself for a rank or a step. Settings, such as OMPI_MCA_*, stay."""
+    """Returns the environment without the variables that mark a process as an MPI rank or a Slurm step.
+
+    Settings, such as OMPI_MCA_*, are kept. With `keep_slurm`, so are all of Slurm's variables.
+    """
     prefixes = (
         "PMI_",
         "PMIX_",
@@ -99,7 +107,7 @@ def without_launcher_variables(environment: Mapping[str, str], *, keep_slurm: bo
 
 
 def log_to_output(path: Path | None) -> None:
-    """Sends hpcrl's log, and the stack at a crash, to standard error; and all output to `path`, if given."""
+    """Sends hpcrl's log and crash stacks to standard error. With `path`, all output goes to that file."""
     if path:
         with path.open("ab") as file:
             os.dup2(file.fileno(), 1)
@@ -113,6 +121,7 @@ def log_to_output(path: Path | None) -> None:
 
 
 def describe_exit(code: int) -> str:
+    """Returns a phrase for a `subprocess` return code, such as "was killed by SIGKILL"."""
     if 0 < -code < signal.NSIG and -code in set(signal.Signals):
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with status {code}"
@@ -120,7 +129,10 @@ def describe_exit(code: int) -> str:
 
 @contextlib.contextmanager
 def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals) -> Iterator[None]:
-    """A handler must do no more than set a flag."""
+    """Installs `handler` for the signals during the block. Outside the main thread it does nothing.
+
+    The handler can interrupt any statement, so it should only set a flag.
+    """
     if threading.current_thread() is not threading.main_thread():
         signals = ()
     before = {one: signal.signal(one, lambda number, _: handler(signal.Signals(number))) for one in signals}

@@ -1,15 +1,15 @@
-"""The one rule for restarting: a process is started again for as long as its starts lead to progress."""
+"""Defines the rule for restarts: a process is started again as long as its starts lead to progress."""
 
 import time
 from dataclasses import dataclass
 
-MAX_PAUSE = 5.0  # seconds between two starts
+MAX_PAUSE = 5.0  # the most seconds between a failure and the next start
 _QUICK_SECONDS = 20.0  # a process that fails sooner has probably done nothing
 
 
 @dataclass
 class RestartPolicy:
-    """Tells a crash loop from a process that has a fault now and then."""
+    """A count of starts without progress, which tells a crash loop from an occasional failure."""
 
     limit: int  # coordinator.max_fruitless_starts
     starts: int = 0  # since the last progress
@@ -20,7 +20,7 @@ class RestartPolicy:
 
     @property
     def pause(self) -> float:
-        """Seconds to wait before the next start. A process that keeps failing waits longer each time."""
+        """Returns the seconds to wait before the next start, which grow with each start that fails."""
         return min(self.starts - 1, MAX_PAUSE)
 
     def note_start(self) -> None:
@@ -30,10 +30,10 @@ class RestartPolicy:
         self.starts = 0
 
     def forgive(self) -> None:
-        """Takes the last start back, because what ended it was no fault of the process."""
+        """Removes the last start from the count, for a failure that was not the process's fault."""
         self.starts = max(0, self.starts - 1)
 
     def note_exit(self, *, failed: bool) -> None:
-        """For a parent that cannot see its child's work: a clean exit or a long life counts as progress."""
+        """Counts a clean exit or a long life as progress, for a parent that cannot see its child's work."""
         if not failed or time.monotonic() - self._started_at > _QUICK_SECONDS:
             self.note_progress()

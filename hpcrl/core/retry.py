@@ -1,4 +1,4 @@
-"""The one way to do something again after a pause: resend a question, poll a file or repeat a duty."""
+"""Defines `Retry`, the timer for resending requests, polling and periodic tasks."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from hpcrl.core.clock import Clock
 
 
 class Retry:
-    """Allows an attempt at once, and then one after each pause of `seconds`."""
+    """A timer that allows one attempt at once, and then one after each pause of `seconds`."""
 
     def __init__(self, seconds: float, clock: Clock = time.monotonic) -> None:
         self._seconds, self._clock = seconds, clock
@@ -23,13 +23,16 @@ class Retry:
         self._last = self._clock()
 
     def is_due(self) -> bool:
-        """For a loop that must not block: says whether to try now, and if so starts the next pause."""
+        """Returns whether an attempt is due, and if so starts the next pause. It never blocks."""
         if is_due := self._clock() >= self._last + self._seconds:
             self.postpone()
         return is_due
 
     def attempts(self, timeout: float, longest_pause: float = 0.0) -> Iterator[None]:
-        """Yields once for each attempt, and sleeps between them. The pause doubles up to `longest_pause`."""
+        """Yields once for each attempt until `timeout` seconds have passed, and sleeps in between.
+
+        The pause doubles after each attempt, up to `longest_pause` seconds. By default it stays constant.
+        """
         deadline, pause = self._clock() + timeout, self._seconds
         yield
         while (left := deadline - self._clock()) > 0:

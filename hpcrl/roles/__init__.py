@@ -1,1 +1,1 @@
-"""Builds each role from the runtime, with the envs, Source and Controllers that the config asks for."""
+"""Assembles each role from `hpcrl.runtime` and the envs, source and controllers that the config names."""

@@ -1,4 +1,4 @@
-"""The command that launchers start: `python -m hpcrl.roles RUN UNIT GENERATION ATTEMPT [START_MODE]`."""
+"""Runs a role for a launcher: `python -m hpcrl.roles RUN UNIT GENERATION ATTEMPT [START_MODE]`."""
 
 import sys
 from pathlib import Path

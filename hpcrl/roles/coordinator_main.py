@@ -20,7 +20,7 @@ _WAIT_SECONDS = 0.1
 
 
 def make_controllers(config: Config, owner: Owner | None = None) -> list[Controller]:
-    """Without an owner they are only tried, and read and write nothing."""
+    """Returns the run's controllers. Without an owner, as in a check, they read and write no files."""
     return [
         ReturnGoal(config.stop.eval_return),
         *([LeagueController(config, owner)] if config.league else []),
@@ -28,7 +28,10 @@ def make_controllers(config: Config, owner: Owner | None = None) -> list[Control
 
 
 def coordinate(owner: Owner, launcher: Launcher, observer: Observer, signals: list[signal.Signals]) -> None:
-    """`signals` holds those that came before this call."""
+    """Runs the coordinator for one generation, and records the outcome.
+
+    `signals` holds the stop signals that arrived before this call. Later ones are appended to it.
+    """
 
     def work() -> Outcome:
         outcome = None

@@ -1,4 +1,4 @@
-"""Makes a run's envs. It needs no torch."""
+"""Makes a run's envs, without importing torch."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from hpcrl.league.match_env import MatchEnv
 
 
 def make_run_envs(config: Config, count: int, **options: Any) -> Envs:
-    """A game becomes a `MatchEnv`, whose other seats play at random until they are given players."""
+    """Returns a vector env of `count` envs for the run.
+
+    A game becomes a `MatchEnv`, whose other seats play at random until they are given players.
+    """
     env = config.env
     if is_atari(env.id):
         env = env.model_copy(update={"kwargs": config.algo.atari_kwargs() | env.kwargs})
@@ -19,6 +22,6 @@ def make_run_envs(config: Config, count: int, **options: Any) -> Envs:
         try:
             return make_envs(env, count, **options)
         except IsAGame:
-            if config.algo.name != "bc":  # a clone learns from its expert, whoever the others are
+            if config.algo.name != "bc":  # behaviour cloning learns from its expert, whoever else plays
                 raise
     return MatchEnv([make_game(env) for _ in range(count)], config.league.teams if config.league else None)

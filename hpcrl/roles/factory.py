@@ -1,4 +1,4 @@
-"""Makes the learner, the collectors and the evaluator of a run. `--serial` uses the very same objects."""
+"""Makes the learner, the collectors and the evaluator of a run, for role processes and for `--serial`."""
 
 import contextlib
 from collections.abc import Callable, Sized
@@ -30,7 +30,7 @@ from hpcrl.store.rundir import RunDir
 
 
 def shared_spec(config: Config, ranks: Collective) -> Spec:
-    """Returns the env's spaces. Only rank 0 builds an env to ask it."""
+    """Returns the env's spaces on every rank. Only rank 0 builds an env to read them."""
     if ranks.rank:
         return ranks.broadcast(None, Spec)
     with contextlib.closing(make_run_envs(config, 1)) as envs:
@@ -48,7 +48,7 @@ def make_learner(
     offer: Callable[[EvalWeights], None],
     signals: Sized = (),
 ) -> Learner:
-    """`source` brings the collectors' unrolls. A dataset takes its place."""
+    """Returns this rank's learner. It learns from the config's datasets if any, and else from `source`."""
     algorithm, kind = initial(config, spec, code), LeagueLearner if config.league else Learner
     if config.algo.datasets():
         shard = DatasetShard(config, spec, ranks.rank, ranks.size)

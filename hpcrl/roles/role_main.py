@@ -1,4 +1,4 @@
-"""The life of a learner rank, a collector, the evaluator or an inference server in its own process."""
+"""Holds the main loops of the learner rank, collector, evaluator and inference server processes."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _ASK_SECONDS = 10.0
 
 
 class RoleProcess:
-    """One process of a unit. Whatever imports torch is imported late, once heartbeats are under way."""
+    """One process of a unit. It starts its heartbeats before it imports torch, which can take long."""
 
     def __init__(self, run: RunDir, unit_name: str, generation: int, attempt: int, mode: StartMode) -> None:
         self._run, self._generation, self._attempt = run, generation, attempt
@@ -54,12 +54,12 @@ class RoleProcess:
         self._coordinator = SocketCoordinatorClient(slot, attempt, self._start, keys, limits, mode)
 
     def serve(self) -> int:
-        """Returns the exit status."""
+        """Runs the role until it is dismissed or fails, and returns the exit status."""
         work = dict(
             learner=self._learn, collector=self._collect, evaluator=self._evaluate, inference=self._infer
         )
         try:
-            # An env that starts MPI or srun of its own must not take itself for one of the ranks.
+            # An env that starts MPI of its own must not take itself for one of the ranks.
             for name in os.environ.keys() - without_launcher_variables(os.environ, keep_slurm=True).keys():
                 del os.environ[name]
             with contextlib.suppress(OSError):
@@ -76,12 +76,14 @@ class RoleProcess:
             return 1
 
     def _fence(self) -> Fence:
-        self._coordinator.await_orders()  # by then the coordinator has made it
+        """Returns the fence through which this attempt writes to the run directory."""
+        self._coordinator.await_orders()  # the coordinator makes the fence before it sends any orders
         return Fence(
             await_path(self._run.fence(self._generation, f"{self._unit.name}.{self._attempt}").folder)
         )
 
     def _listen(self, keys: Keys) -> tuple[str, Server]:
+        """Opens this role's server and tells the coordinator its address. Returns the host and server."""
         assert self._slot.port is not None
         host = listening_host(self._start.plan, self._config.cluster.interface)
         server = Server(host, self._slot.port, keys, MAX_DATA_BYTES)
@@ -139,12 +141,12 @@ class RoleProcess:
         from hpcrl.runtime.inference import RemoteActor
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
-        # A slot's first process counts as 0, whatever its attempt is called, so that seeds repeat.
+        # A deterministic run seeds with 0, as external launchers number attempts differently.
         incarnation = 0 if coordinator.await_orders().in_order else self._attempt
         rng = stream(config.seed, "collector", slot.index, self._start.restarts, incarnation)
         index, patience = slot.index // len(config.groups), config.coordinator.hang_seconds / 4
         collector = make_collector(config, index, rng, self._run.code, use_threads(config, slot.cpus))
-        collector.envs.keep_alive = coordinator.keep_alive  # only now, as its first call ends the start
+        collector.envs.keep_alive = coordinator.keep_alive  # not earlier: its first call ends the startup
         size, keys = collector.policy.state_size, self._inference_keys
         remote = RemoteActor(coordinator, keys, index, size, lambda: collector.version)
         if config.inference.count:
@@ -193,7 +195,7 @@ class RoleProcess:
                     for event in evaluator.follow(coordinator.orders):
                         coordinator.made_progress = True
                         coordinator.tell(event)
-                    if questions.is_due():  # again and again, as a reconnection loses the question
+                    if questions.is_due():  # repeated, because a reconnection loses the request
                         aggregator.send(0, WantEvalWeights(done))
                     for _, new in aggregator.receive(0.1):
                         if isinstance(new, EvalWeights) and new.progress.env_steps > done:
@@ -202,7 +204,10 @@ class RoleProcess:
                             questions.reset()
 
     def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, int]]:
-        """Until dismissal, yields connections to those ranks of each attempt, with its number."""
+        """Yields (connections, attempt) for each attempt of the learner group, until the role is dismissed.
+
+        `which` selects the ranks to connect to.
+        """
         while not (orders := self._coordinator.orders).dismissed:
             if not orders.learners:
                 self._coordinator.idle()

@@ -1,6 +1,6 @@
 """Runs all roles in one process and one thread, where `breakpoint()` works.
 
-The learner's loop is the only one. It steps the collectors when it waits for data, the evaluator when it
+The learner's loop drives everything. It steps the collectors when it waits for data, the evaluator when it
 offers weights, and the coordinator whenever a role has an event.
 """
 
@@ -41,7 +41,10 @@ class _Ended(BaseException):
 
 
 def run_serially(owner: Owner, plan: Plan, observer: Observer, *, post_mortem: bool) -> None:
-    """With `post_mortem`, an exception opens pdb where it was raised."""
+    """Runs one generation in this thread and records the outcome.
+
+    With `post_mortem`, an exception opens pdb where it was raised.
+    """
     signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
@@ -68,7 +71,7 @@ def run_serially(owner: Owner, plan: Plan, observer: Observer, *, post_mortem: b
 
 
 class _InProcessSource:
-    """Fills each lease by calling its collector, in the order of a deterministic run."""
+    """A `Source` that fills each lease by calling its collector, in the order of a deterministic run."""
 
     def __init__(self, config: Config, collectors: list[tuple[Collector, CoordinatorClient]]) -> None:
         self._collectors, self._leases = collectors, LeaseTable(config, 0, 1, in_order=True)
@@ -97,7 +100,7 @@ class _InProcessSource:
 
 
 class _SerialRun(Launcher):
-    """Gives each role a client that talks to the coordinator through memory. It has nothing to launch."""
+    """A launcher that starts no processes. Its roles talk to the coordinator through memory."""
 
     def __init__(self, owner: Owner, plan: Plan, observer: Observer) -> None:
         self._owner, self._plan, self._observer, self._transport = owner, plan, observer, MemoryTransport()
@@ -117,12 +120,14 @@ class _SerialRun(Launcher):
         return Handle(is_external=True)
 
     def _exchange(self) -> None:
+        """Delivers every role's heartbeat and steps the coordinator. Raises `_Ended` if the run is over."""
         self._transport.inbox += [(name.encode(), one.heartbeat()) for name, one in self._clients.items()]
         if outcome := self._coordinator.step(0):
             raise _Ended(outcome)
         self._observer(self._owner.record)
 
     def _step_all(self) -> None:
+        """Steps the coordinator, and then lets the evaluator carry out the controllers' orders."""
         self._exchange()
         for event in self._evaluator.follow(self._clients["evaluator"].orders) if self._evaluator else ():
             self._clients["evaluator"].tell(event)
@@ -132,6 +137,7 @@ class _SerialRun(Launcher):
         self._clients["evaluator"].tell(self._evaluator.evaluate(weights, attempt=1))
 
     def run(self, signals: list[signal.Signals], stack: contextlib.ExitStack) -> NoReturn:
+        """Builds the roles and trains, until the coordinator ends the run through `_Ended`."""
         owner, ranks, clients = self._owner, Collective(), self._clients
         config = resolved(on_one_rank(owner.run.config()))
         controllers = make_controllers(config, owner)
@@ -139,7 +145,7 @@ class _SerialRun(Launcher):
             owner, config, self, self._transport, AwakeClock(), controllers, signals
         )
         stack.callback(self._coordinator.close)
-        self._coordinator.step(0)  # from here on it expects the roles
+        self._coordinator.step(0)  # starts the units, so that their heartbeats are admitted
         self._exchange()
         devices.use_threads(config, 1)
         collectors, client = [], clients["learner-0"]

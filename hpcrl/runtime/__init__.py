@@ -1,1 +1,1 @@
-"""The roles of a run. They know no scheduler, league or dataset; `hpcrl.roles` hands those to them."""
+"""Implements the roles of a run. `hpcrl.roles` supplies their launcher, league and dataset parts."""

@@ -1,4 +1,4 @@
-"""A role's connection to its coordinator: heartbeats and events go out, and orders come in."""
+"""Holds a role's connection to its coordinator, which sends heartbeats and events and receives orders."""
 
 import faulthandler
 import logging
@@ -21,7 +21,8 @@ from hpcrl.store.rundir import Start
 
 log = logging.getLogger(__name__)
 
-StartMode = Literal["launched", "by-hand", "attended"]  # an attended role may rest at a breakpoint
+# An attended role was started by hand in a terminal. It may sit at a breakpoint, so it never counts as stuck.
+StartMode = Literal["launched", "by-hand", "attended"]
 
 _FIRST_CONTACT_SECONDS = 60.0
 _NO_ANSWER = "never answered. If it is alive, set cluster.interface or cluster.port_range"
@@ -30,16 +31,19 @@ _MAX_EVENTS = 32  # in one heartbeat, which keeps it below the limit on a messag
 
 
 class AttemptOver(Exception):
-    """What a role was waiting for will not come: the learners have started again, or it is dismissed."""
+    """The learner attempt that a role was waiting on has ended, or the role has been dismissed."""
 
 
 class CoordinatorClient:
-    """The role's side of the protocol, without a transport. One other thread may carry its messages."""
+    """A role's side of the coordinator protocol, without a transport.
+
+    One thread besides the role's main thread may call `heartbeat` and `receive` to carry the messages.
+    """
 
     def __init__(self, slot: Slot, attempt: int, flush: Callable[[], object]) -> None:
         """`flush` is called when a heartbeat should go out now."""
         self.orders = Orders()
-        self.signs_of_life = 0
+        self.signs_of_life = 0  # the number of calls of `keep_alive`
         self.made_progress = False  # the role sets it once it has done some of its work
         self._flush = flush
         self._identity = Heartbeat(process=this_process(slot.name, slot.kind), attempt=attempt)
@@ -54,11 +58,12 @@ class CoordinatorClient:
         self._flush()
 
     def tell(self, event: Event) -> None:
-        """The coordinator gets each event once and in order, even if a connection is lost on the way."""
+        """Queues an event. The coordinator handles each once and in order, even across a reconnection."""
         self._unacknowledged.append(event)
         self._flush()
 
     def heartbeat(self, stuck_seconds: float | None = 0.0) -> Heartbeat:
+        """Returns the next heartbeat, which carries the oldest events that are not yet acknowledged."""
         return replace(
             self._identity,
             stuck_seconds=stuck_seconds,
@@ -80,11 +85,14 @@ class CoordinatorClient:
             self._has_orders.set()
 
     def keep_alive(self) -> None:
-        """Shows that the main thread is not stuck. The first call ends the role's start."""
+        """Shows that the main thread is not stuck.
+
+        The first call ends startup, so that coordinator.hang_seconds applies in place of start_seconds.
+        """
         self.signs_of_life += 1
 
     def serves(self, attempt: int) -> bool:
-        """Says whether that attempt of the learners is still the one to work for."""
+        """Returns whether the role should still work for this attempt of the learner group."""
         return self.orders.attempt == attempt and not self.orders.dismissed
 
     def await_orders(self) -> Orders:
@@ -92,7 +100,7 @@ class CoordinatorClient:
         return self.orders
 
     def idle(self, seconds: float = 0.25) -> None:
-        """Waits, but not past new orders."""
+        """Calls `keep_alive`, and waits until the orders change or `seconds` have passed."""
         self.keep_alive()
         self._news.wait(seconds)
         self._news.clear()
@@ -103,7 +111,10 @@ class CoordinatorClient:
 
 
 class SocketCoordinatorClient(CoordinatorClient):
-    """Sends heartbeats from a thread, and ends the process when dismissed or without a coordinator."""
+    """A `CoordinatorClient` that sends heartbeats over a socket from a background thread.
+
+    That thread ends the process when the role is dismissed or the coordinator is gone.
+    """
 
     def __init__(
         self, slot: Slot, attempt: int, start: Start, keys: Keys, limits: CoordinatorConfig, mode: StartMode
@@ -128,6 +139,7 @@ class SocketCoordinatorClient(CoordinatorClient):
             exit_with_children(0 if self.orders.dismissed else 1)
 
     def _exchange(self) -> None:
+        """Sends heartbeats and receives orders until the role is dismissed or the coordinator is gone."""
         hang, clock = self._limits.hang_seconds, AwakeClock()
         heartbeats, give_up = Retry(min(max(hang / 20, 0.25), 5.0), clock), _FIRST_CONTACT_SECONDS
         signs, alive_at, told_progress = 0, 0.0, False
@@ -143,7 +155,7 @@ class SocketCoordinatorClient(CoordinatorClient):
             for _, message in self._client.receive(0.25):
                 self.receive(message)
                 give_up = clock() + 2 * hang
-                if isinstance(message, Ack) and self._unacknowledged:  # they did not fit in one heartbeat
+                if isinstance(message, Ack) and self._unacknowledged:  # more events are waiting
                     heartbeats.reset()
             if now > give_up or (self._can_see_coordinator and not find(self._start.coordinator)):
                 hint = "is gone" if self._has_orders.is_set() else _NO_ANSWER

@@ -20,14 +20,14 @@ _SMALL_MODEL = 200_000  # parameters; below this, threads cost more than they sa
 
 
 def gpu_ordinal(planned: int, visible: int) -> int:
-    """A rank may see all of its node's GPUs, or only its own, which is then number 0."""
+    """Returns the CUDA index of the planned GPU. A rank sees all GPUs of its node, or only its own as 0."""
     return planned % visible
 
 
 def choose_device(
     config: Config, slot: Slot, ranks: Collective, tell: Callable[[Event], None]
 ) -> torch.device:
-    """All ranks call this together, and get a GPU each or else all stay on the CPU."""
+    """Returns this role's device. All ranks call this together, and all get a GPU or all use the CPU."""
     wanted = config.learner.device if slot.kind == "learner" else "auto"
     is_planned = wanted == "cuda" or (wanted == "auto" and slot.gpu is not None)
     if not ranks.max(np.array([is_planned], np.int8))[0]:
@@ -44,7 +44,7 @@ def choose_device(
 
 
 def _try_gpu(planned: int) -> str:
-    """Makes the GPU the current one. Returns why that failed, if it did."""
+    """Makes the planned GPU the current device. Returns why that failed, or "" if it worked."""
     try:
         torch.cuda.init()
         torch.cuda.set_device(gpu_ordinal(planned, torch.cuda.device_count()))
@@ -55,14 +55,18 @@ def _try_gpu(planned: int) -> str:
 
 
 def tune_allocator() -> None:
-    """Makes glibc keep freed memory. Else it maps each large tensor anew, and each of its pages faults."""
+    """Makes glibc keep freed memory, so that large tensors are not mapped and faulted in again each time."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the largest value that glibc accepts
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def use_threads(config: Config, cpus: int) -> int:
-    """Sums depend on the number of threads, so a deterministic run has one."""
+    """Sets and returns the number of torch threads.
+
+    Floating-point sums depend on that number, so a deterministic run gets one thread, and also torch's
+    deterministic algorithms.
+    """
     threads = 1 if config.deterministic else min(cpus, cpu_count())
     torch.set_num_threads(threads)
     if config.deterministic:
@@ -71,7 +75,11 @@ def use_threads(config: Config, cpus: int) -> int:
 
 
 def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: Trainer) -> int:
-    """A second core does more by preparing the next batch from replay than by sharing each operation."""
+    """Sets and returns the number of torch threads for a learner rank.
+
+    A small model gets one. With replay, a second core often does more by preparing the next batch than by
+    sharing each operation.
+    """
     if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
         return use_threads(config, 1)
     if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):

@@ -1,4 +1,4 @@
-"""The evaluator: plays whole episodes with the best actions, and keeps the weights that score highest."""
+"""Holds the evaluator, which measures the policy during training."""
 
 import contextlib
 import math
@@ -22,6 +22,8 @@ from hpcrl.store.rundir import RunDir
 
 
 class Evaluator:
+    """The role that plays whole episodes with greedy actions, and saves the weights that score highest."""
+
     def __init__(self, config: Config, envs: Envs, run: RunDir, fence: Fence) -> None:
         self.envs, self._config, self._run, self._fence = envs, config, run, fence
         self._actor = NetworkActor(make_algorithm(config, envs.spec), greedy=True)
@@ -30,7 +32,7 @@ class Evaluator:
             self._best = weights.read_metadata(self._best_path).eval_return or 0.0
 
     def follow(self, orders: Orders) -> Iterator[Event]:
-        """A controller that has work for the evaluator overrides this, to do it and yield the results."""
+        """Carries out the controllers' orders and yields the resulting events. Subclasses override it."""
         yield from ()
 
     def _play(self, actor: Actor, episodes: int, rng: np.random.Generator) -> list[Episode]:
@@ -39,7 +41,10 @@ class Evaluator:
         )
 
     def evaluate(self, new: EvalWeights, attempt: int) -> Evaluated:
-        """`attempt` is that of the learner group that made the weights."""
+        """Plays eval.episodes episodes with the weights, and saves them if none have scored higher.
+
+        `attempt` is the attempt of the learner group that made the weights.
+        """
         config, rng = self._config, stream(self._config.seed, "evaluation", new.progress.env_steps)
         self._actor.load(new.data)
         returns = [episode.score for episode in self._play(self._actor, config.eval.episodes, rng)]

@@ -1,6 +1,6 @@
-"""The inference server, which runs the policy for many collectors at once, and a collector's client for it.
+"""Holds the inference server, which runs the policy for many collectors at once, and its client.
 
-Each request carries its recurrent state, so the server remembers nothing and can be replaced at any time.
+Each request carries its recurrent state, so the server keeps none and can be replaced at any time.
 """
 
 import math
@@ -21,7 +21,8 @@ from hpcrl.envs import Arrays, Spec
 from hpcrl.rollout.actors import Acting
 from hpcrl.runtime.coordinator_client import AttemptOver, CoordinatorClient
 
-_STATE, _RUNG = "/state", "/rung"  # travel among the observation's fields, or the decision's
+# The keys under which the recurrent state and `Acting.rung` travel among the observation's arrays.
+_STATE, _RUNG = "/state", "/rung"
 _REPEAT_SECONDS = 2.0
 
 
@@ -32,24 +33,29 @@ class _Waiting(NamedTuple):
 
 
 class InferenceServer:
+    """The role that batches collectors' requests and answers each batch with one forward pass."""
+
     def __init__(
         self, config: Config, spec: Spec, server: Server, device: torch.device, rng: np.random.Generator
     ) -> None:
         settings = config.inference
         self._server, self._rng, self._timeout = server, rng, settings.timeout_ms / 1000
         self._actor = NetworkActor(make_algorithm(config, spec), greedy=False, device=device)
-        # With half, the other half of the collectors step their envs meanwhile.
+        # By default a batch holds half of this server's collectors, so the others step envs meanwhile.
         collectors = math.ceil(config.collector.count / max(1, settings.count) / 2)
         self._full = settings.batch_size or collectors * config.collector.envs
         self.forget()
 
     def forget(self) -> None:
-        """Drops all that came from learners which have since gone back to a checkpoint."""
+        """Drops the weights version and the waiting requests. Call it when the learners have restarted."""
         self._version, self._questions = -1, Retry(_REPEAT_SECONDS)
         self._waiting: dict[bytes, _Waiting] = {}  # a collector has one request at a time
 
     def step(self, rank: Clients, attempt: int) -> bool:
-        """Waits briefly for requests. Returns whether it has answered any."""
+        """Receives requests, and answers them once the batch is full or one has waited inference.timeout_ms.
+
+        Returns whether it answered any. `rank` is the connection over which it fetches weights.
+        """
         oldest = min((one.since for one in self._waiting.values()), default=None)
         wait = 0.1 if oldest is None else max(0.0, oldest + self._timeout - time.monotonic())
         for peer, request in self._server.receive(math.ceil(1000 * wait) / 1000):
@@ -91,7 +97,10 @@ class InferenceServer:
 
 
 class RemoteActor:
-    """Keeps asking whichever server the coordinator names, until the learners' attempt is over."""
+    """An `Actor` that gets its actions from an inference server.
+
+    It repeats a request until it is answered, and raises `AttemptOver` if the learners' attempt ends first.
+    """
 
     def __init__(
         self,
@@ -101,7 +110,7 @@ class RemoteActor:
         state_size: int,
         version: Callable[[], int],
     ) -> None:
-        """`version` gives that of the oldest weights that will do."""
+        """`index` selects the server. `version` returns the oldest weights version that it may act with."""
         self.state_size = state_size
         self._coordinator, self._keys, self._index, self._version = coordinator, keys, index, version
         self._address, self._client, self._ticket = "", Clients([], keys, MAX_DATA_BYTES), 0

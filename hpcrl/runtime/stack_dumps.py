@@ -1,4 +1,4 @@
-"""Every role's Python stacks, for `hpcrl debug RUN --stacks`."""
+"""Collects the Python stacks of all roles for `hpcrl debug RUN --stacks`."""
 
 import datetime
 import sys
@@ -11,7 +11,7 @@ _ANSWER_SECONDS = 3.0
 
 
 def own_stacks() -> str:
-    """Returns the stacks of all threads but the calling one, unless that is the main one."""
+    """Returns the stacks of all threads, leaving out the calling one unless it is the main thread."""
     frames, parts = sys._current_frames(), []
     for thread in threading.enumerate():
         if thread.ident in frames and (
@@ -24,7 +24,7 @@ def own_stacks() -> str:
 
 
 class StackDump:
-    """Gathers the roles' answers to one request."""
+    """The roles' answers to one request for their stacks."""
 
     def __init__(self, roles: list[Process], now: float) -> None:
         self._titles = {one.name: f"{one.name} on {one.host}, process {one.pid}" for one in roles}
@@ -32,6 +32,7 @@ class StackDump:
         self.answers = {"coordinator": own_stacks()}
 
     def result(self, now: float) -> str | None:
+        """Returns the report once all roles have answered or the deadline has passed, and None before."""
         if now < self._deadline and self._titles.keys() - self.answers.keys():
             return None
         silence = "No answer: it is stopped, or holds the GIL. Its watchdog writes the stack to its log.\n"

@@ -1,1 +1,1 @@
-"""A collector: it steps envs and sends the unrolls to the learner ranks."""
+"""Holds the collector, which steps envs and sends the unrolls to the learner ranks."""

@@ -1,4 +1,4 @@
-"""The collector: steps envs with the current policy, and fills leases with the unrolls."""
+"""Holds the collector, which steps envs with the current policy and fills leases with the unrolls."""
 
 import time
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from hpcrl.store.rundir import RunDir
 
 
 class Collector:
-    """Makes an unroll for each env at a time. What a lease leaves over waits for the next.
+    """The role that makes unrolls, one from each env at a time. Spare ones are kept for the next lease.
 
-    A controller that has orders for collectors overrides `follow`, `_on_step` and `take_events`.
+    A subclass that serves a controller overrides `follow`, `_on_step` and `take_events`.
     """
 
     def __init__(self, config: Config, envs: Envs, index: int, rng: np.random.Generator, code: Path) -> None:
@@ -29,10 +29,11 @@ class Collector:
         self.envs, self.index, self._config, self._rng, self._code = envs, index, config, rng, code
         self._network = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
         self._guide = guide_of(config, envs.spec, code)
-        # Another actor, such as an inference server, needs no weights here.
+        # If this is replaced, as by a `RemoteActor`, the collector fetches no weights.
         self.policy: Actor = self._network
         self.fetch: Callable[[str], bytes] = RunDir(code.parent).read_weights  # reads stored weights by name
-        # Collectors take the rungs in turn, so that those which are missing leave no gap in the ladder.
+        # Each env's place from 0 to 1 among all envs, which sets its exploration rate. The collectors are
+        # interleaved, so that a missing one leaves no wide gap in the range.
         count = config.collector.count
         self._rung = (np.arange(envs.count) * count + index % count) / max(1, envs.count * count - 1)
         self._rollout = Rollout(envs, config.cadence, rng, self._network.state_size)
@@ -40,20 +41,21 @@ class Collector:
         self.forget()
 
     def forget(self) -> None:
-        """Drops all that came from learners which have since gone back to a checkpoint."""
+        """Drops the weights version and all unsent steps. Call it when the learners have restarted."""
         self.version = -1
         self._outbox: list[Unrolls] = []
         self._rollout.restart()
 
     def follow(self, orders: Orders) -> int:
-        """Takes up the controllers' orders, and returns the player version that it can now collect for."""
+        """Applies the controllers' orders, and returns the player version that it can collect for."""
         return 0
 
     def take_events(self) -> list[Event]:
-        """Returns what the controllers should hear of the unrolls that were made since the last call."""
+        """Returns the events for the controllers that have built up since the last call."""
         return []
 
     def needs_weights(self, lease: Lease) -> bool:
+        """Returns whether newer weights must be loaded before the lease can be filled."""
         is_stale = self.policy is self._network and self.version < lease.version
         return is_stale and self._stock(lease) < lease.unrolls
 
@@ -63,10 +65,11 @@ class Collector:
             self.version = new.version
 
     def _stock(self, lease: Lease) -> int:
+        """Returns how many unsent unrolls are recent enough for the lease."""
         return sum(len(part) for part in self._outbox if part.origin["version"][0] >= lease.oldest)
 
     def fill(self, lease: Lease) -> tuple[Unrolls, Stats]:
-        """Returns the lease's unrolls, and the statistics since the last call."""
+        """Collects enough for the lease, and returns its unrolls and the statistics since the last call."""
         if self.policy is not self._network:
             self.version = max(self.version, lease.version)
         self._outbox = [part for part in self._outbox if part.origin["version"][0] >= lease.oldest]

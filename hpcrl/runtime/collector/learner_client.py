@@ -1,4 +1,4 @@
-"""A collector's connection to the learner ranks: leases and weights come in, and unrolls go out."""
+"""Holds a collector's connection to the ranks, which receives leases and weights and sends unrolls."""
 
 from hpcrl.comm.messages import Delivery, Hello, Lease, Snapshot, WantSnapshot, WantWeights, Weights, pack
 from hpcrl.comm.transport import ClientTransport
@@ -12,7 +12,7 @@ _EVENT_SECONDS = 0.5
 
 
 class LearnerClient:
-    """Serves one attempt of a learner group."""
+    """A collector's client for one attempt of a learner group."""
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class LearnerClient:
         attempt: int,
         patience: float,
     ) -> None:
-        """`patience` is the seconds after which it asks again for weights that have not come."""
+        """`patience` is the number of seconds after which an unanswered request for weights is repeated."""
         self._collector = collector
         self._coordinator = coordinator
         self._ranks = ranks
@@ -32,11 +32,11 @@ class LearnerClient:
         self._questions, self._events = Retry(patience, clock), Retry(_EVENT_SECONDS, clock)
         self._leases: dict[int, tuple[int, Lease]] = {}  # number -> rank, lease
         self._snapshot: Snapshot | None = None
-        self._turn = 0
+        self._turn = 0  # the number of leases filled; a deterministic run fills them in this order
         collector.fetch = self._fetch
 
     def step(self) -> None:
-        """Fills one lease, or waits briefly for something to do."""
+        """Fills one lease, or waits briefly for a lease, weights or orders."""
         self._listen(0)
         busy = {rank for rank, _ in self._leases.values()}
         for rank, hellos in enumerate(self._hellos):
@@ -76,7 +76,7 @@ class LearnerClient:
             self._coordinator.tell(event)
 
     def _fetch(self, name: str) -> bytes:
-        """Each collector asks its own rank for stored weights, so that reading them scales with the ranks."""
+        """Returns stored weights by name. Collectors ask different ranks, which spreads the reading."""
         self._questions.reset()
         while not (self._snapshot and self._snapshot.name == name):
             if not self._coordinator.serves(self._attempt):

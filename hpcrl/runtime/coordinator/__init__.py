@@ -1,1 +1,1 @@
-"""The coordinator: it starts and replaces the other roles, and decides when the run ends."""
+"""Holds the coordinator, which starts and replaces the other roles and decides when the run ends."""

@@ -1,4 +1,4 @@
-"""The Controller interface, through which a feature steers a run, and the controller that every run has."""
+"""Defines the `Controller` interface, through which a feature steers a run, and `ReturnGoal`."""
 
 from typing import Any
 
@@ -6,26 +6,29 @@ from hpcrl.comm.messages import Evaluated, Event
 
 
 class Controller:
-    """Lives in the coordinator. It hears the roles' events, gives them orders, and can end the run."""
+    """An object in the coordinator that hears the roles' events, gives them orders and can end the run."""
 
     name = ""  # the key of its orders in `Orders.controllers`, and of a `ControllerEvent` for it
     goal_met: str | None = None  # once it is set, the learners save and the run completes with this reason
 
     def on_event(self, group: str, event: Event) -> None:
-        """Is called once for each event of a learner group, its collectors or the evaluator."""
+        """Handles an event of a learner group, its collectors or the evaluator. Each event comes once."""
 
     def order(self, group: str, kind: str) -> Any:
-        """Returns the standing order for the group's roles of this kind, as a value that msgspec encodes."""
+        """Returns the current order for the group's roles of this kind, as a value that msgspec encodes."""
 
     def pause_reason(self, group: str) -> str | None:
-        """Says why the controller keeps the group idle, if it does. `status` shows it."""
+        """Returns why the controller keeps the group idle, for `hpcrl status`, or None if it does not."""
 
     def save(self) -> None:
-        """Writes its state to the run directory. It is called every few seconds, and at the end."""
+        """Writes the controller's state to the run directory, every few seconds and at the end."""
 
 
 class ReturnGoal(Controller):
-    """Implements stop.eval_return. The ranks check their own budgets, as those must fall on an exact step."""
+    """The controller that ends a run when an evaluation reaches stop.eval_return.
+
+    The ranks check the other stop rules themselves, because those must take effect at an exact step.
+    """
 
     def __init__(self, goal: float | None) -> None:
         self._goal = goal

@@ -1,8 +1,4 @@
-"""The coordinator: owns a run's life for one generation. Samples and gradients never pass through it.
-
-It is a state machine that is handed its launcher, transport and clock, and that `step` moves on. So the
-same object serves a cluster over sockets, `--serial` in one thread, and tests with no process at all.
-"""
+"""Holds the coordinator, which manages a run for one generation. No samples or gradients pass through it."""
 
 import contextlib
 import logging
@@ -37,6 +33,12 @@ _LEAVING_SECONDS = 2.0
 
 
 class Coordinator:
+    """A state machine that supervises a run's roles, and advances with each call of `step`.
+
+    It is given its launcher, transport and clock, so the same class serves a cluster over sockets, `--serial`
+    in one thread, and tests without any process.
+    """
+
     def __init__(
         self,
         owner: Owner,
@@ -47,7 +49,7 @@ class Coordinator:
         controllers: Sequence[Controller],
         signals: list[signal.Signals],
     ) -> None:
-        """A signal handler appends to `signals`. The first makes the run save and stop."""
+        """A signal handler appends to `signals`. The first signal makes the run save and stop."""
         self._owner, self._config, self._controllers, self._signals = owner, config, controllers, signals
         self._launcher, self._transport, self._clock = launcher, transport, clock
         self._checks, self._records = Retry(_CHECK_SECONDS, clock), Retry(_RECORD_SECONDS, clock)
@@ -67,7 +69,10 @@ class Coordinator:
         owner.announce(self._process, transport.address, config, self._plan)
 
     def step(self, timeout: float) -> Outcome | None:
-        """Handles the messages that come within the timeout. Returns how the run has ended, once it has."""
+        """Handles the messages that arrive within `timeout` seconds, and does the periodic work that is due.
+
+        Returns the outcome once the run has ended, and None until then.
+        """
         for peer, message in self._transport.receive(timeout):
             if isinstance(message, Heartbeat):
                 self._on_heartbeat(peer, message)
@@ -94,7 +99,7 @@ class Coordinator:
             return
         state = self._supervisor.by_role[name]
         group = self._groups[state.unit.group]
-        # `status` shows at once a new role, the first update and any event that is not routine.
+        # Save the record early for a new role, the first update or a rare event, so `status` shows it.
         routine = Report | ControllerEvent if group.log.record.progress.updates else ControllerEvent
         if state.contacts[name].is_first or not all(isinstance(event, routine) for event in events):
             self._records.reset()
@@ -109,6 +114,7 @@ class Coordinator:
         self._transport.send(peer, group.orders_for(state.unit.kind))
 
     def _on_failure(self, state: UnitState, name: str, event: Failed) -> None:
+        """Restarts the role if env.error_budget covers its exception, and otherwise fails the run."""
         record, budget, text = self._owner.record, self._config.env.error_budget, f"{event.text}\n(in {name})"
         if state.unit.kind != "learner" and not event.bad_input and record.errors_forgiven < budget:
             record.errors_forgiven += 1
@@ -136,6 +142,7 @@ class Coordinator:
             )
 
     def _outcome(self) -> Outcome | None:
+        """Returns the run's outcome if it is over. It also reacts to signals, and raises if no data comes."""
         groups, main = self._groups.values(), self._groups[MAIN_GROUP]
         if self._signals and not self._stopping:
             self._begin_stopping(*self._launcher.interruption(self._signals[0]))
@@ -155,7 +162,7 @@ class Coordinator:
             return None if waits else Outcome("completed", completion)
         if self._stopping:
             return self._stopping if at_rest else None
-        # Collectors with a queue of their own may take any time, and so may an evaluation that is awaited.
+        # Collectors may queue for any time, and a deterministic run also waits for each evaluation.
         excused = bool(self._absent() or self._supervisor.pending()) or self._config.deterministic
         for group in groups:
             group.refuse_starvation(self._clock(), self._config.coordinator.start_seconds, excused=excused)
@@ -180,7 +187,7 @@ class Coordinator:
         self._owner.save_record()
 
     def _activity(self) -> str:
-        """Returns what `status` gives as the reason of a running run."""
+        """Returns what the run is waiting for or doing, for `hpcrl status`. It is "" in normal training."""
         main = self._groups[MAIN_GROUP]
         if self._stopping:
             return f"saving: {self._stopping.reason}"
@@ -201,6 +208,7 @@ class Coordinator:
         return main.pause_reason or ("" if fed else "waiting for collectors")
 
     def _take_requests(self) -> None:
+        """Acts on the requests that commands have left in the run directory: stop, dump stacks or scale."""
         owner, requests = self._owner, self._owner.run.requests()
         if "stop" in requests and not (self._stopping and self._stopping.state == "stopped"):
             self._begin_stopping("stopped", "stopped by hpcrl stop")
@@ -223,7 +231,7 @@ class Coordinator:
             self._owner.save_plan(self._plan)
 
     def close(self) -> None:
-        """Leaves no role behind. Those that listen get a moment to go by themselves."""
+        """Saves the controllers and dismisses all roles. Those that it started and that linger are killed."""
         for group in self._groups.values():
             group.log.close()
         for controller in self._controllers:

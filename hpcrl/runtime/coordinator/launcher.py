@@ -1,4 +1,4 @@
-"""The Launcher interface: all that a coordinator asks of the platform that it runs on."""
+"""Defines the `Launcher` interface, which is all that a coordinator needs from its platform."""
 
 import signal
 from abc import ABC, abstractmethod
@@ -9,17 +9,17 @@ from hpcrl.store.record import Record, State
 
 
 class Handle:
-    """One attempt of a unit. Neither method may block. This base class has no process of its own."""
+    """A handle on one attempt of a unit. Its methods must not block. This base class has no process."""
 
     def __init__(self, *, is_external: bool = False) -> None:
         # Whether someone else starts the unit's processes, at any time, and numbers their attempts.
         self.is_external = is_external
-        # Why the platform has yet to start it. Its time for starting does not run meanwhile.
+        # Why the platform has not started the attempt yet. The startup timeout does not run meanwhile.
         self.pending_reason: str | None = None
         self.ending: str | None = None
 
     def poll(self) -> str | None:
-        """Returns how it ended, as in "exited with status 1", or None while it lasts."""
+        """Returns how the attempt ended, as in "exited with status 1", or None while it runs."""
         return self.ending
 
     def kill(self) -> None:
@@ -27,29 +27,32 @@ class Handle:
 
 
 class Launcher(ABC):
-    @abstractmethod
-    def plan(self, config: Config) -> Plan:
-        """Places the roles on the nodes at hand."""
+    """The part of a platform with which the coordinator places, starts and stops roles."""
 
     @abstractmethod
-    def start(self, unit: Unit, generation: int, attempt: int) -> Handle: ...
+    def plan(self, config: Config) -> Plan:
+        """Returns the plan that places the roles on the available nodes."""
+
+    @abstractmethod
+    def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
+        """Starts an attempt of the unit, and returns its handle."""
 
     def clear(self, earlier: Record) -> None:
         """Ends whatever an earlier coordinator left running."""
 
     def close(self, *, run_goes_on: bool) -> None:
-        """Returns once all that was killed is gone. If the run goes on, elastic collectors stay for it."""
+        """Waits until all killed processes are gone. With `run_goes_on`, elastic collectors are kept."""
 
     def release(self, unit: Unit) -> None:
-        """Gives up what a unit that has left the plan holds beyond its processes."""
+        """Frees what the platform still holds for a unit that has left the plan."""
 
     def job_ids(self) -> list[str]:
         return []
 
     def is_ending(self) -> bool:
-        """Says whether the scheduler is taking the nodes back."""
+        """Returns whether the scheduler is taking the nodes back."""
         return False
 
     def interruption(self, cause: signal.Signals | None) -> tuple[State, str]:
-        """Returns the state and reason of a run that a signal, or else the scheduler, interrupts."""
+        """Returns the state and reason of an interrupted run. A `cause` of None means the scheduler."""
         return "stopped", f"interrupted by {cause.name if cause else 'the scheduler'}"

@@ -1,4 +1,4 @@
-"""The coordinator's view of one learner group: its state, and the orders for it and its collectors."""
+"""Holds the coordinator's view of one learner group."""
 
 from collections.abc import Sequence
 
@@ -14,19 +14,21 @@ from hpcrl.store.rundir import Owner
 
 
 class LearnerGroup:
+    """The state of one learner group, and the orders for its ranks and the roles that work for them."""
+
     def __init__(
         self, owner: Owner, name: str, supervisor: Supervisor, controllers: Sequence[Controller]
     ) -> None:
         self.name, self._supervisor, self._controllers = name, supervisor, controllers
         self.log = ProgressLog(owner, name)
         self.learners = supervisor.units[f"learners-{name}"]
-        # The count outlives the coordinator, so that a loop of requeued jobs ends too.
+        # The count is stored across generations, so that a crash loop of requeued jobs ends too.
         self.learners.restarts.starts = self.log.record.fruitless_starts
         self.learners.fault = f"Last, the run was {owner.record.state}: {owner.record.reason}"
         self._servers = [state for state in self._units() if state.unit.kind == "inference"]
         self._orders = Orders()
         self._sent: list[Orders] = []
-        self._fed = (-1, 0.0)  # the env steps, and since when they have stood there
+        self._fed = (-1, 0.0)  # the latest env steps, and the time since which the ranks have waited there
 
     def _units(self) -> list[UnitState]:
         return [state for state in self._supervisor.units.values() if state.unit.group == self.name]
@@ -37,6 +39,7 @@ class LearnerGroup:
 
     @property
     def is_at_rest(self) -> bool:
+        """Returns whether the group has nothing left to save, as it has finished or is not training."""
         return self.log.finished is not None or not self.is_training
 
     @property
@@ -44,7 +47,11 @@ class LearnerGroup:
         return next(filter(None, (one.pause_reason(self.name) for one in self._controllers)), None)
 
     def on_event(self, event: Event) -> None:
-        """An evaluation is dropped if a restart has rolled its weights back, or if it is not the first."""
+        """Passes an event to the progress log and the controllers.
+
+        An evaluation is dropped if a restart has rolled its weights back, or if they are no newer than the
+        last that were evaluated.
+        """
         if isinstance(event, Evaluated) and (
             event.attempt != self.learners.attempt or event.progress.env_steps <= self.log.evaluated_steps
         ):
@@ -54,7 +61,10 @@ class LearnerGroup:
             controller.on_event(self.name, event)
 
     def update(self, common: Orders, transport: ServerTransport) -> None:
-        """Sends changed orders at once. A change for collectors alone waits for their next heartbeats."""
+        """Rebuilds the group's orders, and sends them at once if they have changed.
+
+        A change for collectors alone goes out in the answers to their next heartbeats.
+        """
         self.log.record.fruitless_starts = self.learners.restarts.starts
         self._orders = replace(
             common,
@@ -73,7 +83,7 @@ class LearnerGroup:
         return replace(self._orders, controllers=own)
 
     def refuse_starvation(self, now: float, limit: float, *, excused: bool) -> None:
-        """Raises if the ranks have waited for data for `limit` seconds."""
+        """Raises RunError if the ranks have waited `limit` seconds for data. `excused` restarts the timer."""
         record = self.log.record
         waiting = record.time_shares.get("waiting", 1.0) > 0.9 and not (self.is_at_rest or self.pause_reason)
         if record.progress.env_steps != self._fed[0] or excused or not waiting:

@@ -1,4 +1,4 @@
-"""Turns what a learner group and its evaluator report into its status and its curves."""
+"""Turns the events of a learner group and its evaluator into the group's status and metrics."""
 
 import logging
 import time
@@ -13,10 +13,12 @@ log = logging.getLogger(__name__)
 
 _RECENT_SECONDS = 10.0
 _MAX_WARNINGS = 20
-_TIMES = "seconds/"  # begins the names of the statistics that are no part of the curves
+_TIMES = "seconds/"  # the prefix of timing statistics, which are left out of the metrics
 
 
 class ProgressLog:
+    """The writer of one learner group's part of status.json, and of its training and evaluation curves."""
+
     def __init__(self, owner: Owner, group: str) -> None:
         self._owner, self._group = owner, group
         self.record = owner.record.groups[group]
@@ -24,7 +26,7 @@ class ProgressLog:
         self.reset()
 
     def reset(self) -> None:
-        """Is called before each attempt of the group."""
+        """Clears what belongs to one attempt. It is called before each attempt of the group."""
         self.record.steps_per_second = 0.0
         self.training = False
         self.finished: Finished | None = None
@@ -95,7 +97,7 @@ class ProgressLog:
             self._write_row()
 
     def _time_shares(self, stats: Stats) -> dict[str, float]:
-        """Of the ranks' time, and for `collecting`, of the collectors'."""
+        """Returns each activity's share of the ranks' time, or of the collectors' time for `collecting`."""
         seconds = {
             name.removeprefix(_TIMES): total for name, (total, _) in stats.items() if name.startswith(_TIMES)
         }
@@ -128,7 +130,7 @@ class ProgressLog:
 
     @property
     def spent_budget(self) -> str | None:
-        """The stop rule on steps, updates or seconds that the ranks have met, if any."""
+        """Returns which stop rule on steps, updates or seconds the ranks have met, or None."""
         return self.finished.reason if self.finished and self.finished.cause == "budget" else None
 
     @property

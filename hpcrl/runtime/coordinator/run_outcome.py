@@ -1,4 +1,4 @@
-"""How a generation ends, and the recording of that in status.json."""
+"""Defines the outcome of a generation, and records it in status.json."""
 
 import logging
 import signal
@@ -15,17 +15,22 @@ log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
-Observer = Callable[[Record], None]  # is shown the record at least once a second
+Observer = Callable[[Record], None]  # is called with the run's record at least once a second
 
 
 class Outcome(NamedTuple):
+    """The state in which a generation leaves the run, and why. `bad_input` marks an InputError."""
+
     state: State
     reason: str
     bad_input: bool = False
 
 
 def conclude(owner: Owner, work: Callable[[], Outcome]) -> None:
-    """Does the work of a generation, and records how it ended, whatever happens."""
+    """Calls `work` and records its outcome. An exception is recorded as a failure.
+
+    `Superseded` is raised on instead, because a later generation then owns the run directory.
+    """
     with logging_to(owner.run.log("coordinator")):
         try:
             outcome = work()

@@ -1,4 +1,4 @@
-"""Keeps the live processes equal to the plan: starts units, and replaces those that die or hang."""
+"""Holds the supervisor, which keeps the live processes in line with the plan."""
 
 import logging
 from collections.abc import Callable
@@ -19,11 +19,11 @@ from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 
-_DYING_SECONDS = 30.0  # a unit that cannot be killed is fenced off, so its successor need not wait for ever
+_DYING_SECONDS = 30.0  # how long to wait for a killed unit; fencing makes a survivor harmless
 
 
 class Contact(NamedTuple):
-    """The latest that was heard from one process."""
+    """The latest heartbeat of one process, with its sender and its time of arrival."""
 
     peer: bytes
     heartbeat: Heartbeat
@@ -34,7 +34,7 @@ class Contact(NamedTuple):
 
 @dataclass
 class UnitState:
-    """A unit, and its latest attempt."""
+    """A unit and the state of its latest attempt."""
 
     unit: Unit
     restarts: RestartPolicy
@@ -43,9 +43,9 @@ class UnitState:
     since: float = 0.0  # when it was started or, if `dying`, killed
     dying: bool = False
     contacts: dict[str, Contact] = field(default_factory=dict)  # by role
-    fault: str = ""
-    heard_at: float = float("-inf")  # of any attempt
-    unreachable: bool = False  # it worked lately, but its last attempt never spoke
+    fault: str = ""  # why the unit was last replaced
+    heard_at: float = float("-inf")  # when any of its attempts last sent a heartbeat
+    unreachable: bool = False  # it was heard from recently, but its last attempt sent no heartbeat
 
     @property
     def is_live(self) -> bool:
@@ -57,18 +57,20 @@ class UnitState:
 
     @property
     def is_absent(self) -> bool:
-        """Whether someone else has yet to start it."""
+        """Returns whether the unit is started externally and has not yet sent a heartbeat."""
         return self.is_external and not self.contacts
 
     @property
     def addresses(self) -> list[str]:
-        """The addresses of all its processes, or none while one is missing."""
+        """Returns the addresses of all the unit's processes, or an empty list while any is unknown."""
         found = [self.contacts.get(slot.name) for slot in self.unit.slots]
         known = [one.heartbeat.address for one in found if one and one.heartbeat.address]
         return known if len(known) == len(found) else []
 
 
 class Supervisor:
+    """The part of the coordinator that starts the planned units, and replaces those that die or hang."""
+
     def __init__(
         self,
         owner: Owner,
@@ -86,8 +88,8 @@ class Supervisor:
         self._wanted: set[str] = set()
 
     def follow(self, plan: Plan) -> None:
-        """Takes on a new plan, and kills the units that have left it."""
-        # `undisturbed` holds while no learner or collector has been replaced, added or removed.
+        """Adopts a new plan, and kills the units that are not in it."""
+        # `undisturbed` holds until the plan changes or a unit other than the evaluator is replaced.
         self.undisturbed, self._plan = not self.units, plan
         earlier, self._wanted = self._wanted, {self._track(unit).unit.name for unit in plan.units()}
         for state in [self.units[name] for name in earlier - self._wanted if self.units[name].handle]:
@@ -103,7 +105,10 @@ class Supervisor:
         return state
 
     def admit(self, peer: bytes, heartbeat: Heartbeat) -> list[Event] | None:
-        """Acknowledges the events and returns the new ones, or dismisses a sender whose attempt is over."""
+        """Records a heartbeat, acknowledges its events and returns those that are new.
+
+        A sender that is not part of its unit's current attempt is dismissed, and None is returned.
+        """
         name, state = heartbeat.process.name, self.by_role.get(heartbeat.process.name)
         if not state and heartbeat.by_hand and heartbeat.process.kind == "collector":
             state = self._track(self._plan.unit(name))
@@ -127,7 +132,7 @@ class Supervisor:
         self._transport.send(peer, Orders(dismissed=True))
 
     def _adopt(self, state: UnitState, heartbeat: Heartbeat) -> None:
-        """Makes an attempt that someone else started the unit's latest."""
+        """Makes an externally started attempt the unit's current one."""
         log.info("%s joins from %s.", state.unit.name, heartbeat.process.host)
         self.undisturbed &= state.is_absent
         if not state.is_external:
@@ -146,7 +151,7 @@ class Supervisor:
         return [contact for state in self.units.values() for contact in state.contacts.values()]
 
     def check(self) -> None:
-        """Kills the units that have died in part, or hang."""
+        """Kills each unit that has lost a process or hangs, so that `start_missing` starts it again."""
         now = self._clock()
         for state in self.units.values():
             if not state.handle:
@@ -165,6 +170,7 @@ class Supervisor:
                 self.replace(state, hang, forgive=state.is_external and state.unit.kind != "learner")
 
     def _hang(self, state: UnitState, now: float) -> str | None:
+        """Returns a message that says how the unit hangs, or None if it does not."""
         hang, start = self._limits.hang_seconds, self._limits.start_seconds
         faults = []
         for name in [slot.name for slot in state.unit.slots]:
@@ -185,7 +191,10 @@ class Supervisor:
         return min(faults)[1] if is_fault else None
 
     def replace(self, state: UnitState, fault: str, *, forgive: bool = False) -> None:
-        """Kills the unit, for `start_missing` to start again. A forgiven fault is no step of a crash loop."""
+        """Kills the unit so that `start_missing` starts it again.
+
+        With `forgive`, the failed start does not count towards coordinator.max_fruitless_starts.
+        """
         log.warning(fault)
         state.fault = fault
         # Slurm takes minutes to declare a node dead and requeue the job. Until then each start there fails.
@@ -205,7 +214,7 @@ class Supervisor:
         state.contacts, state.dying, state.since = {}, True, self._clock()
 
     def start_missing(self) -> None:
-        """Starts each planned unit that has no attempt, once its pause is over. A crash loop raises."""
+        """Starts each planned unit that is not running, after its pause. Raises RunError on a crash loop."""
         for name, state in self.units.items():
             pause = MAX_PAUSE if state.unreachable else state.restarts.pause
             if state.handle or name not in self._wanted or self._clock() - state.since < pause:
@@ -224,7 +233,7 @@ class Supervisor:
                 self._begin(state, state.attempt + 1)
 
     def pending(self) -> list[str]:
-        """Returns why the platform has yet to start some units."""
+        """Returns a line for each unit that the platform has not started yet, with the reason."""
         return [
             f"{name}: {state.handle.pending_reason}"
             for name, state in self.units.items()

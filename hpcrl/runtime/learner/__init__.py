@@ -1,1 +1,1 @@
-"""A learner rank: its training loop, its leases and its checkpoints."""
+"""Holds the parts of a learner rank: its training loop, its leases and its checkpoints."""

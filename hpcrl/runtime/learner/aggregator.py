@@ -1,4 +1,4 @@
-"""Makes the ranks one learner: they agree on when to report, save and stop, and rank 0 speaks for all."""
+"""Holds the aggregator, through which the ranks agree on when to report, save and stop."""
 
 import time
 from collections.abc import Sized
@@ -12,24 +12,26 @@ from hpcrl.config import Config
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 
 _REPORT_SECONDS = 1.0
-_FIRST_SAVE_SECONDS = 10.0  # then doubling, so that even a very short job gets somewhere
-_VOTE_SECONDS = 0.05
+_FIRST_SAVE_SECONDS = 10.0  # the gap then doubles, so that even a very short job saves some progress
+_VOTE_SECONDS = 0.05  # the time between votes that `Aggregator.stride` aims for
 
 
 class Vote(NamedTuple):
-    """Each is true if it is true on any rank."""
+    """The flags that the ranks agree on. Each is true if it is true on any rank."""
 
-    waiting: bool
-    ordered: bool
+    waiting: bool  # the next iteration's data is not ready
+    ordered: bool  # the coordinator has ordered a stop
     signalled: bool
     out_of_time: bool
     save: bool
     report: bool
-    slow: bool  # votes are far apart
-    steady: bool  # votes are not close together
+    slow: bool  # votes are too far apart, so the stride is halved
+    steady: bool  # votes are far enough apart, so the stride need not grow
 
 
 class Aggregator:
+    """One rank's part in the group's decisions. Every rank has one, and rank 0's tells the coordinator."""
+
     def __init__(
         self, config: Config, ranks: Collective, coordinator: CoordinatorClient, signals: Sized
     ) -> None:
@@ -38,7 +40,7 @@ class Aggregator:
         self.begin(0.0)
 
     def begin(self, seconds: float) -> None:
-        """Starts the clock, at the training time of the checkpoint."""
+        """Starts the training clock at `seconds`, which is the training time of the checkpoint."""
         self._voted = self._next_report = now = time.monotonic()
         self._origin = now - seconds
         self._save_gap = min(_FIRST_SAVE_SECONDS, self._config.checkpoint.every_seconds)
@@ -49,6 +51,7 @@ class Aggregator:
         return time.monotonic() - self._origin
 
     def vote(self, *, waiting: bool = False, after_updates: bool = False) -> Vote:
+        """Returns the flags of all ranks combined. With `after_updates`, it also adapts `stride`."""
         now, limit, leads = time.monotonic(), self._config.stop.seconds, self._ranks.rank == 0
         gap = now - self._voted
         mine = Vote(
@@ -70,6 +73,7 @@ class Aggregator:
         return vote
 
     def saved(self) -> None:
+        """Schedules the next save. The gap doubles each time, up to checkpoint.every_seconds."""
         self._save_gap = min(2 * self._save_gap, self._config.checkpoint.every_seconds)
         self._next_save = time.monotonic() + self._save_gap
 
@@ -80,5 +84,6 @@ class Aggregator:
         return merged
 
     def tell(self, event: Event) -> None:
+        """Sends the event to the coordinator on rank 0, and does nothing on the other ranks."""
         if self._ranks.rank == 0:
             self._coordinator.tell(event)

@@ -1,4 +1,4 @@
-"""Moves a learner group's whole state to and from its checkpoints. All ranks call each method together."""
+"""Saves a learner group's whole state to checkpoints, and restores it."""
 
 import json
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from hpcrl.store.segments import ReplayArchive
 
 
 def finite(arrays: Arrays) -> Arrays:
+    """Returns the arrays unchanged. Raises RunError if any holds NaN or positive infinity."""
     for name, array in arrays.items():
         if not (array < np.inf).all():  # minus infinity is how attention masks are written
             raise RunError(
@@ -32,6 +33,11 @@ def finite(arrays: Arrays) -> Arrays:
 
 
 class Checkpointer:
+    """One rank's part in saving and restoring checkpoints.
+
+    All ranks call each public method together, except for `metadata` and `spill`.
+    """
+
     def __init__(
         self,
         store: Checkpoints,
@@ -48,6 +54,7 @@ class Checkpointer:
         self._archive = None if replay is None else ReplayArchive(replay, store, fence, keep_alive)
 
     def restore(self, warn: Callable[[str], None]) -> Saved | None:
+        """Loads the latest intact checkpoint and returns its summary, or None if there is none."""
         manifest = self._ranks.broadcast(None if self._ranks.rank else self._choose(warn), Manifest | None)
         if manifest is None:
             return None
@@ -71,6 +78,7 @@ class Checkpointer:
         )
 
     def _choose(self, warn: Callable[[str], None]) -> Manifest | None:
+        """Returns the latest intact manifest and sets damaged checkpoints aside. Only rank 0 calls it."""
         manifest, faults = self._store.latest()
         for number, fault in faults.items():
             warn(f"Checkpoint {number} is damaged ({fault}), so training continues from an earlier one.")
@@ -87,7 +95,7 @@ class Checkpointer:
         return manifest
 
     def model_arrays(self) -> Arrays:
-        """Returns the model's state, which is the same on all ranks."""
+        """Returns the model's state, equal on all ranks. Raises RunError if the weights have diverged."""
         self._trainer.registry.average_batch_norms()
         return finite(to_arrays(self._model.state_dict()))
 
@@ -95,17 +103,19 @@ class Checkpointer:
         return weights.Metadata(self._spec, self._config.model_dump(), progress)
 
     def replay_size(self) -> int | None:
+        """Returns the size of the replay summed over all ranks, or None if the algorithm has no replay."""
         replay = self._trainer.replay
         return None if replay is None else int(self._ranks.sum(np.array([len(replay)]))[0])
 
     def spill(self) -> None:
-        """Writes replay as it fills, so that little is left for a save. No collective."""
+        """Writes replay to disk as it fills, so that little is left for a save. It uses no collective."""
         if self._archive:
             self._archive.spill()
 
     def save(self, progress: Progress) -> Saved:
+        """Writes a checkpoint. Each rank writes its replay, and rank 0 the weights and the manifest."""
         store, fence, ranks, trainer = self._store, self._fence, self._ranks, self._trainer
-        self.model_arrays()  # so that weights which have diverged are named as such
+        self.model_arrays()  # checked first, so that NaNs are reported as divergence, not as unequal ranks
         trainer.registry.require_equal_ranks()
         number = ranks.broadcast(0 if ranks.rank else store.next_number())
         model = self.model_arrays()
@@ -135,5 +145,6 @@ class Checkpointer:
                 shards=shards,
             )
             store.commit(fence, manifest, self._config.checkpoint.keep)
-        ranks.broadcast(b"")  # the commit deletes segments that it does not know, so none may be written yet
+        # This is a barrier. The commit deletes segments that no manifest lists, so no rank may write one yet.
+        ranks.broadcast(b"")
         return Saved(progress, self.replay_size(), [one.weights_digest for one in shards])

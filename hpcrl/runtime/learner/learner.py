@@ -1,4 +1,4 @@
-"""One learner rank: the loop around an algorithm's updates."""
+"""Holds the training loop of one learner rank."""
 
 import contextlib
 import math
@@ -29,16 +29,16 @@ _WAIT_SECONDS = 0.1
 
 
 class _Stop(Exception):
-    """All ranks raise it at the same point."""
+    """The exception that ends the training loop. All ranks raise it at the same point."""
 
     def __init__(self, finished: Finished) -> None:
         self.finished = finished
 
 
 class Learner:
-    """All ranks of a group call each method together.
+    """One rank's loop around an algorithm's updates. All ranks of a group call each method together.
 
-    A controller that has orders for learners overrides `_before_iteration` and `_before_last_save`.
+    A subclass that serves a controller overrides `_before_iteration` and `_before_last_save`.
     """
 
     def __init__(
@@ -62,10 +62,10 @@ class Learner:
         self._metrics: dict[str, list[torch.Tensor]] = defaultdict(list)  # still on the device
 
     def restore(self, run: RunDir, group: str, fence: Fence) -> None:
-        """Starting is resuming: a new run only has no checkpoint yet."""
+        """Loads the group's latest checkpoint, if it has one. A new run also calls this before `train`."""
 
         def keep_alive() -> None:
-            if self._coordinator.signs_of_life:  # loading is part of the start
+            if self._coordinator.signs_of_life:  # a first call would end the startup, which includes loading
                 self._coordinator.keep_alive()
 
         self._run, self._group, self._fence = run, group, fence
@@ -84,7 +84,7 @@ class Learner:
         return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
 
     def train(self) -> None:
-        """Returns after the last save."""
+        """Trains until a stop rule, an order or a signal ends the loop, and then saves a last checkpoint."""
         self._reported_at, self._allreduce_seconds = time.perf_counter(), self._ranks.seconds
         try:
             while True:
@@ -95,7 +95,7 @@ class Learner:
             self._save()
             if stop.finished.evaluating:
                 self._offer_weights()
-            # A group that has spent its budget may start again and again while other groups finish.
+            # A group that has spent its budget may restart often while others finish. That is no crash loop.
             self._coordinator.made_progress |= stop.finished.cause == "budget"
             self._aggregator.tell(stop.finished)
 
@@ -107,6 +107,7 @@ class Learner:
         pass
 
     def _next_unrolls(self) -> Unrolls:
+        """Publishes the current weights, waits until every rank has its data, and returns this rank's."""
         trainer, learner_only = self.trainer, self.algorithm.learner_only
         self._settle_metrics()
         arrays = self._checkpointer.model_arrays().items()
@@ -148,14 +149,18 @@ class Learner:
         return self._config.eval.every_steps is not None and self._group == MAIN_GROUP
 
     def _awaits_evaluation(self) -> bool:
-        """A deterministic run waits, so that a stop for a good return always falls on the same update."""
+        """Returns whether the current weights have yet to be evaluated.
+
+        A deterministic run waits for that, so that stop.eval_return always ends it at the same update.
+        """
         return self._coordinator.orders.evaluated_steps < self.trainer.env_steps
 
     def _learn(self, unrolls: Unrolls) -> None:
+        """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them."""
         trainer, aggregator = self.trainer, self._aggregator
         trainer.new_steps = self._config.algo.cadence(self._ranks.size).iteration_steps
         trainer.env_steps += trainer.new_steps
-        if "version" in unrolls.origin:  # a dataset's have none
+        if "version" in unrolls.origin:  # unrolls from a dataset have no version
             self._stats.add(
                 "policy_lag", float((trainer.updates - unrolls.origin["version"]).sum()), len(unrolls)
             )
@@ -179,6 +184,7 @@ class Learner:
             raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", self._is_evaluated))
 
     def _follow(self, vote: Vote) -> None:
+        """Stops, saves or reports, as the vote demands."""
         self._coordinator.keep_alive()
         if vote.ordered or vote.signalled:
             raise _Stop(Finished("ordered" if vote.ordered else "signal", "", False))
@@ -190,13 +196,13 @@ class Learner:
             self._report()
 
     def _offer_weights(self) -> None:
-        """The evaluator gets the whole model, as it keeps the best one."""
+        """Offers the whole model to the evaluator, which needs all of it to save the best weights."""
         arrays = self._checkpointer.model_arrays()
         if self._ranks.rank == 0:
             self._offer(EvalWeights(self._progress, weights.encode(arrays)))
 
     def _settle_metrics(self) -> None:
-        """Fetches the metrics from the device. This is also where a non-finite loss is caught."""
+        """Moves the metrics from the device into the statistics. Raises RunError if one is not finite."""
         self.trainer.settle()
         for name, values in self._metrics.items():
             total = float(torch.stack(values).sum(dtype=torch.float64))
@@ -232,6 +238,7 @@ class Learner:
 
     @contextlib.contextmanager
     def _timing(self, activity: str) -> Iterator[None]:
+        """Adds the block's duration to the statistic "seconds/<activity>"."""
         started, in_collectives = time.perf_counter(), self._ranks.seconds
         yield
         self._stats.add(f"seconds/{activity}", time.perf_counter() - started)

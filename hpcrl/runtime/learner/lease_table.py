@@ -1,4 +1,4 @@
-"""The leases of one learner rank: who may send what, and what has arrived. It has no sockets or clock."""
+"""Holds the table of one learner rank's leases."""
 
 import math
 from collections.abc import Iterator
@@ -10,18 +10,26 @@ from hpcrl.comm.messages import Lease, Stats, Weights
 from hpcrl.config import Config
 from hpcrl.replay import Unrolls
 
-_MIN_PATIENCE = 2.0  # seconds before a lease may expire
+_MIN_PATIENCE = 2.0  # the fewest seconds after which a lease may expire
 _MAX_HELD = 16  # leases of one rank with one collector; well below a socket's queue
 
 
 @dataclass
 class _Holder:
+    """The leases that one collector holds, and the number of unrolls that they add up to."""
+
     leases: dict[int, float] = field(default_factory=dict)  # number -> when it was granted
     unrolls: int = 0
     suspect: bool = False  # it let a lease expire, and has been silent since
 
 
 class LeaseTable:
+    """One rank's record of which collector may send which unrolls, and of what has arrived.
+
+    It has no sockets or clock. With `in_order`, lease n always goes to collector n modulo their count and
+    never expires, which makes a run deterministic.
+    """
+
     def __init__(self, config: Config, rank: int, ranks: int, *, in_order: bool) -> None:
         self.in_order = in_order  # may be switched off at any time, but not on
         self.stats = Stats()
@@ -29,9 +37,9 @@ class LeaseTable:
         self._collectors, self._envs = config.collector.count, config.collector.envs
         sizes = [_split(len(range(r, cadence.unrolls, ranks)), self._envs) for r in range(ranks)]
         self._sizes = sizes[rank]
-        # Lease numbers run through all ranks, so ranks that never confer still spread their leases evenly.
+        # Lease numbers run across all ranks, so the ranks spread leases evenly without communicating.
         self._first, self._stride = sum(map(len, sizes[:rank])), sum(map(len, sizes))
-        self._ordered = self._taken = 0  # iterations
+        self._ordered = self._taken = 0  # the numbers of iterations requested and consumed
         self._open: dict[int, Lease] = {}
         self._ungranted: set[int] = set()
         self._arrived: dict[int, Unrolls] = {}
@@ -42,8 +50,8 @@ class LeaseTable:
         self._turnaround: float | None = None
 
     def request(self, weights: Weights, env_steps: int) -> None:
-        """Publishes the weights, and orders the unrolls that they may make."""
-        if weights.player_version != self._player_version:  # all that was ordered is for other weights
+        """Publishes the weights, and opens the leases of the next iteration and of the lookahead."""
+        if weights.player_version != self._player_version:  # all open leases are for another player
             self._player_version, self._taken = weights.player_version, self._ordered
             self._open, self._arrived, self._ungranted = {}, {}, set()
             self._holders = {collector: _Holder() for collector in self._holders}
@@ -66,6 +74,7 @@ class LeaseTable:
             self._ordered += 1
 
     def _lookahead(self) -> int:
+        """Returns how many iterations beyond the next one may be collected in advance."""
         if self._cadence.max_lag is not None:
             return self._cadence.max_lag
         # Enough iterations to keep every env busy.
@@ -84,11 +93,16 @@ class LeaseTable:
         return bool(self._weights)
 
     def weights(self, version: int | None) -> Weights:
+        """Returns the weights of that version if they are still kept, and otherwise the latest."""
         return self._weights.get(self._latest if version is None else version, self._weights[self._latest])
 
     def greet(self, collector: int, *, is_new: bool) -> None:
-        """The collector says that it holds nothing. `is_new`: it is not the process that was here before."""
-        # A greeting may cross a lease on its way. Granting that twice only wastes work, but breaks an order.
+        """Registers a collector that reports holding no lease, and takes back any that it was granted.
+
+        `is_new` says that this process has not greeted the rank before.
+        """
+        # A Hello may cross a lease in transit. Granting the lease twice only wastes work, but it would break
+        # the order of a deterministic run.
         if is_new or not self.in_order:
             self._revoke(collector)
             self._holders[collector] = _Holder()
@@ -115,6 +129,7 @@ class LeaseTable:
             yield collector, lease if self.in_order else replace(lease, version=self._latest, turn=None)
 
     def _choose(self, lease: Lease, trusted: list[int]) -> int | None:
+        """Returns the collector for a lease, which is the least loaded candidate, or None if it is full."""
         if self.in_order:
             collector = lease.number % self._collectors
             candidates = [collector] if collector in trusted else []
@@ -133,7 +148,7 @@ class LeaseTable:
                 holder.suspect = True
 
     def deliver(self, collector: int, number: int, unrolls: Unrolls, now: float) -> bool:
-        """Returns whether the unrolls were wanted. The first delivery on a lease counts, whoever holds it."""
+        """Stores a lease's first delivery, whoever holds the lease. Returns whether it was wanted."""
         sender = self._holders.setdefault(collector, _Holder())
         if number in sender.leases:
             self._learn_turnaround(now - sender.leases[number])
@@ -152,10 +167,12 @@ class LeaseTable:
         return True
 
     def _learn_turnaround(self, seconds: float) -> None:
+        """Updates the estimate of how long a lease takes to fill, which sets when leases expire."""
         self._turnaround = max(seconds, 0.9 * (self._turnaround or 0.0) + 0.1 * seconds)
         self._patience = max(_MIN_PATIENCE, 4 * self._turnaround)
 
     def _batch(self) -> list[int] | None:
+        """Returns the numbers of the leases that make up the next iteration, or None while one is missing."""
         if self.in_order or self._cadence.max_lag is not None:
             numbers = self._numbers(self._taken)
             return list(numbers) if all(number in self._arrived for number in numbers) else None
@@ -170,7 +187,7 @@ class LeaseTable:
         return self._batch() is not None
 
     def take(self) -> tuple[list[Unrolls], Stats]:
-        """Returns the next iteration's unrolls, and what collectors have reported since the last."""
+        """Returns the next iteration's unrolls, and the collectors' statistics since the last call."""
         batch = self._batch()
         assert batch is not None, "the iteration is not complete"
         self._taken += 1
@@ -179,4 +196,5 @@ class LeaseTable:
 
 
 def _split(total: int, most: int) -> list[int]:
+    """Returns parts of at most `most` that add up to `total`."""
     return [min(most, total - start) for start in range(0, total, most)]

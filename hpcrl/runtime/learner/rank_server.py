@@ -1,4 +1,4 @@
-"""A learner rank's server: it sends weights and leases to collectors, and receives their unrolls."""
+"""Holds a learner rank's server, which sends weights and leases to collectors and receives their unrolls."""
 
 import logging
 import threading
@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class RankServer:
-    """The Source whose unrolls come from collectors. A thread serves them during updates and collectives."""
+    """The `Source` whose unrolls come from collectors.
+
+    A background thread serves them, so that they keep working during updates and collectives.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class RankServer:
         self._changed, self._clock = threading.Condition(), AwakeClock()
         self._peers: dict[int, bytes] = {}
         self._offered: messages.EvalWeights | None = None
-        self._evaluator: tuple[bytes, int] | None = None  # who waits for weights, and after which step
+        self._evaluator: tuple[bytes, int] | None = None  # the waiting evaluator's peer and its `after_steps`
         self._error: Exception | None = None
         threading.Thread(target=self._serve, name="rank server", daemon=True).start()
 
@@ -50,7 +53,7 @@ class RankServer:
         return Unrolls.join(parts), stats
 
     def offer(self, weights: messages.EvalWeights) -> None:
-        """Hands weights to the evaluator, in place of any that it has not fetched."""
+        """Offers weights to the evaluator, in place of any that it has not fetched yet."""
         self._offered = weights
         self._server.wake()
 

@@ -1,4 +1,4 @@
-"""The Source interface: where a learner rank gets its unrolls from."""
+"""Defines the `Source` interface, through which a learner rank gets its unrolls."""
 
 from typing import Protocol
 
@@ -7,13 +7,13 @@ from hpcrl.replay import Unrolls
 
 
 class Source(Protocol):
-    """Gives whole unrolls, with rewards and next observations, so that any algorithm can learn from it."""
+    """A supplier of whole unrolls, with rewards and next observations, which any algorithm can learn from."""
 
     def request(self, weights: Weights, env_steps: int) -> None:
-        """Is called before each iteration, with the weights to act with and the env steps learned so far."""
+        """Asks for the next iteration's data, given the weights to act with and the env steps so far."""
 
     def wait(self, timeout: float) -> bool:
-        """Says whether this rank's share of the iteration is here. It may wait so many seconds for that."""
+        """Returns whether this rank's share of the iteration is ready, waiting up to `timeout` seconds."""
 
     def take(self) -> tuple[Unrolls, Stats]:
-        """Returns that share, and statistics such as the returns of the episodes that have ended."""
+        """Returns this rank's share of the iteration, and statistics such as episode returns."""
