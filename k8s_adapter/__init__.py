@@ -1,1 +1,1 @@
-"""hpcrl on Kubernetes. hpcrl finds it by an entry point, and never imports it."""
+"""Holds hpcrl's Kubernetes platform. hpcrl loads it through an entry point, and never imports it by name."""

@@ -1,4 +1,4 @@
-"""The few calls that hpcrl makes through the official client, on plain dicts, with plain errors."""
+"""Holds a thin wrapper of the official Kubernetes client, with dicts for objects and readable errors."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from hpcrl.core.errors import InputError, RunError, require
 Object = dict[str, Any]
 
 _TIMEOUT = (5, 30)  # seconds to connect, and to read
-_KINDS = {  # kind -> the client's class, and its name in the methods
+_KINDS = {  # kind -> the client's class, and the kind's name in that class's methods
     "ConfigMap": ("CoreV1Api", "config_map"),
     "Event": ("CoreV1Api", "event"),
     "Job": ("BatchV1Api", "job"),
@@ -28,19 +28,24 @@ _KINDS = {  # kind -> the client's class, and its name in the methods
 
 
 class Refused(RunError):
+    """The error for a call that the API server rejected or did not answer."""
+
     def __init__(self, status: int, message: str) -> None:
-        """`status` is HTTP's, or 0 if the server cannot be reached."""
+        """Takes the HTTP status, or 0 if the server cannot be reached."""
         super().__init__(message)
         self.status = status
 
     @property
     def may_pass(self) -> bool:
+        """Says whether the error may be temporary, so that the call is worth repeating."""
         return self.status in (0, 409, 429) or self.status >= 500 or "exceeded quota" in str(self)
 
 
 class Api:
+    """A client for one namespace of one cluster."""
+
     def __init__(self, namespace: str | None, context: str | None = None) -> None:
-        """Without a kubeconfig, in a pod, it uses the pod's own account."""
+        """Loads the kubeconfig or, in a pod that has none, uses the pod's service account."""
         self._library = library = require("kubernetes", "k8s", "Kubernetes")
         settings, self.context = library.client.Configuration(), None
         path = os.environ.get("KUBECONFIG", "~/.kube/config")
@@ -78,6 +83,7 @@ class Api:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turns the client's errors in the block into `Refused`."""
         import urllib3
 
         try:

@@ -1,4 +1,7 @@
-"""The files that travel to the coordinator in a ConfigMap, and how its pod finds or makes the run."""
+"""Holds the bundle: an archive of a run's config and code that reaches the coordinator in a ConfigMap.
+
+The coordinator's pod uses it to find or create the run directory on the volume claim.
+"""
 
 import gzip
 import io
@@ -20,12 +23,12 @@ MAX_BYTES = 180_000  # `kubectl apply` copies a ConfigMap, in base64, into an an
 
 
 class Label(msgspec.Struct):
-    """Says which run a bundle is of."""
+    """The description of the run that a bundle belongs to."""
 
     identity: Identity
     path: str  # of the run directory where it was submitted
-    needs_claim: str | None  # why only that very directory will do
-    continues: bool  # it stands for a run on the claim, which has checkpoints
+    needs_claim: str | None  # why that directory itself must be on the volume claim, if it must
+    continues: bool  # whether the run has a checkpoint, and so must exist on the volume claim already
 
     @property
     def name(self) -> str:
@@ -34,7 +37,10 @@ class Label(msgspec.Struct):
 
 
 def pack(run: RunDir, submitted: RunDir) -> bytes:
-    """`run` is ready to start. It is the submitted directory or, in a dry run, a copy of its small files."""
+    """Returns the bundle of a run that is ready to start. If its files are too large, they are left out.
+
+    `run` is the `submitted` directory itself or, in a dry run, a copy of its small files.
+    """
     path, continues = submitted.path, submitted.record().main.checkpoint is not None
     has_trained = any(path.glob("checkpoints/*/*/manifest.json"))
     files = [run.path / "config.json", *sorted(file for file in run.code.rglob("*") if file.is_file())]
@@ -58,6 +64,8 @@ def _archive(run: RunDir, label: Label, files: list[Path]) -> bytes:
 
 
 class Bundle(NamedTuple):
+    """An unpacked bundle, with its files by their paths in the run directory."""
+
     label: Label
     files: dict[str, bytes]
 
@@ -68,9 +76,9 @@ class Bundle(NamedTuple):
         return cls(msgspec.json.decode(files.pop("label.json"), type=Label), files)
 
     def locate(self, claim: Path) -> tuple[RunDir, bool]:
-        """The run on the claim, and whether it is the very directory that was submitted.
+        """Returns the run directory on the volume claim, and whether it is the one that was submitted.
 
-        Where the submitter has mounted the claim is not known. So each tail of its path is tried.
+        The submitter's mount point is not known, so each suffix of the submitted path is tried.
         """
         parts = Path(self.label.path).parts[1:]
         for start in range(len(parts) + 1):
@@ -78,7 +86,7 @@ class Bundle(NamedTuple):
             try:
                 if run.exists() and run.identity().id == self.label.identity.id:
                     return run, True
-            except (OSError, HpcrlError):  # someone else's
+            except (OSError, HpcrlError):  # such as another user's run
                 continue
         run = RunDir(claim / "hpcrl" / self.label.name)
         if self.label.needs_claim:
@@ -95,12 +103,12 @@ class Bundle(NamedTuple):
         return run, False
 
     def install(self, run: RunDir, namespace: str) -> None:
-        """Does to the directory what `submit` did to its own, unless that has been done."""
+        """Writes the bundle's code and config into `run` and marks it as pending, once per submission."""
         identity = self.label.identity
         if run.exists() and identity.origins[-1] in run.identity().origins:
             return
         assert identity.launch.kubernetes
-        # Which `kubectl apply` may have chosen.
+        # Record the pod's real namespace, which `kubectl apply` may have chosen.
         place = replace(identity.launch.kubernetes, namespace=namespace)
         identity.launch = replace(identity.launch, kubernetes=place)
         owner = run.claim()

@@ -1,4 +1,4 @@
-"""The first process of the coordinator's pod."""
+"""Holds the first process of the coordinator's pod."""
 
 import contextlib
 import os
@@ -27,11 +27,13 @@ def _api() -> Api:
 
 
 class CoordinatorPod(CoordinatorWatchdog):
+    """The watchdog in the coordinator's pod. It also starts the process that mirrors the run's status."""
+
     def _launcher(self) -> KubernetesLauncher:
         return KubernetesLauncher(self._run, _api(), self._job_id, os.environ["HPCRL_JOB_UID"])
 
     def keep(self, home: str) -> int:
-        """Returns the pod's exit status."""
+        """Keeps a coordinator alive and returns the pod's exit status. `home` is passed to `mirror`."""
         ended = self._context.Event()
 
         def reflect() -> None:
@@ -46,7 +48,7 @@ class CoordinatorPod(CoordinatorWatchdog):
                 # Since this Job was made, the run may have ended or moved to another scheduler.
                 if self._run.record().state in LIVE_STATES and self._launch.kubernetes:
                     self._keep_coordinator()
-                    with contextlib.suppress(Refused):  # those of a coordinator that was killed
+                    with contextlib.suppress(Refused):  # a killed coordinator leaves its workers behind
                         remove_workers(_api(), self._job_id, spared=set(), keep_ended=True)
         except Superseded:
             return 0

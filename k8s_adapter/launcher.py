@@ -1,4 +1,4 @@
-"""The launcher in the coordinator's pod. A thread keeps the cluster's objects equal to the attempts."""
+"""Holds the launcher that runs in the coordinator's pod."""
 
 import logging
 import signal
@@ -23,8 +23,10 @@ _JOB_SECONDS = 20.0  # within which a Job usually has its pods
 
 
 class Attempt(Handle):
+    """The handle of one attempt of a unit, which runs as a pod or as a Job of pods."""
+
     def __init__(self, to_create: list[Object], size: int, changed: threading.Event) -> None:
-        """`size` is in pods."""
+        """Takes the objects to create, and in `size` the number of pods that they will have."""
         super().__init__()
         self.to_create, self.size, self.changed = to_create, size, changed
         self.pending_reason, self.killed, self.began = "its pod is being created", False, time.monotonic()
@@ -35,6 +37,7 @@ class Attempt(Handle):
         self.changed.set()
 
     def observe(self, found: list[Object]) -> None:
+        """Updates `ending` and `pending_reason` from the attempt's current pods."""
         names = set(map(pods.name, found))
         if ended := [pod for pod in found if pods.has_ended(pod)]:
             self.ending = self.ending or pods.ending(ended[0])
@@ -52,7 +55,10 @@ class Attempt(Handle):
 
 
 def remove_workers(api: Api, name: str, *, spared: set[str], keep_ended: bool) -> list[Object]:
-    """Deletes the objects of all attempts but the spared. Returns the workers' pods as they were before."""
+    """Deletes the objects of all attempts not in `spared`, and returns the worker pods as they were before.
+
+    With `keep_ended`, an attempt whose pods have all ended keeps its pods and its Job.
+    """
     workers = f"{RUN_LABEL}={name},{KIND_LABEL},{KIND_LABEL}!=coordinator"
     found = api.list("Pod", workers)
     busy = {pod["metadata"]["labels"][START_LABEL] for pod in found if not pods.has_ended(pod)}
@@ -72,6 +78,8 @@ def remove_workers(api: Api, name: str, *, spared: set[str], keep_ended: bool) -
 
 
 class KubernetesLauncher(Launcher):
+    """Implements `Launcher` for Kubernetes. A thread creates and deletes objects to match the attempts."""
+
     def __init__(self, run: RunDir, api: Api, name: str, job_uid: str) -> None:
         self._run, self._api, self._name = run, api, name
         # Whoever deletes the coordinator's Job deletes the workers too.
@@ -88,7 +96,7 @@ class KubernetesLauncher(Launcher):
         return plan
 
     def clear(self, earlier: Record) -> None:
-        self._thread.start()  # it deletes all that it does not know
+        self._thread.start()  # the thread deletes every worker that this launcher did not start
 
     def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
         objects = self._manifests.of_unit(unit, str(self._run.path), generation, attempt)
@@ -100,7 +108,7 @@ class KubernetesLauncher(Launcher):
         return handle
 
     def _keep(self) -> None:
-        # After another coordinator has taken the run over, the pods are that one's.
+        # Stop if another coordinator takes the run over, as the pods then belong to it.
         while not self._tidy and self._run.latest_generation() == self._generation:
             self._changed.wait(0.2 if self._closing else _QUERY_SECONDS)
             self._changed.clear()
@@ -131,7 +139,7 @@ class KubernetesLauncher(Launcher):
             try:
                 self._api.create(attempt.to_create[0])
             except Refused as error:
-                if error.status != 409:  # else an earlier try got through, but its answer did not
+                if error.status != 409:  # 409: an earlier try succeeded, but its answer was lost
                     attempt.pending_reason = str(error)
                     attempt.ending = None if error.may_pass else f"could not be created. {error}"
                     return

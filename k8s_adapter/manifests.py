@@ -1,4 +1,4 @@
-"""A run's Kubernetes objects, as data, from its config and plan."""
+"""Holds the code that builds a run's Kubernetes objects, as dicts, from its config and plan."""
 
 import base64
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ CLAIM = "/hpcrl/claim"
 BUNDLE = "/hpcrl/bundle/run.tar.gz"
 _SECRET = "/hpcrl/secret"
 _MOUNT_KEYS = ("mountPath", "subPath", "readOnly")
-# With these the coordinator's pod says that the run has failed, or that it cannot start. Others are faults.
+# These exit codes mean that the run has failed or cannot start. After others, the Job starts a new pod.
 _FATAL_EXITS = [1, 2, 126, 127, 128]
 _VERSIONS = {
     "Job": "batch/v1",
@@ -29,18 +29,21 @@ _VERSIONS = {
 
 
 def status_name(name: str) -> str:
+    """Returns the name of the ConfigMap that carries the run's status out and requests in."""
     return f"{name}-status"
 
 
 @dataclass(frozen=True)
 class Manifests:
+    """A builder of the Kubernetes objects of one run."""
+
     config: Config
     plan: Plan
     name: str
     namespace: str | None
 
     def of_run(self, bundle: bytes, secret: bytes) -> list[Object]:
-        """What `submit` applies. The last, the coordinator's Job, starts the run."""
+        """Returns the objects that `submit` creates. The last, the coordinator's Job, starts the run."""
         name = self.name
         rules = [
             {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "list", "delete"]},
@@ -99,10 +102,14 @@ class Manifests:
         return self._object("Job", self.name, {KIND_LABEL: "coordinator"}, spec=spec)
 
     def start_name(self, unit: Unit, generation: int, attempt: int) -> str:
+        """Returns the name of the objects of one attempt, which is also their `START_LABEL`."""
         return f"{self.name}-{unit.group if unit.kind == 'learner' else unit.name}-{generation}-{attempt}"
 
     def of_unit(self, unit: Unit, run_path: str, generation: int, attempt: int) -> list[Object]:
-        """One attempt. Kubernetes restarts none of it: its back-off would grow to minutes."""
+        """Returns the objects of one attempt: a Service and a Job for learners, or else a pod.
+
+        Kubernetes is told not to restart them, because its back-off would grow to minutes.
+        """
         name = self.start_name(unit, generation, attempt)
         arguments = [run_path, unit.name, generation, attempt]
         labels = {RUN_LABEL: self.name, KIND_LABEL: unit.kind, START_LABEL: name}
@@ -135,6 +142,7 @@ class Manifests:
         return self._object("Service", name, labels, spec=spec)
 
     def _pod(self, slots: Sequence[Slot], module: str, arguments: Sequence[object]) -> Object:
+        """Returns the spec of a pod that holds the slots and runs `python -m module`."""
         common, first = self.config.kubernetes, slots[0]
         settings = common.pod(first.kind)
         planned = next(node.gpus for node in self.plan.nodes if node.name == first.host)
@@ -155,7 +163,7 @@ class Manifests:
         if not any(volume["mountPath"] == "/dev/shm" for volume in volumes):  # MPI needs more than 64 MiB
             volumes.append({"name": "hpcrl-shm", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}})
         user = common.run_as_user
-        # Libraries look for a name and a home, which the image does not have for just any id.
+        # Libraries look up the user's name and home, which the image lacks for an arbitrary user id.
         env = {SECRET_VARIABLE: f"{_SECRET}/secret", **({"USER": "hpcrl", "HOME": "/tmp"} if user else {})}
         container = {
             "name": first.kind,
@@ -207,5 +215,5 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes would expand $(NAME)."""
+    """Escapes text in which Kubernetes would otherwise expand $(NAME)."""
     return text.replace("$", "$$")

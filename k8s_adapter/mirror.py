@@ -1,4 +1,7 @@
-"""Joins the run directory to a laptop that cannot see it: status and logs go out, and requests come in."""
+"""Holds the process that serves a submitter who cannot see the run directory, such as on a laptop.
+
+The status goes out and requests come in through a ConfigMap. The logs go out through the pod's own log.
+"""
 
 import contextlib
 import logging
@@ -22,15 +25,20 @@ _MAX_ROLES = 2000  # keeps the record well within a ConfigMap's 1 MiB
 
 
 def publish(api: Api, name: str, record: Record, **more: str) -> None:
+    """Writes the record, and any further keys, into the run's status ConfigMap."""
     record.roles = record.roles[:_MAX_ROLES]
     record.hosts = record.hosts[:_MAX_ROLES]
     api.put_data(status_name(name), {"record": msgspec.json.encode(record).decode(), **more})
 
 
 def mirror(run: RunDir, api: Api, name: str, home: str, has_ended: Callable[[float], bool]) -> None:
-    """`home` is where the run lies on the claim, or empty if the submitter sees it. `has_ended` waits."""
+    """Publishes the status and logs and takes requests, about once a second, until the run's job ends.
+
+    `home` is the run's path on the volume claim, or empty if the submitter sees the run directory.
+    `has_ended(seconds)` waits up to that long for the end.
+    """
     reader, is_told = LogReader(run.logs, None), False
-    while not is_told:  # of the end. The keeper does not wait for that for ever.
+    while not is_told:  # until the final status is out; `CoordinatorPod` limits how long that may take
         last = has_ended(_SECONDS)
         try:
             sys.stdout.writelines(reader.read(unfinished_too=last, labelled=True))

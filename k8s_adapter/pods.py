@@ -1,4 +1,4 @@
-"""Puts a pod's status into words."""
+"""Holds functions that read a pod's status and describe it for the user."""
 
 from k8s_adapter.api import Object
 
@@ -19,7 +19,7 @@ def _container(pod: Object) -> Object:
 
 
 def ending(pod: Object) -> str:
-    """As in "exited with status 1"."""
+    """Returns how the pod ended, as in "exited with status 1"."""
     status, end = pod["status"], _container(pod).get("terminated")
     if status.get("reason") or not end:
         return f"ended as {status.get('reason', status['phase'])}: {status.get('message', '')}".rstrip(": ")
@@ -30,7 +30,7 @@ def ending(pod: Object) -> str:
 
 
 def pending_reason(pod: Object) -> str | None:
-    """Why it has not started, or None if it has."""
+    """Returns why the pod has not started, or None if it has."""
     if pod["status"].get("phase") != "Pending":
         return None
     for condition in pod["status"].get("conditions", ()):

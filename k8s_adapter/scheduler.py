@@ -1,4 +1,4 @@
-"""Kubernetes, as commands see it from outside a run."""
+"""Holds the scheduler that commands use for runs on Kubernetes."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ from k8s_adapter.api import Api, Object, Refused
 from k8s_adapter.launcher import remove_workers
 from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, status_name
 
-_ANSWER_SECONDS = 1.0  # the longest that one serves; an API server, unlike Slurm, is made for being asked
+_ANSWER_SECONDS = 1.0  # the longest that an answer is reused; an API server, unlike Slurm, copes with polling
 _BEAT_SECONDS = 30.0  # within which a live coordinator has written its record
 
 
@@ -31,6 +31,8 @@ class _Answer(NamedTuple):
 
 
 class Kubernetes(Scheduler):
+    """Implements `Scheduler` for Kubernetes."""
+
     def __init__(self, seconds: float = 0.0) -> None:
         super().__init__(min(seconds, _ANSWER_SECONDS))
         self._apis: dict[tuple[str | None, str | None], Api] = {}
@@ -44,6 +46,7 @@ class Kubernetes(Scheduler):
         return submission.dry_run(submissions)
 
     def _reach(self, run: RunDir) -> tuple[Api, str]:
+        """Returns a client for the run's cluster and namespace, and the name of the run's objects."""
         place = _place(run)
         if (place.namespace, place.context) not in self._apis:
             self._apis[place.namespace, place.context] = Api(place.namespace, place.context)
@@ -65,7 +68,7 @@ class Kubernetes(Scheduler):
         api, name = self._reach(run)
         job = api.get("Job", name)
         found = self._coordinators(run)
-        # Last, so that it is no older than the end of a Job that has just ended.
+        # The status is read last, so that a Job that has just ended comes with its final status.
         return _Answer(job, found, (api.get("ConfigMap", status_name(name)) or {}).get("data", {}))
 
     def _coordinators(self, run: RunDir) -> list[Object]:
@@ -111,7 +114,10 @@ class Kubernetes(Scheduler):
         return RunState(record.state, record.reason)
 
     def _pending_reason(self, run: RunDir, waiting: Object, is_pod: bool) -> str:
-        """Some causes, such as a volume that cannot be mounted, show only in events."""
+        """Returns why a pod or Job is waiting.
+
+        Some causes, such as a volume that cannot be mounted, show only in Kubernetes events.
+        """
         usual = (
             is_pod and pods.pending_reason(waiting)
         ) or f"Job {pods.name(waiting)} is about to start a pod"
@@ -125,7 +131,7 @@ class Kubernetes(Scheduler):
     def pass_on(self, run: RunDir, request: str, text: str) -> None:
         self.refresh([run])
         answer = self._answers.get(_place(run).name)
-        if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the coordinator sees them
+        if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the folder is shared
             return
         if isinstance(answer, HpcrlError) and run.record().state == "running" and not run.home():
             return
@@ -166,7 +172,7 @@ def _place(run: RunDir) -> KubernetesPlace:
 
 
 def _reflect(run: RunDir, mirror: dict[str, str]) -> None:
-    """Makes a run directory that the pods cannot see follow the one on the claim."""
+    """Updates a run directory that the pods cannot see with the status and collector count they published."""
     if home := mirror.get("home"):
         config = load(run.config().model_dump(), {"collector.count": int(mirror["collectors"])})
         record = msgspec.json.decode(mirror["record"], type=Record)

@@ -1,4 +1,4 @@
-"""Turns requests into objects, and applies them. All are checked before any is written or created."""
+"""Holds the code that submits runs to Kubernetes."""
 
 import contextlib
 import tempfile
@@ -22,7 +22,7 @@ _LEAVING_SECONDS = 60.0
 
 
 def dry_run(requests: Sequence[Submission]) -> str:
-    """It needs no cluster, and leaves the run directories as they are."""
+    """Returns the runs' objects as YAML. It needs no cluster, and leaves the run directories unchanged."""
     texts = []
     for request in requests:
         with tempfile.TemporaryDirectory() as folder, request.checked() as (code, _):
@@ -35,6 +35,7 @@ def dry_run(requests: Sequence[Submission]) -> str:
 
 
 def submit(requests: Sequence[Submission]) -> list[str]:
+    """Creates the runs' objects and returns their Jobs' names. All are checked before any is created."""
     with contextlib.ExitStack() as stack:
         apis = [_connected(request) for request in requests]
         codes = [stack.enter_context(request.checked())[0] for request in requests]
@@ -86,6 +87,7 @@ def _require_settings(request: Submission) -> None:
 
 
 def _connected(request: Submission) -> Api:
+    """Returns a client for the run's cluster, after checking that the volume claim exists there."""
     _require_settings(request)
     settings = request.config.kubernetes
     earlier = request.run.identity().launch.kubernetes if request.run.exists() else None
@@ -124,7 +126,7 @@ def _objects(manifests: Manifests, ready: RunDir, run: RunDir) -> list[Object]:
 
 
 def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> None:
-    """Has the server check all objects, also those that the coordinator will create, and their pods."""
+    """Has the API server validate the run's objects, those the coordinator will create, and their pods."""
     units = {unit.kind: unit for unit in manifests.plan.units()}.values()
     for one in [*objects, *(one for unit in units for one in manifests.of_unit(unit, CLAIM, 0, 0))]:
         trials = [one]
@@ -135,7 +137,7 @@ def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> No
                 if key != "serviceAccountName"
             }
             trials.append({"apiVersion": "v1", "kind": "Pod", "metadata": one["metadata"], "spec": spec})
-        for trial in [] if one["kind"] == "RoleBinding" else trials:  # which needs its Role to exist
+        for trial in [] if one["kind"] == "RoleBinding" else trials:  # a RoleBinding needs its Role
             try:
                 api.create(trial, dry_run=True)
             except Refused as error:
@@ -144,7 +146,7 @@ def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> No
 
 
 def _clear(api: Api, name: str, objects: list[Object]) -> None:
-    """Removes what the run's last submission left."""
+    """Deletes the objects of the run's last submission, and waits a limited time for its pods to end."""
     for one in reversed(objects):
         api.delete(one["kind"], one["metadata"]["name"])
     for _ in Retry(0.3).attempts(_LEAVING_SECONDS):

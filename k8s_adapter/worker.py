@@ -1,7 +1,7 @@
-"""The first process of a worker's pod. The pods of a learner group form one MPI world, without sshd.
+"""Holds the first process of a worker pod, which is any pod of a run but the coordinator's.
 
-Pod 0 runs MPICH's `mpiexec -launcher manual`, which prints a command for each pod. Those reach their pods
-through the run directory.
+The pods of a learner group form one MPI world without sshd. Pod 0 runs MPICH's `mpiexec -launcher manual`,
+which prints a command for each pod. The commands reach their pods through the run directory.
 """
 
 import contextlib
@@ -33,6 +33,8 @@ _MPI_DEFAULTS = {"MPIR_CVAR_CH4_CMA_ENABLE": "0", "UCX_TLS": "^posix,sysv,cma"}
 
 
 class Worker:
+    """The parent process of the roles in one worker pod."""
+
     def __init__(self, run: RunDir, unit_name: str, generation: int, attempt: int) -> None:
         self._run, self._plan = run, run.start(generation).plan
         self._unit: Unit = self._plan.unit(unit_name)
@@ -42,7 +44,7 @@ class Worker:
         self._children: list[subprocess.Popen[bytes]] = []
 
     def work(self, pod: int) -> int:
-        """Returns the exit status."""
+        """Runs the roles of the unit's pod number `pod` until they end, and returns the exit status."""
         ranks = len(self._unit.slots)
         with (
             self._run.unit_log(self._unit).open("ab", buffering=0) as log,
@@ -74,6 +76,7 @@ class Worker:
         return child
 
     def _join_world(self, pod: int, log: IO[bytes]) -> None:
+        """Starts mpiexec on pod 0. Every pod then waits for its command from mpiexec and runs it."""
         if mpi.family() != "mpich":
             raise InputError("Several learner pods need MPICH in the image, such as hpcrl's mpich extra.")
         if pod == 0:
@@ -96,7 +99,7 @@ class Worker:
             time.sleep(0.1)
 
     def _pass_signal_on(self) -> None:
-        """To the roles themselves: learners then save, whereas mpiexec would kill them."""
+        """Sends SIGTERM straight to the roles, so that learners save. mpiexec would kill them instead."""
         self._signals.clear()
         found = []
         for process in psutil.Process().children(recursive=True):
@@ -109,6 +112,7 @@ class Worker:
 
 
 def _post_commands(output: IO[bytes], fence: Fence, log: IO[bytes]) -> None:
+    """Writes each pod's command from mpiexec's output to a file, and the rest of the output to the log."""
     for line in output:
         if match := _PROXY.match(line):
             while not fence.folder.is_dir():  # the coordinator makes it just after the Job

@@ -1,4 +1,4 @@
-"""Where each role runs: the Plan, and the transform that makes it."""
+"""Holds the `Plan`, which says where each role runs, and the transform that makes one from a config."""
 
 from hpcrl.config.schema import MAIN_GROUP
 from hpcrl.placement.plan import Group, Node, Plan, Slot, Unit

@@ -1,4 +1,4 @@
-"""The transform for Kubernetes, where a host is a pod's name in the cluster's DNS, and ports are fixed."""
+"""Holds the transform for Kubernetes, where a host is a pod's DNS name and every port is fixed."""
 
 import re
 import unicodedata
@@ -13,18 +13,22 @@ from hpcrl.placement.transform import transform
 
 _PORTS = {"learner": 22271, "coordinator": 22273, "inference": 22274}
 _FURTHER_RANKS = 22280
-_NAME_LENGTH = 20  # with the id, a role, an epoch, an attempt and an index, a pod's name must fit in 63
+# A pod's name adds the run's id, a role, a generation, an attempt and an index, and may have 63 characters.
+_NAME_LENGTH = 20
 
 
 def object_name(name: str, run_id: str) -> str:
-    """What a run's objects are called: a DNS label, whatever the run's own name is."""
+    """Returns the name of a run's Kubernetes objects, which is a valid DNS label for any run name."""
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     slug = "-".join(re.findall(r"[a-z0-9]+", letters))
     return f"{(slug if slug[:1].isalpha() else 'run-' + slug)[:_NAME_LENGTH].rstrip('-')}-{run_id[:6]}"
 
 
 def transform_for_kubernetes(config: Config, name: str) -> Plan:
-    """Each role gets a pod, and a node's worth of ranks share one. `name` is the run's Service."""
+    """Returns a plan with a pod for each role, except that `learner.ranks_per_node` ranks share one.
+
+    `name` is the name of the run's Service.
+    """
     folded = transform(config, [Node("", 1)], "local")
     roles = [_in_pod(slot, config, name) for slot in folded.roles]
     ports = Counter((slot.host, slot.port) for slot in roles)
@@ -49,6 +53,7 @@ def _gpus_per_rank(config: Config) -> int:
 
 
 def _in_pod(slot: Slot, config: Config, name: str) -> Slot:
+    """Returns the slot with the host name, port and GPU that it has in its pod."""
     if slot.kind != "learner":
         given = {"coordinator": config.coordinator.port, "collector": config.kubernetes.collector_port}
         port = given.get(slot.kind, "auto")

@@ -1,4 +1,4 @@
-"""The Plan: plain data that tells a launcher what to start where."""
+"""Holds the `Plan` and its parts: plain data that tells a launcher what to start where."""
 
 from collections.abc import Collection
 from typing import Literal
@@ -12,42 +12,45 @@ Platform = Literal["local", "hosts", "slurm", "k8s"]
 
 
 class Node(Struct, frozen=True):
+    """A machine or pod, with the cores and GPUs that the run may use on it."""
+
     name: str
     cpus: int
     gpus: int = 0
 
 
 class Slot(Struct, frozen=True, kw_only=True):
-    """One process."""
+    """The place and the resources of one role."""
 
     name: str
     kind: Kind
     host: str | None  # None: wherever the scheduler finds room
-    # A number, "auto" or "LOW-HIGH". The last two are settled by binding. None: it does not listen.
+    # A number, or "auto" or "LOW-HIGH" for a free port that the role picks. None: it does not listen.
     port: int | str | None = None
     cpus: int = 1
-    gpu: int | None = None  # among the node's allocated GPUs
+    gpu: int | None = None  # an index into the node's allocated GPUs
     group: str = MAIN_GROUP
-    index: int = 0  # a learner's MPI rank, or else its number among those of its kind
+    index: int = 0  # a learner's MPI rank, or another role's number among the roles of its kind
 
 
 class Group(Struct, frozen=True):
-    """Learner ranks that form one MPI world."""
+    """A learner group, whose ranks form one MPI world."""
 
     name: str
     ranks: list[str]
     aggregator: str
-    aggregator_port: int | None = None  # on Kubernetes, where its pod gathers the MPI world
+    aggregator_port: int | None = None  # on Kubernetes, the port of mpiexec in the group's first pod
 
 
 class Unit(Struct, frozen=True):
-    """Processes that start and die together: a learner group, a collector or an evaluator."""
+    """The processes that are started and restarted as one: a learner group, or a single other role."""
 
     name: str
     slots: list[Slot]
 
     @classmethod
     def of_collector(cls, index: int, cpus: int = 1, group: str = MAIN_GROUP) -> "Unit":
+        """Returns the unit of a collector that is not assigned to a host."""
         name = f"collector-{index}"
         return cls(name, [Slot(name=name, kind="collector", host=None, cpus=cpus, group=group, index=index)])
 
@@ -65,11 +68,13 @@ class Unit(Struct, frozen=True):
 
     @property
     def elastic(self) -> bool:
-        """Whether it waits in a queue of its own, and so may take any time to appear."""
+        """Says whether the unit is queued as a job of its own, and so may take any time to start."""
         return self.slots[0].host is None
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """The table of every role's node, port, CPUs and GPU."""
+
     format: int = 1
     platform: Platform
     nodes: list[Node]
@@ -80,7 +85,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return next(slot for slot in self.roles if slot.name == name)
 
     def holdings(self, live: Collection[str]) -> tuple[int, int]:
-        """The cores and GPUs that the run holds while these roles are live."""
+        """Returns the numbers of cores and GPUs that the run holds while the roles in `live` are running."""
         if self.platform == "slurm":  # the allocation is paid for, used or not
             elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)
             return sum(node.cpus for node in self.nodes) + elastic, sum(node.gpus for node in self.nodes)
@@ -88,7 +93,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return cpus, len({(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None})
 
     def unit(self, name: str) -> Unit:
-        """A collector need not be in the plan: it may have been added since."""
+        """Returns the named unit. A collector need not be in the plan, as collectors can be added later."""
         kind, _, index = name.partition("-")
         if kind == "collector":
             like = next((slot for slot in self.roles if slot.kind == kind), None)
@@ -98,5 +103,6 @@ class Plan(Struct, frozen=True, kw_only=True):
         return next(unit for unit in self.units() if unit.name == name)
 
     def units(self) -> list[Unit]:
+        """Returns the units that the coordinator starts, with the learner groups first."""
         groups = [Unit(f"learners-{group.name}", [*map(self.slot, group.ranks)]) for group in self.groups]
         return groups + [Unit(s.name, [s]) for s in self.roles if s.kind not in ("coordinator", "learner")]

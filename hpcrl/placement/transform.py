@@ -1,4 +1,4 @@
-"""The config transform: a pure function from a config and the nodes at hand to a Plan."""
+"""Holds the transform, a pure function that makes a `Plan` from a config and the nodes at hand."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ def _learner_nodes(config: Config) -> int:
 
 
 def hosts_wanted(config: Config, *, elastic: bool = False) -> list[str]:
-    """The nodes to ask Slurm for: those that the config names, and stand-ins for the rest."""
+    """Returns the nodes to ask Slurm for: those that the config names, and placeholders for the rest."""
     learners = config.learner.hosts or [f"<learner node {i}>" for i in range(_learner_nodes(config))]
     collectors = config.collector.hosts or [f"<collector node {i}>" for i in range(config.collector.nodes)]
     return list(dict.fromkeys(learners if elastic else learners + collectors))
@@ -29,7 +29,8 @@ def hosts_wanted(config: Config, *, elastic: bool = False) -> list[str]:
 
 def transform(config: Config, nodes: Sequence[Node], platform: Platform, *, elastic: bool = False) -> Plan:
     """Places every role. The coordinator goes on the first node. Elastic collectors get no node."""
-    if platform == "local":  # the same file must run on a laptop, so its nodes fold into one
+    # A cluster's config must also run on a laptop, so one machine stands in for all of its nodes.
+    if platform == "local":
         learner_nodes, collector_hosts = [nodes[0]] * _learner_nodes(config), [nodes[0].name]
     else:
         learner_nodes, collector_hosts = _divide(config, nodes, elastic)
@@ -57,7 +58,7 @@ def transform(config: Config, nodes: Sequence[Node], platform: Platform, *, elas
             Slot(name=f"collector-{index}", kind="collector", host=host, cpus=cpus, group=group, index=index)
         )
     roles += _inference_servers(config, learner_nodes, platform, gpus_taken)
-    if config.eval.every_steps is not None or config.league:  # it also plays a league's duels
+    if config.eval.every_steps is not None or config.league:  # the evaluator also plays league matches
         load = Counter({node.name: 0 for node in nodes})
         for slot in roles:
             if slot.host:
@@ -70,7 +71,7 @@ def transform(config: Config, nodes: Sequence[Node], platform: Platform, *, elas
 
 
 def _divide(config: Config, nodes: Sequence[Node], elastic: bool) -> tuple[list[Node], list[str]]:
-    """The learners' nodes, and the names of the collectors'."""
+    """Returns the learners' nodes and the names of the collectors' nodes."""
     by_name = {node.name: node for node in nodes}
     named = [] if elastic else config.collector.hosts
     if missing := [host for host in config.learner.hosts + named if host not in by_name]:
@@ -101,7 +102,7 @@ def _learners(
     earlier: Sequence[Slot],
     gpus_taken: Counter[str],
 ) -> list[Slot]:
-    """One group's ranks, after the `earlier` groups'."""
+    """Places one group's ranks after the ranks in `earlier`, and adds their GPUs to `gpus_taken`."""
     settings = config.learner
     cpus = settings.cpus or _SLURM_CPUS_PER_RANK
     if platform == "local" and not settings.cpus:
@@ -142,7 +143,7 @@ def _learners(
 def _inference_servers(
     config: Config, nodes: Sequence[Node], platform: Platform, gpus_taken: Counter[str]
 ) -> list[Slot]:
-    """On the learners' nodes in turn, each with the first GPU that is left there."""
+    """Places the inference servers on the learners' nodes in turn, each on the first free GPU there."""
     settings, slots = config.inference, []
     for index in range(settings.count * len(config.groups)):
         node = nodes[index % len(nodes)]
@@ -168,7 +169,7 @@ def _inference_servers(
 
 
 def gpus_wanted(config: Config) -> int:
-    """On a node, if nothing is known of the nodes."""
+    """Returns the number of GPUs that a learner node needs, judging by the config alone."""
     learner = config.learner
     ranks = (
         (learner.gpus_per_rank or learner.device == "cuda") * learner.ranks_per_node * groups_per_node(config)

@@ -1,1 +1,1 @@
-"""Starting, finding and stopping runs and their processes. Nothing here imports torch or starts MPI."""
+"""Holds the code that starts, finds and stops runs and roles. None of it imports torch or starts MPI."""

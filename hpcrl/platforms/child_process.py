@@ -1,4 +1,4 @@
-"""Roles as child processes, started directly or through mpiexec or srun."""
+"""Holds the code that runs roles as child processes, directly or through mpiexec or srun."""
 
 import subprocess
 import sys
@@ -19,7 +19,10 @@ THREAD_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM
 
 
 def python_of(site: Site, *, set_up: bool = False) -> tuple[str, ...]:
-    """How to start a role's Python. `set_up`: from outside a job, where the site's lines have not run."""
+    """Returns the command that starts a role's Python.
+
+    With `set_up`, the command first runs the site's setup lines, which is needed outside a job.
+    """
     python = (*site.wrapper, site.python or ("python3" if site.wrapper else sys.executable))
     if set_up and site.setup:
         return ("bash", "-c", "\n".join(["set -e", *site.setup, 'exec "$@"']), "setup", *python)
@@ -27,7 +30,8 @@ def python_of(site: Site, *, set_up: bool = False) -> tuple[str, ...]:
 
 
 def python_module(name: str, *arguments: object, python: Sequence[str] = (sys.executable,)) -> list[str]:
-    # -P keeps the working directory off the path, where the user's code is not the frozen one.
+    """Returns the command that runs a module with `python -m`."""
+    # -P keeps the working directory off sys.path, so that it cannot shadow the run's frozen code.
     return [*python, "-P", "-u", "-m", name, *map(str, arguments)]
 
 
@@ -36,11 +40,16 @@ def role_command(run: RunDir, unit: Unit, generation: int, attempt: int, python:
 
 
 def attempt_from_time() -> int:
-    """The attempt of a role that the coordinator does not start: higher than any before it."""
+    """Returns an attempt number for a role that the coordinator does not start.
+
+    The number is the time in milliseconds, so it is higher than any earlier one.
+    """
     return time.time_ns() // 10**6
 
 
 class Child(Handle):
+    """One attempt of a unit, run as a child process. `prefix` is the mpiexec or srun command, if any."""
+
     def __init__(
         self,
         run: RunDir,
@@ -67,7 +76,7 @@ class Child(Handle):
 
     def poll(self) -> str | None:
         if self.process.returncode is None and self.process.poll() is not None:
-            kill_group(self.process.pid)  # such as an env's own server
+            kill_group(self.process.pid)  # ends what the role left behind, such as an env's server
         return None if self.process.returncode is None else describe_exit(self.process.returncode)
 
     def kill(self) -> None:
@@ -76,6 +85,7 @@ class Child(Handle):
 
 
 def reap(children: Sequence[Child]) -> None:
+    """Kills the children and waits a limited time for them to exit."""
     for child in children:
         child.kill()
     for _ in Retry(0.01).attempts(_REAP_SECONDS):
@@ -84,7 +94,7 @@ def reap(children: Sequence[Child]) -> None:
 
 
 def kill_leftovers(record: Record, *, coordinator: bool = False) -> None:
-    """Kills the record's roles on this host."""
+    """Kills the record's roles that still run on this host. The coordinator is spared by default."""
     for role in record.roles:
         if (coordinator or role.kind != "coordinator") and find(role):
             kill_tree(role.pid)

@@ -1,4 +1,4 @@
-"""The first process of a run's job, on any scheduler. It keeps a coordinator alive."""
+"""Holds the base class for the first process of a run's job, which keeps a coordinator alive."""
 
 import logging
 import multiprocessing
@@ -19,10 +19,12 @@ from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger(__name__)
 
-_SUPERSEDED = 3  # its exit status
+_SUPERSEDED = 3  # the exit status of a coordinator whose run was taken over
 
 
 class CoordinatorWatchdog(ABC):
+    """A parent process that runs the coordinator, and restarts it if it crashes or hangs."""
+
     def __init__(self, run: RunDir, job_id: str, observer: Observer = lambda _: None) -> None:
         self._run, self._job_id, self._observer = run, job_id, observer
         self._launch = run.identity().launch
@@ -34,13 +36,14 @@ class CoordinatorWatchdog(ABC):
 
     @abstractmethod
     def _launcher(self) -> Launcher:
-        """Is called in the coordinator's process."""
+        """Creates the platform's launcher. This is called in the coordinator's process."""
 
     def _is_time_up(self) -> bool:
+        """Says whether the job's time limit is so near that the run must save and stop."""
         return False
 
     def _keep_coordinator(self) -> Owner:
-        """Returns when the run has ended or was interrupted."""
+        """Starts coordinators, each in a new generation, until the run ends or is interrupted."""
         restarts = RestartPolicy(self._limits.max_fruitless_starts)
         while True:
             restarts.note_start()
@@ -74,7 +77,7 @@ class CoordinatorWatchdog(ABC):
             sys.exit(_SUPERSEDED)
 
     def _watch(self, child: multiprocessing.process.BaseProcess) -> None:
-        """Passes signals on, and kills a coordinator that hangs."""
+        """Waits for the coordinator to exit, forwards signals to it, and kills it if it hangs."""
         clock, passed = AwakeClock(), 0
         ticks, deadline = self._ticks.value, self._limits.start_seconds
         while child.exitcode is None and child.pid:

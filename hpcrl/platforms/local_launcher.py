@@ -1,4 +1,4 @@
-"""The launcher for one machine. With a list of hosts, it waits for a person to start the others' roles."""
+"""Holds the launcher for runs that have no scheduler."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ def this_machine() -> Node:
 
 
 def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
-    """The first host is this machine, and the others are taken to be like it."""
+    """Returns a plan for the hosts. The first is this machine, and the others are assumed to be like it."""
     here = this_machine()
     gpus = max(here.gpus, gpus_wanted(config))
     return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
@@ -38,6 +38,8 @@ def _gpu_count() -> int:
 
 
 class LocalLauncher(Launcher):
+    """Implements `Launcher` with child processes. The user starts the roles of any other hosts by hand."""
+
     def __init__(self, run: RunDir, launch: Launch) -> None:
         self._run = run
         self._hosts = launch.hosts

@@ -1,4 +1,4 @@
-"""Finds the MPI library that mpi4py loads, and the mpiexec that belongs to it, without starting MPI here."""
+"""Holds the search for the MPI library that mpi4py loads and for its mpiexec. It does not start MPI."""
 
 import functools
 import os
@@ -32,6 +32,7 @@ def _output(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
 
 @functools.cache
 def family(python: tuple[str, ...] = (sys.executable,)) -> Family:
+    """Returns the family of the MPI library that mpi4py loads in the given Python."""
     probe = _output([*python, "-P", "-c", _PROBE])
     if probe.returncode and "mpi4py" not in probe.stderr:
         raise InputError(
@@ -47,6 +48,7 @@ def family(python: tuple[str, ...] = (sys.executable,)) -> Family:
 
 @functools.cache
 def _program(library: Family) -> str:
+    """Returns the path of an mpiexec that belongs to the library."""
     folders = [sysconfig.get_path("scripts"), *os.get_exec_path()]
     found = (shutil.which(name, path=folder) for folder in folders for name in _PROGRAMS)
     for path in dict.fromkeys(filter(None, found)):
@@ -60,7 +62,7 @@ def _program(library: Family) -> str:
 
 
 def mpiexec(ranks: int, hosts: Sequence[str] = (), python: tuple[str, ...] = (sys.executable,)) -> list[str]:
-    """Starts so many ranks here, or evenly on the hosts of an allocation."""
+    """Returns the mpiexec command that starts `ranks` ranks on this machine, or evenly across `hosts`."""
     placed = ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)
     if family(python) == "openmpi":
         where = ["--host", placed, "--map-by", "slot"] if hosts else []

@@ -1,4 +1,8 @@
-"""A run's true state: its record, checked against the scheduler's word or the coordinator's life."""
+"""Holds the code that finds a run's true state.
+
+A killed run cannot update its record, so a record that says "pending" or "running" is checked against the
+scheduler or the coordinator's process.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +23,8 @@ from hpcrl.store.rundir import RunDir
 
 
 class Role(Struct, frozen=True):
+    """A running role, as a `Status` lists it."""
+
     name: str
     kind: str
     host: str
@@ -27,6 +33,8 @@ class Role(Struct, frozen=True):
 
 
 class GroupStatus(Struct, frozen=True):
+    """The progress of one learner group, as a `Status` lists it."""
+
     name: str
     player: str | None
     env_steps: int
@@ -36,7 +44,7 @@ class GroupStatus(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """What `hpcrl status --json` prints."""
+    """A run's state and progress, as `hpcrl status --json` prints them."""
 
     run_dir: str
     state: State
@@ -65,7 +73,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
-        """Most fields come as they are from the record, or from its first group."""
+        """Builds a status. Most fields are copied from the record or from its main group."""
         group, is_running = record.main, record.state == "running"
         fields = asdict(record) | asdict(group) | asdict(group.progress)
         fields |= dict(
@@ -85,7 +93,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 class Schedulers(dict[str, Scheduler]):
-    """By name, each made when it is first needed. Their answers serve for `seconds`."""
+    """A cache of schedulers by name, each made on first use. Each may reuse its answers for `seconds`."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self._seconds = seconds
@@ -94,7 +102,7 @@ class Schedulers(dict[str, Scheduler]):
         return self.setdefault(name, scheduler_named(name, self._seconds))
 
     def of(self, runs: Sequence[RunDir]) -> Iterator[tuple[Scheduler, list[RunDir]]]:
-        """Each that has any of the runs, with those."""
+        """Yields each scheduler that has any of the runs, together with its runs."""
         names = list(map(scheduler_name, runs))
         for name in dict.fromkeys(filter(None, names)):
             yield self[name], [run for run, its in zip(runs, names, strict=True) if its == name]
@@ -105,6 +113,7 @@ def read_status(run: RunDir) -> Status:
 
 
 def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) -> list[Status]:
+    """Returns the true status of each run. Each scheduler is asked about all of its runs together."""
     schedulers = Schedulers() if schedulers is None else schedulers
     for scheduler, its_runs in schedulers.of([run for run in runs if run.record().state in LIVE_STATES]):
         scheduler.refresh(its_runs)
@@ -112,18 +121,20 @@ def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) 
 
 
 def _judge(run: RunDir, schedulers: Schedulers) -> Status:
+    """Returns the status of a run whose scheduler has been refreshed."""
     record = run.record()
     if record.state not in LIVE_STATES:
         return Status.of(run, record)
     name = scheduler_name(run, record)
     state, reason, unresponsive = schedulers[name].state_of(run, record) if name else _by_coordinator(record)
-    if state not in LIVE_STATES and run.record() != record:  # it has ended properly, or gone on, meanwhile
+    if state not in LIVE_STATES and run.record() != record:  # the run ended or continued meanwhile
         return read_status(run)
     record.state, record.reason = state, reason
     return Status.of(run, record, unresponsive=unresponsive)
 
 
 def _by_coordinator(record: Record) -> RunState:
+    """Returns the state of a run without a scheduler, judged by its coordinator's process and heartbeat."""
     coordinator = record.coordinator
     if coordinator and coordinator.host == host_name():
         process = find(coordinator)

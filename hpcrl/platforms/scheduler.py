@@ -1,4 +1,4 @@
-"""The Scheduler interface: what commands ask of a platform, from outside a run."""
+"""Holds the `Scheduler` interface, with which commands submit, look up and cancel a run's jobs."""
 
 import importlib.metadata
 import pkgutil
@@ -14,7 +14,8 @@ from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import Owner, RunDir
 
-STALE_SECONDS = 180.0  # of a heartbeat; well above NFS's delay and the difference between two hosts' clocks
+# The age at which a record counts as stale. It is well above NFS's delay and the skew of two hosts' clocks.
+STALE_SECONDS = 180.0
 AGAIN = "Continue with `hpcrl resume`."
 
 
@@ -37,31 +38,35 @@ class Submission(Protocol):
 
 
 class RunState(NamedTuple):
+    """A run's true state and the reason for it. `unresponsive` marks a paused or hanging coordinator."""
+
     state: State
     reason: str
     unresponsive: bool = False
 
 
 class Scheduler(ABC):
+    """The part of a platform that commands use from outside a run."""
+
     def __init__(self, seconds: float = 0.0) -> None:
-        """An answer to `refresh` may serve for so many seconds."""
+        """Takes the number of seconds for which `refresh` may reuse an answer."""
         self.seconds = seconds
 
     @abstractmethod
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
-        """Returns the job of each run. All are checked before any is written or queued."""
+        """Queues the runs and returns their job ids. All are checked before any is written or queued."""
 
     @abstractmethod
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-        """What `submit` would hand to the scheduler."""
+        """Returns the text that `submit` would hand to the scheduler."""
 
     @abstractmethod
     def refresh(self, runs: Sequence[RunDir]) -> None:
-        """Asks about all of them, for `judge`. It comes before their records are read."""
+        """Asks the scheduler about the runs. Call it before reading the records that go to `state_of`."""
 
     @abstractmethod
     def state_of(self, run: RunDir, record: Record) -> RunState:
-        """The true state of a run whose record says that it is live."""
+        """Returns the true state of a run whose record says that it is pending or running."""
 
     @abstractmethod
     def cancel(self, run: RunDir, record: Record) -> None:
@@ -69,19 +74,20 @@ class Scheduler(ABC):
 
     @abstractmethod
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
-        """Whether anything of these runs, which have ended, still holds or awaits resources."""
+        """Says whether any job of these ended runs still holds resources or waits for them."""
 
     def tidy(self, run: RunDir) -> None:
         """Ends what may have outlived a run that has stopped."""
 
     def pass_on(self, run: RunDir, request: str, text: str) -> None:
-        """Gives a request to a coordinator that may not see this copy of the run directory."""
+        """Sends a request to a coordinator that may not see this copy of the run directory."""
 
     def fetch_logs(self, run: RunDir) -> None:
-        """Into a copy of the run directory that the roles do not see."""
+        """Downloads the logs, if this copy of the run directory is not the one that the roles write to."""
 
 
 def scheduler_named(name: str, seconds: float = 0.0) -> Scheduler:
+    """Creates the named scheduler. All but Slurm's are found through `hpcrl.schedulers` entry points."""
     if name == "slurm":
         return pkgutil.resolve_name("hpcrl.platforms.slurm.scheduler:Slurm")(seconds)
     for entry in importlib.metadata.entry_points(group="hpcrl.schedulers", name=name):
@@ -90,7 +96,7 @@ def scheduler_named(name: str, seconds: float = 0.0) -> Scheduler:
 
 
 def scheduler_name(run: RunDir, record: Record | None = None) -> str | None:
-    """Of the scheduler on which the run was last started, if any."""
+    """Returns the name of the scheduler on which the run was last started, or None if it had none."""
     if run.identity().launch.kubernetes:
         return "k8s"
     return "slurm" if (record or run.record()).job_ids else None

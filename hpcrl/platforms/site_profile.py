@@ -1,4 +1,4 @@
-"""Site profiles: what a cluster needs, written down once for a user or a project."""
+"""Holds the code that reads and writes profiles, the files with the settings of a site."""
 
 import difflib
 import os
@@ -21,6 +21,8 @@ PROJECT_FILE = "hpcrl.toml"
 
 
 class Profile(BaseModel):
+    """The settings of a site, such as its partitions and the shell lines that load its modules."""
+
     model_config = Section.model_config
 
     partition: str | None = None
@@ -45,7 +47,10 @@ class Profile(BaseModel):
         return {"cluster": self.cluster.model_dump(exclude_unset=True)}
 
     def slurm_options(self, collector_partition: str | None = None) -> SlurmOptions:
-        """`collector_partition` replaces the profile's, and an empty one turns it off."""
+        """Returns the profile's Slurm options.
+
+        `collector_partition` replaces the profile's own, and an empty string turns elastic collectors off.
+        """
         named = self.model_dump(include={"partition", "time", "account", "qos", "constraint"})
         collectors = self.collector_partition if collector_partition is None else collector_partition
         return slurm_options(named, self.sbatch, collectors, self.collector_sbatch if collectors else {})
@@ -56,7 +61,7 @@ def user_file() -> Path:
 
 
 def profile_files() -> list[Path]:
-    """Those in force; a later one beats an earlier one."""
+    """Returns the profile files that apply. A later file overrides an earlier one."""
     if named := os.environ.get("HPCRL_PROFILE"):
         return [Path(named)]
     # In a shared folder such as /tmp, someone else's file must not put commands into this user's jobs.
@@ -66,6 +71,7 @@ def profile_files() -> list[Path]:
 
 
 def _is_trusted(path: Path) -> bool:
+    """Says whether the file belongs to this user or root, or is in a folder that is not world-writable."""
     try:
         return path.stat().st_uid in (0, os.getuid()) or not path.parent.stat().st_mode & 0o002
     except OSError:
@@ -122,7 +128,7 @@ def _problems(error: ValidationError) -> str:
 
 
 def save_profile(findings: Mapping[str, Any]) -> Path:
-    """Writes them into the profile that counts most, and keeps the rest of it, comments included."""
+    """Writes settings into the profile of highest priority, and keeps its other settings and comments."""
     import tomlkit
 
     path = (profile_files() or [user_file()])[-1].resolve()

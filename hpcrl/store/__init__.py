@@ -1,1 +1,1 @@
-"""The run directory: a run's only durable state. Nothing here imports torch or MPI."""
+"""Holds the code for the run directory, a run's only durable state. None of it imports torch or MPI."""

@@ -1,4 +1,8 @@
-"""A learner group's checkpoints: immutable files, made one checkpoint by a manifest that is written last."""
+"""Holds the format of checkpoints, and the code that writes, verifies and deletes them.
+
+A checkpoint is a set of files that never change. It counts only once its manifest, which is written last,
+exists.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -16,16 +20,20 @@ FORMAT = 2
 
 
 class Damaged(RunError):
+    """The error for a checkpoint file that is missing, is unreadable or fails its checksum."""
+
     pass
 
 
 class File(Struct, frozen=True):
-    path: str  # within the group's folder
+    """A reference to a file of a checkpoint, with its checksum."""
+
+    path: str  # relative to the group's checkpoint folder
     crc32: int
 
 
 class SegmentRows(Struct, frozen=True):
-    """Unrolls of a replay segment."""
+    """A range of the unrolls in one replay segment."""
 
     segment: File
     start: int
@@ -42,7 +50,7 @@ class SegmentRows(Struct, frozen=True):
 
 
 class RankState(Struct, frozen=True, kw_only=True):
-    """What differs from rank to rank."""
+    """The part of a checkpoint that each rank has for itself, such as its random state and replay shard."""
 
     weights_digest: str
     numpy_rng: str  # JSON, whose integers may have 128 bits
@@ -54,6 +62,8 @@ class RankState(Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """The list of a checkpoint's files, with the counters at which it was saved."""
+
     number: int
     progress: Progress
     player_state: PlayerState = field(name="stint")
@@ -69,11 +79,13 @@ class _Envelope(Struct):
 
 
 class Checkpoints:
+    """The checkpoint folder of one learner group."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def numbers(self) -> list[int]:
-        """Of committed checkpoints, newest first."""
+        """Returns the numbers of the checkpoints that have a manifest, newest first."""
         names = [path.parent.name for path in self.folder.glob("*/manifest.json")]
         return sorted((int(name) for name in names if name.isdigit()), reverse=True)
 
@@ -110,12 +122,14 @@ class Checkpoints:
             raise Damaged(f"{path} is unreadable") from None
 
     def require_known_format(self) -> None:
+        """Raises `InputError` if any checkpoint has a newer format than this hpcrl reads."""
         list(self._readable(self.numbers()))
 
     def latest(self) -> tuple[Manifest | None, dict[int, str]]:
-        """The newest sound checkpoint, and what is wrong with each newer one.
+        """Returns the newest intact checkpoint, or None, and what is wrong with each newer one.
 
-        Replay segments are not checked here: a damaged one costs only its own transitions.
+        Raises `RunError` if all are damaged. Replay segments are not checked here, because a damaged one
+        costs only its own transitions.
         """
         faults: dict[int, str] = {}
         for number in self.numbers():
@@ -135,13 +149,17 @@ class Checkpoints:
         return None, faults
 
     def set_aside(self, fence: Fence, number: int) -> None:
-        """Keeps a damaged checkpoint for inspection, where it is not counted among the latest."""
+        """Renames a damaged checkpoint, so that it can be inspected but does not count."""
         target = self.folder / f"{number:06d}.damaged"
         fence.remove(target)
         fence.seize(self.folder / f"{number:06d}").rename(target)
 
     def commit(self, fence: Fence, manifest: Manifest, keep: int) -> None:
-        """No rank may write a segment until this returns: unreferenced ones are deleted."""
+        """Writes the manifest, then deletes all but the newest `keep` checkpoints.
+
+        No rank may write a segment until this returns, because segments that no kept checkpoint refers to are
+        deleted.
+        """
         data = msgspec.json.encode(manifest)
         envelope = _Envelope(FORMAT, zlib.crc32(data), msgspec.Raw(data))
         fence.write(self.folder / self.path(manifest.number, "manifest.json"), to_json(envelope))

@@ -1,4 +1,4 @@
-"""Freezes the config file and the user's own modules, so that later edits do not reach a run."""
+"""Holds the code that freezes the config file and the user's modules, so later edits do not affect a run."""
 
 import ast
 import contextlib
@@ -30,7 +30,10 @@ class _Origins(msgspec.Struct):
 
 
 def freeze(config: Config, config_file: Path | None, target: Path) -> None:
-    """Copies the Python files of each module or package that can be reached by `import` statements."""
+    """Copies the config file, and the user's modules that the config names or imports, into `target`.
+
+    `import` statements are followed from file to file. Only Python files are copied.
+    """
     roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
     origins = _Origins(FORMAT, [str(root) for root in roots], {})
     wanted = {name.partition(":")[0].partition(".")[0] for name in config.references}
@@ -61,6 +64,7 @@ def freeze(config: Config, config_file: Path | None, target: Path) -> None:
 
 
 def _imports(source: bytes) -> set[str]:
+    """Returns the top-level names of the modules that the source imports by an absolute name."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # importing it will say so, if it is ever imported
@@ -71,7 +75,7 @@ def _imports(source: bytes) -> set[str]:
 
 
 def _own_module(name: str) -> Path | None:
-    """The file or folder of a top-level module that is not installed with the interpreter or by pip."""
+    """Returns the file or folder of a top-level module, or None if it is missing or is installed."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -97,7 +101,7 @@ def _python_files(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def using_frozen(folder: Path) -> Iterator[None]:
-    """Makes imports find the frozen copies."""
+    """Makes imports find the frozen copies in `folder` for the length of the block."""
     origins = read_json(folder / "origins.json", _Origins)
     finder = _Finder(folder, origins)
     sys.meta_path.insert(0, finder)
@@ -111,7 +115,10 @@ def using_frozen(folder: Path) -> Iterator[None]:
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """Takes the code from the copy, but lets a module find its data and extensions beside the original."""
+    """An import hook that loads code from the frozen copy.
+
+    A module still finds its data files and compiled extensions beside the original.
+    """
 
     def __init__(self, folder: Path, origins: _Origins) -> None:
         self._folder = folder

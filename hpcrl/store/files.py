@@ -1,4 +1,4 @@
-"""Atomic writes that a former owner of the run cannot make, and reads that check the format's version."""
+"""Holds atomic writes that only a run's current owner can make, and reads that check a file's format."""
 
 import contextlib
 import errno
@@ -21,31 +21,35 @@ _NFS_DELAY = 150.0  # seconds; NFS may hide a new file for a minute
 
 
 class Superseded(RunError):
-    """Another process has taken the run over."""
+    """The error for a process whose run has been taken over by a newer generation."""
 
     def __init__(self) -> None:
         super().__init__("Another coordinator has taken this run over.")
 
 
 class DiskFull(RunError):
+    """The error for a write that fails because the disk is full or a quota is reached."""
+
     pass
 
 
 class Fence:
-    """The right to change a run directory.
+    """The right to change a run directory, which ends when a newer generation takes the run over.
 
-    Every change is a rename into or out of a private folder, which the next owner removes. So a writer
-    that was only paused fails, with no gap between checking and writing.
+    Every change is a rename into or out of a private folder, which the next owner removes. So a stale writer,
+    such as one that was paused, fails, and there is no gap between checking and writing.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def check(self) -> None:
+        """Raises `Superseded` if the fence has been revoked."""
         if not self.folder.is_dir():
             raise Superseded
 
     def write(self, path: Path, data: bytes | memoryview, *, durable: bool = True) -> None:
+        """Replaces the file atomically. With `durable`, it also waits until the data is on disk."""
         draft = self.folder / uuid.uuid4().hex
         try:
             with self.guarding(path):
@@ -63,7 +67,7 @@ class Fence:
             raise
 
     def seize(self, path: Path) -> Path:
-        """Moves a file or folder out of everyone else's reach."""
+        """Moves a file or folder into the fence's private folder, and returns its new path."""
         with self.guarding(path):
             return path.rename(self.folder / uuid.uuid4().hex)
 
@@ -76,7 +80,10 @@ class Fence:
                 seized.unlink()
 
     def delegate(self, name: str) -> "Fence":
-        """A new fence that falls with this one. It revokes the one given earlier under the name."""
+        """Returns a fence for one attempt of a unit, which is revoked together with this fence.
+
+        `name` has the form UNIT.ATTEMPT. The fences of the unit's earlier attempts are revoked.
+        """
         for earlier in self.folder.glob(f"{name.rpartition('.')[0]}.*"):
             self.remove(earlier)
         with self.guarding(self.folder):
@@ -85,7 +92,7 @@ class Fence:
 
     @contextlib.contextmanager
     def guarding(self, path: Path) -> Iterator[None]:
-        """Names the cause of a failed write."""
+        """Turns an `OSError` in the block into `Superseded` or `DiskFull`, if one of those is the cause."""
         try:
             yield
         except OSError as error:
@@ -101,7 +108,7 @@ class Fence:
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # not every file system can
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -123,7 +130,10 @@ def require_known_format(version: int, path: Path, newest: int = FORMAT) -> None
 
 
 def read_json(path: Path, kind: type[T], newest: int = FORMAT) -> T:
-    """Raises msgspec.DecodeError if the file is damaged."""
+    """Reads a JSON file as `kind`.
+
+    Raises `msgspec.DecodeError` if the file is damaged, and `InputError` if its format is above `newest`.
+    """
     data = path.read_bytes()
     try:
         require_known_format(msgspec.json.decode(data, type=_Versioned).format, path, newest)
@@ -133,7 +143,7 @@ def read_json(path: Path, kind: type[T], newest: int = FORMAT) -> T:
 
 
 def await_path(path: Path) -> Path:
-    """Waits for a file that another node has written."""
+    """Waits until a file that another node has written is visible here, and returns its path."""
     for _ in Retry(0.2).attempts(_NFS_DELAY):
         if path.exists():
             return path

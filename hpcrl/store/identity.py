@@ -1,4 +1,4 @@
-"""run.json: which run this is, how it was started, and what has changed since."""
+"""Holds the contents of run.json: which run this is, how it was started, and what has changed since."""
 
 import uuid
 
@@ -12,14 +12,16 @@ Directives = dict[str, str | bool | None]
 
 
 class SlurmOptions(Struct, frozen=True, kw_only=True):
+    """What the user asked of Slurm for a run."""
+
     directives: Directives = {}
-    collector_directives: Directives | None = None  # None: no separate array
-    replay_bytes: int = 0  # estimated
-    parallel: int | None = None  # the most runs of its sweep at a time
+    collector_directives: Directives | None = None  # None: the collectors are not elastic
+    replay_bytes: int = 0  # the estimated size of a full replay
+    parallel: int | None = None  # how many runs of the sweep may run at once
 
 
 class Site(Struct, frozen=True, kw_only=True):
-    """How to reach a working Python on a compute node."""
+    """The settings that start a working Python on a compute node."""
 
     setup: tuple[str, ...] = ()  # shell lines at the start of each job
     wrapper: tuple[str, ...] = ()  # a command, such as a container's, that each role runs in
@@ -27,19 +29,21 @@ class Site(Struct, frozen=True, kw_only=True):
 
 
 class KubernetesPlace(Struct, frozen=True, kw_only=True):
+    """The place of a run's objects on Kubernetes."""
+
     name: str  # of the run's objects
     namespace: str | None
     context: str | None  # of the kubeconfig
 
 
 class Launch(Struct, frozen=True, kw_only=True):
-    """How the run was last started."""
+    """The way in which the run was last started."""
 
     cwd: str
     site: Site = Site()
     serial: bool = False
     hosts: tuple[str, ...] = ()  # machines without a scheduler
-    slurm: SlurmOptions | None = None  # None: it has no batch job of its own
+    slurm: SlurmOptions | None = None  # None: the run has no batch job of its own
     kubernetes: KubernetesPlace | None = None
 
     @property
@@ -48,13 +52,15 @@ class Launch(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True):
+    """A change that was made to the config after the run began."""
+
     time: float
     env_steps: int
     keys: Changes
 
 
 class Origin(Struct, frozen=True, kw_only=True):
-    """What one `run`, `submit` or `resume` started from."""
+    """The host, package versions and git commit with which one `run`, `submit` or `resume` started."""
 
     time: float
     host: str
@@ -68,7 +74,7 @@ def new_id() -> str:
 
 
 class Identity(Struct, kw_only=True):
-    """Its presence makes a folder a run."""
+    """The contents of run.json. A folder is a run directory if it has this file."""
 
     format: int = FORMAT
     id: str

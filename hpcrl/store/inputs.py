@@ -1,4 +1,4 @@
-"""Finds the weights in a run, and gives a new run its own copy of those that its config names."""
+"""Holds the code that finds a run's weights, and copies the weights that a config names into a new run."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,10 @@ Which = Literal["auto", "best", "latest"]
 
 
 def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
-    """Which they are, "best" or "latest", and their file."""
+    """Returns the kind of weights that was chosen, "best" or "latest", and their file.
+
+    "auto" chooses the best weights if they reached `stop.eval_return`, and otherwise the latest.
+    """
     run.require_data()
     best, goal = run.best_weights(MAIN_GROUP), run.config().stop.eval_return
     if which not in ("auto", "best", "latest"):
@@ -32,7 +35,7 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     if not manifest:
         raise InputError(f"{run.path} has no checkpoint yet. Let it train first.")
     league = run.config().league
-    # Another player has the turn.
+    # If the checkpoint holds another player, the first learner's latest weights are its newest snapshot.
     if league and manifest.player_state.player != (first := league.learners[0]):
         snapshots = run.snapshot(first).parent.glob(f"{first}-*.safetensors")
         return "latest", max(snapshots, key=lambda path: int(path.stem.rpartition("-")[2]))
@@ -40,7 +43,10 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
 
 
 def locate(source: str, key: str) -> Path:
-    """The weights file of a run directory or of a checkpoint's folder, or such a file itself."""
+    """Returns the weights file that `source` names: a run directory, a checkpoint's folder or a file.
+
+    `key` is the config key to name in an error.
+    """
     path = Path(source).expanduser()
     try:
         if RunDir(path).exists() or RunDir.within(path):
@@ -55,7 +61,10 @@ def locate(source: str, key: str) -> Path:
 
 
 def freeze_inputs(config: Config, code: Path, earlier_code: Path | None = None) -> None:
-    """A run that has them already keeps its own: their source may have trained on since, or be gone."""
+    """Copies the weights that the config names into the run's frozen code.
+
+    Copies in `earlier_code` are preferred, because their source may have trained on since, or be gone.
+    """
     for key, source in config.inputs.items():
         kept = earlier_code and input_path(earlier_code, key)
         input_path(code, key).parent.mkdir(exist_ok=True)

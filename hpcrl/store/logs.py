@@ -1,4 +1,4 @@
-"""Writing and reading the roles' logs."""
+"""Holds the code that writes and reads the roles' logs."""
 
 import contextlib
 import heapq
@@ -15,6 +15,7 @@ _STAMP = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 @contextlib.contextmanager
 def logging_to(path: Path) -> Iterator[None]:
+    """Sends hpcrl's log messages to the file, and nowhere else, for the length of the block."""
     logger, handler = logging.getLogger("hpcrl"), _Forgiving(path, encoding="utf-8", delay=True)
     handler.setFormatter(LOG_FORMAT)
     logger.setLevel(logging.INFO)
@@ -29,7 +30,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 class _Forgiving(logging.FileHandler):
-    """A full disk is reported once, as the reason why the run failed, and not with every line."""
+    """A log handler that ignores write errors, so that a full disk is not reported with every line."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):
@@ -40,6 +41,7 @@ class _Forgiving(logging.FileHandler):
 
 
 def last_lines(path: Path, count: int = 20) -> str:
+    """Returns a log's last non-blank lines, each cut to 300 characters, or "" if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
@@ -50,7 +52,7 @@ def last_lines(path: Path, count: int = 20) -> str:
 
 
 def split_by_role(merged: str) -> dict[str, str]:
-    """Undoes `LogReader.read`. Lines that name no role are the job's."""
+    """Splits the output of `LogReader.read` into a log for each role. Unlabelled lines go to "job"."""
     logs: dict[str, list[str]] = {}
     for line in merged.splitlines(keepends=True):
         match = re.match(r"([a-z][a-z0-9_-]*) \| ", line)
@@ -59,7 +61,10 @@ def split_by_role(merged: str) -> dict[str, str]:
 
 
 class LogReader:
-    """Merges logs by time, and remembers how far it has read. `role` may also be a kind, such as learner."""
+    """A reader that merges logs by time and remembers how far it has read.
+
+    `role` is a role's name, a kind of role such as "learner", or None for all roles.
+    """
 
     def __init__(self, folder: Path, role: str | None) -> None:
         self._folder = folder
@@ -71,7 +76,11 @@ class LogReader:
         return [path for path in found if self._role in (None, path.stem, path.stem.rpartition("-")[0])]
 
     def read(self, *, unfinished_too: bool, labelled: bool = False) -> Iterator[str]:
-        """`labelled`: for `split_by_role`, and not for the eye."""
+        """Yields the lines that are new since the last call, in order of time.
+
+        `unfinished_too` includes a last line that has no line break yet. `labelled` leaves the role names
+        unpadded, as `split_by_role` needs them.
+        """
         paths = self.paths()
         width = 0 if labelled else max((len(path.stem) for path in paths), default=0)
         streams = [self._lines(path, unfinished_too) for path in paths]
@@ -79,7 +88,7 @@ class LogReader:
             yield line if name == self._role else f"{name.ljust(width)} | {line}"
 
     def _lines(self, path: Path, unfinished_too: bool) -> Iterator[tuple[bytes, str, str]]:
-        """(time, role, line). A line with no time, such as an env's print, stays after the one before it."""
+        """Yields (time, role, line). A line with no time, such as an env's print, takes the previous time."""
         stamp = b""
         while True:
             with path.open("rb") as file:  # not held open: there may be thousands of logs

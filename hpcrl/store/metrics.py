@@ -1,4 +1,4 @@
-"""A group's curves, as JSON lines and as TensorBoard events. They roll back with its checkpoint."""
+"""Holds the code that stores a learner group's metrics, as JSON lines and as TensorBoard events."""
 
 import io
 import time
@@ -29,7 +29,10 @@ def read_rows(folder: Path, group: str) -> list[Row]:
 
 
 class MetricsWriter:
-    """Opens by writing both files anew, so a former coordinator can only append to deleted ones."""
+    """A writer of one group's metrics. It starts by dropping the rows that are newer than `checkpoint`.
+
+    It replaces both files when it opens, so an earlier coordinator can only append to deleted ones.
+    """
 
     def __init__(self, folder: Path, group: str, fence: Fence, checkpoint: Progress | None) -> None:
         self._fence = fence

@@ -1,4 +1,4 @@
-"""status.json: what a run's owner last knew."""
+"""Holds the contents of status.json: a run's state and progress, as its owner last wrote them."""
 
 import time
 from typing import Literal
@@ -25,7 +25,7 @@ class Progress(Struct, frozen=True):
 
 
 class PlayerState(Struct, frozen=True, kw_only=True):
-    """Where a learner group stands in a league. It rolls back with the group's checkpoint."""
+    """A learner group's current player and period in a league. It rolls back with the group's checkpoint."""
 
     player: str = ""
     period: int = 0
@@ -35,7 +35,9 @@ class PlayerState(Struct, frozen=True, kw_only=True):
 
 
 class GroupRecord(Struct, kw_only=True):
-    player: str | None = None  # in a league, whom it trains
+    """One learner group's part of a `Record`."""
+
+    player: str | None = None  # in a league, the player that the group trains
     progress: Progress = Progress()
     steps_per_second: float = 0.0
     train_return: float | None = None
@@ -51,15 +53,20 @@ class GroupRecord(Struct, kw_only=True):
 
     @property
     def restarts_once_resumed(self) -> int:
-        """Seeds a start's collectors, which must get the same ones serially and apart."""
+        """Returns `restarts`, plus one if the run resumes from a checkpoint.
+
+        Collectors are seeded with this number, so it must be the same in serial and distributed runs.
+        """
         return self.restarts + (self.checkpoint is not None)
 
 
 class Record(Struct, kw_only=True):
+    """The contents of status.json. Its state is out of date if the run was killed; see `read_status`."""
+
     format: int = FORMAT
     state: State = "pending"
     reason: str = ""
-    bad_input: bool = False  # whether that is why it failed
+    bad_input: bool = False  # whether the run failed because of the user's input
     generation: int = field(default=0, name="epoch")
     heartbeat: float = 0.0  # Unix time of writing
     groups: dict[str, GroupRecord] = field(default_factory=lambda: {MAIN_GROUP: GroupRecord()})
@@ -73,7 +80,7 @@ class Record(Struct, kw_only=True):
 
     @property
     def silence(self) -> float:
-        """Seconds since it was written."""
+        """Returns the seconds since the record was written."""
         return time.time() - self.heartbeat
 
     @property
@@ -81,6 +88,7 @@ class Record(Struct, kw_only=True):
         return self.groups[MAIN_GROUP]
 
     def keep_groups(self, names: list[str]) -> None:
+        """Drops the groups that are not named, and adds an empty record for each new name."""
         self.groups = {name: self.groups.get(name, GroupRecord()) for name in names}
 
     @property

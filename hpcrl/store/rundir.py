@@ -1,4 +1,4 @@
-"""The layout of a run directory, and who may write to it."""
+"""Holds the layout of a run directory (`RunDir`) and the right to write to it (`Owner`)."""
 
 import contextlib
 import json
@@ -34,12 +34,12 @@ _NAMES = (
 
 
 def input_path(code: Path, key: str) -> Path:
-    """Where a run's frozen code holds the weights of a config key."""
+    """Returns the path, in a run's frozen code, of the weights that a config key names."""
     return code / "inputs" / f"{key}.safetensors"
 
 
 class Start(Struct, frozen=True):
-    """All that a role needs to join an epoch, besides the secret."""
+    """The contents of start.json: all that a role needs to join a generation, except the secret."""
 
     coordinator: Process
     address: str
@@ -51,6 +51,8 @@ class Start(Struct, frozen=True):
 
 
 class RunDir:
+    """A run directory. Any process may read it and leave requests in it; `claim` gives the right to write."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.code = self.path / "code"
@@ -62,6 +64,7 @@ class RunDir:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "RunDir":
+        """Returns the run at `path`, or raises `InputError` if there is not exactly one readable run."""
         run = cls(Path(path))
         if inside := cls.within(run.path):
             raise InputError(f"{path} holds several runs. Name one, such as {inside[0].path}.")
@@ -72,12 +75,12 @@ class RunDir:
 
     @classmethod
     def open_all(cls, path: Path) -> list["RunDir"]:
-        """A run, or the runs of a sweep."""
+        """Returns the runs of a sweep's folder, or a list of one run for a run directory."""
         return cls.within(path) or [cls.open(path)]
 
     @classmethod
     def within(cls, folder: Path) -> list["RunDir"]:
-        """The runs in a folder that is not a run itself."""
+        """Returns the runs directly inside a folder, or an empty list if the folder is a run itself."""
         return (
             [] if cls(folder).exists() else [cls(path.parent) for path in sorted(folder.glob("*/run.json"))]
         )
@@ -86,13 +89,13 @@ class RunDir:
         return (self.path / "run.json").is_file()
 
     def require_room(self) -> None:
-        """Refuses a folder in which a new run would overwrite something."""
+        """Raises `InputError` if a new run in this folder would overwrite something."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose another --run-dir.")
         if RunDir.within(self.path):
             raise InputError(f"{self.path} holds other runs. Give --seeds or --sweep, or another --run-dir.")
         taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
-        # An earlier start.
+        # What an interrupted first start left behind may be overwritten.
         was_cut_short = any(self._generations.glob("*/open")) and "checkpoints" not in taken
         if taken and not was_cut_short:
             raise InputError(
@@ -101,7 +104,7 @@ class RunDir:
             )
 
     def erase(self, made: Sequence[Path]) -> None:
-        """Undoes a run that never started. `made` are the folders made for it, deepest first."""
+        """Deletes a run that never started. `made` lists the folders made for it, deepest first."""
         for path in (self.path / name for name in _NAMES if name != "logs"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for folder in self.logs, *made:
@@ -115,7 +118,11 @@ class RunDir:
         return self.logs / f"{role}.log"
 
     def unit_log(self, unit: Unit) -> Path:
-        """Several ranks have a log each; this one then holds what their launcher says."""
+        """Returns the file for a unit's output.
+
+        In a group of several ranks, each rank has its own log, and this file holds the output of mpiexec or
+        srun.
+        """
         return self.log(unit.slots[0].name if len(unit.slots) == 1 else unit.name)
 
     def checkpoints(self, group: str) -> Path:
@@ -128,7 +135,10 @@ class RunDir:
         return self.path / "pool" / f"{name}.safetensors"
 
     def read_weights(self, name: str) -> bytes:
-        """A snapshot, the run's copy of what a config key names, or a file by its absolute path."""
+        """Returns the bytes of a weights file.
+
+        `name` is an absolute path, a config key whose weights the run has copied, or a snapshot's name.
+        """
         if name.startswith("/"):
             return Path(name).read_bytes()
         return await_path(input_path(self.code, name) if "." in name else self.snapshot(name)).read_bytes()
@@ -156,24 +166,27 @@ class RunDir:
         return await_path(Path(os.environ.get(SECRET_VARIABLE) or self.path / "secret")).read_bytes()
 
     def home(self) -> str | None:
-        """Where the run's data lies, if this folder only stands for it."""
+        """Returns where the run's data is if this folder is only a mirror of the run, or else None."""
         return (self.path / "home").read_text(encoding="utf-8") if (self.path / "home").exists() else None
 
     def require_data(self) -> None:
+        """Raises `InputError` if this folder is only a mirror of the run."""
         if home := self.home():
             raise InputError(
                 f"{self.path} only stands for a run that lies in {home}. Copy that here, or go there."
             )
 
     def reflect(self, home: str, files: dict[str, bytes]) -> None:
-        """Updates a folder that only stands for the run. No coordinator ever owns it."""
+        """Writes files into a folder that mirrors the run at `home`. No coordinator owns such a folder."""
         for name, data in {"home": home.encode(), **files}.items():
             Fence(self._requests).write(self.path / name, data, durable=False)
 
     def start(self, generation: int) -> Start:
+        """Returns a generation's start.json, and waits for the file if it is not visible yet."""
         return read_json(await_path(self._generations / str(generation) / "start.json"), Start)
 
     def fence(self, generation: int, delegate: str = "") -> Fence:
+        """Returns the fence of a generation, or the one that it delegated under the name `delegate`."""
         return Fence(self._generations / str(generation) / "open" / delegate)
 
     def latest_generation(self) -> int:
@@ -183,7 +196,10 @@ class RunDir:
         return [int(path.name) for path in self._generations.glob("*") if path.name.isdigit()]
 
     def claim(self, after: int | None = None) -> "Owner":
-        """Takes the run over. With `after`, only if nobody has done so since that epoch."""
+        """Takes the run over in a new generation, and revokes the fences of all earlier ones.
+
+        With `after`, this fails if another process has claimed the run since that generation.
+        """
         for folder in self._generations, self._requests, self.logs:
             folder.mkdir(parents=True, exist_ok=True)
         generation = (self.latest_generation() if after is None else after) + 1
@@ -197,7 +213,7 @@ class RunDir:
             if other < generation:
                 old = self.fence(other).folder
                 owner.fence.remove(old.parent if other < generation - _GENERATIONS_KEPT else old)
-            elif other > generation:  # it may have looked before this fence existed
+            elif other > generation:  # the newer owner may have missed this fence, so revoke it here
                 shutil.rmtree(owner.fence.folder, ignore_errors=True)
         owner.fence.check()
         return owner
@@ -214,7 +230,7 @@ class RunDir:
         (self._requests / "stacks").touch()
 
     def stacks(self) -> str:
-        """The answer to the latest such request."""
+        """Returns the stack dumps that answer the latest `request_stacks`, or "" if there are none."""
         return "".join(path.read_text(encoding="utf-8") for path in self.logs.glob("stacks.txt"))
 
     def requests(self) -> set[str]:
@@ -222,7 +238,7 @@ class RunDir:
 
 
 class Owner:
-    """The holder of the latest epoch: the one process that may write the run's own files."""
+    """The holder of the latest generation, which is the one process that may write the run's own files."""
 
     def __init__(self, run: RunDir, generation: int) -> None:
         self.run = run
@@ -232,7 +248,7 @@ class Owner:
         self._charged_at = time.monotonic()
 
     def charge(self, plan: Plan) -> None:
-        """Adds the time since the last charge, at the cores and GPUs that the run holds, to its cost."""
+        """Adds the CPU hours and GPU hours that the run has held since the last call to the record."""
         cpus, gpus = plan.holdings({role.name for role in self.record.roles})
         last, self._charged_at = self._charged_at, time.monotonic()
         record, hours = self.record, (self._charged_at - last) / 3600
@@ -244,7 +260,7 @@ class Owner:
         self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False)
 
     def declare(self, state: State, reason: str) -> None:
-        """Records a state in which no role is alive. A full disk does not prevent it."""
+        """Records a state in which no role is alive. On a full disk, it frees the reserve file to do so."""
         self.record.state, self.record.reason, self.record.roles = state, reason, []
         for group in self.record.groups.values():
             group.steps_per_second = 0.0
@@ -255,7 +271,7 @@ class Owner:
             self.save_record()
 
     def set_up(self, config: Config, identity: Identity, changes: Changes, reason: str) -> None:
-        """Makes a new or an ended run pending."""
+        """Writes the config, identity and secret of a new or ended run, and marks the run as pending."""
         path = self.run.path
         if not (path / "secret").exists():
             draft = self.fence.folder / "secret"
@@ -299,6 +315,7 @@ class Owner:
         self.fence.write(self.run.logs / "stacks.txt", text.encode(errors="replace"), durable=False)
 
     def take_collectors_request(self) -> int | None:
+        """Returns the requested number of collectors, if there is a request, and removes the request."""
         with contextlib.suppress(FileNotFoundError, ValueError):
             request = self.fence.seize(self.run.path / "requests" / "collectors")
             text = request.read_text()

@@ -1,4 +1,4 @@
-"""A rank's replay on disk: HDF5 segments that are written once, as the replay fills."""
+"""Holds the code that saves a rank's replay as HDF5 segments, each written once as the replay fills."""
 
 import io
 import uuid
@@ -12,11 +12,13 @@ from hpcrl.replay import Replay, Unrolls
 from hpcrl.store.checkpoints import Checkpoints, Damaged, File, RankState, SegmentRows
 from hpcrl.store.files import FORMAT, Fence
 
-# Bounds what a last save must write, and the memory that loading needs beside the replay.
+# Bounds what is left to write at a checkpoint, and the memory that loading needs beside the replay.
 SEGMENT_BYTES = 16 << 20
 
 
 class ReplayArchive:
+    """The saved copy of one rank's replay. It calls `keep_alive` after each segment written or loaded."""
+
     def __init__(
         self, replay: Replay, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
     ) -> None:
@@ -29,7 +31,7 @@ class ReplayArchive:
         self._unroll_bytes = 1.0
 
     def spill(self) -> None:
-        """Writes a segment if enough is unsaved to fill one."""
+        """Writes the unsaved unrolls if there are enough to fill a segment."""
         unsaved = self._unsaved()
         if unsaved:
             self._unroll_bytes = self._replay.unrolls(unsaved[-8:]).nbytes / len(unsaved[-8:])
@@ -38,6 +40,7 @@ class ReplayArchive:
                 self._write_unsaved()
 
     def save(self, priorities_path: str) -> tuple[list[SegmentRows], File]:
+        """Writes the unsaved unrolls and all priorities. Returns the saved rows and the priorities file."""
         self.spill()
         self._write_unsaved()
         priorities = {"priorities": self._replay.priorities(self._replay.held)}
@@ -59,6 +62,7 @@ class ReplayArchive:
         self._forget_overwritten()
 
     def _forget_overwritten(self) -> None:
+        """Marks the replay as saved, and drops the references to unrolls that it has overwritten."""
         self._saved = self._replay.added
         surplus = sum(len(piece.rows) for piece in self._pieces) - len(self._replay.held)
         while surplus > 0:
@@ -68,7 +72,7 @@ class ReplayArchive:
             surplus -= len(oldest.rows)
 
     def load(self, shards: Sequence[RankState], rank: int, ranks: int) -> list[str]:
-        """Fills the replay with this rank's share, a segment at a time. Returns what was lost."""
+        """Fills the replay with this rank's share, a segment at a time. Returns a message for each loss."""
         losses = []
         for piece, priorities in self._deal(shards, rank, ranks):
             try:
@@ -86,7 +90,11 @@ class ReplayArchive:
     def _deal(
         self, shards: Sequence[RankState], rank: int, ranks: int
     ) -> Iterator[tuple[SegmentRows, np.ndarray]]:
-        """A rank's own shard or, if the number of ranks has changed, every so manyth unroll of them all."""
+        """Yields the rows that this rank loads, with their priorities, oldest first.
+
+        A rank loads its own shard. If the number of ranks has changed, the shards are merged by age, and rank
+        r of N loads unrolls r, r + N, r + 2N and so on.
+        """
         if len(shards) == ranks:
             shards, rank, ranks = [shards[rank]], 0, 1
         by_age = []
@@ -106,7 +114,10 @@ class ReplayArchive:
 
 
 def to_hdf5(arrays: Arrays) -> memoryview:
-    """Built in memory: HDF5 then needs no file locks, and cannot be caught by a full disk."""
+    """Returns the arrays as the bytes of an HDF5 file.
+
+    The file is built in memory, so that HDF5 needs no file locks and never meets a full disk.
+    """
     buffer = io.BytesIO()
     with h5py.File(buffer, "w") as file:
         file.attrs["format"] = FORMAT

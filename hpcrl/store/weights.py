@@ -1,4 +1,4 @@
-"""Weights files: safetensors, with what is needed to rebuild the policy in their metadata."""
+"""Holds the format of weights files: safetensors, with metadata from which the policy can be rebuilt."""
 
 import hashlib
 from pathlib import Path
@@ -15,8 +15,10 @@ from hpcrl.store.record import Progress
 
 
 class Metadata(msgspec.Struct, frozen=True):
+    """What a weights file says about its weights, including all that is needed to rebuild the policy."""
+
     spec: Spec
-    config: dict[str, Any]  # of the run that made them
+    config: dict[str, Any]  # of the run that made the weights
     progress: Progress
     eval_return: float | None = None
     format: int = FORMAT
@@ -36,12 +38,16 @@ def digest(data: bytes) -> str:
 
 
 def metadata(data: bytes) -> Metadata:
-    """Of a file's bytes, which `read_metadata` has passed. They begin with the length of a JSON header."""
+    """Returns the metadata in the bytes of a file that `read_metadata` has already accepted.
+
+    A safetensors file begins with the length of its JSON header, in 8 bytes.
+    """
     header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
     return msgspec.json.decode(header["__metadata__"]["hpcrl"], type=Metadata)
 
 
 def read_metadata(path: Path) -> Metadata:
+    """Returns a weights file's metadata. Raises `RunError` if the file is damaged or not from hpcrl."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text = file.metadata()["hpcrl"]

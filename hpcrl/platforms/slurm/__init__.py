@@ -1,1 +1,1 @@
-"""Slurm: the job script, the process that keeps a job, and the launcher inside it."""
+"""Holds the Slurm platform: its scheduler, its job scripts, their batch processes and its launcher."""

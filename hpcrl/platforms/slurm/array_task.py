@@ -1,4 +1,4 @@
-"""The batch process of one elastic collector. It follows the run through its restarts, and ends with it."""
+"""Holds the batch process of one elastic collector, which is one task of a Slurm job array."""
 
 import logging
 import os
@@ -21,6 +21,7 @@ log = logging.getLogger("hpcrl.array_task")
 
 
 def follow(run: RunDir, index: int) -> int:
+    """Runs collector `index` under each coordinator in turn until the run ends. Returns the exit status."""
     unit, name, config = Unit.of_collector(index), job_script.array_name(run), run.config()
     signals: list[signal.Signals] = []
     restarts, next_query = RestartPolicy(config.coordinator.max_fruitless_starts), 0.0
@@ -28,7 +29,7 @@ def follow(run: RunDir, index: int) -> int:
         while signal.SIGTERM not in signals and run.exists():
             record = run.record()
             if record.state not in LIVE_STATES or time.monotonic() >= next_query:
-                # All elements together ask Slurm about once in three seconds.
+                # Each task asks less often in a larger array: up to 40 tasks together ask once in 3 s.
                 next_query = time.monotonic() + random.uniform(1.5, 4.5) * min(config.collectors, 40)
                 if (status := read_status(run)).state not in LIVE_STATES:
                     log.info("The run is %s, so the array is cancelled.", status.state)

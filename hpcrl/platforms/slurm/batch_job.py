@@ -1,4 +1,4 @@
-"""The first process of a run's Slurm job. It keeps a coordinator alive, and decides what follows the job."""
+"""Holds the first process of a run's Slurm job."""
 
 import contextlib
 import logging
@@ -29,6 +29,8 @@ _ASKING_SECONDS = 20.0
 
 
 class BatchJob(CoordinatorWatchdog):
+    """The watchdog in a Slurm job. It also decides how the run continues when the job ends."""
+
     _save_at: float | None = None
     _margin: int | None = None
 
@@ -41,6 +43,7 @@ class BatchJob(CoordinatorWatchdog):
         return bool(self._save_at and time.monotonic() > self._save_at and self._check_time())
 
     def keep(self) -> None:
+        """Keeps a coordinator alive until the run ends or is interrupted, then arranges what follows."""
         with handling(self._signals.append, *STOP_SIGNALS), contextlib.suppress(Superseded):
             record = self._run.record()
             if record.state not in LIVE_STATES or record.job_ids[:1] not in ([], [self._job_id]):
@@ -57,7 +60,10 @@ class BatchJob(CoordinatorWatchdog):
                 commands.cancel_named(job_script.array_name(self._run))
 
     def _check_time(self) -> bool:
-        """Whether it is time to save. Slurm's own warning does not come in every kind of allocation."""
+        """Says whether it is time to save before the wall limit, and sets the time of the next check.
+
+        Slurm's own warning signal does not come in every kind of allocation.
+        """
         job = self._job()
         left = job.seconds_left if job else None
         if job is None:
@@ -69,14 +75,14 @@ class BatchJob(CoordinatorWatchdog):
         return is_due
 
     def _job(self) -> Job | None:
-        """None if Slurm does not answer."""
+        """Returns this job's entry in the queue, or None if Slurm does not answer or does not list it."""
         try:
             return commands.with_retries(lambda: commands.job(self._job_id), _ASKING_SECONDS)
         except RunError:
             return None
 
     def _settle(self, owner: Owner) -> None:
-        """After an interruption: the run is requeued, continues in a new job, or stays stopped."""
+        """Decides whether an interrupted run is requeued, continues in a new job, or stays stopped."""
         job, ended = self._job(), signal.SIGTERM in self._signals
         cause = _cause(job, ended)
         if job and job.restarts > commands.own_restarts():
@@ -94,6 +100,7 @@ class BatchJob(CoordinatorWatchdog):
             self._continue(owner, cause, may_requeue=not ended and job is not None and job.state == "RUNNING")
 
     def _continue(self, owner: Owner, cause: str, *, may_requeue: bool) -> None:
+        """Requeues this job if that is allowed, or else submits a new job that starts after it."""
         options = self._launch.slurm
         assert options
         # Requeueing a job that is no longer RUNNING would bring a cancelled one back.
@@ -119,7 +126,7 @@ class BatchJob(CoordinatorWatchdog):
 
 
 def _cause(job: Job | None, ended: bool) -> str | None:
-    """Why the cluster is taking the job away, or None if a person has cancelled it."""
+    """Returns why the cluster is ending the job, or None if a person has cancelled it."""
     if job and (job.preempted or job.state == "PREEMPTED"):
         return "preemption"
     if job and (job.reason == "TimeLimit" or job.state == "TIMEOUT"):
@@ -130,7 +137,7 @@ def _cause(job: Job | None, ended: bool) -> str | None:
 
 
 def _main(*paths: str) -> None:
-    """Of a sweep's runs, each element of its array takes one."""
+    """Runs the job of one run. In a sweep's job array, task i takes the run at `paths[i]`."""
     path = paths[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(paths) > 1 else 0]
     run = RunDir(await_path(Path(path, "run.json")).parent)
     log_to_output(run.log("job") if "SLURM_ARRAY_TASK_ID" in os.environ else None)

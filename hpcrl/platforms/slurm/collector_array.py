@@ -1,4 +1,4 @@
-"""Elastic collectors: a job array, kept equal to the plan by a thread, as Slurm may be slow to answer."""
+"""Holds the coordinator's side of elastic collectors, which run as the tasks of Slurm job arrays."""
 
 import logging
 import threading
@@ -12,11 +12,11 @@ from hpcrl.store.rundir import RunDir
 log = logging.getLogger(__name__)
 
 _QUERY_SECONDS = 15.0
-_GATHER_SECONDS = 0.2  # so that collectors which are wanted together share an array
+_GATHER_SECONDS = 0.2  # a pause, so that collectors that are requested together share an array
 
 
 class ArrayTask(Handle):
-    """A collector's place in the queue. Its job restarts the process, and Slurm requeues the job."""
+    """The handle of one elastic collector. Its batch process restarts it, and Slurm requeues its job."""
 
     def __init__(self, changed: threading.Event) -> None:
         super().__init__(is_external=True)
@@ -30,6 +30,11 @@ class ArrayTask(Handle):
 
 
 class CollectorArray:
+    """The array tasks of a run's elastic collectors.
+
+    A thread submits and cancels tasks to match the plan, because Slurm may be slow to answer.
+    """
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._name = job_script.array_name(run)
@@ -41,6 +46,7 @@ class CollectorArray:
         self._thread = threading.Thread(target=self._keep, name="array", daemon=True)
 
     def want(self, index: int) -> ArrayTask:
+        """Requests a task for collector `index`, and returns its handle without waiting for Slurm."""
         if not self._thread.ident:
             self._thread.start()
         self._wanted[index] = task = ArrayTask(self._changed)
@@ -65,6 +71,7 @@ class CollectorArray:
                 log.warning("The collectors' array cannot be checked now: %s", error)
 
     def _reconcile(self) -> None:
+        """Cancels unwanted tasks, signals those whose collector must restart, and submits missing ones."""
         wanted = dict(self._wanted)
         live = {int(job.id.partition("_")[2]): job for job in commands.jobs_named(self._name) if job.is_live}
         commands.cancel([job.id for index, job in live.items() if index not in wanted])
@@ -76,7 +83,7 @@ class CollectorArray:
                 commands.cancel([str(task.job_id)], "--batch", "--signal=USR1")
         missing = []
         for index, task in wanted.items():
-            if index in live:  # perhaps from an earlier epoch
+            if index in live:  # perhaps submitted by an earlier coordinator
                 task.job_id = live[index].id
             elif task.job_id:
                 task.ending = task.ending or f"left the queue (job {task.job_id})"
@@ -102,7 +109,10 @@ class CollectorArray:
             task.job_id = f"{array_id}_{index}"
 
     def close(self, *, run_goes_on: bool) -> None:
-        """Running tasks notice if the run is cancelled while it waits. Pending ones cannot."""
+        """Stops the thread and cancels the tasks. If the run goes on, running tasks are kept.
+
+        A running task notices if the run is cancelled while it waits in the queue. A pending task cannot.
+        """
         self._closed = True
         self._changed.set()
         if self._thread.ident:

@@ -1,4 +1,4 @@
-"""Slurm's commands, and what their output means. None needs accounting."""
+"""Holds wrappers that run Slurm's commands and parse their output. None needs Slurm's accounting."""
 
 import contextlib
 import os
@@ -27,13 +27,15 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-# These would filter or reshape the answers.
+# Environment variables with these prefixes would filter or reformat the commands' output.
 _PREFERENCES = ("SQUEUE_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
 
 
 class Job(NamedTuple):
-    id: str  # 12, or 12_3 for an element of an array
-    number: str  # which each element has too
+    """A job or an array task, as squeue lists it."""
+
+    id: str  # such as 12, or 12_3 for an array task
+    number: str  # the plain job number, which an array task also has
     state: str
     reason: str
     preempted: bool
@@ -46,7 +48,7 @@ class Job(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """With the most that any of its nodes has."""
+    """A Slurm partition. Its cores, GPUs and memory are the most that any one of its nodes has."""
 
     name: str
     nodes: int
@@ -69,7 +71,10 @@ def require_slurm() -> None:
 
 
 def own_job_id() -> str | None:
-    """An element goes by its index, since one of them shares its number with the whole array."""
+    """Returns the id of the job that this process is in, or None outside a job.
+
+    An array task's id has the form 12_3, because one task shares its plain number with the whole array.
+    """
     if "SLURM_JOB_ID" not in os.environ or not shutil.which("srun"):
         return None
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
@@ -81,6 +86,7 @@ def own_restarts() -> int:
 
 
 def call(*command: str) -> str:
+    """Runs a Slurm command and returns its output. Raises `RunError` if it fails or times out."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     try:
         done = subprocess.run(
@@ -102,7 +108,10 @@ def call(*command: str) -> str:
 
 
 def with_retries(question: Callable[[], T], seconds: float) -> T:
-    """A busy controller drops requests now and then, and that must not end a run."""
+    """Returns the result of `question`, and retries it for up to `seconds` if it raises `RunError`.
+
+    A busy Slurm controller drops some requests, and that must not end a run.
+    """
     for _ in Retry(0.2).attempts(seconds, longest_pause=15.0):
         try:
             return question()
@@ -139,7 +148,7 @@ def job(job_id: str) -> Job | None:
 
 
 def settings(job_id: str) -> dict[str, str | None]:
-    """Those directives of a job that do not follow from a run's config."""
+    """Returns the directives of a job that do not follow from a run's config, such as its partition."""
     line = call("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%P|%l|%a|%q|%f").strip()
     values = [None if value in ("", "(null)", "N/A", "NOT_SET") else value for value in line.split("|", 4)]
     return dict(zip(("partition", "time", "account", "qos", "constraint"), values, strict=False))
@@ -150,7 +159,7 @@ def jobs_named(name: str) -> list[Job]:
 
 
 def cancel(ids: Sequence[str], *options: str) -> None:
-    """A job that has ended already is no fault."""
+    """Runs scancel on the jobs or steps. Errors are ignored, as a job may have ended already."""
     if ids:
         with contextlib.suppress(RunError):
             call("scancel", *options, *ids)
@@ -175,7 +184,7 @@ def _count_ids(ranges: str) -> int:
 
 
 def count_gpus(gres: str) -> int:
-    """In such as `gpu:a100:4(S:0-1),shard:8` or `gpu(IDX:0-1,3)`."""
+    """Returns the number of GPUs in a GRES string such as `gpu:a100:4(S:0-1),shard:8` or `gpu(IDX:0-1,3)`."""
     total = 0
     for name, detail in re.findall(r"(?:^|,)(?:gres[:/])?(gpu(?::[^,(]*)?)(\([^)]*\))?(?=,|$)", gres):
         last = name.rpartition(":")[2]
@@ -189,7 +198,7 @@ def count_gpus(gres: str) -> int:
 
 
 def allocation(job_id: str) -> list[Node]:
-    """The job's nodes, in Slurm's order."""
+    """Returns the job's nodes, in Slurm's order."""
     nodes = []
     for hosts, cpus, gres in re.findall(
         r"^\s+Nodes=(\S+) CPU_IDs=(\S+).*?GRES(?:_IDX)?=(\S*)",
@@ -203,7 +212,7 @@ def allocation(job_id: str) -> list[Node]:
 
 
 def partition(names: str | None) -> Partition:
-    """Of a comma-separated list of partitions, or of the default one."""
+    """Describes a comma-separated list of partitions as one, or the default partition if none is named."""
     try:
         listing = call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%G|%m|%L|%l")
     except RunError as error:

@@ -1,4 +1,4 @@
-"""The sbatch scripts of a run: what they ask for, and their submission through submitit."""
+"""Holds the code that builds a run's sbatch scripts and submits them through submitit."""
 
 import math
 import os
@@ -31,6 +31,8 @@ _submitting = threading.Lock()
 
 @dataclass(frozen=True)
 class Script:
+    """An sbatch script: its directives, the site's setup lines and the command that it runs."""
+
     directives: Directives
     setup: Sequence[str]
     command: list[str]
@@ -48,11 +50,11 @@ class Script:
             if value is not None:
                 lines.append(f"#SBATCH --{key}" + ("" if value is True else f"={shlex.quote(str(value))}"))
         lines += ["", "set -e", *self.setup] if self.setup else []
-        # With exec, the wall-time warning reaches Python, where it would kill a shell.
+        # With exec, the signal that warns of the wall limit reaches Python. It would kill a shell.
         return "\n".join([*lines, "", f"exec {shlex.join(self.command)}", ""])
 
     def shape(self) -> tuple:
-        """Jobs of one shape can be elements of one array."""
+        """Returns a key that is equal for jobs that can be tasks of one array."""
         alike = sorted(
             (key, str(value))
             for key, value in self.directives.items()
@@ -61,7 +63,7 @@ class Script:
         return (*alike, *self.setup)
 
     def size(self) -> tuple[int, int, int]:
-        """Nodes, cores and GPUs."""
+        """Returns the total numbers of nodes, cores and GPUs that the job asks for."""
 
         def count(key: str) -> int:
             return int(match[0]) if (match := re.search(r"[0-9]+$", str(self.directives.get(key)))) else 0
@@ -72,13 +74,16 @@ class Script:
         return nodes, gpus * count("cpus-per-gpu") or nodes * tasks * (count("cpus-per-task") or 1), gpus
 
     def submit(self) -> str:
-        """Returns the job's id."""
+        """Submits the script and returns the job's id."""
         import submitit
 
         text = self.text()
 
         class Executor(submitit.SlurmExecutor):
-            """submitit's own script unpickles a function and handles signals in a way that loses saves."""
+            """An executor that submits hpcrl's script in place of submitit's own.
+
+            submitit's script unpickles a function, and its signal handling would lose checkpoints.
+            """
 
             def _make_submission_file_text(self, command: str, uid: str) -> str:
                 return text
@@ -94,7 +99,7 @@ class Script:
 
 
 def warning_seconds(limit: int | None) -> int:
-    """How long before the wall limit a job saves."""
+    """Returns how many seconds before a wall limit of `limit` seconds the job starts to save."""
     return min(max((limit or 10**6) // 4, 10), 120)
 
 
@@ -105,13 +110,14 @@ def array_name(run: RunDir) -> str:
 def provisional_plan(
     config: Config, partition: Partition | None, *, elastic: bool = False, hosts: Sequence[str] = ()
 ) -> Plan:
-    """On nodes like the partition's largest, before the real ones are known."""
+    """Returns a plan for nodes like the partition's largest, for use before the real ones are known."""
     cpus, gpus = (partition.cpus, partition.gpus) if partition else (1, gpus_wanted(config))
     nodes = [Node(name, cpus, gpus) for name in hosts or hosts_wanted(config, elastic=elastic)]
     return transform(config, nodes, "slurm", elastic=elastic)
 
 
 def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
+    """Returns the script of a run's main job, which holds every role but the elastic collectors."""
     options = launch.slurm or SlurmOptions()
     given, elastic = options.directives, launch.is_elastic
     partition, limit = partition_of(given)
@@ -154,21 +160,21 @@ def main_job(run: RunDir, config: Config, launch: Launch) -> Script:
 def sweep_array(
     runs: Sequence[RunDir], jobs: Sequence[Script], parallel: int | None, after: str | None
 ) -> Script:
-    """Element i is the main job of run i. The jobs are of one shape."""
+    """Returns a job array whose task i is the main job of run i. The jobs must have the same `shape()`."""
     folder = runs[0].path.parent
     memory = [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")]
     directives: Directives = {
         **jobs[0].directives,
         "array": f"0-{len(runs) - 1}" + (f"%{parallel}" if parallel else ""),
         "mem": max(memory, key=parse_megabytes, default=None),
-        "output": _pattern(folder / "job.log"),  # until each keeper turns to its own run's
+        "output": _pattern(folder / "job.log"),  # until each task switches to its own run's log
         **({"dependency": f"afterany:{after}"} if after else {}),
     }
     return Script(directives, jobs[0].setup, python_module(_BATCH_JOB, *(run.path for run in runs)))
 
 
 def interactive(config: Config, options: SlurmOptions) -> Directives:
-    """For srun: room for a serial run on one node, for an hour."""
+    """Returns the srun options for a serial run on one node, by default for up to an hour."""
     given = {key: value for key, value in options.directives.items() if key not in _ONLY_FOR_BATCH}
     partition, _ = partition_of(given)
     assert partition
@@ -184,6 +190,7 @@ def interactive(config: Config, options: SlurmOptions) -> Directives:
 
 
 def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterable[int]) -> Script:
+    """Returns the script of a job array with one elastic collector for each of the indices."""
     options = launch.slurm or SlurmOptions()
     shared = {key: value for key, value in options.directives.items() if key in _SHARED_WITH_COLLECTORS}
     shared |= {"mem": None} if options.directives.get("mem", "") is None else {}  # the site refuses it
@@ -209,10 +216,12 @@ def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterab
 
 
 def common(log: Path, cwd: str) -> Directives:
+    """Returns the directives that the main job and the collectors' array both have."""
     return {"requeue": True, "chdir": cwd, "output": _pattern(log), "open-mode": "append"}
 
 
 def _pattern(path: Path) -> str:
+    """Escapes a path for --output, in which Slurm expands `%`."""
     return str(path).replace("%", "%%")
 
 
@@ -221,7 +230,7 @@ def _megabytes(slot: Slot) -> int:
 
 
 def partition_of(given: Directives) -> tuple[Partition | None, int | None]:
-    """The partition, if there is a Slurm to ask, and the job's time limit in seconds."""
+    """Returns the job's partition, or None on a machine without Slurm, and its time limit in seconds."""
     limit = parse_time(str(given.get("time") or 0))
     if not commands.has_slurm():
         return None, limit

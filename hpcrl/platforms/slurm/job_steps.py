@@ -1,4 +1,4 @@
-"""How to start processes on the nodes of the job that this process is in."""
+"""Holds the command that starts processes on the nodes of the current Slurm job."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +22,10 @@ def step_command(
     *,
     gpus: bool,
 ) -> tuple[list[str], dict[str, str]]:
-    """What goes before the tasks' own command, and the environment. `method` is as in cluster.mpi."""
+    """Returns the srun or mpiexec command to put before the tasks' own, and its environment.
+
+    `method` is "mpiexec" or a value of srun's --mpi option.
+    """
     dropped = (*_NOT_FOR_STEPS, *(() if gpus else ("SLURM_GPUS",)))
     inherited = without_launcher_variables(job_environment, keep_slurm=True)
     environment = {key: value for key, value in inherited.items() if not key.startswith(dropped)}

@@ -1,4 +1,4 @@
-"""The launcher inside a Slurm allocation: each unit is a job step."""
+"""Holds the launcher that runs inside a Slurm allocation."""
 
 import contextlib
 import os
@@ -22,10 +22,12 @@ _KILL_SECONDS = 5.0
 
 
 class Step(Child):
+    """One attempt of a unit, run as a Slurm job step."""
+
     _kill_at: float | None = None
 
     def kill(self) -> None:
-        """srun answers TERM by killing its tasks, on any node."""
+        """Sends SIGTERM to srun, which then kills its tasks on every node."""
         if self.poll() is None and self._kill_at is None:
             self._kill_at = time.monotonic() + _KILL_SECONDS
             self.process.terminate()
@@ -38,6 +40,8 @@ class Step(Child):
 
 
 class SlurmLauncher(Launcher):
+    """Implements `Launcher` for Slurm. Each unit is a job step, or an array task if it is elastic."""
+
     def __init__(self, run: RunDir, job_id: str, array: CollectorArray | None) -> None:
         self._run = run
         self._job_id = job_id
@@ -111,7 +115,7 @@ class SlurmLauncher(Launcher):
         return job is None or job.state != "RUNNING" or job.preempted
 
     def interruption(self, cause: signal.Signals | None) -> tuple[State, str]:
-        """Unless the user asked for it, the keeper finds out whether the run goes on."""
+        """Returns "pending" unless the user interrupted the run. `BatchJob` then decides if it goes on."""
         state, reason = super().interruption(cause)
         return state if cause in (signal.SIGINT, signal.SIGHUP) else "pending", reason
 

@@ -1,4 +1,4 @@
-"""A user's sbatch directives, and Slurm's spellings of time."""
+"""Holds the code that parses and merges sbatch directives, and Slurm's formats for times and sizes."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from hpcrl.store.identity import Directives, SlurmOptions
 
 Given = Mapping[str, str | int | bool | None]
 
-# Slurm refuses two of a family, so a later one drops the others.
+# Slurm refuses two directives of one set, so a later one replaces the others.
 _RIVALS = (
     {"requeue", "no-requeue"},
     {"mem", "mem-per-cpu", "mem-per-gpu"},
@@ -20,7 +20,10 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def parse_time(text: str) -> int | None:
-    """Seconds, or None for no limit. Takes Slurm's spellings, and such as `24h`, `30m` or `1d12h`."""
+    """Returns a time limit in seconds, or None for no limit.
+
+    It accepts Slurm's formats, and forms such as `24h`, `30m` or `1d12h`.
+    """
     text = text.strip().lower()
     if text in ("infinite", "unlimited", "0"):
         return None
@@ -43,7 +46,10 @@ def format_time(seconds: int | None) -> str:
 
 
 def parse_megabytes(text: str) -> int:
-    """Such as `4000` (megabytes), `64G`, `1.5GB` or `2TiB`. As in Slurm, the units are powers of two."""
+    """Returns the megabytes in a size such as `4000` (megabytes), `64G`, `1.5GB` or `2TiB`.
+
+    As in Slurm, the units are powers of two.
+    """
     if not (
         match := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kmgt])(?:i?b)?)?", text.strip().lower())
     ):
@@ -52,12 +58,13 @@ def parse_megabytes(text: str) -> int:
 
 
 def parse_directives(settings: Sequence[str] | None) -> Directives:
-    """KEY=VALUE sets one, KEY sets a bare flag, and KEY= removes one."""
+    """Parses command-line settings: KEY=VALUE sets a directive, KEY sets a flag, and KEY= removes one."""
     parts = [setting.partition("=") for setting in settings or ()]
     return {key: (value or None) if equals else True for key, equals, value in parts}
 
 
 def checked(given: Given) -> Directives:
+    """Validates directives, and returns them with names, times and sizes in the form that Slurm takes."""
     directives: Directives = {}
     for name, value in given.items():
         key = name.strip().removeprefix("--").replace("_", "-")
@@ -72,7 +79,9 @@ def checked(given: Given) -> Directives:
 
 
 def overlay(earlier: Directives, later: Directives) -> Directives:
-    # Other generic resources than GPUs, such as local disk, are nobody's rivals.
+    """Returns `earlier` updated with `later`, without the directives that conflict with later ones."""
+
+    # A --gres that names no GPUs, such as one for local disk, conflicts with nothing.
     def counts(key: str, value: object) -> bool:
         return bool(value) and (key != "gres" or "gpu" in str(value))
 
@@ -91,7 +100,10 @@ def slurm_options(
     base: SlurmOptions | None = None,
     parallel: int | None = None,
 ) -> SlurmOptions:
-    """`named` holds flags such as --partition, where None means that one was not given."""
+    """Returns `base` updated with the given options.
+
+    `named` holds flags such as --partition, where None means that the flag was not given.
+    """
     base = base or SlurmOptions()
     directives = base.directives | checked({key: value for key, value in named.items() if value is not None})
     collectors = base.collector_directives

@@ -1,4 +1,4 @@
-"""Slurm, as commands see it from outside a run."""
+"""Holds the scheduler that commands use for runs on Slurm."""
 
 import time
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from hpcrl.store.rundir import RunDir
 
 
 class Slurm(Scheduler):
+    """Implements `Scheduler` for Slurm. One squeue call answers for all runs."""
+
     def __init__(self, seconds: float = 0.0) -> None:
         super().__init__(seconds)
         self._expiry = 0.0
@@ -31,7 +33,7 @@ class Slurm(Scheduler):
         self._ask([run.record() for run in runs])
 
     def _ask(self, records: Sequence[Record]) -> None:
-        """Again if the answer is old, or if a run has moved on since."""
+        """Calls squeue, unless the last answer is fresh and covers these jobs, generations and states."""
         wanted = {
             (one.job_ids[0], one.generation, one.state)
             for one in records
@@ -48,7 +50,7 @@ class Slurm(Scheduler):
 
     def state_of(self, run: RunDir, record: Record) -> RunState:
         job_id = record.job_ids[0]
-        if (job_id, record.generation, record.state) not in self._asked:  # it has moved on just now
+        if (job_id, record.generation, record.state) not in self._asked:  # the record changed after `refresh`
             return RunState(record.state, record.reason)
         if isinstance(self._answer, RunError):  # such as on a laptop that mounts the folder
             if record.state == "pending" or record.silence < STALE_SECONDS:

@@ -1,4 +1,4 @@
-"""Queues runs: one as a job, several as job arrays. All are checked before any is written or queued."""
+"""Holds the code that queues runs on Slurm: a single run as a job, and a sweep as job arrays."""
 
 import contextlib
 from collections import defaultdict
@@ -28,14 +28,14 @@ class _Entry(NamedTuple):
 
 
 def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> list[list[_Entry]]:
-    """Grouped by what they ask of Slurm, since an array's elements are all alike."""
+    """Checks the runs and groups them by what they ask of Slurm, as an array's tasks are all alike."""
     groups: dict[tuple, list[_Entry]] = defaultdict(list)
     for request in submissions:
         code, replay_bytes = stack.enter_context(request.checked(set_up=True))
         options = replace(request.slurm, replay_bytes=replay_bytes or request.slurm.replay_bytes)
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
         job = job_script.main_job(request.run, request.config, launch)
-        if launch.is_elastic:  # the coordinator submits it; its faults should show now
+        if launch.is_elastic:  # the coordinator submits the array later, but errors should show here
             job_script.collector_array(request.run, request.config, launch, [0])
         groups[job.shape()].append(_Entry(request, launch, code, job))
     return list(groups.values())
@@ -46,12 +46,12 @@ def _script(group: Sequence[_Entry], *, alone: bool, after: str | None = None) -
         return group[0].job
     options = group[0].request.slurm
     runs, jobs = [entry.request.run for entry in group], [entry.job for entry in group]
-    # Each array would be allowed the cap, so with one they take turns.
+    # Slurm applies the `parallel` limit to each array apart, so limited arrays run one after another.
     return job_script.sweep_array(runs, jobs, options.parallel, after if options.parallel else None)
 
 
 def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-    """The scripts that `submit` would queue, with their cost in comments."""
+    """Returns the scripts that `submit` would queue, with their cost in comments."""
     with contextlib.ExitStack() as stack:
         groups = _checked(submissions, stack)
     texts = [_script(group, alone=not is_sweep).text() + _cost(group) for group in groups]
@@ -84,6 +84,7 @@ def _cost(group: Sequence[_Entry]) -> str:
 
 
 def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
+    """Queues the runs and returns their job ids. All are checked before any is written or queued."""
     commands.require_slurm()
     for request in wanted:
         if request.config.learner.ranks > 1:
@@ -111,5 +112,5 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
                 owner.record.job_ids = [f"{queued[-1]}_{index}" if is_sweep else queued[-1]]
                 with contextlib.suppress(Superseded):  # the job has started already
                     owner.declare("pending", "queued")
-    commands.cancel(earlier)  # of a run that was live but did not answer
+    commands.cancel(earlier)  # the old jobs of runs that were live but unresponsive
     return [owner.record.job_ids[0] for members in owners for owner in members]
