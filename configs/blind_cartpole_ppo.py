@@ -1,4 +1,4 @@
-"""Recurrent PPO on CartPole with its velocities hidden."""
+"""Trains recurrent PPO on CartPole with its velocities hidden."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""R2D2 on CartPole with its velocities hidden."""
+"""Trains R2D2 on CartPole with its velocities hidden."""
 
 from easydict import EasyDict
 

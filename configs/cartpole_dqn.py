@@ -1,4 +1,4 @@
-"""Double, dueling, 3-step DQN on CartPole."""
+"""Trains double, dueling, 3-step DQN on CartPole."""
 
 from easydict import EasyDict
 

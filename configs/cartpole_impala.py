@@ -1,4 +1,4 @@
-"""IMPALA on CartPole."""
+"""Trains IMPALA on CartPole."""
 
 from easydict import EasyDict
 

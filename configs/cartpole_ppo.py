@@ -1,4 +1,4 @@
-"""PPO on CartPole. It is solved in seconds, on a laptop."""
+"""Trains PPO on CartPole. It solves the task in seconds on a laptop."""
 
 from easydict import EasyDict
 

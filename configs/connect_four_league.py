@@ -1,4 +1,4 @@
-"""Self-play in connect four. The bot only measures it, and is never trained against."""
+"""Trains connect four by self-play. A scripted bot is the opponent in evaluations, and never in training."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""ViZDoom, stage two: a deathmatch by self-play, from the weights of doom_navigation.py."""
+"""Trains ViZDoom's second stage, a deathmatch, by self-play from the weights of doom_navigation.py."""
 
 from easydict import EasyDict
 

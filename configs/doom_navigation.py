@@ -1,4 +1,7 @@
-"""ViZDoom, stage one: learning to move, by finding medkits. It needs the doom extra."""
+"""Trains ViZDoom's first stage, in which the agent learns to move by finding medkits.
+
+It needs the `doom` extra.
+"""
 
 from easydict import EasyDict
 

@@ -1,4 +1,7 @@
-"""Football: imitates a scripted expert, while acting more and more itself. It needs the football extra."""
+"""Clones a scripted football expert with DAgger, in which the student takes a growing share of the actions.
+
+It needs the `football` extra.
+"""
 
 from easydict import EasyDict
 

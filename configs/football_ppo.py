@@ -1,4 +1,4 @@
-"""Football: PPO goes on from the clone of football_imitation.py, against a keeper."""
+"""Trains PPO against a goalkeeper, starting from the weights of football_imitation.py."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""PPO on MuJoCo's Hopper. It needs the mujoco extra."""
+"""Trains PPO on MuJoCo's Hopper. It needs the `mujoco` extra."""
 
 from easydict import EasyDict
 

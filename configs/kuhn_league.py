@@ -1,4 +1,4 @@
-"""PSRO on Kuhn poker. `hpcrl league` shows the exploitability of its Nash mixture."""
+"""Trains PSRO on Kuhn poker. `hpcrl league` shows the exploitability of its Nash mixture."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""PPO on LunarLander. It needs the box2d extra."""
+"""Trains PPO on LunarLander. It needs the `box2d` extra."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""PPO on Pendulum, whose actions are continuous."""
+"""Trains PPO on Pendulum, whose actions are continuous."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""SAC on Pendulum."""
+"""Trains SAC on Pendulum."""
 
 from easydict import EasyDict
 

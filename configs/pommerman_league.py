@@ -1,4 +1,4 @@
-"""Pommerman, two against two, with a main agent and its exploiters taking turns on one group."""
+"""Trains two-against-two Pommerman. A main agent and its exploiters take turns on one learner group."""
 
 from easydict import EasyDict
 

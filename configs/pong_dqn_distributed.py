@@ -1,4 +1,4 @@
-"""DQN on Pong with several GPUs, collectors and an evaluator: DI-engine's atari_dqn_dist_ddp layout."""
+"""Trains DQN on Pong with two ranks and two collectors, in the layout of DI-engine's atari_dqn_dist_ddp."""
 
 from easydict import EasyDict
 
@@ -6,7 +6,7 @@ config = EasyDict(
     name="pong-dqn-distributed",
     env=dict(id="PongNoFrameskip-v4"),
     model=dict(channels=[128, 128, 512], hidden=[512], head_hidden=[512]),
-    # 32 transitions a rank, and 10 updates for each 96 steps that a rank receives.
+    # Each rank draws 32 transitions per update, and makes 10 updates for every 96 steps that it receives.
     algo=dict(
         name="dqn",
         batch_size=64,

@@ -1,4 +1,4 @@
-"""Prioritized self-play in two-player Pong. It needs the atari and games extras."""
+"""Trains two-player Pong by prioritized fictitious self-play. It needs the `atari` and `games` extras."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""PPO on Pong from pixels, with the Nature CNN. Needs the `atari` extra."""
+"""Trains PPO on Pong from pixels, with the Nature CNN. It needs the `atari` extra."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""Prioritized 3-step DQN on Qbert, on two nodes with two ranks each. Needs the `atari` extra.
+"""Trains prioritized 3-step DQN on Qbert, on two nodes with two ranks each. It needs the `atari` extra.
 
 The hyperparameters are those of DI-engine's Qbert example for DIJob.
 """

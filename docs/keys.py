@@ -1,4 +1,4 @@
-"""Writes keys.md from the config schema: python docs/keys.py. A test holds the page to it."""
+"""This script writes keys.md from the config schema. A test checks that the page is up to date."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +14,28 @@ from hpcrl.config.validation import ATARI_DEFAULTS, section_type
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Config keys
 
-`python docs/keys.py` writes this page from the schema. [Config](config.md) says how to write one.
-The first rule in `stop` that is met ends the run. With none, it trains until it is stopped.
+Use this page to look up any config key, with its default and its meaning. The first table holds the keys
+that all runs share, and each algorithm's `algo` keys follow. [The config](config.md) says how to write one.
+
+A dotted key names a section and a key in it. This config sets `algo.learning_rate`, among others:
+
+```python
+config = dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo", learning_rate=3e-4))
+```
+
+On the command line, `--set` overrides the config's value:
+
+```sh
+hpcrl run config.py --set algo.learning_rate=1e-4 --set stop.env_steps=100_000
+```
+
+The first rule in `stop` that is met ends the run. With no rule, the run trains until you stop it.
+`python docs/keys.py` generates this page from the schema, so edit the descriptions in `hpcrl/config/`.
 """
 
 
 def rows(section: type[BaseModel], prefix: str, atari: dict[str, Any]) -> Iterator[str]:
+    """Yields a table row for each key of a section. `atari` maps dotted keys to their Atari defaults."""
     for name, field in section.model_fields.items():
         key, inner = prefix + name, section_type(field.annotation)
         if inner and not field.description:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A learner on a GPU node. hpcrl queues the collectors on a CPU partition, and ends them with the run.
+# Runs a learner on a GPU node. hpcrl queues the collectors on a CPU partition, and ends them with the run.
 #   sbatch elastic_collectors.sbatch CONFIG [more flags of hpcrl run]
 #SBATCH --job-name=hpcrl
 #SBATCH --partition=gpu

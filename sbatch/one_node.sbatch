@@ -1,5 +1,5 @@
 #!/bin/bash
-# One learner on one GPU, with its collectors on the same node.
+# Runs one learner on one GPU, with its collectors on the same node.
 #   sbatch one_node.sbatch CONFIG [more flags of hpcrl run]
 #SBATCH --job-name=hpcrl
 #SBATCH --partition=gpu

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A run for each seed, two at a time. FOLDER is then a sweep for `hpcrl status` and `hpcrl plot`.
+# Starts one run for each seed, two at a time. FOLDER is then a sweep for `hpcrl status` and `hpcrl plot`.
 #   sbatch seeds.sbatch CONFIG FOLDER [more flags of hpcrl run]
 #SBATCH --job-name=hpcrl
 #SBATCH --partition=gpu

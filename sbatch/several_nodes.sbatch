@@ -1,5 +1,5 @@
 #!/bin/bash
-# A learner rank on each GPU of several nodes, with the collectors beside them.
+# Runs a learner rank on each GPU of several nodes, with the collectors on the same nodes.
 #   sbatch several_nodes.sbatch CONFIG [more flags of hpcrl run]
 #SBATCH --job-name=hpcrl
 #SBATCH --partition=gpu

@@ -1,4 +1,4 @@
-"""CartPole with its velocities hidden, so that a policy needs memory."""
+"""This module holds CartPole with its velocities hidden, so that a policy needs memory."""
 
 import gymnasium
 from gymnasium import spaces

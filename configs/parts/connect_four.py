@@ -1,6 +1,6 @@
-"""A network for OpenSpiel's connect four, and a bot to measure it against.
+"""This module holds a network for OpenSpiel's connect four, and a scripted bot to evaluate it against.
 
-The board has three planes, of the other's stones, one's own and empty cells. Row 0 is the lowest.
+The board has three planes: the opponent's stones, the player's own, and empty cells. Row 0 is the lowest.
 """
 
 import random
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class Columns(nn.Module):
-    """Describes each column by the cells around where its next stone would land."""
+    """An encoder that describes each column by the cells around the place where its next stone would land."""
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -21,13 +21,15 @@ class Columns(nn.Module):
     def forward(self, observation: dict[str, Tensor]) -> Tensor:
         board = observation["observation"]
         heights = 6 - board[:, 2].sum(1).long()  # [batch, columns]
-        # Three cells to each side, and four upwards: a stone also opens the cell above it.
+        # A window reaches 3 cells left, right and down, and 4 up, as a stone makes the cell above playable.
         windows = nn.functional.pad(board, (3, 3, 3, 5)).unfold(2, 8, 1).unfold(3, 7, 1)
         around = windows[torch.arange(len(board))[:, None], :, heights, torch.arange(7)]
         return self.layers(around.flatten(2)).flatten(1)
 
 
 def _wins(stones: np.ndarray, row: int, column: int) -> bool:
+    """Returns whether a stone at (row, column) would complete four in a row."""
+
     def run(down: int, right: int) -> int:
         cells = ((row + k * down, column + k * right) for k in range(1, 4))
         hits = [0 <= r < 6 and 0 <= c < 7 and bool(stones[r, c]) for r, c in cells]

@@ -1,4 +1,4 @@
-"""The typed config, and how a user's file becomes one."""
+"""This package holds the typed config, and the code that loads and validates a user's config file."""
 
 from hpcrl.config.algo_base import AlgoConfig
 from hpcrl.config.schema import Config, EnvConfig, ModelConfig

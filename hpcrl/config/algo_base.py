@@ -1,4 +1,4 @@
-"""What the settings of every algorithm share, and what they tell the runtime. Reading them needs no torch."""
+"""This module holds the base classes of the config's `algo` section. It does not import torch."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Cadence:
-    """All that the runtime knows of how an algorithm consumes data."""
+    """A description of how an algorithm consumes data. The runtime knows nothing else about that."""
 
     unroll_steps: int
     unrolls: int  # per iteration, over all ranks
@@ -29,6 +29,7 @@ class Cadence:
 
 
 def unrolls_for(batch_steps: int, unroll_steps: int, ranks: int) -> int:
+    """Returns the number of unrolls in a batch. Raises ValueError if there is not one for each rank."""
     if (unrolls := batch_steps // unroll_steps) < ranks:
         raise ValueError(
             f"algo.batch_steps holds {unrolls} unrolls, too few for {ranks} learner ranks; "
@@ -38,6 +39,8 @@ def unrolls_for(batch_steps: int, unroll_steps: int, ranks: int) -> int:
 
 
 class AlgoConfig(Section):
+    """The settings that all algorithms share, with the methods through which the runtime reads them."""
+
     atari_defaults: ClassVar[dict[str, Any]] = {}
     # Keys that shape the model or the stored replay, and so cannot change in mid-run.
     fixed_keys: ClassVar[frozenset[str]] = frozenset()
@@ -56,11 +59,11 @@ class AlgoConfig(Section):
     )
 
     def cadence(self, ranks: int) -> Cadence:
-        """Raises ValueError if the settings cannot be divided among so many ranks."""
+        """Returns how the algorithm consumes data. Raises ValueError if its sizes do not suit `ranks`."""
         raise NotImplementedError
 
     def unsupported(self, spec: "Spec") -> str | None:
-        """Why this algorithm cannot learn such an env, if it cannot."""
+        """Returns why the algorithm cannot learn an env with these spaces, or None if it can."""
         return None
 
     def atari_kwargs(self) -> dict[str, Any]:
@@ -68,18 +71,19 @@ class AlgoConfig(Section):
         return {}
 
     def datasets(self) -> list[str]:
-        """Files that take the place of collectors."""
+        """Returns the paths of the datasets to learn from. A run that has any starts no collectors."""
         return []
 
     def guide(self) -> tuple[str, str] | None:
-        """A second policy that collectors run beside the learner's: the key that names it, and its value."""
+        """Returns the config key and value of a teacher or expert that collectors also run, if any."""
         return None
 
     def guide_share(self, env_steps: int) -> float:
-        """The chance that its action is the one taken."""
+        """Returns the probability that the env gets the guide's action rather than the learner's."""
         return 0.0
 
     def require_support(self, spec: "Spec") -> None:
+        """Raises InputError if the algorithm or algo.reward_weights does not suit the env."""
         if self.reward_weights and len(self.reward_weights) != spec.reward_channels:
             raise InputError(
                 f"algo.reward_weights has {len(self.reward_weights)} weights, but the env's reward has "
@@ -90,7 +94,10 @@ class AlgoConfig(Section):
 
 
 class UnresolvedAlgoConfig(AlgoConfig):
-    """The settings of a user's algorithm, as given. Its class imports torch, so only roles look at it."""
+    """The unchecked settings of a user's algorithm.
+
+    The algorithm's own class imports torch, so the check waits until `validation.resolved` is called.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -100,16 +107,17 @@ class UnresolvedAlgoConfig(AlgoConfig):
 
 
 class OnPolicyConfig(AlgoConfig):
-    """For algorithms that learn from each fresh batch, and then drop it."""
+    """The settings of algorithms that learn from each fresh batch and then drop it."""
 
     unroll_steps: Size = Field(128, description="Consecutive steps of one env in an unroll.")
     batch_steps: Size = Field(2048, description="Env steps per iteration, over all ranks.")
     max_lag: Count = Field(
         1,
-        description="Iterations by which the acting policy may trail. 0 makes collecting wait for learning.",
+        description="Largest policy lag, in iterations. With 0, collectors wait while the ranks learn.",
     )
 
     def _divisors(self) -> dict[str, int]:
+        """Returns the keys, with their values, of which `batch_steps` must be a multiple."""
         return {"unroll_steps": self.unroll_steps}
 
     @model_validator(mode="after")
@@ -130,25 +138,25 @@ class OnPolicyConfig(AlgoConfig):
 
 
 class ReplayConfig(AlgoConfig):
-    """For algorithms that learn from replay."""
+    """The settings of algorithms that learn from replay."""
 
     fixed_keys = frozenset({"n_step", "unroll_steps"})
 
     max_grad_norm: Positive | None = Field(10.0, description="Limit on the averaged gradient's norm.")
     batch_size: Size = Field(128, description="Transitions per update, over all ranks.")
-    steps_per_update: Positive = Field(4.0, description="Env steps per update: the replay ratio.")
+    steps_per_update: Positive = Field(4.0, description="Env steps per update. Sets the replay ratio.")
     n_step: Size = Field(3, description="Rewards summed before bootstrapping.")
     replay_capacity: Size = Field(100_000, description="Transitions kept, over all ranks.")
     warmup_steps: Count = Field(1_000, description="Env steps before the first update.")
-    prioritized: bool = Field(False, description="Draw by the TD error.")
+    prioritized: bool = Field(False, description="Use prioritized replay, which draws by TD error.")
     priority_alpha: Weight = Field(0.6, description="Exponent of the priorities.")
-    priority_beta: Fraction = Field(0.4, description="Exponent of the importance weights at first.")
+    priority_beta: Fraction = Field(0.4, description="Initial exponent of the importance weights.")
     priority_beta_updates: Count = Field(
-        100_000, description="Updates over which that exponent rises to 1. 0 holds it."
+        100_000, description="Updates over which `priority_beta` rises to 1. With 0, it stays constant."
     )
     unroll_steps: Size = Field(32, description="Consecutive steps of one env in an unroll.")
     publish_every_steps: Size = Field(
-        256, description="Env steps between new weights for collectors, rounded up to an unroll a rank."
+        256, description="Env steps between new weights for collectors, rounded up to whole unrolls per rank."
     )
 
     @property
@@ -168,8 +176,10 @@ class ReplayConfig(AlgoConfig):
         return Cadence(self.unroll_steps, unrolls, self.overlap, replay_capacity=self.replay_capacity)
 
     def updates_earned(self, env_steps: int) -> int:
+        """Returns the total number of updates that the replay ratio allows after `env_steps` steps."""
         return int(max(0, env_steps - self.warmup_steps) / self.steps_per_update)
 
     def priority_beta_at(self, updates: int) -> float:
+        """Returns the importance weights' exponent, which rises linearly from `priority_beta` to 1."""
         start, span = self.priority_beta, self.priority_beta_updates
         return start + (1 - start) * min(1.0, updates / span) if span else start

@@ -1,4 +1,4 @@
-"""Settings of the built-in algorithms. They live apart from the algorithms so that reading needs no torch."""
+"""This module holds the built-in algorithms' settings, apart from their code so that it needs no torch."""
 
 import math
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 
 
 def restated(base: type[AlgoConfig], key: str, default: Any) -> Any:
-    """A base class's key with another default."""
+    """Returns a field with the description of a base class's key and another default."""
     return Field(default, description=base.model_fields[key].description)
 
 
 class ActorCriticConfig(OnPolicyConfig):
+    """The settings that PPO and IMPALA share."""
+
     fixed_keys = frozenset({"normalize_observations"})
 
     value_weight: Weight = Field(0.5, description="Weight of the squared value error.")
@@ -45,13 +47,13 @@ class PPOConfig(ActorCriticConfig):
     clip: Positive = Field(0.2, description="Clipping range of the probability ratio.")
     normalize_returns: bool = Field(True, description="The critic predicts standardised returns.")
     value_per_channel: bool = Field(
-        True, description="A value head for each channel of a vector reward, or one for the weighted sum."
+        True, description="Give each channel of a vector reward a value head, not one for the weighted sum."
     )
     value_warmup_steps: Count = Field(
-        0, description="Env steps in which only the critic learns, after a player has got new weights."
+        0, description="Env steps in which only the critic learns, at the start and when a player is loaded."
     )
     teacher: str | None = Field(
-        None, description="A run or a weights file, whose policy the learner's is drawn to."
+        None, description="A run or a weights file. A KL penalty keeps the policy close to that policy."
     )
     teacher_weight: Weight = Field(
         0.01, description="Weight of the KL divergence from the learner to the teacher."
@@ -89,30 +91,37 @@ class IMPALAConfig(ActorCriticConfig):
 
 
 class EpsilonConfig(Section):
+    """The schedule of epsilon-greedy exploration."""
+
     schedule: Literal["linear", "exponential"] = Field("linear", description="How epsilon falls.")
     start: Fraction = Field(1.0, description="Chance of a random action at the first step.")
-    end: Fraction = Field(0.05, description="The chance that it falls to.")
+    end: Fraction = Field(0.05, description="Final chance of a random action.")
     steps: Size = Field(
         20_000, description="Env steps of the linear fall, or the exponential's time constant."
     )
     ladder: Weight = Field(
         0.0,
-        description="Env i of all collectors' N gets epsilon to the power 1 + ladder * i / (N - 1). "
-        "Ape-X has 7, and an epsilon of 0.4.",
+        description="Varies epsilon by env: env i of all N uses epsilon ** (1 + ladder * i / (N - 1)). "
+        "Ape-X uses 7, with an epsilon of 0.4.",
     )
 
     def at(self, env_steps: int, rung: Any = 0.0) -> Any:
-        """`rung` is from 0 to 1, and may be an array."""
+        """Returns epsilon after `env_steps` steps.
+
+        `rung` is an env's position among all collectors' envs, from 0 to 1. It may be an array.
+        """
         elapsed = env_steps / self.steps
         left = math.exp(-elapsed) if self.schedule == "exponential" else max(0.0, 1 - elapsed)
         return (self.end + (self.start - self.end) * left) ** (1 + self.ladder * rung)
 
 
 class QLearningConfig(ReplayConfig):
+    """The settings that DQN and R2D2 share."""
+
     fixed_keys = ReplayConfig.fixed_keys | {"dueling"}
 
-    target_every_updates: Size = Field(100, description="Updates between moves of the target network.")
-    target_step: Fraction = Field(1.0, description="How far each move goes. 1 copies the weights.")
+    target_every_updates: Size = Field(100, description="Updates between syncs of the target network.")
+    target_step: Fraction = Field(1.0, description="Polyak step of a target sync. 1 copies the weights.")
     double: bool = Field(True, description="The online network picks the bootstrap action.")
     dueling: bool = Field(True, description="Separate value and advantage outputs.")
     loss: Literal["huber", "squared"] = Field("huber", description="Loss on the TD error.")
@@ -157,15 +166,15 @@ class R2D2Config(QLearningConfig):
     prioritized: bool = restated(ReplayConfig, "prioritized", True)
     priority_alpha: Weight = restated(ReplayConfig, "priority_alpha", 0.9)
     priority_beta: Fraction = restated(ReplayConfig, "priority_beta", 0.6)
-    burn_in_steps: Count = Field(4, description="Steps before those, which only renew the stored state.")
-    rescale_values: bool = Field(True, description="The network predicts about the square root of values.")
+    burn_in_steps: Count = Field(4, description="Steps before a sequence that only warm up the LSTM.")
+    rescale_values: bool = Field(True, description="Use R2D2's value rescaling, about a square root.")
 
     @property
     def overlap(self) -> int:
         return self.burn_in_steps + self.n_step - 1
 
     def atari_kwargs(self) -> dict[str, Any]:
-        """Memory lasts for a whole game, and rescaled values take the place of clipped rewards."""
+        """Makes an episode a whole game so that memory lasts, and clips rewards only without rescaling."""
         return {"episodic_life": False, "reward_clipping": not self.rescale_values}
 
 
@@ -179,12 +188,12 @@ class SACConfig(ReplayConfig):
     n_step: Size = restated(ReplayConfig, "n_step", 1)
     replay_capacity: Size = restated(ReplayConfig, "replay_capacity", 1_000_000)
     warmup_steps: Count = Field(1_000, description="Env steps of random actions before the first update.")
-    actor_learning_rate: Positive | None = Field(None, description="Default: `learning_rate`.")
+    actor_learning_rate: Positive | None = Field(None, description="For the actor. Default: `learning_rate`.")
     temperature_learning_rate: Positive | None = Field(None, description="Default: `learning_rate`.")
-    temperature: Positive = Field(0.2, description="Weight of the entropy at first.")
-    learn_temperature: bool = Field(True, description="Move it so that the entropy meets its target.")
+    temperature: Positive = Field(0.2, description="Initial weight of the entropy bonus.")
+    learn_temperature: bool = Field(True, description="Tune `temperature` to reach `target_entropy`.")
     target_entropy: float | None = Field(None, description="Default: minus the dimensions of an action.")
-    target_step: Fraction = Field(0.005, description="How far the target critics move after each update.")
+    target_step: Fraction = Field(0.005, description="Polyak step of the target critics after each update.")
 
     def unsupported(self, spec: "Spec") -> str | None:
         if not spec.actions.choices and spec.actions.is_bounded:
@@ -196,33 +205,35 @@ class SACConfig(ReplayConfig):
 
 
 class BCConfig(AlgoConfig):
+    """The settings of behaviour cloning, from a dataset or from an expert that collectors run."""
+
     fixed_keys = frozenset({"normalize_observations", "expert", "unroll_steps"})
 
     max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", 10.0)
-    dataset: str | list[str] | None = Field(None, description="HDF5 files, or folders of Minari's.")
+    dataset: str | list[str] | None = Field(None, description="HDF5 files, or Minari dataset folders.")
     expert: str | None = Field(
         None,
-        description="In place of a dataset: a run, a weights file or `module:function`, for "
-        "collectors to run.",
+        description="A policy for collectors to run, in place of a dataset: a run, a weights file or "
+        "`module:function`.",
     )
     fit: Literal["actions", "logits"] = Field(
-        "actions", description="`logits`: the squared error to an expert's outputs."
+        "actions", description="Fit the expert's `actions`, or its `logits` by squared error."
     )
     batch_size: Size = Field(256, description="Steps per update, over all ranks.")
     batch_steps: Size = Field(
         4096, description="New steps per iteration, over all ranks. They are shuffled together."
     )
-    epochs: Size = Field(1, description="Steps learned from, for each new one.")
+    epochs: Size = Field(1, description="Steps trained on for each new step: passes over a batch.")
     unroll_steps: Size = Field(32, description="Consecutive steps that are read or sent together.")
     burn_in_steps: Count = Field(
-        8, description="Steps that a recurrent clone sees unlabelled, in mid-episode."
+        8, description="Dataset steps that only warm up the LSTM, before an unroll in mid-episode."
     )
-    validation_share: float = Field(0.1, ge=0, lt=1, description="Of a dataset's episodes, those held out.")
+    validation_share: float = Field(0.1, ge=0, lt=1, description="Share of dataset episodes held out.")
     normalize_observations: bool = restated(ActorCriticConfig, "normalize_observations", True)
-    replay_capacity: Size = Field(100_000, description="An expert's steps that are kept, over all ranks.")
-    max_reuse: Size = Field(10, description="The most times that one of them is learned from.")
-    student_share: Fraction = Field(0.0, description="Of the actions, those that the student takes (DAgger).")
-    student_ramp_steps: Count = Field(0, description="Env steps over which that share rises from 0.")
+    replay_capacity: Size = Field(100_000, description="Expert steps kept in replay, over all ranks.")
+    max_reuse: Size = Field(10, description="The most times that one step in replay is trained on.")
+    student_share: Fraction = Field(0.0, description="Share of actions that the student takes (DAgger).")
+    student_ramp_steps: Count = Field(0, description="Env steps over which `student_share` ramps up.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -259,7 +270,7 @@ class BCConfig(AlgoConfig):
         return 1 - self.student_share * ramp
 
 
-# Each is the `Config` of the class of its name, in capitals, in the module of its name in hpcrl.algos.
+# The names also locate the algorithms: "ppo" is the class `PPO` in hpcrl.algos.ppo.
 ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
     "bc": BCConfig,
     "dqn": DQNConfig,

@@ -1,4 +1,4 @@
-"""Which differences between two configs make another run, and which a run can take on."""
+"""This module compares configs, and decides which keys may change in mid-run."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,15 +17,15 @@ def differences(old: Config, new: Config) -> Changes:
 
 
 def defines_experiment(key: str) -> bool:
-    """Whether the key says what is learned, and not where, how long or how fast."""
+    """Returns whether the key affects what is learned, rather than where, how long or how fast."""
     sections = {"name", "seed", "init_from", "env", "model", "algo"}
-    if key.startswith("league"):  # but for how it is run
+    if key.startswith("league"):  # except the keys that only affect placement and memory
         return key.removeprefix("league.") not in ("groups", "groups_per_node", "cache_size")
     return key.partition(".")[0] in sections and key not in ("env.error_budget", "env.log_info")
 
 
 def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> None:
-    """Refuses keys that checkpoints depend on, which not even `resume --set` may change."""
+    """Raises InputError for changed keys that checkpoints depend on. `resume --set` cannot change them."""
 
     def is_fixed(key: str) -> bool:
         section, _, name = key.partition(".")
@@ -45,7 +45,7 @@ def describe(changes: Changes) -> str:
 
 
 def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With dotted keys."""
+    """Flattens nested mappings into one dict with dotted keys."""
     result = {}
     for key, value in data.items():
         result.update(

@@ -1,4 +1,4 @@
-"""The base class and value types of every config section."""
+"""This module holds the base class and the value types of all config sections."""
 
 import re
 from typing import Annotated, Any
@@ -7,11 +7,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Section(BaseModel):
+    """An immutable part of the config, which checks types strictly and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 def _whole(value: Any) -> Any:
-    """Researchers write 1e6 for a million."""
+    """Converts a whole float to an int, so that a count may be written as 1e6."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -29,5 +31,5 @@ def is_reference(text: str | None) -> bool:
 
 
 def is_script(source: str) -> bool:
-    """Whether a policy is given as code, and not as the path of weights."""
+    """Returns whether a policy is given as `random` or `module:function`, and not as a weights path."""
     return source == "random" or is_reference(source)

@@ -1,4 +1,4 @@
-"""The config's `kubernetes` section. Only a run on Kubernetes reads it."""
+"""This module holds the config's `kubernetes` section. Only a run on Kubernetes reads it."""
 
 from typing import Annotated, Literal, Self
 
@@ -12,16 +12,18 @@ Name = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_len
 
 
 class PodConfig(Section):
-    image: str | None = Field(None, pattern=r"^\S+$", description="It must have hpcrl and your env.")
+    """The settings of a pod, given for all pods or for those of one role."""
+
+    image: str | None = Field(None, pattern=r"^\S+$", description="Image with hpcrl and your env.")
     pull_secret: Name | None = Field(None, description="A Secret for the image's registry.")
     cpu: Quantity | None = Field(None, description="Cores that a pod requests, such as `2` or `500m`.")
     memory: Quantity | None = Field(None, description="A pod's request and limit, such as `8Gi`.")
     gpus: Count | None = Field(
         None, description="A pod's `nvidia.com/gpu`. Default: what the plan gives its processes."
     )
-    node_selector: dict[str, str] | None = Field(None, description="Labels that its node must have.")
+    node_selector: dict[str, str] | None = Field(None, description="Labels that a pod's node must have.")
     tolerations: list[dict[str, JsonValue]] | None = Field(None, description="As in a pod's spec.")
-    priority_class: Name | None = Field(None, description="Its `priorityClassName`.")
+    priority_class: Name | None = Field(None, description="A pod's `priorityClassName`.")
     env: dict[str, Annotated[str, _AS_TEXT]] | None = Field(None, description="Environment variables.")
     volumes: list[dict[str, JsonValue]] | None = Field(
         None, description="Volumes as in a pod's spec, each with its `mountPath`, `subPath` and `readOnly`."
@@ -37,21 +39,23 @@ class PodConfig(Section):
         return self
 
 
-_FOR_ROLE = "Any of the keys from `image` to `volumes`, for these pods alone."
+_FOR_ROLE = "Overrides any of the keys from `image` to `volumes` for this role's pods."
 
 
 class KubernetesConfig(PodConfig):
-    volume_claim: Name | None = Field(None, description="A claim that all pods can write, for the run.")
+    """The settings of a run on Kubernetes. The inherited keys apply to all pods."""
+
+    volume_claim: Name | None = Field(None, description="A volume claim that all pods can write the run to.")
     namespace: Name | None = Field(None, description="Default: that of the kubeconfig's context.")
-    python: str = Field("python", description="The image's interpreter.")
+    python: str = Field("python", description="The Python command in the image.")
     run_as_user: Count | None = Field(None, description="The pods' user id. Default: the image's.")
-    run_as_group: Count | None = Field(None, description="Their group id. Default: the same number.")
+    run_as_group: Count | None = Field(None, description="The pods' group id. Default: `run_as_user`.")
     grace_seconds: Size = Field(120, description="Time that an evicted pod gets to save.")
     cleanup: Literal["workers", "all", "none"] = Field(
         "workers", description="Which pods to delete at the end. `workers` keeps the coordinator's log."
     )
-    aggregator_port: Port = Field(22272, description="Where a group's first pod gathers its MPI world.")
-    collector_port: Port = Field(22270, description="Declared for collectors, which only connect out.")
+    aggregator_port: Port = Field(22272, description="Port at which a learner group's pods meet for MPI.")
+    collector_port: Port = Field(22270, description="Port that collector pods declare but do not use.")
     coordinator: PodConfig = Field(PodConfig(), description=_FOR_ROLE)
     learner: PodConfig = Field(PodConfig(), description=_FOR_ROLE)
     collector: PodConfig = Field(PodConfig(), description=_FOR_ROLE)
@@ -59,7 +63,7 @@ class KubernetesConfig(PodConfig):
     inference: PodConfig = Field(PodConfig(), description=_FOR_ROLE)
 
     def pod(self, kind: str) -> PodConfig:
-        """A role's own settings replace the common ones, but variables and volumes add to them."""
+        """Returns a role's pod settings. Its own replace the common ones, but env and volumes are merged."""
         own: PodConfig = getattr(self, kind)
         common = self.model_dump(include=set(PodConfig.model_fields))
         env = (self.env or {}) | (own.env or {})

@@ -1,4 +1,4 @@
-"""The config's `league` section. Giving it makes a run a league."""
+"""This module holds the config's `league` section. A config that has the section trains a league."""
 
 from collections import Counter
 from typing import Annotated, Self
@@ -17,28 +17,28 @@ class LeagueConfig(Section):
     )
     kwargs: dict[str, JsonValue] = Field({}, description="The matchmaker's settings.")
     roles: list[PlayerName] = Field(
-        ["main"], min_length=1, max_length=256, description="A learning player for each entry."
+        ["main"], min_length=1, max_length=256, description="Each learning player's role in the league."
     )
     period_steps: Size = Field(100_000, description="Env steps of a learning period.")
     groups: Size = Field(
         1,
         le=99,
-        description="Learner groups, each as `learner` and `collector` say. Players take turns on them.",
+        description="Learner groups, each sized by `learner` and `collector`. Players take turns on them.",
     )
     groups_per_node: Size | None = Field(
-        None, description="Groups that share their Slurm nodes. Default: all."
+        None, description="Learner groups that share the same Slurm nodes. Default: all of them."
     )
     opponents: dict[PlayerName, str] = Field(
         {}, description="Fixed players by name: `random`, `module:function`, a run, or a weights file."
     )
-    eval_opponent: str = Field(RANDOM, description="Whom evaluations play, given the same way.")
+    eval_opponent: str = Field(RANDOM, description="The opponent in evaluations, given as in `opponents`.")
     teams: list[list[str]] | None = Field(
         None, description="The seats of each team. Default: the env's `teams`, or each seat alone."
     )
     decay: Fraction = Field(
-        0.99, description="Each match shrinks the weight of a pair's earlier ones by this."
+        0.99, description="In the payoff table, each match scales the weight of the pair's past ones by this."
     )
-    duel_matches: Size = Field(1000, description="Matches that settle a payoff between two frozen players.")
+    duel_matches: Size = Field(1000, description="Matches to estimate two frozen players' payoff (PSRO).")
     cache_size: Size = Field(16, description="Snapshots that a collector or a rank keeps in memory.")
 
     @model_validator(mode="after")
@@ -54,7 +54,7 @@ class LeagueConfig(Section):
 
     @property
     def learners(self) -> list[str]:
-        """Their names. The first of a role is called by it, and the next ones end in _2, _3 and so on."""
+        """Returns the learning players' names. Players with one role are named role, role_2, role_3, ..."""
         counts = [self.roles[: index + 1].count(role) for index, role in enumerate(self.roles)]
         return [
             role if count == 1 else f"{role}_{count}" for role, count in zip(self.roles, counts, strict=True)

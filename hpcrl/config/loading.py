@@ -1,4 +1,4 @@
-"""Reads a user's config.py and applies `--set` overrides."""
+"""This module reads a user's config file and applies `--set` overrides."""
 
 import ast
 import contextlib
@@ -17,7 +17,7 @@ from hpcrl.core.errors import InputError, user_traceback
 # The name under which roles can import the config file, for the envs that it defines or registers.
 CONFIG_MODULE = "hpcrl_config"
 MAX_CONFIG_BYTES = 1 << 20
-# These may hold a function or a class in place of its name.
+# Keys with these prefixes may hold a function or a class in place of its `module:name`.
 _CODE_KEYS = ("env.factory", "model.factory", "algo.name", "algo.expert", "league.")
 
 
@@ -26,7 +26,11 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> Config:
-    """`overrides` has dotted keys. `defaults` is nested, and yields to the source."""
+    """Returns the validated config from a file or a mapping.
+
+    `overrides` has dotted keys and takes precedence over the source. `defaults` is nested, and fills in what
+    the source leaves out.
+    """
     if isinstance(source, Path):
         source = {"name": source.stem.lstrip("."), **_execute(read_source(source), source)}
     data = _plain(merged(defaults or {}, source), "")
@@ -36,13 +40,13 @@ def load(
 
 
 def on_one_rank(config: Config) -> Config:
-    """For one process: one rank, on which a league's players take turns, and no inference server."""
+    """Returns the config for a single process: one rank, one learner group and no inference server."""
     alone = {"learner.nodes": 1, "learner.ranks_per_node": 1, "learner.hosts": [], "inference.count": 0}
     return load(config.model_dump(), alone | ({"league.groups": 1} if config.league else {}))
 
 
 def read_source(path: Path, kind: str = "config") -> bytes:
-    """In an encoding that Python can compile."""
+    """Returns a file's bytes in an encoding that Python can compile. The file may have 1 MiB at most."""
     try:
         with path.open("rb") as file:
             source = file.read(MAX_CONFIG_BYTES + 1)
@@ -56,11 +60,12 @@ def read_source(path: Path, kind: str = "config") -> bytes:
 
 
 def _execute(source: bytes, path: Path) -> Mapping[str, Any]:
+    """Runs a config file, and returns the mapping that it names `config`."""
     module = types.ModuleType(CONFIG_MODULE)
     module.__file__ = str(path.absolute())
     sys.modules[CONFIG_MODULE] = module  # dataclasses look their module up
     try:
-        # Its prints go to stderr, so that --json leaves JSON alone on stdout.
+        # The file's prints go to stderr, so that with --json stdout holds nothing but JSON.
         with importing_from([path.absolute().parent, Path.cwd()]), contextlib.redirect_stdout(sys.stderr):
             exec(compile(source, str(path), "exec"), vars(module))
     except (Exception, SystemExit) as error:
@@ -78,6 +83,7 @@ def _execute(source: bytes, path: Path) -> Mapping[str, Any]:
 
 @contextlib.contextmanager
 def importing_from(first: Sequence[Path], last: Sequence[Path] = ()) -> Iterator[None]:
+    """Puts `first` at the front of sys.path and `last` at its end, until the block exits."""
     before = sys.path[:]
     sys.path[:] = [*map(str, first), *before, *map(str, last)]
     importlib.invalidate_caches()
@@ -88,7 +94,7 @@ def importing_from(first: Sequence[Path], last: Sequence[Path] = ()) -> Iterator
 
 
 def _plain(value: Any, key: str) -> Any:
-    """A copy made of JSON's types, as the run directory will store it."""
+    """Returns a copy made of JSON's types, as the run directory stores it. Callables become `module:name`."""
     if isinstance(value, Mapping):
         return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -118,6 +124,7 @@ def _apply(data: dict[str, Any], key: str, value: Any) -> None:
 
 
 def parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:
+    """Parses the KEY=VALUE arguments of `--set` into a dict with dotted keys."""
     overrides = {}
     for setting in settings or ():
         key, equals, text = setting.partition("=")
@@ -129,7 +136,7 @@ def parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """A Python literal; true, false and none in any case; `[a,b]` for a list of words; or else text."""
+    """Parses a Python literal, true, false, none or null in any case, or `[a,b]`. Other text stays text."""
     text = text.strip()
     words = {"true": True, "false": False, "none": None, "null": None}
     if text.lower() in words:

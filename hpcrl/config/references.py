@@ -1,4 +1,4 @@
-"""Finds what a config names as `module:name`."""
+"""This module imports the objects that a config names as `module:name`."""
 
 import importlib
 import pkgutil
@@ -8,7 +8,7 @@ from hpcrl.core.errors import InputError
 
 
 def resolve(reference: str, key: str) -> Any:
-    """`key` is the config key that holds the reference, for errors."""
+    """Imports and returns the referenced object. `key` is the config key to name in an error."""
     module = reference.partition(":")[0]
     try:
         importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""The config schema. Sizes and schedules are global: they mean the same on any topology."""
+"""This module holds the config schema. Sizes and schedules are global, whatever the number of processes."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -26,7 +26,7 @@ HostName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
 
 
 def is_atari(env_id: str | None) -> bool:
-    """Whether the id gets ale-py's native vector env and the standard preprocessing."""
+    """Returns whether the id gets ale-py's native vector env and the standard Atari preprocessing."""
     return bool(env_id and re.fullmatch(r"(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v[04])", env_id))
 
 
@@ -40,9 +40,9 @@ class EnvConfig(Section):
         None, description="`module:function`, or the function itself, that returns an env."
     )
     kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env, as JSON values.")
-    log_info: list[str] = Field([], description="Keys of `info` whose means go into the curves.")
+    log_info: list[str] = Field([], description="Keys of the env's `info` whose means are logged.")
     error_budget: Count = Field(
-        0, description="Exceptions in collectors and the evaluator that are forgiven over the whole run."
+        0, description="Exceptions in collectors and the evaluator that the whole run survives by restarts."
     )
 
     @model_validator(mode="after")
@@ -60,12 +60,12 @@ class ModelConfig(Section):
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns your own encoder."
     )
-    kwargs: dict[str, JsonValue] = Field({}, description="Its arguments after the observation space.")
+    kwargs: dict[str, JsonValue] = Field({}, description="Further arguments of `model.factory`.")
     encoder: Literal["nature", "impala"] = Field(
         "nature", description="For images: the Nature CNN, or IMPALA's ResNet."
     )
     channels: list[Size] | None = Field(
-        None, min_length=1, description="Its widths. Default: [32, 64, 64], or [16, 32, 32] for the ResNet."
+        None, min_length=1, description="CNN widths. Default: [32, 64, 64]; ResNet [16, 32, 32]."
     )
     hidden: list[Size] | None = Field(
         None,
@@ -73,16 +73,16 @@ class ModelConfig(Section):
         "[] after your own; [256, 256] for SAC.",
     )
     head_hidden: list[Size] = Field([], description="Widths of further layers that each head has to itself.")
-    value_head_hidden: list[Size] | None = Field(None, description="Default: `head_hidden`.")
+    value_head_hidden: list[Size] | None = Field(None, description="Value head. Default: `head_hidden`.")
     activation: Literal["tanh", "relu"] | None = Field(
-        None, description="Of the dense layers. Default: tanh for an actor-critic on vectors, else relu."
+        None, description="Dense layers' activation. Default: tanh for actor-critics on vectors, else relu."
     )
     shared: bool | None = Field(
         None,
-        description="The critic uses the actor's dense layers. Default: with images, an LSTM or a factory.",
+        description="Actor and critic share dense layers. Default: on with images, an LSTM or a factory.",
     )
     recurrent: bool = Field(False, description="An LSTM follows the dense layers. On for R2D2.")
-    lstm_size: Size | None = Field(None, description="Default: the width of the layer before it.")
+    lstm_size: Size | None = Field(None, description="LSTM width. Default: that of the layer before it.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,7 +97,7 @@ class ModelConfig(Section):
 
 class LearnerConfig(Section):
     nodes: Size = Field(1, le=1024, description="Nodes that hold learner ranks.")
-    ranks_per_node: Size = Field(1, le=64, description="MPI ranks on each.")
+    ranks_per_node: Size = Field(1, le=64, description="Learner ranks (MPI processes) on each node.")
     gpus_per_rank: Count | None = Field(None, description="Default: 1 where there are GPUs, else 0.")
     cpus: Size | None = Field(
         None, description="Cores per rank. Default: 2 on Slurm, the spare ones locally."
@@ -105,7 +105,7 @@ class LearnerConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`cuda` fails without a usable GPU.")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` autocasts the learner's networks.")
     hosts: list[HostName] = Field([], description="Slurm nodes to use, one for each of `nodes`.")
-    port: Port | Literal["auto"] = Field("auto", description="Of a node's first rank; the others count up.")
+    port: Port | Literal["auto"] = Field("auto", description="Port of a node's first rank; others count up.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -124,13 +124,13 @@ class LearnerConfig(Section):
 
 class CollectorConfig(Section):
     count: Size = Field(1, le=MAX_COLLECTORS, description="Collector processes, for each learner group.")
-    envs: Size = Field(8, le=65536, description="Envs in each.")
+    envs: Size = Field(8, le=65536, description="Envs in each collector.")
     workers: Count = Field(
-        0, le=1024, description="Subprocesses of each that step its envs side by side. For slow envs."
+        0, le=1024, description="Subprocesses per collector that step its envs in parallel. For slow envs."
     )
-    cpus: Size = Field(1, description="Cores for each.")
+    cpus: Size = Field(1, description="Cores for each collector.")
     nodes: Count = Field(
-        0, le=1024, description="Further Slurm nodes for collectors. 0 shares the learners'."
+        0, le=1024, description="Extra Slurm nodes for collectors. With 0, they use the learners' nodes."
     )
     hosts: list[HostName] = Field([], description="Slurm nodes to use in turn, in place of `nodes`.")
 
@@ -139,13 +139,13 @@ class InferenceConfig(Section):
     count: Count = Field(
         0,
         le=1024,
-        description="Servers that run the policy for a group's collectors. With 0, each runs its own.",
+        description="Inference servers per learner group. With 0, each collector runs the policy itself.",
     )
     gpus: int = Field(0, ge=0, le=1, description="1 gives each server a GPU, beside the learners'.")
-    cpus: Size = Field(1, description="Cores for each.")
+    cpus: Size = Field(1, description="Cores for each inference server.")
     batch_size: Size | None = Field(
         None,
-        description="Observations that make a full batch. Default: half of those of a server's collectors.",
+        description="Observations in a full batch. Default: the envs of half of a server's collectors.",
     )
     timeout_ms: Weight = Field(2.0, description="How long a request may wait for a batch to fill.")
 
@@ -153,7 +153,7 @@ class InferenceConfig(Section):
 class CoordinatorConfig(Section):
     port: Port | Literal["auto"] = Field("auto", description="Where the coordinator listens.")
     hang_seconds: Positive = Field(
-        60.0, ge=2, description="A role that is silent, or stuck in one step, for so long is replaced."
+        60.0, ge=2, description="A role that is silent, or stuck in one step, for this long is restarted."
     )
     start_seconds: Positive = Field(600.0, description="Time allowed for a role to start, or data to arrive.")
     max_fruitless_starts: Size = Field(
@@ -168,7 +168,7 @@ class ClusterConfig(Section):
         description="How ranks start on Slurm: `auto`, `mpiexec`, or a plugin of `srun --mpi`.",
     )
     allreduce: Literal["mpi", "nccl"] = Field("mpi", description="What carries gradients between GPUs.")
-    cuda_aware_mpi: bool = Field(False, description="Hand GPU buffers to MPI; a start-up check must agree.")
+    cuda_aware_mpi: bool = Field(False, description="Pass GPU buffers to MPI. It is checked at start-up.")
     interface: str | None = Field(None, description="Network interface to listen on, such as `ib0`.")
     port_range: list[Port] | None = Field(
         None, min_length=2, max_length=2, description="`[low, high]`: where `auto` ports come from."
@@ -185,24 +185,26 @@ class EvalConfig(Section):
     every_steps: Size | None = Field(
         10_000, description="Env steps between evaluations. None turns them off."
     )
-    episodes: Size = Field(10, le=100_000, description="Episodes in each.")
-    max_episode_steps: Size = Field(27_000, description="An episode is cut off here.")
+    episodes: Size = Field(10, le=100_000, description="Episodes in each evaluation.")
+    max_episode_steps: Size = Field(27_000, description="Step limit of an evaluation episode.")
 
 
 class StopConfig(Section):
-    env_steps: Size | None = Field(None, description="Ends with the iteration that reaches so many steps.")
-    updates: Size | None = Field(None, description="Ends after exactly so many gradient steps.")
-    eval_return: float | None = Field(None, description="Ends once an evaluation's mean return is as high.")
-    seconds: Positive | None = Field(None, description="Ends after so much training time, over all restarts.")
-    periods: Size | None = Field(None, description="Ends a league after so many periods, over all groups.")
+    env_steps: Size | None = Field(None, description="Ends with the iteration that reaches this many steps.")
+    updates: Size | None = Field(None, description="Ends after exactly this many updates.")
+    eval_return: float | None = Field(None, description="Ends once a mean evaluation return reaches this.")
+    seconds: Positive | None = Field(None, description="Ends after this training time, over all restarts.")
+    periods: Size | None = Field(None, description="Ends a league after this many periods in all.")
 
 
 class CheckpointConfig(Section):
     every_seconds: Positive = Field(300.0, description="Longest time between checkpoints.")
-    keep: Size = Field(3, ge=2, description="How many of the latest are kept.")
+    keep: Size = Field(3, ge=2, description="How many of the latest checkpoints are kept.")
 
 
 class Config(Section):
+    """The validated settings of one run. docs/keys.md lists all keys."""
+
     name: str = Field(
         "run",
         pattern=r"^[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$",
@@ -210,7 +212,7 @@ class Config(Section):
         description="Names the run directory and the job. Default: the config file's name.",
     )
     seed: Count = Field(0, description="Seeds the weights, the envs and all sampling.")
-    deterministic: bool = Field(False, description="The same weights whatever the timing.")
+    deterministic: bool = Field(False, description="Make the trained weights independent of timing.")
     init_from: str | None = Field(
         None, description="A run, a checkpoint or a weights file, whose weights the run starts from."
     )
@@ -280,7 +282,7 @@ class Config(Section):
 
     @property
     def groups(self) -> list[str]:
-        """The names of the learner groups."""
+        """Returns the names of the learner groups: main, group2, group3 and so on."""
         return [
             MAIN_GROUP,
             *(f"group{number + 1}" for number in range(1, self.league.groups if self.league else 1)),
@@ -288,12 +290,12 @@ class Config(Section):
 
     @property
     def collectors(self) -> int:
-        """Of all groups. Collector i serves group i modulo their number."""
+        """Returns the number of collectors in all groups. With G groups, collector i serves group i % G."""
         return 0 if self.algo.datasets() else self.collector.count * len(self.groups)
 
     @property
     def policies(self) -> dict[str, str]:
-        """Those that the run takes from elsewhere, as scripts or as weights: config key -> value."""
+        """Returns the outside policies (teacher, expert, opponents) as config key -> script or path."""
         guide, league = self.algo.guide(), self.league
         found = dict([guide]) if guide else {}
         if league:
@@ -303,7 +305,7 @@ class Config(Section):
 
     @property
     def references(self) -> list[str]:
-        """All that the config names as `module:name`."""
+        """Returns every `module:name` reference in the config."""
         named = [self.env.label, self.model.factory, self.algo.name, self.league and self.league.matchmaker]
         return [name for name in named if name and ":" in name] + [
             *filter(is_reference, self.policies.values())
@@ -311,6 +313,6 @@ class Config(Section):
 
     @property
     def inputs(self) -> dict[str, str]:
-        """The weights that the run keeps a copy of: config key -> path."""
+        """Returns the weights that the run keeps a copy of, as config key -> path."""
         paths = {key: source for key, source in self.policies.items() if not is_script(source)}
         return paths | ({"init_from": self.init_from} if self.init_from else {})

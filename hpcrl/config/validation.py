@@ -1,4 +1,4 @@
-"""From plain data to a Config, with errors that a person can act on."""
+"""This module turns plain data into a `Config`, with errors that say what to correct."""
 
 import difflib
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ ATARI_DEFAULTS = {"eval": {"every_steps": 250_000}}
 
 
 def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None) -> Config:
-    """Checks the data and fills in the defaults, which for Atari differ."""
+    """Checks the data, fills in the defaults (which differ for Atari), and returns the config."""
     algo_type = algo_type or _algo_type(data.get("algo"))
     data = merged({"model": {"recurrent": algo_type.recurrence[0]}}, data)
     env = data.get("env")
@@ -40,7 +40,7 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
 
 
 def resolved(config: Config) -> Config:
-    """With the settings of a user's algorithm checked by its own class. That imports the user's module."""
+    """Returns the config with a user's algorithm settings checked. This imports the user's module."""
     if not isinstance(config.algo, UnresolvedAlgoConfig):
         return config
     name = config.algo.name
@@ -55,6 +55,7 @@ def resolved(config: Config) -> Config:
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges two nested mappings into a new dict, in which the values of `top` win."""
     result = dict(base)
     for key, value in top.items():
         both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
@@ -76,12 +77,13 @@ def _algo_type(algo: Any) -> type[AlgoConfig]:
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:
-    """The section that a key holds, or may hold."""
+    """Returns the section class in a field's annotation, which may be optional, or None for a plain value."""
     inner = next((one for one in get_args(annotation) if NoneType in get_args(annotation)), annotation)
     return inner if isinstance(inner, type) and issubclass(inner, BaseModel) else None
 
 
 def known_keys(model: type[BaseModel], algo_type: type[AlgoConfig], prefix: str = "") -> Iterator[str]:
+    """Yields the dotted name of every key and section under `model`."""
     for name, field in model.model_fields.items():
         yield prefix + name
         if section := algo_type if field.annotation is AlgoConfig else section_type(field.annotation):
@@ -91,6 +93,7 @@ def known_keys(model: type[BaseModel], algo_type: type[AlgoConfig], prefix: str 
 def _explain(
     error: ValidationError, algo_type: type[AlgoConfig], prefix: tuple[str, ...], whole: bool = True
 ) -> list[str]:
+    """Returns one line for each invalid key. Errors of the whole config are included only if `whole`."""
     keys = list(known_keys(Config, algo_type))
     problems: dict[str, str] = {}
     for item in error.errors():

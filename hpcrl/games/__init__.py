@@ -1,1 +1,1 @@
-"""Games of several players behind one interface, and adapters for particular games."""
+"""This package holds the `Game` interface for multi-player envs, and adapters for particular games."""

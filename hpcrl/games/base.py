@@ -1,4 +1,4 @@
-"""What a league asks of a game."""
+"""This module holds the `Game` interface, through which a league plays any multi-player env."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from hpcrl.spaces.spec import Spec
 
 
 class Game(ABC):
-    """One match at a time. Seats are numbered, and all have the same spaces."""
+    """A multi-player env that runs one match at a time. Seats are numbered, and all have the same spaces."""
 
     seats: list[str]
     spec: Spec
@@ -20,8 +20,8 @@ class Game(ABC):
     teams: list[list[str]] | None = None
     is_turn_based = False
 
-    to_move: Sequence[int] = ()  # empty once the match is over
-    returns: np.ndarray  # [seats, channels]: the rewards so far
+    to_move: Sequence[int] = ()  # the seats that must act next; empty once the match is over
+    returns: np.ndarray  # [seats, channels]: the sum of the match's rewards so far
     truncated = False  # whether the match was ended by a limit
 
     @abstractmethod
@@ -29,14 +29,14 @@ class Game(ABC):
 
     @abstractmethod
     def observe(self, seat: int) -> tuple[Any, Any]:
-        """The observation, and the mask if the game gives one beside it."""
+        """Returns the seat's observation, and its action mask if the game gives one separately, or None."""
 
     @abstractmethod
     def play(self, moves: Mapping[int, Any]) -> None:
-        """Takes an action for each seat that is to move."""
+        """Advances the match by one step. `moves` has an action for each seat in `to_move`."""
 
     def is_truncated(self, seat: int) -> bool:
-        """Whether the limit, and not the game, has ended that seat's play."""
+        """Returns whether a time limit, rather than the rules, ended the seat's episode."""
         return self.truncated
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ class Game(ABC):
         return None
 
     def describe(self, seat: int) -> str:
-        """What a person in that seat may see."""
+        """Returns, as text, what a human player in the seat may see."""
         return str(self.observe(seat)[0])
 
     def action_name(self, seat: int, action: int) -> str:
@@ -57,7 +57,7 @@ class Game(ABC):
 
 
 def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
-    """For each seat, the seats of its team."""
+    """Returns, for each seat, the seats of its team. The default is the game's teams, or each seat alone."""
     teams = teams or game.teams or [[seat] for seat in game.seats]
     if sorted(seat for team in teams for seat in team) != sorted(game.seats) or sum(map(bool, teams)) < 2:
         raise InputError(

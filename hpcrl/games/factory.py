@@ -1,4 +1,4 @@
-"""Builds a game from the config's `env` section."""
+"""This module builds a game from the config's `env` section."""
 
 import contextlib
 import sys
@@ -13,6 +13,7 @@ from hpcrl.games.zoo import ParallelGame, TurnBasedGame
 
 
 def make_game(config: EnvConfig) -> Game:
+    """Returns the configured env as a `Game`. Raises InputError if it is not a multi-player env."""
     library, _, name = (config.id or "").partition("/")
     kwargs = config.model_dump()["kwargs"]
     if library == "OpenSpiel":
@@ -25,7 +26,7 @@ def make_game(config: EnvConfig) -> Game:
         made = zoo.make(
             "parallel" if name in zoo.parallel_registry and not is_classic else "aec", name, **kwargs
         )
-        # Their wrappers catch illegal moves, and halve the speed.
+        # The classic games' wrappers only catch illegal moves, and they halve the speed.
         made = made.unwrapped if is_classic else made
     else:
         made = None if is_atari(config.id) else make_one(config)

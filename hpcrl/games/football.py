@@ -1,7 +1,7 @@
-"""Google Research Football, from EnvPool's build: env=dict(factory="hpcrl.games.football:make").
+"""This module adapts EnvPool's Google Research Football: env=dict(factory="hpcrl.games.football:make").
 
-One controls the active player, with 19 actions. The observation is the minimap: 72x96 cells, with a plane
-each for one's own team, the other team, the ball and the active player.
+The agent controls the active player, with 19 actions. The observation is the minimap: 72x96 cells, with one
+plane each for the agent's team, the other team, the ball and the active player.
 """
 
 import secrets
@@ -17,7 +17,7 @@ _GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78
 
 
 class _SeededOnce(VectorWrapper):
-    """EnvPool takes a seed only when it is made, and warns of any other."""
+    """A wrapper that drops the seed of `reset`. EnvPool takes a seed only at creation, and warns later."""
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return self.env.reset()
@@ -35,7 +35,7 @@ def make(num_envs: int, scenario: str = "academy_empty_goal") -> VectorEnv:
 
 
 def run_and_shoot(minimap: np.ndarray) -> int:
-    """A scripted expert for scenarios without a keeper: it runs at the goal, and shoots from close by."""
+    """Runs at the goal and shoots from close by. It is a scripted expert for scenarios with no goalkeeper."""
     balls = np.argwhere(minimap[..., 2])
     row, column = balls[0] if len(balls) else (_GOAL_ROW, 0)
     if column >= _SHOOTING_COLUMN:

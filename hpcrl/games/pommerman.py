@@ -1,7 +1,7 @@
-"""Pommerman, two against two in fog: env=dict(factory="hpcrl.games.pommerman:Teams").
+"""This module adapts Pommerman's team game: env=dict(factory="hpcrl.games.pommerman:Teams").
 
-Its package was written for gym 0.10 and imports Docker, Flask and a window library. Only its rules are
-needed, so only those modules are loaded.
+The pommerman package was written for gym 0.10 and imports Docker, Flask and a window library. Only its rules
+are needed, so only those modules are loaded.
 """
 
 import importlib
@@ -23,16 +23,19 @@ _ALIAS = "_pommerman_rules"
 _INSTALL = (
     "pip install jsonmerge gym, and pip install --no-deps a clone of github.com/MultiAgentLearning/playground"
 )
-_SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # the competition's board, and the codes on it
+_SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # board size, view radius, cell kinds, agent 0's code
 
 
 class _Dice(random.Random):
+    """A seedable generator that replaces the `random` module in Pommerman's rules."""
+
     def sample(self, population: Any, k: int) -> list[Any]:  # type: ignore[override]
-        # The rules draw from sets, which Python no longer allows.
+        # The rules sample from sets, which Python 3.11 and later refuse.
         return super().sample(sorted(population), k)
 
 
 def _rules(name: str) -> Any:
+    """Imports one module of the pommerman package without running the package's `__init__`."""
     if _ALIAS not in sys.modules:
         found = importlib.util.find_spec("pommerman")
         if not found or not found.submodule_search_locations:
@@ -46,7 +49,10 @@ def _rules(name: str) -> Any:
 
 
 class Teams(Game):
-    """The reward's channels are the result (1, 0 or -1), power-ups, enemies dead, and one's own death."""
+    """Pommerman for two teams of two, in which each agent sees only the cells near it.
+
+    The reward's channels are the result (1, 0 or -1), power-ups, dead enemies and the agent's own death.
+    """
 
     seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012
     teams = [seats[::2], seats[1::2]]  # noqa: RUF012
@@ -107,11 +113,11 @@ class Teams(Game):
         )  # fmt: skip
         self._steps += 1
         alive = np.array([agent.is_alive for agent in self._agents])
-        stands = alive | np.roll(alive, 2)  # whether a seat's team does
+        stands = alive | np.roll(alive, 2)  # whether each seat's team has a living agent
         self.returns[:, 0] = stands.astype(int) - np.roll(stands, 1)
         self.returns[:, 1] += [
             one.is_alive and self._utility.position_is_powerup(before, one.position) for one in self._agents
         ]
         self.returns[:, 2], self.returns[:, 3] = 2 - np.roll(alive, 1) - np.roll(alive, 3), ~alive
-        is_over = not stands.all() or self._steps >= self._max_steps  # time's end is a tie, by the rules
+        is_over = not stands.all() or self._steps >= self._max_steps  # by the rules, a timeout is a tie
         self.to_move = [] if is_over else np.flatnonzero(alive).tolist()

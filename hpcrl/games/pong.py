@@ -1,4 +1,4 @@
-"""Atari Pong for two: env=dict(factory="hpcrl.games.pong:TwoPlayerPong")."""
+"""This module adapts two-player Atari Pong: env=dict(factory="hpcrl.games.pong:TwoPlayerPong")."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _SKIP = _STACK = 4
 
 
 class TwoPlayerPong(Game):
-    """Each player sees the court in black and white, with its own paddle on the right."""
+    """Pong in which each player sees four black-and-white 80x80 frames, with its own paddle on the right."""
 
     def __init__(self, max_steps: int = 2000) -> None:
         roms = Path(require("ale_py", "atari", "Two-player Pong").__file__).parent
@@ -60,6 +60,7 @@ class TwoPlayerPong(Game):
 
 
 def _court(screen: np.ndarray) -> np.ndarray:
+    """Returns the playing area at half resolution, with 0 for the background and 255 for all else."""
     court = screen[34:194:2, ::2, 0]
-    # Nothing but the background reaches the left edge for long.
+    # A pixel on the left edge gives the background's colour, as nothing else stays there for long.
     return (court != court[40, 0]) * np.uint8(255)

@@ -1,4 +1,4 @@
-"""OpenSpiel's games, through pyspiel itself: shimmy's wrapper is 25 times as slow."""
+"""This module adapts OpenSpiel's games. It uses pyspiel directly, as shimmy's wrapper is 25 times as slow."""
 
 import difflib
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def load(name: str, parameters: Mapping[str, Any]) -> Any:
 
 
 class SpielGame(Game):
-    """A player sees its information state where the game has hidden information, and else the position."""
+    """An OpenSpiel game. A seat sees its information state if information is hidden, or else the position."""
 
     def __init__(self, game: Any) -> None:
         self.game, kind = game, game.get_type()
@@ -79,6 +79,7 @@ class SpielGame(Game):
         self._settle()
 
     def _settle(self) -> None:
+        """Samples outcomes until the state is not a chance node, then updates `returns` and `to_move`."""
         state = self._state
         while state.is_chance_node():
             left = self._rng.random()

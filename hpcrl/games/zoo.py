@@ -1,4 +1,4 @@
-"""PettingZoo's envs, parallel and turn-based."""
+"""This module adapts PettingZoo's parallel and turn-based (AEC) envs to the `Game` interface."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +33,7 @@ class _ZooGame(Game):
                 )
 
     def _probe(self) -> bool:
-        """Whether the env gives masks in `info`."""
+        """Resets the env, and returns whether it gives action masks in `info`."""
         raise NotImplementedError
 
     def _start_returns(self) -> None:
@@ -60,6 +60,8 @@ class _ZooGame(Game):
 
 
 class ParallelGame(_ZooGame):
+    """A PettingZoo `ParallelEnv`, in which all live agents act at once."""
+
     def _probe(self) -> bool:
         return any(MASK in info for info in self._env.reset(seed=0)[1].values())
 
@@ -86,6 +88,8 @@ class ParallelGame(_ZooGame):
 
 
 class TurnBasedGame(_ZooGame):
+    """A PettingZoo `AECEnv`, in which the agents act in turn."""
+
     is_turn_based = True
 
     def _probe(self) -> bool:
@@ -95,7 +99,7 @@ class TurnBasedGame(_ZooGame):
     def reset(self, seed: int | None) -> None:
         self._start_returns()
         self._env.reset(seed=seed)
-        self._last: dict[int, tuple[Any, Any]] = {}  # what the seats that are out saw last
+        self._last: dict[int, tuple[Any, Any]] = {}  # the last observation of each finished seat
         self._pass_over_the_dead()
 
     def observe(self, seat: int) -> tuple[Any, Any]:
@@ -111,6 +115,7 @@ class TurnBasedGame(_ZooGame):
         self._pass_over_the_dead()
 
     def _pass_over_the_dead(self) -> None:
+        """Steps finished agents with None, as the AEC API requires, until a live agent is to move."""
         env = self._env
         while env.agents:
             agent = env.agent_selection
@@ -128,7 +133,7 @@ class TurnBasedGame(_ZooGame):
         board = np.asarray(
             observation.get("observation", ()) if isinstance(observation, Mapping) else observation
         )
-        if board.ndim == 3 and board.shape[2] == 2:  # a plane of one's own stones, and one of the other's
+        if board.ndim == 3 and board.shape[2] == 2:  # planes of the seat's stones and the opponent's
             rows = np.where(board[..., 0], "X", np.where(board[..., 1], "O", "."))
             return "\n".join([*map(" ".join, rows), "You are X."])
         if "ansi" in self._env.metadata.get("render_modes", ()):

@@ -1,4 +1,4 @@
-"""League training. These names are what a matchmaker of your own is written against."""
+"""This package holds league training. It exports the names that a custom matchmaker needs."""
 
 from hpcrl.league.matchmaker import Matchmaker, Review, weighted
 from hpcrl.league.state import League, Player

@@ -1,4 +1,4 @@
-"""A collector in a league: it plays the opponents that the controller names, and reports the results."""
+"""This module holds the collector of a league run."""
 
 import functools
 
@@ -14,6 +14,8 @@ from hpcrl.runtime.collector.collector import Collector
 
 
 class LeagueCollector(Collector):
+    """A collector that plays the opponents in the controller's orders and reports the match results."""
+
     envs: MatchEnv
 
     @functools.cached_property
@@ -21,13 +23,14 @@ class LeagueCollector(Collector):
         return Opponents(self._config, self.envs.spec, self._code, lambda name: self.fetch(name))
 
     def forget(self) -> None:
-        """Matches that other weights began count for nobody."""
+        """Also restarts all matches and drops unreported results, which belong to the previous weights."""
         super().forget()
         self._rollout.restart(new_episodes=True)
         self._order, self._matchups = None, Matchups("", 0, [])
         self._matches: list[Match] = []
 
     def follow(self, orders: Orders) -> int:
+        """Applies the ordered matchups, and returns the player version that they are for."""
         if (order := orders.controllers[LEAGUE]) and order is not self._order:
             matchups = msgspec.convert(order, Matchups)
             if self._order and matchups.player_version != self._matchups.player_version:
@@ -41,6 +44,7 @@ class LeagueCollector(Collector):
         self._matches += [episode.match for episode in result.episodes if episode.match]
 
     def take_events(self) -> list[Event]:
+        """Returns the results of the matches that have finished since the last call."""
         matches, self._matches = self._matches, []
         played = Played(self._matchups.player, self._matchups.player_version, payoffs(matches))
         return [ControllerEvent(LEAGUE, played)] if matches else []

@@ -1,4 +1,4 @@
-"""The league as a Controller: it hands out periods and opponents, and records the results."""
+"""This module holds the league's controller, which runs in the coordinator and owns league.json."""
 
 import logging
 import math
@@ -29,10 +29,11 @@ log = logging.getLogger(__name__)
 
 _INITIAL = "initial-model"  # no learning player's snapshot can have this name
 _MATCHMAKING_SECONDS = 1.0
-_MAX_DUELS = 256  # in one message
+_MAX_DUELS = 256  # per order, to limit the size of the message
 
 
 def read_league(path: Path) -> League | None:
+    """Returns the stored league, or None if the file does not exist."""
     try:
         return read_json(path, League)
     except FileNotFoundError:
@@ -46,11 +47,13 @@ def player_ref(player: Player, chance: float = 1.0) -> PlayerRef:
 
 
 class LeagueController(Controller):
+    """The controller that assigns periods to groups and opponents to collectors, and records results."""
+
     name = LEAGUE
-    duels: list[Duel]  # which the evaluator must settle before another period begins
+    duels: list[Duel]  # the evaluator must settle these before another period begins
 
     def __init__(self, config: Config, owner: Owner | None = None, clock: Clock = time.monotonic) -> None:
-        """Without an owner it reads and writes nothing, which is enough to try a matchmaker."""
+        """Loads or creates the league. Without an `owner` it uses no files, to try out a matchmaker."""
         assert config.league
         self._config, self._settings, self._owner = config, config.league, owner
         self._matchmaker = make_matchmaker(config.league)
@@ -64,7 +67,7 @@ class LeagueController(Controller):
         self._assign()
 
     def _enrol(self) -> None:
-        """Those of the config that the league does not have yet."""
+        """Adds the config's players that the league does not have yet."""
         config, league, settings = self._config, self.league, self._settings
         newcomers = []
         if config.init_from:
@@ -87,7 +90,10 @@ class LeagueController(Controller):
             self._retire(group)
 
     def order(self, group: str, kind: str) -> Period | Matchups | list[Duel] | None:
-        """A group that is between periods has none, and its collectors keep their last matchups."""
+        """Returns a learner's period, a collector's matchups or the evaluator's duels.
+
+        Between periods, a group's learners get None and its collectors keep their last matchups.
+        """
         if kind == "collector" and self._matchmaking.is_due():
             for name, period in self.league.periods.items():
                 self._matchups[name] = Matchups(
@@ -103,19 +109,20 @@ class LeagueController(Controller):
         return "settling the payoffs of a new snapshot" if self.duels else "waiting for a period to train"
 
     def _on_result(self, group: str, event: Played | PeriodEnded) -> None:
+        """Closes a period or records match results. Repeated and outdated events are ignored."""
         league = self.league
         if isinstance(event, PeriodEnded):
             if (period := league.periods.get(group)) and period.number == event.number:
                 before = msgspec.json.encode(league)
                 try:
                     self._close(league.periods.pop(group))
-                except Exception:  # the matchmaker's. Once that is mended, the period can end again.
+                except Exception:  # undo, so the period can end again once the matchmaker is fixed
                     self.league = msgspec.json.decode(before, type=League)
                     raise
                 self._assign()
             return
         player = league.players[event.player]
-        # Other weights played these.
+        # Results of an earlier player version do not count.
         if event.player_version is not None and event.player_version != player.player_version:
             return
         if event.player_version is None:
@@ -134,12 +141,16 @@ class LeagueController(Controller):
             self._assign()
 
     def _retire(self, group: str) -> None:
-        """The group has spent its budget. If periods are counted, another group must have its last."""
+        """Gives no more periods to a group that has spent its budget.
+
+        With stop.periods, its unfinished period is withdrawn so that another group can make up the count.
+        """
         self._retired.add(group)
         if self._config.stop.periods and self.league.periods.pop(group, None):
             self._assign()
 
     def _close(self, period: Period) -> None:
+        """Ends a period, and freezes, restarts or reconfigures its player as the matchmaker decides."""
         league, player = self.league, self.league.players[period.player]
         league.finished += 1
         player.weights = period.snapshot
@@ -168,20 +179,23 @@ class LeagueController(Controller):
             player.settings = checked(self._config, review.settings)
 
     def _assign(self) -> None:
-        """Gives each idle group a period, unless duels come first. It is saved before anyone is told."""
+        """Gives each idle group a period, unless duels are pending.
+
+        The league is saved before any role can get the new orders.
+        """
         league, goal = self.league, self._config.stop.periods or math.inf
         self.duels = [
             (player_ref(one), player_ref(other)) for one, other in self._matchmaker.duels(league)[:_MAX_DUELS]
         ]
         for group in [] if self.duels else self._config.groups:
-            # The first player is the one that is evaluated, which happens on the first group.
+            # Only the main group is evaluated, so the first player must not train on another group.
             busy = {period.player for period in league.periods.values()}
             idle = [one for one in league.learners[group != MAIN_GROUP :] if one.name not in busy]
             is_free = group not in league.periods and group not in self._retired
             if is_free and idle and league.finished + len(league.periods) < goal:
                 player = self._matchmaker.next_learner(league, idle)
                 league.begun += 1
-                # The group does not hold its weights.
+                # A new player version makes the group load this player's weights.
                 if league.player_versions.get(group) != player.player_version:
                     league.player_versions[group] = player.player_version = league.begun
                 league.periods[group] = Period(
@@ -199,6 +213,7 @@ class LeagueController(Controller):
         self.save()
 
     def _opponents(self, name: str) -> list[PlayerRef]:
+        """Returns the matchmaker's opponents for a player, with probabilities that sum to 1."""
         players = self.league.players
         chances = self._matchmaker.opponents(self.league, players[name])
         is_sound = isinstance(chances, Mapping) and chances.keys() <= players.keys()

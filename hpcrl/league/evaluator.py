@@ -1,4 +1,4 @@
-"""The evaluator in a league: it plays league.eval_opponent, and the duels between frozen players."""
+"""This module holds the evaluator of a league run."""
 
 import functools
 from collections.abc import Iterator
@@ -16,14 +16,17 @@ from hpcrl.runtime.evaluator import Evaluator
 
 
 class LeagueEvaluator(Evaluator):
+    """An evaluator that plays against league.eval_opponent, and also plays duels between frozen players."""
+
     envs: MatchEnv
-    _settled: frozenset[Duel] = frozenset()  # the orders list them until the controller has the result
+    _settled: frozenset[Duel] = frozenset()  # already played, but still listed in the orders
 
     def evaluate(self, new: EvalWeights, attempt: int) -> Evaluated:
         face_eval_opponent(self.envs, self._config, self._actor, self._run.code)
         return super().evaluate(new, attempt)
 
     def follow(self, orders: Orders) -> Iterator[Event]:
+        """Plays each ordered duel once, and yields its result."""
         wanted = msgspec.convert(orders.controllers[LEAGUE], list[Duel])
         self._settled = self._settled.intersection(wanted)
         for one, other in [duel for duel in wanted if duel not in self._settled]:
@@ -36,7 +39,11 @@ class LeagueEvaluator(Evaluator):
         return opponents, GameTree.of(self.envs.matches[0].game)
 
     def _duel(self, one: PlayerRef, other: PlayerRef) -> Payoff:
-        """Settles a payoff: exactly if the game's tree is small, and else by playing."""
+        """Returns the payoff of `one` against `other`.
+
+        It is exact if the game tree is small and both policies can be tabulated. Otherwise it is the mean of
+        league.duel_matches matches.
+        """
         assert self._config.league
         opponents, tree = self._for_duels
         ours, theirs = opponents.actor(one), opponents.actor(other)

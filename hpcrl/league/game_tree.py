@@ -1,4 +1,4 @@
-"""Payoffs and exploitability without sampling, for OpenSpiel games whose whole tree is small."""
+"""This module computes exact payoffs and exploitability for OpenSpiel games whose whole tree is small."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,16 +23,19 @@ class _TooLarge(Exception):
 
 
 class GameTree:
+    """The fully enumerated tree of a turn-based, zero-sum OpenSpiel game for two players."""
+
     def __init__(self, game: SpielGame) -> None:
         self._game, self._histories = game, 0
-        self._rows: dict[tuple[int, str], int] = {}  # of each seat's information state
+        self._rows: dict[tuple[int, str], int] = {}  # (seat, information state) -> row of a policy table
         self._observations: list[Any] = []
-        # For each end of the game: its chance, the first seat's return, and each seat's (row, action)s.
+        # Per terminal history: chance's probability, seat 0's return, and each seat's (row, action) pairs.
         self._ends: list[tuple[float, float, tuple[list[tuple[int, int]], ...]]] = []
         self._walk(game.game.new_initial_state(), 1.0, ([], []))
 
     @classmethod
     def of(cls, game: Game) -> "GameTree | None":
+        """Returns the game's tree, or None if the game is of another kind or too large."""
         if not (isinstance(game, SpielGame) and game.is_turn_based and len(game.seats) == 2):
             return None
         kind = game.game.get_type()
@@ -65,7 +68,10 @@ class GameTree:
 
     @torch.inference_mode()
     def table(self, actor: Actor) -> np.ndarray | None:
-        """[information states, actions]: how the actor plays, if that can be known."""
+        """Returns the actor's action probabilities as [information states, actions].
+
+        Returns None for a script or a recurrent network, which cannot be tabulated.
+        """
         observation = self._game.spec.batch(self._observations)
         if isinstance(actor, RandomActor):
             return observation[MASK] / observation[MASK].sum(1, keepdims=True)
@@ -76,7 +82,7 @@ class GameTree:
         return np.eye(outputs.shape[1])[outputs.argmax(1)] if actor.greedy else outputs.softmax(1).numpy()
 
     def payoff(self, ours: np.ndarray, theirs: np.ndarray) -> Payoff:
-        """Over both seats."""
+        """Returns the exact payoff of one policy table against another, averaged over both seats."""
         outcome = margin = 0.0
         for chance, value, paths in self._ends:
             (a0, a1), (b0, b1) = (
@@ -87,7 +93,7 @@ class GameTree:
         return Payoff(outcome=float(outcome), margin=float(margin), settled=True)
 
     def exploitability(self, tables: Sequence[np.ndarray], chances: Sequence[float]) -> float:
-        """OpenSpiel's, of playing each whole match by one of the tables."""
+        """Returns OpenSpiel's exploitability of a mixture that draws one table for each whole match."""
         from open_spiel.python.algorithms import exploitability, policy_aggregator
         from open_spiel.python.policy import TabularPolicy
 

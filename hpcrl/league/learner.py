@@ -1,4 +1,4 @@
-"""A learner rank in a league: it trains the player that the controller names, a period at a time."""
+"""This module holds the learner rank of a league run."""
 
 from hpcrl.algos.loading import initial
 from hpcrl.comm.messages import ControllerEvent, Finished
@@ -12,12 +12,14 @@ from hpcrl.store.record import PlayerState
 
 
 class LeagueLearner(Learner):
-    _period: Period | None = None  # unknown after a start, until the coordinator has been heard
-    _ended = 0  # the last period that has a snapshot
+    """A learner rank that trains the player in the controller's orders, one period at a time."""
+
+    _period: Period | None = None  # None until the first order, and while the group has no period
+    _ended = 0  # the number of the last period that this process has ended
 
     @property
     def _is_evaluated(self) -> bool:
-        """Only the league's first learning player is."""
+        """Returns whether to evaluate the current player. Only the first learning player is evaluated."""
         assert self._config.league
         return super()._is_evaluated and self.trainer.player_state.player == self._config.league.learners[0]
 
@@ -33,7 +35,7 @@ class LeagueLearner(Learner):
         self._end_period()
         super()._before_iteration()
         while not self._is_in_period:
-            # Having nothing to do is no crash loop.
+            # Waiting for a period must not count as a start without progress.
             self._coordinator.made_progress |= self._period is None
             self._idle()
             self._take_order()
@@ -44,7 +46,10 @@ class LeagueLearner(Learner):
             self._end_period()
 
     def _end_period(self) -> None:
-        """Ends it if it is over. Until the controller has heard of that, a restart comes here again."""
+        """Writes the snapshot, saves and tells the controller, if the period has had all its steps.
+
+        A group that restarts before the controller has the event ends the period again.
+        """
         if self._is_in_period or self._period is None or self._ended == self._period.number:
             return
         self._ended, arrays = self._period.number, self._checkpointer.model_arrays()
@@ -55,7 +60,7 @@ class LeagueLearner(Learner):
         self._aggregator.tell(ControllerEvent(LEAGUE, PeriodEnded(self._ended)))
 
     def _take_order(self) -> None:
-        """All ranks take up the period that rank 0 has been given."""
+        """Broadcasts rank 0's ordered period to all ranks, and applies its weights and settings."""
         order = self._coordinator.orders.controllers[LEAGUE]
         earlier, self._period = self._period, self._ranks.broadcast(order, Period | None)
         if (period := self._period) is None or period == earlier:
@@ -74,6 +79,7 @@ class LeagueLearner(Learner):
         trainer.use(self.algorithm.config)
 
     def _load(self, name: str | None) -> None:
+        """Loads the named weights, or the run's initial ones for None, and resets the optimisers."""
         if name:
             arrays = weights.decode(self._run.read_weights(name))
         else:

@@ -1,4 +1,4 @@
-"""Games as a vector env: one seat of each game is the agent, and the env plays the other seats itself."""
+"""This module holds `MatchEnv`, which presents multi-player games as a single-agent vector env."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,39 +13,42 @@ from hpcrl.envs.base import Match, picture
 from hpcrl.games.base import Game, sides
 from hpcrl.rollout.actors import Acting, Actor, RandomActor
 
-OpponentSampler = Callable[[np.random.Generator], tuple[str, Actor]]  # gives an opponent, with its name
+OpponentSampler = Callable[[np.random.Generator], tuple[str, Actor]]  # draws an opponent's name and actor
 
-_MAX_IDLE_MATCHES = 1000
+_MAX_IDLE_MATCHES = 1000  # matches in a row that may end before the agent's first move
 
 
 @dataclass(eq=False)
 class MatchState:
-    """A game, and who plays its present match."""
+    """One game instance, with the players and the progress of its current match."""
 
     game: Game
-    seat: int = 0
+    seat: int = 0  # the agent's
     opponent: str = ""
     actors: list[Actor] = field(default_factory=list)  # by seat
-    states: list[np.ndarray] = field(default_factory=list)
+    states: list[np.ndarray] = field(default_factory=list)  # recurrent states, by seat
     moves: dict[int, Any] = field(default_factory=dict)  # chosen, and not yet played
-    paid: np.ndarray | float = 0.0  # of the seat's returns
+    paid: np.ndarray | float = 0.0  # the part of the agent's return that earlier steps gave as rewards
 
 
 class MatchEnv(Envs):
-    """Each match has a random seat and one opponent, who plays all seats of the other teams."""
+    """A vector env in which the agent has one seat of each game, and the env plays the other seats.
+
+    Each match draws a random seat for the agent, and one opponent that plays all seats of the other teams.
+    """
 
     def __init__(self, games: Sequence[Game], teams: Sequence[Sequence[str]] | None) -> None:
         super().__init__(len(games))
         self.spec, self.observation_space = games[0].spec, games[0].observation_space
         self.matches, self._sides = [MatchState(game) for game in games], sides(games[0], teams)
-        self.seat: int | None = None  # fixes the agent's
-        # Sees a finished match before the next starts.
+        self.seat: int | None = None  # if set, the agent always has this seat
+        # Called with each finished match, before its game is reset.
         self.on_end: Callable[[MatchState], None] = lambda _: None
         anyone = RandomActor(self.spec)
         self.set_players(anyone, lambda _: ("random", anyone))
 
     def set_players(self, teammate: Actor, draw: OpponentSampler) -> None:
-        """Sets who plays the other seats in the matches that start from now on."""
+        """Sets who plays the other seats. Matches that are under way keep their players."""
         self._teammate, self._draw = teammate, draw
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
@@ -56,6 +59,7 @@ class MatchEnv(Envs):
         return self._observe()
 
     def _start(self, matches: Sequence[MatchState], seeds: Sequence[int | None]) -> None:
+        """Starts new matches, and starts again any that ends before the agent's first move."""
         for _ in range(_MAX_IDLE_MATCHES):
             for match, seed in zip(matches, seeds, strict=True):
                 self.keep_alive()
@@ -81,7 +85,7 @@ class MatchEnv(Envs):
         )
 
     def _advance(self, matches: Sequence[MatchState]) -> None:
-        """Until each match is over, or awaits the agent."""
+        """Plays the other seats, batched by actor, until each match is over or needs the agent's action."""
         while matches := [m for m in matches if m.game.to_move and (m.moves or m.seat not in m.game.to_move)]:
             waiting: dict[Actor, list[tuple[MatchState, int]]] = defaultdict(list)
             for match in matches:
@@ -113,7 +117,7 @@ class MatchEnv(Envs):
         ended = np.array([not match.game.to_move for match in matches])
         truncated = ended & [match.game.is_truncated(match.seat) for match in matches]
         rows = ended.nonzero()[0].tolist()
-        # Nothing bootstraps from the end of a finished match, which some games cannot even show.
+        # Only truncated matches bootstrap, and some games have no observation of a terminal state.
         final = {name: array[ended] for name, array in self._seen.items()}
         if truncated.any():
             last = self._batch([(matches[row], matches[row].seat) for row in truncated.nonzero()[0]])
@@ -127,7 +131,7 @@ class MatchEnv(Envs):
         return Step(self._observe(), reward, ended & ~truncated, truncated, final, episodes)
 
     def _judged(self, episode: Episode) -> Episode:
-        """The side whose seats have the higher mean return wins."""
+        """Returns the episode with its match result. The side with the higher mean return per seat wins."""
         match = self.matches[episode.env]
         returns, team = match.game.returns[:, 0].tolist(), self._sides[match.seat]
         own = sum(returns[seat] for seat in team)

@@ -1,4 +1,4 @@
-"""What a league asks of its matchmaker."""
+"""This module holds the `Matchmaker` interface, and helpers for choosing opponents."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,9 +8,10 @@ import numpy as np
 from hpcrl.config.fields import Section
 from hpcrl.league.state import League, Player
 
-Chances = dict[str, float]  # by player's name. They need not sum to 1.
+Chances = dict[str, float]  # player's name -> sampling weight; they need not sum to 1
 
-WEIGHTINGS: dict[str, Callable[[float], float]] = {  # of the learner's win rate against a candidate
+# Each maps the learning player's win rate against a candidate to the candidate's sampling weight.
+WEIGHTINGS: dict[str, Callable[[float], float]] = {
     "squared": lambda rate: (1 - rate) ** 2,
     "variance": lambda rate: rate * (1 - rate),
     "linear": lambda rate: 1 - rate,
@@ -20,51 +21,59 @@ WEIGHTINGS: dict[str, Callable[[float], float]] = {  # of the learner's win rate
 
 
 class Review(NamedTuple):
-    """What becomes of a learning player after a period."""
+    """A matchmaker's decision about a learning player at the end of a period."""
 
-    freeze: bool = True  # a snapshot of it joins the league
-    restart: bool = False  # it takes other weights:
-    source: Player | None = None  # this player's, or else those that the run began with
+    freeze: bool = True  # whether a snapshot of the player joins the league
+    restart: bool = False  # whether the player's weights are replaced
+    source: Player | None = None  # whose weights a restart takes; None means the run's initial weights
     settings: dict[str, Any] | None = None  # new values of `algo` keys
 
 
 class Matchmaker(Section):
-    """Its fields are its settings, from league.kwargs. All that it remembers is in the league."""
+    """The rule that chooses a player's opponents, and what becomes of the player after each period.
+
+    Its fields are its settings, from league.kwargs. It keeps no state of its own outside the `League`.
+    """
 
     roles: ClassVar[tuple[str, ...]] = ("main",)
 
     def opponents(self, league: League, player: Player) -> Chances:
-        """Whom a learning player meets. It may be any player, itself too."""
+        """Returns the sampling weights of a learning player's opponents, which may include itself."""
         raise NotImplementedError
 
     def review(self, league: League, player: Player, rng: np.random.Generator) -> Review:
+        """Decides what happens to a player that has ended a period. By default, a snapshot is frozen."""
         return Review()
 
     def next_learner(self, league: League, idle: Sequence[Player]) -> Player:
-        """Who trains next, of those that no other group is training."""
+        """Returns the player to train next, among the `idle` ones that no group is training."""
         return min(idle, key=lambda player: player.periods)
 
     def first_settings(self, league: League, player: Player, rng: np.random.Generator) -> dict[str, Any]:
+        """Returns the values of `algo` keys with which a new learning player starts."""
         return {}
 
     def duels(self, league: League) -> list[tuple[Player, Player]]:
-        """Frozen players whose payoffs must be settled before another period begins."""
+        """Returns the pairs of frozen players whose payoffs must be settled before the next period."""
         return []
 
     def mixture(self, league: League) -> Chances:
-        """The league's result, as chances of playing a whole match as each player."""
+        """Returns the league's final policy, as the probability of playing a whole match as each player."""
         return {league.learners[0].name: 1.0}
 
 
 def weighted(league: League, player: Player, candidates: Sequence[Player], weighting: str) -> Chances:
-    """Chances that sum to 1, by a weighting of the player's win rates. Equal if all weights are about 0."""
+    """Returns a probability for each candidate, from the player's win rate against it.
+
+    `weighting` is a key of `WEIGHTINGS`. If all weights are about 0, the probabilities are equal.
+    """
     weights = {one.name: WEIGHTINGS[weighting](league.win_rate(player, one)) for one in candidates}
     total = sum(weights.values())
     return {name: weight / total if total > 1e-9 else 1 / len(weights) for name, weight in weights.items()}
 
 
 def blended(*parts: tuple[float, Chances]) -> Chances:
-    """Each part with its share."""
+    """Returns the weighted sum of several distributions, each given as (share, chances)."""
     chances: Chances = {}
     for share, part in parts:
         for name, chance in part.items() if share else ():

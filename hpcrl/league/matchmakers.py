@@ -1,4 +1,4 @@
-"""The built-in matchmakers, and finding the one that a config names."""
+"""This module holds the built-in matchmakers, and builds the one that a config names."""
 
 import itertools
 import math
@@ -17,7 +17,10 @@ from hpcrl.league.state import FIXED, League, Player
 
 
 class SelfPlay(Matchmaker):
-    """Uniform over the snapshots. Once they fill the window, over the newest, itself among them."""
+    """A matchmaker that draws uniformly from the fixed opponents and the newest snapshots.
+
+    The player meets itself before the first snapshot, and again once it and the snapshots fill `window`.
+    """
 
     window: Size = 100
 
@@ -29,7 +32,7 @@ class SelfPlay(Matchmaker):
 
 
 class PFSP(Matchmaker):
-    """Prioritized fictitious self-play: mostly those that the player has yet to beat."""
+    """Prioritized fictitious self-play, which by default favours the opponents that the player loses to."""
 
     weighting: Literal["squared", "variance", "linear", "linear_capped"] = "squared"
     plays_itself: bool = True
@@ -40,7 +43,10 @@ class PFSP(Matchmaker):
 
 
 class Exploiters(Matchmaker):
-    """A main agent, with players that seek its weaknesses and the whole league's (Vinyals et al., 2019)."""
+    """A matchmaker with a main agent, main exploiters and league exploiters (Vinyals et al., 2019).
+
+    A main exploiter seeks the main agent's weaknesses, and a league exploiter those of all frozen players.
+    """
 
     roles = ("main", "main_exploiter", "league_exploiter")
 
@@ -84,12 +90,13 @@ class Exploiters(Matchmaker):
         return blended((self.challenge_share, {main.name: 1.0}), (1 - self.challenge_share, easier))
 
     def _forgotten(self, league: League, player: Player) -> Sequence[Player]:
+        """Returns the exploiters that beat the main agent, or else its snapshots that it has forgotten."""
         exploiters = [one for one in league.frozen if one.role.endswith("exploiter")]
         if beaten_by := [
             one for one in exploiters if league.win_rate(player, one) < self.forgotten_exploiter_below
         ]:
             return beaten_by
-        # An older self should be easier than a newer. Those up to the last exception may be forgotten.
+        # Win rates should fall from older snapshots to newer ones. Those up to the last rise are suspect.
         mains = [one for one in league.frozen if one.role == "main"]
         rates = [league.win_rate(player, one) for one in mains]
         last = max((place for place in range(1, len(mains)) if rates[place] > rates[place - 1]), default=-1)
@@ -118,7 +125,7 @@ def _main(league: League) -> Player:
 
 
 class PSRO(Matchmaker):
-    """Each period trains a response to the Nash mixture of all earlier ones (Lanctot et al., 2017)."""
+    """A matchmaker that trains a best response to the frozen players' Nash mixture (Lanctot et al., 2017)."""
 
     uniform_share: Fraction = 0.05
     self_share: Fraction = 0.0
@@ -150,10 +157,10 @@ class PSRO(Matchmaker):
 
 
 def nash(payoffs: np.ndarray) -> np.ndarray:
-    """The row player's mixture that does best against its worst column, in a zero-sum game."""
+    """Returns the row player's maximin mixture for a zero-sum payoff matrix, by linear programming."""
     count, solve = len(payoffs), require("scipy.optimize", "games", "PSRO").linprog
     result = solve(
-        c=[0.0] * count + [-1.0],  # the chances, and then the value that they guarantee
+        c=[0.0] * count + [-1.0],  # the variables are the probabilities, then the game's value
         A_ub=np.hstack([-payoffs.T, np.ones((count, 1))]),
         b_ub=np.zeros(count),
         A_eq=[[1.0] * count + [0.0]],
@@ -165,7 +172,10 @@ def nash(payoffs: np.ndarray) -> np.ndarray:
 
 
 class Population(Matchmaker):
-    """Players meet their equals, and one that falls behind becomes a mutated copy of another."""
+    """A matchmaker for population-based training, in which players mostly meet others of similar rating.
+
+    A player that falls behind a random rival restarts from the rival's weights, with mutated settings.
+    """
 
     sigma: Positive = 1 / 6
     replace_below: Fraction = 0.3
@@ -198,6 +208,7 @@ class Population(Matchmaker):
     def _mutated(
         self, league: League, player: Player, spread: float, rng: np.random.Generator
     ) -> dict[str, Any]:
+        """Returns the player's settings, with each key in `mutate` scaled by a factor within 1 +- spread."""
         settings = dict(player.settings)
         for key in self.mutate:
             value = league.setting(player, key) if key in league.algo else None
@@ -206,7 +217,7 @@ class Population(Matchmaker):
                     f"league.kwargs.mutate names {key}, but algo.{key} is {value!r}. It needs floats."
                 )
             factor = rng.uniform(1 - spread, 1 + spread, np.shape(value))
-            # For these two, what matters is how far they are from 1.
+            # These two set a horizon, so their distance from 1 is scaled.
             is_horizon = key in ("discount", "gae_lambda")
             settings[key] = (
                 np.maximum(0, 1 - (1 - np.array(value)) * factor).tolist()
@@ -226,6 +237,7 @@ BUILT_IN: dict[str, type[Matchmaker]] = {
 
 
 def make_matchmaker(config: LeagueConfig) -> Matchmaker:
+    """Builds the matchmaker that league.matchmaker names, and checks league.roles and league.kwargs."""
     name = config.matchmaker
     kind = resolve(name, "league.matchmaker") if is_reference(name) else BUILT_IN.get(name)
     if (

@@ -1,4 +1,4 @@
-"""The league's orders and events. The runtime carries them without knowing their types."""
+"""This module holds the league's orders and events. The runtime carries them without knowing their types."""
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ LEAGUE = "league"  # the controller's name
 
 
 class PlayerRef(Struct, frozen=True):
-    """A player, with what it takes to play it."""
+    """A player's name, its weights or script, and its probability of being drawn as an opponent."""
 
     name: str
     weights: str | None
@@ -17,7 +17,7 @@ class PlayerRef(Struct, frozen=True):
 
 
 class Matchups(Struct, frozen=True):
-    """The order for collectors: whom they collect for, and against whom. Learners get a `Period`."""
+    """The order for collectors: the player to collect for, and its opponents. Learners get a `Period`."""
 
     player: str
     player_version: int
@@ -28,14 +28,14 @@ Duel = tuple[PlayerRef, PlayerRef]  # the evaluator's order is a list of these
 
 
 class Played(Struct, frozen=True, tag=True):
-    """The finished matches of one player."""
+    """The event that reports one player's finished matches."""
 
     player: str
-    player_version: int | None  # None: it is frozen, and this was a duel
+    player_version: int | None  # None for a duel, whose players are frozen
     payoffs: dict[str, Payoff]  # by opponent
 
 
 class PeriodEnded(Struct, frozen=True, tag=True):
-    """The group has saved, and its snapshot is in the pool."""
+    """The event that says that a group has written a period's snapshot and saved a checkpoint."""
 
     number: int

@@ -1,4 +1,4 @@
-"""Turns a league's players into actors, and finished matches into payoffs."""
+"""This module turns a league's players into actors, and finished matches into payoffs."""
 
 import functools
 from collections import defaultdict
@@ -18,14 +18,14 @@ from hpcrl.league.messages import Matchups, PlayerRef
 from hpcrl.league.state import Payoff
 from hpcrl.rollout.actors import Actor, script_actor
 
-_LOAD_SECONDS = 0.1  # between two draws that may each load a snapshot
+_LOAD_SECONDS = 0.1  # least time between redraws, each of which may load a snapshot
 
 
 class Opponents:
-    """Caches league.cache_size actors. One that has left the cache lives on only while a match needs it."""
+    """A cache of league.cache_size actors. An evicted actor stays in memory only while a match uses it."""
 
     def __init__(self, config: Config, spec: Spec, code: Path, fetch: Callable[[str], bytes]) -> None:
-        """`fetch` gives the weights file of a name in the pool."""
+        """Takes `fetch`, which returns the bytes of the weights file with a given name."""
         assert config.league
         self._config, self._spec, self._code, self._fetch = config, spec, code, fetch
         self._size = config.league.cache_size
@@ -41,11 +41,15 @@ class Opponents:
             rebuilt(self._fetch(weights)) if weights else initial(self._config, self._spec, self._code)
         )
         require_spaces(algorithm.spec, self._spec, str(weights))
-        # Chance is part of a policy that has a distribution, but only noise to one that has learned values.
+        # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.
         return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))
 
     def sampler(self, matchups: Matchups, itself: Actor) -> OpponentSampler:
-        """Among more opponents than the cache holds, quick matches share a changing sample of them."""
+        """Returns a function that draws each match's opponent. `itself` is the learning player's actor.
+
+        With more opponents than the cache holds, it draws from a slowly changing sample of them, so that
+        short matches do not each load a snapshot.
+        """
         bounds = np.cumsum([one.chance for one in matchups.opponents])
         is_large, loads = len(matchups.opponents) > self._size, Retry(_LOAD_SECONDS)
         drawn: dict[int, PlayerRef] = {}
@@ -61,7 +65,7 @@ class Opponents:
 
 
 def face_eval_opponent(envs: Envs, config: Config, actor: Actor, code: Path) -> None:
-    """In a league, has the actor play against league.eval_opponent from now on."""
+    """Makes league.eval_opponent the actor's opponent in later matches. Does nothing outside a league."""
     if config.league and isinstance(envs, MatchEnv):
         opponent = actor_for(config.league.eval_opponent, "league.eval_opponent", envs.spec, code)
         envs.set_players(actor, lambda _: ("", opponent))

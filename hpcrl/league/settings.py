@@ -1,4 +1,4 @@
-"""A player's own values of `algo` keys."""
+"""This module applies and checks a player's settings, which override keys of the config's `algo` section."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from hpcrl.core.errors import InputError
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    """Raises InputError for values that a group could not take on between two periods."""
+    """Returns the config with a player's settings. Raises InputError if they cannot change in mid-run."""
     config = resolved(config)
     changed = resolved(load(config.model_dump(), {f"algo.{key}": value for key, value in settings.items()}))
     require_changeable(differences(config, changed), config.algo.fixed_keys)
@@ -21,6 +21,6 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 
 def checked(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As plain values, fit to be stored."""
+    """Validates a player's settings, and returns them as plain values that league.json can store."""
     algo = with_settings(config, settings).algo.model_dump() if settings else {}
     return {key: algo[key] for key in (dotted.partition(".")[0] for dotted in settings)}

@@ -1,4 +1,4 @@
-"""league.json: the players, their payoffs and ratings, and what each group is learning."""
+"""This module holds the types of league.json: players, ratings, payoffs and each group's current period."""
 
 from typing import Any
 
@@ -7,20 +7,22 @@ from msgspec.structs import replace
 
 from hpcrl.store.files import FORMAT
 
-FIXED = "fixed"  # the role of a player that has never learned here
-_MIN_MATCHES = 5  # before which a win rate is taken to be a half
+FIXED = "fixed"  # the role of players from league.opponents, which this run never trains
+_MIN_MATCHES = 5  # with fewer matches, a win rate is taken to be 0.5
 _ELO_STEP = 8.0
 
 
 class Player(Struct, kw_only=True):
+    """A member of a league: weights that are being trained, a frozen snapshot or a fixed opponent."""
+
     name: str
     role: str
     frozen: bool = False
-    weights: str | None = None  # a name in the pool. None: those that a new run starts with.
+    weights: str | None = None  # a name for `RunDir.read_weights`; None means the initial weights
     script: str | None = None  # in place of weights
     lineage: str | None = None  # the learning player that it is, or is a snapshot of
     parent: str | None = None  # the frozen player that its weights last descend from
-    rating: float = 1000.0
+    rating: float = 1000.0  # Elo
     periods: int = 0
     streak: int = 0  # periods since it was last frozen or restarted
     age: int = 0  # periods since it was last restarted
@@ -30,38 +32,40 @@ class Player(Struct, kw_only=True):
 
 
 class Payoff(Struct, frozen=True):
-    """Of one player against another."""
+    """The mean result of one player against another. Negating it gives the other player's result."""
 
     matches: int = 0
-    weight: float = 0.0  # the matches, less their decay
+    weight: float = 0.0  # the number of matches, with older ones discounted by league.decay
     outcome: float = 0.0  # the mean of 1 for a win, 0 for a draw and -1 for a loss
     margin: float = 0.0  # the mean of half the difference between their returns
-    settled: bool = False  # by a duel of two frozen players
+    settled: bool = False  # whether it comes from a duel of two frozen players
 
     def __neg__(self) -> "Payoff":
         return replace(self, outcome=-self.outcome, margin=-self.margin)
 
 
 class Period(Struct, frozen=True, kw_only=True):
-    """A group's task."""
+    """The order for a learner group: one player to train for league.period_steps env steps."""
 
     number: int
     player: str
-    player_version: int = field(name="tenure")  # if it is not the group's own, the group loads `weights`
+    player_version: int = field(name="tenure")  # a group that holds another version loads `weights`
     weights: str | None
     settings: dict[str, Any]
-    snapshot: str  # what to call the weights at its end
+    snapshot: str  # the name under which the weights are stored when the period ends
 
 
 class League(Struct, kw_only=True):
+    """The whole state of a league, as league.json stores it."""
+
     format: int = FORMAT
     players: dict[str, Player] = {}  # oldest first
     payoffs: dict[str, dict[str, Payoff]] = {}  # each pair once, under the name that sorts first
     periods: dict[str, Period] = {}  # under way, by group
-    player_versions: dict[str, int] = field(default_factory=dict, name="tenures")  # what each group holds
-    begun: int = 0
-    finished: int = 0
-    algo: dict[str, Any] = {}  # the config's section
+    player_versions: dict[str, int] = field(default_factory=dict, name="tenures")  # by group
+    begun: int = 0  # periods, over all groups
+    finished: int = 0  # periods, over all groups
+    algo: dict[str, Any] = {}  # the config's `algo` section
 
     @property
     def learners(self) -> list[Player]:
@@ -85,20 +89,21 @@ class League(Struct, kw_only=True):
             self.payoffs.get(player.name, {}).pop(other.name, None)
 
     def win_rate(self, player: Player, other: Player) -> float:
-        """A draw is half a win."""
+        """Returns the player's win rate. A draw is half a win, and too few matches give 0.5."""
         payoff = self.payoff(player, other)
         return (1 + payoff.outcome) / 2 if payoff.settled or payoff.matches >= _MIN_MATCHES else 0.5
 
     @staticmethod
     def expected_score(player: Player, other: Player) -> float:
-        """By their ratings."""
+        """Returns the player's win rate against the other, as their Elo ratings predict it."""
         return 1 / (1 + 10 ** ((other.rating - player.rating) / 400))
 
     def setting(self, player: Player, key: str) -> Any:
+        """Returns the player's own value of an `algo` key, or else the config's."""
         return player.settings.get(key, self.algo[key])
 
     def add(self, player: Player, other: Player, played: Payoff, decay: float) -> None:
-        """Counts some matches, as if each had had their mean result."""
+        """Adds matches to a pair's payoff and ratings, as if each match had had their mean result."""
         if player is other:
             return
         old, count = Payoff() if played.settled else self.payoff(player, other), played.matches
@@ -110,12 +115,12 @@ class League(Struct, kw_only=True):
         self.set_payoff(
             player, other, Payoff(old.matches + count, kept + added, outcome, margin, played.settled)
         )
-        for _ in range(min(count, 100) or 100):  # an exact duel has no matches, and is worth many
+        for _ in range(min(count, 100) or 100):  # an exact duel has no matches, and counts as 100
             gain = _ELO_STEP * ((1 + played.outcome) / 2 - self.expected_score(player, other))
             player.rating, other.rating = player.rating + gain, other.rating - gain
 
     def inherit(self, heir: Player, source: Player | None) -> None:
-        """Gives a player the rating and payoffs of the one whose weights it takes, or else none."""
+        """Gives `heir` the rating and payoffs of `source`, or resets them if `source` is None."""
         heir.rating = source.rating if source else Player(name="", role="").rating
         for other in self.players.values():
             if other is not heir:

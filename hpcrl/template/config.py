@@ -1,4 +1,7 @@
-"""Try it with `hpcrl check config.py`, then `hpcrl run config.py` or `hpcrl submit config.py`."""
+"""This is an example config for the env in my_env.py and the network in my_model.py.
+
+Try it with `hpcrl check config.py`, then `hpcrl run config.py` or `hpcrl submit config.py`.
+"""
 
 config = dict(
     name="corridor",

@@ -1,4 +1,4 @@
-"""Your simulator goes here. Any Gymnasium env will do."""
+"""This file holds an example env. Replace it with your simulator, which may be any Gymnasium env."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 
 class Corridor(gymnasium.Env):
-    """Walk left or right. The right end pays 1, and each step before it costs 0.01."""
+    """A corridor to walk left or right in. Reaching the right end pays 1, and each other step costs 0.01."""
 
     def __init__(self, length: int) -> None:
         self.length = length

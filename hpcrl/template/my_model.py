@@ -1,4 +1,4 @@
-"""Your network goes here. It maps a batch of observations to features, and hpcrl adds the heads."""
+"""This file holds an example encoder. It maps a batch of observations to features; hpcrl adds the heads."""
 
 from gymnasium import spaces
 from torch import nn
