@@ -1,4 +1,4 @@
-"""The names that an algorithm is written against, together with those in `hpcrl.algos.losses`."""
+"""Exports the names needed to write an algorithm. The loss functions are in `hpcrl.algos.losses`."""
 
 from hpcrl.algos.base import Algorithm, Decision, Metrics
 from hpcrl.algos.batches import Minibatch, Samples, Sequences

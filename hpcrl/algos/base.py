@@ -1,4 +1,4 @@
-"""The base class of every algorithm. Its `Config` tells the runtime how it consumes data."""
+"""Defines `Algorithm`, the base class of every algorithm."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,19 +15,27 @@ from hpcrl.replay import Unrolls
 from hpcrl.rollout.actors import Acting
 
 Metrics = dict[str, Tensor]  # scalars, left on the device
-# An "action" for each env, with whatever else `learn` wants among the unroll's steps; and the next state.
+# What `explore` returns: a dict of arrays with a row per env, and the next recurrent state. The dict holds
+# "action" and anything else that `learn` needs to find in `Unrolls.steps`.
 Decision = tuple[Arrays, Tensor | None]
 
 
 class Algorithm(ABC):
-    """Every role builds one. Collectors and the evaluator only act; learner ranks only learn."""
+    """The base class of an RL algorithm, which builds a model, acts with it and learns from unrolls.
+
+    Collectors and the evaluator only act with their instance, and learner ranks only learn with theirs.
+    `Config` is the class of the settings, which also tell the runtime how the algorithm consumes data.
+    """
 
     Config: ClassVar[type[AlgoConfig]]
     # The attributes of the model that `explore` never uses, such as critics. Collectors are not sent them.
     learner_only: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass that acts in its own way may need any weight, unless it says otherwise."""
+        """Clears an inherited `learner_only` if the subclass builds or acts differently.
+
+        Such a subclass may need any weight in order to act, so it must declare its own `learner_only`.
+        """
         super().__init_subclass__(**options)
         for base in cls.__mro__:
             if vars(base).keys() & {"learner_only", "build", "outputs", "explore", "random_actions"}:
@@ -41,29 +49,37 @@ class Algorithm(ABC):
 
     @abstractmethod
     def build(self, model: ModelConfig) -> Any:
-        """The torch module, which holds all that acting depends on. A recurrent one has `state_size`."""
+        """Returns the torch module that holds everything needed to act.
+
+        A recurrent module must have a `state_size` attribute.
+        """
 
     def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, Tensor | None]:
-        """A score for each option and then the best value of each number, [N, outputs]; and the next state.
+        """Returns the policy's outputs, [N, outputs], and the next recurrent state.
 
-        Evaluation takes the highest scores. To be exported, it must use torch's operations alone.
+        A row holds a score for each discrete option, then the best value of each continuous dimension.
+        Evaluation takes the options with the highest scores. Export needs this method to use only torch
+        operations.
         """
         return self.model.policy(observation, memory)
 
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
-        """By default a draw from an `ActorCritic`'s distribution, with its "log_prob"."""
+        """Chooses the actions that collectors take during training.
+
+        The default samples from an `ActorCritic`'s distribution and also records "log_prob".
+        """
         outputs, state = self.outputs(observation, memory)
         action, log_prob = self.model.distribution.sample(outputs, acting.rng)
         return {"action": action, "log_prob": log_prob}, state
 
     def random_actions(self, observation: Tensors, rng: np.random.Generator) -> np.ndarray:
-        """Uniform among those that the env allows."""
+        """Returns uniformly random actions among those that the env's action mask allows."""
         mask = observation[MASK].numpy(force=True) if MASK in observation else None
         return self.spec.actions.random(rng, len(next(iter(observation.values()))), mask)
 
     @abstractmethod
     def prepare(self, trainer: Trainer) -> None:
-        """Makes optimisers, target networks, other modules and replay. The trainer checkpoints them all."""
+        """Creates optimisers, target networks, extra modules and replay, all of which are checkpointed."""
 
     @abstractmethod
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:

@@ -1,4 +1,4 @@
-"""Two ways to lay unrolls out for a network: whole and in order, or shuffled into minibatches."""
+"""Defines two layouts of unrolls for a network: ordered `Sequences`, and `Samples` to be shuffled."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,10 +13,11 @@ from hpcrl.replay import Unrolls
 
 
 class Sequences:
-    """B unrolls of T steps as one input: `model(observation, memory)` rates what each step saw and led to.
+    """B unrolls of T steps, laid out so that one forward pass covers all current and next observations.
 
-    A row holds an unroll's observations in order, with the true last one of each truncated episode and
-    of the unroll. So a recurrent network bootstraps from the right state too.
+    Call `model(observation, memory)`, then pick from the outputs with `now` and `next`. A row holds one
+    unroll's observations in order, including the final observation of each truncated episode and of the
+    unroll. A recurrent network therefore also bootstraps from the right state.
     """
 
     def __init__(self, unrolls: Unrolls, trainer: Trainer, burn_in: int = 0) -> None:
@@ -24,7 +25,8 @@ class Sequences:
         ended, inserted = steps["terminated"] | steps["truncated"], steps["truncated"] & ~steps["terminated"]
         columns = np.arange(unrolls.length) + inserted.cumsum(1) - inserted
         shape = (len(unrolls), int(columns.max()) + 2)
-        times, after = np.full(shape, unrolls.length - 1), np.ones(shape, bool)  # padded with the last
+        # Short rows are padded with the unroll's final observation.
+        times, after = np.full(shape, unrolls.length - 1), np.ones(shape, bool)
         times[rows, columns + 1] = np.arange(unrolls.length)
         times[rows, columns], after[rows, columns] = np.arange(unrolls.length), False
         starts = np.zeros(shape, bool)
@@ -36,19 +38,24 @@ class Sequences:
         self._index = trainer.tensor(rows * shape[1] + columns)
 
     def seen(self) -> Tensors:
-        """[B * T, ...]: each step's observation once."""
+        """Returns the observation on which each step acted, [B * T, ...]."""
         return _select(self.observation, self._index.flatten())
 
     def now(self, outputs: Tensor) -> Tensor:
-        """[B, T, ...]: of a network's outputs, those for what each step saw."""
+        """Selects a network's outputs for each step's observation, [B, T, ...]."""
         return outputs[self._index]
 
     def next(self, outputs: Tensor) -> Tensor:
-        """[B, T, ...]: those for what each step led to. After a termination they mean nothing."""
+        """Selects a network's outputs for each step's next observation, [B, T, ...].
+
+        The entries of terminated steps are meaningless and must be masked.
+        """
         return outputs[self._index + 1]
 
 
 class Minibatch(NamedTuple):
+    """The `size` steps of one update. `memory` is None unless the network is recurrent."""
+
     observation: Tensors  # each [N, ...]
     memory: Memory | None
     targets: Tensors  # each [N, ...]
@@ -56,7 +63,7 @@ class Minibatch(NamedTuple):
 
 
 class Samples:
-    """The steps of some unrolls, on the device, row after row."""
+    """The B * T steps of a batch of unrolls, flattened unroll by unroll, with observations on the device."""
 
     def __init__(self, unrolls: Unrolls, trainer: Trainer) -> None:
         self._unrolls, self._trainer = unrolls, trainer
@@ -69,9 +76,10 @@ class Samples:
         return len(self._unrolls) * self._unrolls.length
 
     def minibatches(self, targets: Arrays, count: int, epochs: int = 1) -> Iterator[Minibatch]:
-        """`count` in each epoch, some perhaps empty. `targets` are [B, T, ...].
+        """Yields `count` shuffled minibatches per epoch, some of which may be empty.
 
-        Steps are shuffled one by one or, for a recurrent network, as whole unrolls.
+        Each of `targets` is [B, T, ...]. Steps are shuffled singly, or as whole unrolls for a recurrent
+        network.
         """
         unrolls, trainer, state = self._unrolls, self._trainer, self._unrolls.origin["state"]
         flat = trainer.tensors(
@@ -92,7 +100,7 @@ def _select(tensors: Tensors, index: Tensor) -> Tensors:
 
 
 def _rows(tensor: Tensor, index: Tensor) -> Tensor:
-    """Keeps the layout of channels-last images, which also makes it one copy a row."""
+    """Selects rows, keeping the layout of channels-last images so that each row is one contiguous copy."""
     if tensor.dim() == 4 and not tensor.is_contiguous():
         return tensor.permute(0, 2, 3, 1).index_select(0, index).permute(0, 3, 1, 2)
     return tensor.index_select(0, index)

@@ -1,4 +1,4 @@
-"""Behaviour cloning: from a dataset, or from an expert that collectors run."""
+"""Implements behaviour cloning, from a dataset or from an expert that collectors run."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,10 @@ from hpcrl.config.algos import BCConfig
 
 
 class BC(Algorithm):
-    """It has PPO's network, so that PPO can start from it. The critic and the deviations stay untrained."""
+    """Behaviour cloning with PPO's network, so that PPO can start from the cloned weights.
+
+    The critic and the standard deviations of continuous actions stay untrained.
+    """
 
     Config = BCConfig
     config: BCConfig

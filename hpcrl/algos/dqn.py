@@ -1,4 +1,4 @@
-"""Deep Q-learning, with double Q, dueling heads, n-step returns and prioritized replay."""
+"""Implements deep Q-learning with double Q, dueling heads, n-step returns and prioritized replay."""
 
 import functools
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from hpcrl.config.algos import DQNConfig, QLearningConfig
 
 
 class QLearning(Algorithm):
-    """What DQN and R2D2 share."""
+    """The base of DQN and R2D2: a Q-network, its target network, replay and epsilon-greedy exploration."""
 
     config: QLearningConfig
     model: QNetwork
@@ -60,19 +60,21 @@ class QLearning(Algorithm):
 
 
 class Batch(NamedTuple):
-    """Transitions on the device, with all that does not depend on the weights being learned."""
+    """A batch of transitions on the device, with everything that does not depend on the online network."""
 
-    place: np.ndarray
-    weight: Tensor | None
+    place: np.ndarray  # as in `Draw`
+    weight: Tensor | None  # as in `Draw`
     observation: Tensors
     action: Tensor
     reward: Tensor
     discount: Tensor
     next_observation: Tensors
-    next_q: Tensor  # by the target network
+    next_q: Tensor  # from the target network
 
 
 class DQN(QLearning):
+    """Q-learning on single transitions from replay, with a feed-forward network."""
+
     Config = DQNConfig
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
@@ -82,13 +84,14 @@ class DQN(QLearning):
             self._move_target(trainer)
             batch = upcoming() if upcoming else self.batch(trainer.draw(), trainer)
             upcoming = None
-            # Then neither the replay nor the target changes before the batch is used.
+            # Prefetch the next batch only if no new unrolls or target move come before its update.
             if left and (trainer.updates + 1) % self.config.target_every_updates:
                 upcoming = trainer.ahead(functools.partial(self.batch, trainer.draw(), trainer))
             yield self.update(batch, trainer)
 
     @torch.no_grad()
     def batch(self, draw: Draw, trainer: Trainer) -> Batch:
+        """Reads the drawn transitions from replay and runs the target network on their next observations."""
         drawn = self.replay.transitions(draw.place, self.config.n_step, self.config.discount)
         next_observation = self.model.encoder.arrange(trainer.tensors(drawn.next_observation))
         return Batch(

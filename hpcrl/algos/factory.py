@@ -1,4 +1,4 @@
-"""Builds the algorithm that a config names, and fills it with weights from elsewhere."""
+"""Builds and checks the algorithm that a config names, and loads another run's weights into it."""
 
 import contextlib
 import inspect
@@ -20,11 +20,11 @@ from hpcrl.models.cnns import CNN
 from hpcrl.models.encoder import example_observation
 from hpcrl.rollout.actors import Acting
 
-_CRITIC = ("critic", "value_")  # how the names begin of what a policy can do without
+_CRITIC = ("critic", "value_")  # name prefixes of the weights that the policy does not need
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
-    """On the CPU and ready to act, with weights that depend on the seed alone."""
+    """Returns the algorithm on the CPU, ready to act, with initial weights determined by `config.seed`."""
     config.algo.require_support(spec)
     name = config.algo.name
     kind = resolve(name if ":" in name else f"hpcrl.algos.{name}:{name.upper()}", "algo.name")
@@ -37,7 +37,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
     if not isinstance(algorithm.model, nn.Module):
         raise InputError(f"{name}'s build() must return a torch.nn.Module, not {algorithm.model!r:.60}.")
     for module in algorithm.model.eval().modules():
-        if isinstance(module, CNN):  # and no network of the user's, which may call view()
+        if isinstance(module, CNN):  # not a user's network, whose view() calls could fail
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     _require_outputs(algorithm, name)
     _require_decisions(algorithm, name)
@@ -46,7 +46,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
 
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """All global generators, which go on afterwards as if nothing had happened."""
+    """Seeds the global generators of Python, numpy and torch (CPU), and restores their states afterwards."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -103,7 +103,10 @@ def _require_decisions(algorithm: Algorithm, name: str) -> None:
 
 
 def adopt(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
-    """Takes another run's weights. A critic that does not fit is left as it is; the policy must fit."""
+    """Loads another run's weights. The policy's must all fit, and critic weights that do not are skipped.
+
+    `key` is the config key that names the weights, for error messages.
+    """
     own = to_arrays(algorithm.model.state_dict())
     fitting = {
         name: array for name, array in arrays.items() if name in own and own[name].shape == array.shape

@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al., 2018): an actor-critic whose lag V-trace corrects."""
+"""Implements IMPALA (Espeholt et al., 2018)."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,8 @@ from hpcrl.config.algos import IMPALAConfig
 
 
 class IMPALA(Algorithm):
+    """An actor-critic algorithm that corrects for policy lag with V-trace."""
+
     Config = IMPALAConfig
     config: IMPALAConfig
     model: ActorCritic

@@ -1,4 +1,4 @@
-"""Algorithms with stored weights."""
+"""Builds algorithms and actors from stored weights."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
 
 
 def rebuilt(data: bytes) -> Algorithm:
-    """The algorithm that made a weights file, whichever run that was."""
+    """Rebuilds an algorithm from the bytes of a weights file, using the config and spec stored in it."""
     metadata = weights.metadata(data)
     algorithm = make_algorithm(resolved(validate(metadata.config)), metadata.spec)
     load_arrays(algorithm.model, weights.decode(data))
@@ -30,7 +30,10 @@ def rebuilt(data: bytes) -> Algorithm:
 
 
 def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> None:
-    """`key` is the config key that names the weights file, for errors."""
+    """Loads a weights file into the algorithm, after checking that its spaces and activation match.
+
+    `key` is the config key that names the file, for error messages.
+    """
     metadata = weights.metadata(data)
     require_spaces(metadata.spec, algorithm.spec, key)
     if (activation := metadata.config["model"]["activation"]) != config.model.activation:
@@ -39,7 +42,10 @@ def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> N
 
 
 def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
-    """As a new run starts it. `code` is the run's frozen code."""
+    """Returns the algorithm as a new run starts it, with the weights of `init_from` if that is set.
+
+    `code` is the folder of the run's frozen code, which also holds the copies of its input files.
+    """
     algorithm = make_algorithm(config, spec)
     if config.init_from:
         start_from(algorithm, config, input_path(code, "init_from").read_bytes(), "init_from")
@@ -47,7 +53,10 @@ def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
 
 
 def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
-    """The policy that a config key names: a script, or weights of which the run has a copy."""
+    """Returns an actor for the policy that config key `key` names as `source`.
+
+    The source is a script, or weights that were copied into the run. A network acts greedily.
+    """
     if is_script(source):
         return script_actor(source, spec, key)
     try:
@@ -63,5 +72,6 @@ def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
 
 
 def guide_of(config: Config, spec: Spec, code: Path) -> Actor | None:
+    """Returns the teacher or expert that collectors run beside the learning policy, if there is one."""
     guide = config.algo.guide()
     return actor_for(guide[1], guide[0], spec, code) if guide else None

@@ -1,4 +1,4 @@
-"""The mathematics, as pure functions. Losses are per sample; the caller takes the mean."""
+"""Holds the algorithms' losses and targets as pure functions. Losses are per sample, not averaged."""
 
 import numpy as np
 import torch
@@ -17,10 +17,10 @@ def generalized_advantages(
     discount: float,
     trace_decay: float,
 ) -> np.ndarray:
-    """GAE (Schulman et al., 2016) over [unrolls, steps, ...].
+    """Returns generalised advantage estimates (Schulman et al., 2016), [unrolls, steps, ...].
 
-    `next_value` is that of the observation a step led to. `cut` marks steps that the next column does
-    not continue. A cut that is no termination, such as a time limit, still bootstraps.
+    `next_value` is the value of each step's next observation. `cut` marks steps that the next column does not
+    continue. A cut that is not a termination, such as a time limit, still bootstraps.
     """
     advantage = reward + discount * ~terminated * next_value - value
     carry = discount * trace_decay * ~(cut | terminated)
@@ -30,7 +30,7 @@ def generalized_advantages(
 
 
 def clipped_surrogate(*, log_prob: Tensor, acting_log_prob: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """PPO's policy loss (Schulman et al., 2017), [N]."""
+    """Returns PPO's clipped policy loss (Schulman et al., 2017), [N]."""
     ratio = (log_prob - acting_log_prob).exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
@@ -50,14 +50,15 @@ def vtrace(
     trace_clip: float = 1.0,
     policy_rho_clip: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """V-trace's value targets and advantages (Espeholt et al., 2018) over [unrolls, steps].
+    """Returns V-trace's value targets and advantages (Espeholt et al., 2018), each [unrolls, steps].
 
-    `log_ratio` is of the learned policy to the acting one. The rest is as for `generalized_advantages`.
+    `log_ratio` is the action's log-probability under the learning policy minus that under the acting policy.
+    `next_value` and `cut` are as in `generalized_advantages`.
     """
     ratio, carry = log_ratio.exp(), discount * ~(cut | terminated)
     error = reward + discount * ~terminated * next_value - value
     gain, trace = ratio.clamp(max=rho_clip) * error, carry * trace_decay * ratio.clamp(max=trace_clip)
-    later = torch.zeros_like(gain)  # the next step's target, less its value
+    later = torch.zeros_like(gain)  # the next step's target minus its value
     for t in reversed(range(reward.shape[1] - 1)):
         later[:, t] = gain[:, t + 1] + trace[:, t + 1] * later[:, t + 1]
     return value + gain + trace * later, ratio.clamp(max=policy_rho_clip) * (error + carry * later)
@@ -66,17 +67,17 @@ def vtrace(
 def soft_q_target(
     *, reward: Tensor, discount: Tensor, next_qs: Tensor, next_log_prob: Tensor, temperature: Tensor
 ) -> Tensor:
-    """SAC's target [N], from the least of several critics' values [critics, N]."""
+    """Returns SAC's Q target, [N], using the minimum over the critics of `next_qs`, [critics, N]."""
     return reward + discount * (next_qs.amin(0) - temperature * next_log_prob)
 
 
 def rescaled(value: Tensor) -> Tensor:
-    """About the square root, with its sign (Pohlen et al., 2018)."""
+    """Compresses values to roughly their signed square root (Pohlen et al., 2018)."""
     return value.sign() * ((value.abs() + 1).sqrt() - 1) + _SLOPE * value
 
 
 def unscaled(value: Tensor) -> Tensor:
-    """The inverse of `rescaled`, in a form that float32 gets right near zero."""
+    """Inverts `rescaled`, in a form that is accurate near zero in float32."""
     shifted = value.abs() + 1 + _SLOPE
     root = 2 * shifted / ((1 + 4 * _SLOPE * shifted).sqrt() + 1)
     return value.sign() * (root.square() - 1)
@@ -92,11 +93,11 @@ def q_learning_error(
     next_selector: Tensor,
     rescale: bool = False,
 ) -> Tensor:
-    """The TD error [N] of q [N, actions].
+    """Returns the TD error, [N], of the action values `q`, [N, actions].
 
-    `next_selector` picks the next action and `next_q` values it: the online and the target network for
-    double Q-learning (van Hasselt et al., 2016), or the target network twice. With `rescale`, the
-    networks' values are `rescaled` ones.
+    `next_selector` picks the next action and `next_q` values it. For double Q-learning (van Hasselt et al.,
+    2016) they come from the online and the target network, and otherwise both from the target network. With
+    `rescale`, the networks predict `rescaled` values.
     """
     bootstrap = next_q.gather(1, next_selector.argmax(1, keepdim=True)).squeeze(1)
     target = rescaled(reward + discount * unscaled(bootstrap)) if rescale else reward + discount * bootstrap
@@ -104,5 +105,5 @@ def q_learning_error(
 
 
 def huber(error: Tensor) -> Tensor:
-    """Half the square within [-1, 1], and linear outside."""
+    """Returns the Huber loss, which is half the squared error within [-1, 1] and linear outside."""
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")

@@ -1,4 +1,4 @@
-"""An algorithm's network as an actor."""
+"""Defines `NetworkActor`, which implements `Actor` with an algorithm's network."""
 
 import numpy as np
 import torch
@@ -13,7 +13,11 @@ from hpcrl.store import weights
 
 
 class NetworkActor:
-    """Explores as in training or else, `greedy`, takes the best action and gives the "outputs" too."""
+    """An actor that runs an algorithm's network.
+
+    With `greedy` it takes the best action and also returns the network's "outputs". Otherwise it explores as
+    in training.
+    """
 
     def __init__(self, algorithm: Algorithm, *, greedy: bool, device: torch.device | None = None) -> None:
         self.algorithm = algorithm
@@ -24,7 +28,7 @@ class NetworkActor:
             algorithm.model.to(device)
 
     def load(self, data: bytes) -> None:
-        """Takes weights from the learners, who leave out those that acting does not need."""
+        """Loads weights published by the learner, which may omit those that acting does not need."""
         load_arrays(self.algorithm.model, weights.decode(data), strict=False)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:

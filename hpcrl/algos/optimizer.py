@@ -1,4 +1,4 @@
-"""hpcrl's own Adam, which averages the gradient over the ranks in one allreduce."""
+"""Implements hpcrl's own Adam, which averages the gradient over the ranks."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,8 +10,10 @@ from hpcrl.comm.collective import Collective
 
 
 class Optimizer:
-    """Keeps the gradient and the moments in flat buffers. The parameters stay where they are, so that
-    several optimisers can share them. As in torch, a parameter that no loss reaches is not stepped.
+    """An Adam optimiser that keeps its gradient and moments in flat buffers, for a fast allreduce.
+
+    The parameters keep their own storage, so several optimisers can share them. As in torch, a parameter that
+    no loss depends on is not stepped.
     """
 
     def __init__(
@@ -25,7 +27,7 @@ class Optimizer:
         self._parameters = list(dict.fromkeys(one for one in parameters if one.requires_grad))
         self._ranks, self.max_grad_norm, self._epsilon = ranks, max_grad_norm, epsilon
         count, size = len(self._parameters), sum(parameter.numel() for parameter in self._parameters)
-        # What the ranks sum: the number of samples, that number again for each parameter, and the gradient.
+        # The allreduce buffer: the sample count, that count per parameter (0 if unused), and the gradient.
         self._message = torch.zeros(1 + count + size, device=self._parameters[0].device)
         self._samples, self.gradient = self._message.split([1 + count, size])
         steps, mean, square = (self._message.new_zeros(length) for length in (count, size, size))
@@ -43,7 +45,10 @@ class Optimizer:
         ]
 
     def step(self, loss: Tensor | None, samples: int, learning_rate: float) -> None:
-        """Descends the mean loss over all ranks' samples. `loss` is the mean over this rank's, if any."""
+        """Takes one step on the mean loss over all ranks' samples. All ranks must call it together.
+
+        `loss` is the mean over this rank's `samples` samples, or None if the rank has none.
+        """
         unused = self._backward(loss if loss is None or self._ranks.size == 1 else loss * samples)
         if self._ranks.size > 1:
             unused = self._average(samples, unused)
@@ -54,7 +59,7 @@ class Optimizer:
         if unused:
             steps[unused] -= 1
             columns = [[one for index, one in enumerate(column) if index not in unused] for column in columns]
-        # The kernel itself, because building torch.optim.Adam imports the compiler, which takes seconds.
+        # The kernel is called directly: building torch.optim.Adam imports the compiler, which takes seconds.
         if columns[0]:
             adam = functools.partial(torch._fused_adam_, *columns[:4], [], columns[4], lr=learning_rate)
             adam(beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self._epsilon, amsgrad=False, maximize=False)
@@ -75,19 +80,21 @@ class Optimizer:
         return [index for index, one in enumerate(found) if one is None]
 
     def _average(self, samples: int, unused: list[int]) -> list[int]:
-        """Averages the gradient over the ranks. Returns the parameters that no rank's loss reaches."""
+        """Averages the gradient over the ranks. Returns the indices of the parameters that no rank used."""
         self._samples.fill_(samples)
         if unused:
             self._samples[1:][unused] = 0
         self._overlap.finish() if self._overlap else self._ranks.sum_in_place(self._message)
         self.gradient /= self._samples[0].clamp(min=1)
-        return unused and (self._samples[1:] == 0).nonzero().flatten().tolist()  # only this waits for a GPU
+        # Reading the counts waits for the GPU, so it is skipped if this rank used every parameter.
+        return unused and (self._samples[1:] == 0).nonzero().flatten().tolist()
 
 
 class _Overlap:
-    """Sums the gradients of the last layers while those of the first are still being computed.
+    """An allreduce in two parts, which sums the last layers' gradients while backpropagation goes on.
 
-    The last layers begin at the largest one. After a CNN, that is most of the bytes and little of the time.
+    The last layers begin at the largest parameter. After a CNN, they hold most of the bytes and take little
+    of the backward pass.
     """
 
     def __init__(
@@ -108,6 +115,7 @@ class _Overlap:
             parameter.register_hook(functools.partial(self._arrived, view))
 
     def arm(self) -> None:
+        """Prepares the gradient hooks for the next backward pass."""
         self._missing, self.started = self._expected, None
 
     def _arrived(self, view: Tensor, gradient: Tensor) -> None:
@@ -118,7 +126,10 @@ class _Overlap:
                 self.started = self._start_sum(self._tail)
 
     def finish(self) -> None:
-        """A rank whose loss missed one of the last layers still makes the same sums in the same order."""
+        """Sums the rest of the buffer and waits for both parts.
+
+        A rank whose loss missed one of the last layers still makes the same sums in the same order.
+        """
         self._missing = 0
         for wait in self.started or self._start_sum(self._tail), self._start_sum(self._head):
             wait()

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al., 2017)."""
+"""Implements proximal policy optimisation (Schulman et al., 2017)."""
 
 from collections.abc import Iterator
 
@@ -25,6 +25,8 @@ from hpcrl.config.algos import PPOConfig
 
 
 class PPO(Algorithm):
+    """PPO with a clipped surrogate and GAE, and optionally a critic warm-up and a KL penalty to a teacher."""
+
     Config = PPOConfig
     config: PPOConfig
     model: ActorCritic
@@ -56,6 +58,7 @@ class PPO(Algorithm):
             yield self.update(minibatch, trainer)
 
     def minibatches(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Minibatch]:
+        """Updates the normalisers, computes the targets, and returns the minibatches of all epochs."""
         config, samples = self.config, Samples(unrolls, trainer)
         samples.observation = self.model.encoder.arrange(samples.observation)
         if not self._is_warming_up(trainer):  # new statistics would change the policy
@@ -70,7 +73,7 @@ class PPO(Algorithm):
 
     @torch.no_grad()
     def _targets(self, unrolls: Unrolls, trainer: Trainer) -> dict[str, np.ndarray]:
-        """For each step, what the loss needs besides the observation."""
+        """Returns what the loss needs for each step besides the observation, each [B, T, ...]."""
         config, steps = self.config, unrolls.steps
         value, next_value = self._values(unrolls, trainer)
         by_channel = generalized_advantages(
@@ -95,7 +98,7 @@ class PPO(Algorithm):
         }
 
     def _values(self, unrolls: Unrolls, trainer: Trainer) -> tuple[np.ndarray, np.ndarray]:
-        """Of what each step saw and led to, [B, T, values]."""
+        """Returns the values of each step's observation and next observation, each [B, T, values]."""
         inverse, steps = self.model.value_scale.inverse, unrolls.steps
         if "value" not in steps:
             batch = Sequences(unrolls, trainer)

@@ -1,4 +1,4 @@
-"""R2D2 (Kapturowski et al., 2019): recurrent Q-learning on sequences that start from stored states."""
+"""Implements R2D2 (Kapturowski et al., 2019)."""
 
 import functools
 from collections.abc import Iterator
@@ -11,10 +11,13 @@ from hpcrl.algos.dqn import QLearning
 from hpcrl.algos.losses import q_learning_error
 from hpcrl.config.algos import R2D2Config
 
-_WORST_SHARE = 0.9  # of a sequence's priority that its largest error makes; the mean error makes the rest
+# A sequence's priority mixes its largest error, with this weight, and its mean error.
+_WORST_SHARE = 0.9
 
 
 class R2D2(QLearning):
+    """Recurrent Q-learning on replayed sequences, which start from the state that the collector stored."""
+
     Config = R2D2Config
     config: R2D2Config
 

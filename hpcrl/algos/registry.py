@@ -1,4 +1,4 @@
-"""The state registry: all that an algorithm learns with, kept equal over the ranks and put in checkpoints."""
+"""Defines the state registry, which keeps an algorithm's state equal across ranks, saves and restores it."""
 
 import functools
 import zlib
@@ -21,25 +21,32 @@ from hpcrl.store import weights
 
 Registrable = nn.Module | Optimizer | torch.optim.Optimizer | LRScheduler
 
-MODEL = "model"  # the algorithm's own module, which has a weights file to itself
+MODEL = "model"  # the entry for `algorithm.model`, which is saved in a weights file of its own
 
 
 class StateRegistry:
-    """All ranks call each method together."""
+    """The modules, optimisers and learning-rate schedulers of an algorithm, by name.
+
+    `add`, `average_batch_norms` and `require_equal_ranks` communicate, so all ranks must call them together.
+    """
 
     def __init__(self, ranks: Collective, device: torch.device) -> None:
         self._ranks, self._device = ranks, device
         self._entries: dict[str, Registrable] = {}
-        self._settings: dict[str, bytes] = {}  # of each torch optimiser, as the algorithm built it
+        self._settings: dict[str, bytes] = {}  # each torch optimiser's `param_groups` when it was added
 
     def add(self, name: str, entry: Registrable) -> None:
-        """An entry that is registered already, perhaps as a part of a module, keeps its first name."""
+        """Registers an entry, unless it is registered already, by itself or as part of a module.
+
+        A module gets rank 0's weights and moves to the device. A torch optimiser gets a hook that averages
+        its gradients over the ranks before each step.
+        """
         if any(entry is one for one in (*self._entries.values(), *self._submodules())):
             return
         if self._entries.setdefault(name, entry) is not entry:
             raise RunError(f"The algorithm has two optimisers or modules called {name!r}. Rename one.")
         if isinstance(entry, nn.Module):
-            if self._ranks.size > 1:  # the user's network may draw on randomness that no seed reaches
+            if self._ranks.size > 1:  # a user's network may be initialised from an unseeded generator
                 first = self._ranks.broadcast(weights.encode(to_arrays(entry.state_dict())))
                 load_arrays(entry, weights.decode(first))
             entry.to(self._device)
@@ -55,7 +62,7 @@ class StateRegistry:
         return (part for module in self.of_type(nn.Module).values() for part in module.modules())
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-        """Averages the gradients now or, if the step is given a closure, after each call of that."""
+        """Averages the gradients before a step or, if the step has a closure, after each call of it."""
         if closure := kwargs.get("closure", args[1] if args[1:] else None):
             return args[:1], kwargs | {
                 "closure": functools.partial(self._average_gradients, optimizer, closure)
@@ -64,7 +71,10 @@ class StateRegistry:
         return None
 
     def _average_gradients(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Tensor:
-        """Returns the closure's mean loss. A parameter keeps no gradient only if no rank has one for it."""
+        """Calls the closure, averages the gradients over the ranks, and returns the mean loss.
+
+        Every rank has the same weight. A parameter's gradient stays None only if it is None on all ranks.
+        """
         loss, parameters = closure(), [one for group in optimizer.param_groups for one in group["params"]]
         head = torch.tensor([torch.as_tensor(loss).item(), *(one.grad is not None for one in parameters)])
         parts = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in parameters]
@@ -84,7 +94,7 @@ class StateRegistry:
         buffer.copy_(torch.from_numpy(total / self._ranks.size).view_as(buffer))
 
     def average_batch_norms(self) -> None:
-        """Each rank's batch norms have seen other samples."""
+        """Averages the running statistics of batch norms, which each rank computes from its own samples."""
         for module in self._submodules() if self._ranks.size > 1 else ():
             for buffer in (
                 module.buffers(recurse=False) if getattr(module, "track_running_stats", False) else ()
@@ -92,7 +102,7 @@ class StateRegistry:
                 self._average(buffer)
 
     def require_equal_ranks(self) -> None:
-        """Compares digests of all tensors. Buffers that differ are averaged, and parameters fail the run."""
+        """Raises RunError if a parameter's digest differs between ranks, and averages differing buffers."""
         modules = self.of_type(nn.Module).items() if self._ranks.size > 1 else ()
         tensors = {
             f"{name}.{key}": one
@@ -114,7 +124,7 @@ class StateRegistry:
                 self._average(tensor)
 
     def reset_optimizers(self) -> None:
-        """Drops their moments and step counts, for weights that have been replaced."""
+        """Clears the moments and step counts of all optimisers, for use after the weights are replaced."""
         for optimizer in self.of_type(Optimizer).values():
             torch._foreach_zero_(list(optimizer.state.values()))
         for optimizer in self.of_type(torch.optim.Optimizer).values():
@@ -126,7 +136,10 @@ class StateRegistry:
         return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     def state(self) -> Arrays:
-        """Returns all but the model. The nested state of a torch optimiser or scheduler is one byte array."""
+        """Returns the state of every entry except the model, as named arrays.
+
+        The nested state of a torch optimiser or scheduler is packed into one byte array.
+        """
         nested = self.of_type(torch.optim.Optimizer | LRScheduler).items()
         packed = {name: _pack([self._settings.get(name), one.state_dict()]) for name, one in nested}
         return to_arrays(self._tensors()) | {
@@ -134,14 +147,14 @@ class StateRegistry:
         }
 
     def load(self, arrays: Arrays) -> None:
-        """An entry that the checkpoint does not have stays as it was built."""
+        """Restores what `state` returned. An entry that is missing from `arrays` is left unchanged."""
         for name, tensor in self._tensors().items():
             if name in arrays:
                 tensor.copy_(torch.from_numpy(arrays[name]))
         for name, entry in self.of_type(torch.optim.Optimizer | LRScheduler).items():
             if name in arrays:
                 settings, state = msgspec.msgpack.decode(arrays[name].tobytes(), ext_hook=_unpack_tensor)
-                # `resume --set` has changed them, and that must hold.
+                # Settings changed by `resume --set` take precedence over the saved ones.
                 if settings != self._settings.get(name):
                     state["param_groups"] = entry.state_dict()["param_groups"]
                 entry.load_state_dict(state)

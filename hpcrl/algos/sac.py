@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature."""
+"""Implements soft actor-critic (Haarnoja et al., 2018)."""
 
 import functools
 import math
@@ -30,6 +30,8 @@ _HIDDEN = [256, 256]
 
 
 class SACModel(nn.Module):
+    """SAC's actor, its two critics and the logarithm of its temperature."""
+
     def __init__(self, spec: Spec, config: ModelConfig, temperature: float) -> None:
         super().__init__()
         self.actor = Network(spec, config, 2 * spec.actions.numbers, _HIDDEN)
@@ -38,6 +40,8 @@ class SACModel(nn.Module):
 
 
 class SAC(Algorithm):
+    """Soft actor-critic for bounded continuous actions, with twin critics and a learned temperature."""
+
     Config = SACConfig
     config: SACConfig
     model: SACModel

@@ -1,4 +1,4 @@
-"""What the runtime gives an algorithm to learn with, on one rank."""
+"""Defines `Trainer`, through which an algorithm uses its rank's device, replay and collectives."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -26,16 +26,21 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Draw(NamedTuple):
-    place: np.ndarray  # in the replay
-    weight: Tensor | None  # of importance, if drawn by priority
+    """One rank's sample of steps from its replay shard."""
+
+    place: np.ndarray  # [N]: the steps' indices in the replay
+    weight: Tensor | None  # [N]: importance weights, or None if the draw was uniform
 
 
 class Trainer:
+    """The services and counters that the runtime gives an algorithm on one learner rank."""
+
     def __init__(self, config: Config, ranks: Collective, device: torch.device) -> None:
         self.ranks = ranks
         self.device = device
         self.rng = stream(config.seed, "learner", ranks.rank)
-        # Global counters, kept by the runtime. `env_steps` includes the iteration being learned.
+        # The runtime keeps these counters over all ranks. `env_steps` includes the `new_steps` of the
+        # current iteration.
         self.env_steps = 0
         self.new_steps = 0
         self.updates = 0
@@ -49,7 +54,7 @@ class Trainer:
 
     @property
     def player_steps(self) -> int:
-        """Env steps since the weights were new, or came from elsewhere."""
+        """Returns the env steps since the run began or, in a league, since the weights were last replaced."""
         return self.env_steps - self.player_state.player_began
 
     @property
@@ -57,29 +62,33 @@ class Trainer:
         return self.scheduled(self.algo.learning_rate)
 
     def scheduled(self, learning_rate: float) -> float:
+        """Returns the given learning rate after applying `algo.learning_rate_schedule`."""
         last = self._config.stop.env_steps
         if self.algo.learning_rate_schedule == "linear" and last:
             return learning_rate * max(0.0, 1 - (self.env_steps - self.new_steps) / last)
         return learning_rate
 
     def weigh(self, reward: np.ndarray) -> np.ndarray:
-        """Sums [..., channels] by algo.reward_weights."""
+        """Returns the sum of rewards [..., channels] over the channels, weighted by `algo.reward_weights`."""
         weights = self.algo.reward_weights
         return reward @ np.array(weights, np.float32) if weights else reward.sum(-1)
 
     def standardized(self, values: np.ndarray) -> np.ndarray:
-        """By the mean and deviation over all ranks, which must call it together."""
+        """Standardises values by their mean and deviation over all ranks, which must call it together."""
         exact = values.astype(np.float64)
         count, total, squares = self.ranks.sum(np.array([exact.size, exact.sum(), np.square(exact).sum()]))
         mean = total / count
         return ((exact - mean) / (np.sqrt(max(0.0, squares / count - mean**2)) + 1e-8)).astype(np.float32)
 
     def share(self, total: int) -> int:
-        """This rank's part of a global size."""
+        """Returns this rank's part of `total` items that are divided as evenly as possible among ranks."""
         return len(range(self.ranks.rank, total, self.ranks.size))
 
     def prepare(self, algorithm: Any) -> None:
-        """For the runtime: calls the algorithm's `prepare`, and registers what its attributes then hold."""
+        """Registers the model, calls the algorithm's `prepare`, and registers its attributes.
+
+        The runtime calls it. It also looks one level deep into lists, tuples and dicts.
+        """
         self.register(MODEL, algorithm.model).train()
         algorithm.prepare(self)
         for attribute, value in vars(algorithm).items():
@@ -89,9 +98,10 @@ class Trainer:
                     self.register(f"self.{attribute}.{key}".rstrip("."), part)
 
     def register(self, name: str, entry: Entry) -> Entry:
-        """Has a module, a torch optimiser or a scheduler saved, restored and kept equal over the ranks.
+        """Registers a module, optimiser or scheduler to be saved, restored and kept equal across ranks.
 
-        An attribute of the algorithm needs no such call. All ranks must make it together, in `prepare`.
+        Attributes of the algorithm are registered automatically. All ranks must call it together, in
+        `prepare`. It returns `entry`.
         """
         self.registry.add(name, entry)
         return entry
@@ -99,14 +109,14 @@ class Trainer:
     def make_optimizer(
         self, name: str, parameters: Iterable[nn.Parameter], epsilon: float = 1e-8
     ) -> Optimizer:
-        """Returns an Adam that weighs each rank's gradient by its samples, and clips the average."""
+        """Returns a registered Adam that weights each rank's gradient by its samples and clips the mean."""
         parameters, limit = list(parameters), self.algo.max_grad_norm
         for parameter in parameters:  # those of an extra module may still be on the CPU
             parameter.data = parameter.data.to(self.device, torch.float32)
         return self.register(name, Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon))
 
     def use(self, algo: AlgoConfig) -> None:
-        """For the runtime, when a controller has changed the algorithm's settings."""
+        """Switches to new algorithm settings. The runtime calls it when a controller changes them."""
         self.algo = algo
         for optimizer in self.registry.of_type(Optimizer).values():
             optimizer.max_grad_norm = algo.max_grad_norm
@@ -118,13 +128,17 @@ class Trainer:
     @staticmethod
     @torch.no_grad()
     def move_target(target: nn.Module, module: nn.Module, step: float = 1.0) -> None:
-        """So much of the way to the module's weights."""
+        """Moves the target's parameters the fraction `step` towards the module's, and copies its buffers."""
         torch._foreach_lerp_(list(target.parameters()), list(module.parameters()), step)
         for ours, theirs in zip(target.buffers(), module.buffers(), strict=True):
             ours.copy_(theirs)
 
     def make_replay(self, *, by_uses: bool = False) -> Replay:
-        """This rank's shard: for `draw`, as a ReplayConfig says, or else `by_uses`, for `Replay.spend`."""
+        """Creates and returns this rank's replay shard.
+
+        By default it serves `draw`, and the settings must be a `ReplayConfig`. With `by_uses` it serves
+        `Replay.spend`, and its priorities count each unroll's remaining uses.
+        """
         cadence = self._config.cadence
         alpha = 1.0 if by_uses else self._replay_config.priority_alpha * self._replay_config.prioritized
         slots = self.share(cadence.replay_capacity // cadence.unroll_steps)
@@ -137,12 +151,12 @@ class Trainer:
         return self.algo
 
     def updates_due(self) -> int:
-        """The updates that this iteration's steps pay for."""
+        """Returns the number of updates that the replay ratio calls for in this iteration."""
         earned = self._replay_config.updates_earned
         return earned(self.env_steps) - earned(self.env_steps - self.new_steps)
 
     def draw(self) -> Draw:
-        """This rank's share of a batch. All ranks must call it together."""
+        """Samples this rank's share of a batch from replay. All ranks must call it together."""
         algo = self._replay_config
         assert self.replay is not None, "prepare() must call make_replay()"
         place, probability = self.replay.sample(self.share(algo.batch_size), self.rng)
@@ -152,26 +166,33 @@ class Trainer:
         return Draw(place, self.tensor(weights))
 
     def importance_weights(self, probability: np.ndarray, batch_size: int, beta: float) -> np.ndarray:
-        """For this rank's share of a batch, drawn with these probabilities within its own shard."""
+        """Returns importance weights for this rank's share of a batch, with a maximum of 1 over all ranks.
+
+        `probability` is each step's chance within this rank's shard, and `batch_size` counts all ranks.
+        """
         weights = (probability * len(probability) / batch_size) ** -beta
         return (weights / self.ranks.max(weights.max(keepdims=True))).astype(np.float32)
 
     def use_helper(self) -> None:
-        """Gives `ahead` a thread. That pays only where its work is long, and mostly outside Python."""
+        """Gives `ahead` a background thread, which helps only with long work done mostly outside Python."""
         on_gpu = self.device.type == "cuda"
         self._helper = ThreadPoolExecutor(
             1, "helper", lambda: torch.cuda.set_device(self.device) if on_gpu else None
         )
 
     def ahead(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """Does the work during the next update if it can, and else when the result is asked for.
+        """Schedules `work` and returns a function that gives its result.
 
-        So the work must use nothing that the update changes, no random state and no collective.
+        The work runs during the next update if there is a background thread, and otherwise when the result is
+        asked for. It must therefore use no random state, no collective and nothing that the update changes.
         """
         return self._helper.submit(work).result if self._helper else work
 
     def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
-        """Hands a result to the host. From a GPU it comes an update late, so that the GPU stays busy."""
+        """Calls `use` with the tensor as a numpy array.
+
+        For a GPU tensor the call is put off until the next `fetch` or `settle`, so that the GPU stays busy.
+        """
         if not tensor.is_cuda:
             use(tensor.detach().numpy())
             return
@@ -181,14 +202,17 @@ class Trainer:
         self._fetching = copied, copy, use
 
     def settle(self) -> None:
-        """Completes the last `fetch`. The runtime calls it after each iteration, and before a save."""
+        """Completes any pending `fetch`. The runtime calls it after each iteration and before a save."""
         if self._fetching:
             (copied, copy, use), self._fetching = self._fetching, None
             copied.synchronize()
             use(copy.numpy())
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        """On the device. The host does not wait, so it prepares a batch while a GPU learns the last."""
+        """Returns the array as a tensor on the device. On the CPU the two may share memory.
+
+        A copy to a GPU does not block, so the host can prepare a batch while the GPU learns from the last.
+        """
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
         return (
             tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
@@ -198,7 +222,7 @@ class Trainer:
         return {name: self.tensor(array) for name, array in arrays.items()}
 
     def forward(self, module: Callable[..., Any], *inputs: Any) -> Any:
-        """Calls the module in the learner's precision."""
+        """Calls the module in `learner.precision`, which is float32 or bfloat16 autocast."""
         if self._config.learner.precision == "fp32":
             return module(*inputs)
         with torch.autocast(self.device.type, torch.bfloat16):

@@ -1,4 +1,4 @@
-"""Vector envs behind one interface, with one convention for the ends of episodes."""
+"""Provides vector envs behind one interface, with one convention for the ends of episodes."""
 
 from hpcrl.envs.base import Envs, Episode, Step
 from hpcrl.envs.factory import make_envs

@@ -1,4 +1,4 @@
-"""Atari through ale-py's native vector env, with the standard preprocessing."""
+"""Implements `Envs` for Atari with ale-py's native vector env."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +12,11 @@ from hpcrl.spaces.spec import Arrays, Spec
 
 
 class AtariEnvs(Envs):
-    """84x84 grey frames, 4 skipped and 4 stacked, up to 30 no-ops and FIRE at the start.
+    """Atari envs with the standard preprocessing.
 
-    In training, rewards are clipped and a lost life counts as termination. Both are done here and not
-    by ale-py, so that episodes are still scored as whole games.
+    By default frames are grey and 84x84, with a frame skip of 4 and a stack of 4, and a game starts with up
+    to 30 no-ops and FIRE. In training, rewards are clipped and a lost life counts as termination. This class
+    does both in place of ale-py, so that episodes are still scored as whole, unclipped games.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class AtariEnvs(Envs):
         )
         self.steps_per_second = 60 / int(options.get("frameskip", 4))
         self._twin = None
-        if rendering:  # it plays the same game in colour, as ale-py's vector env cannot render
+        if rendering:  # ale-py's vector env cannot render, so a second env plays the same game in colour
             screen: dict[str, Any] = {
                 "grayscale": False,
                 "img_height": 210,

@@ -1,4 +1,4 @@
-"""The vector env interface that every role steps."""
+"""Defines `Envs`, the vector env interface, and the results of stepping it."""
 
 import numbers
 from abc import ABC, abstractmethod
@@ -13,16 +13,16 @@ from hpcrl.spaces.spec import Arrays, Spec
 
 
 class Match(NamedTuple):
-    """How an episode of a game ended for the agent's side."""
+    """The result of one episode of a game, from the side of the policy being trained or evaluated."""
 
     opponent: str
     seat: int
-    outcome: int  # 1, 0 or -1
+    outcome: int  # 1 for a win, 0 for a draw, -1 for a loss
     margin: float  # half the difference between the two sides' returns
 
 
 class Episode(NamedTuple):
-    """A whole episode, scored as the env scores it: by the first channel of its reward."""
+    """A summary of one episode. Its score is the sum of the first channel of the env's own reward."""
 
     env: int
     score: float
@@ -39,21 +39,24 @@ class Step(NamedTuple):
     truncated: np.ndarray  # [E]
     final: Arrays  # [ended, ...]: the true last observations, in the order of the envs
     episodes: list[Episode]
-    logged: Sequence[tuple[str, float]] = ()  # what env.log_info asks for
-    # [E], from envs that are instead reset by the step after the end: those for which this was that step.
+    logged: Sequence[tuple[str, float]] = ()  # the `info` values that env.log_info names
+    # [E], only from vector envs with next-step autoreset: True where this call reset the env and ignored the
+    # action, so that it is not an env step.
     skipped: np.ndarray | None = None
 
     @property
     def starting(self) -> np.ndarray:
-        """[E]: where a policy's memory must be wiped before it acts."""
+        """Returns a mask, [E], of the envs whose recurrent state must be zeroed before the next action."""
         ended = self.terminated | self.truncated
         return ended if self.skipped is None else ended | self.skipped
 
 
 class Envs(ABC):
+    """A vector env: `count` envs that are stepped together and reset themselves when an episode ends."""
+
     spec: Spec
     observation_space: gymnasium.Space | None = None  # the env's own, where its bounds are worth checking
-    steps_per_second = 30.0  # at which a video looks natural
+    steps_per_second = 30.0  # the frame rate of videos
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -71,13 +74,14 @@ class Envs(ABC):
     def close(self) -> None: ...
 
     def render(self) -> np.ndarray:
-        """The first env's picture, [height, width, 3]. Only of envs that were made for rendering."""
+        """Returns the first env's picture, [height, width, 3]. The envs must have been made for rendering."""
         raise InputError("This kind of env cannot be filmed.")
 
     def _start_scores(self) -> None:
         self.scores[:] = self._steps[:] = 0
 
     def _score(self, reward: np.ndarray, ended: Sequence[int]) -> list[Episode]:
+        """Adds a step to the running scores, and returns the episodes of the envs listed in `ended`."""
         self.scores += reward[:, 0]
         self._steps += 1
         episodes = [Episode(i, float(self.scores[i]), int(self._steps[i])) for i in ended]
@@ -87,7 +91,10 @@ class Envs(ABC):
 
 
 def logged(infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[tuple[str, float]]:
-    """A key with dots reaches into nested dicts. Steps that lack a key do not count."""
+    """Returns a (key, value) pair for each finite number that the infos hold under one of `keys`.
+
+    A key with dots reaches into nested dicts. An info that lacks a key is skipped.
+    """
     found = []
     for key in keys:
         for info in infos:
@@ -104,6 +111,7 @@ def logged(infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[tupl
 
 
 def picture(render: Callable[[], Any]) -> np.ndarray:
+    """Returns the frame that `render` gives as uint8, or raises InputError if it gives none."""
     try:
         frame = render()
     except NotImplementedError:

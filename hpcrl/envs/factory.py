@@ -1,4 +1,4 @@
-"""Builds envs from their config."""
+"""Builds envs from the config's `env` section."""
 
 import contextlib
 import difflib
@@ -26,6 +26,8 @@ from hpcrl.envs.workers import EnvWorkers
 
 
 class IsAGame(InputError):
+    """The error for a game of several players that is used where a single-agent env is needed."""
+
     def __init__(self, label: str) -> None:
         super().__init__(
             f"{label} is a game of several players. Add a league section, such as league=dict()."
@@ -41,7 +43,10 @@ def make_envs(
     workers: int = 0,
     rendering: bool = False,
 ) -> Envs:
-    """A factory that returns a vector env may settle on another count."""
+    """Returns a vector env of `count` envs, in `workers` subprocesses if that is not 0.
+
+    If the user's factory returns a vector env, that env's own count applies.
+    """
     if config.label.startswith(("OpenSpiel/", "PettingZoo/")):
         raise IsAGame(config.label)
     if workers:
@@ -69,7 +74,7 @@ def make_envs(
 
 
 def make_one(config: EnvConfig, num_envs: int = 1) -> Any:
-    """Whatever the id or the factory gives. `num_envs` goes to a factory that has such a parameter."""
+    """Returns whatever `env.id` or `env.factory` builds. A factory that accepts `num_envs` is given it."""
     kwargs: dict = config.model_dump()["kwargs"]  # a copy, which the env may change
     with _naming_faults(config):
         if config.id:
@@ -90,13 +95,14 @@ def _by_id(env_id: str, kwargs: dict[str, Any]) -> Any:
         importlib.import_module(CONFIG_MODULE)  # which may register it, or import what does
     if legacy.knows(name) and (module == "gym" or name not in gymnasium.registry):
         return legacy.make(name, kwargs)
-    with warnings.catch_warnings():  # each of hundreds of envs would say so, of a version that was asked for
+    with warnings.catch_warnings():  # or each of hundreds of envs would warn about the chosen version
         warnings.filterwarnings("ignore", ".*is out of date")
         return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
 
 
 @contextlib.contextmanager
 def _naming_faults(config: EnvConfig) -> Iterator[None]:
+    """Turns Gymnasium's errors about a missing package or an unknown id into InputErrors with advice."""
     try:
         yield
     except gymnasium.error.DependencyNotInstalled as error:

@@ -1,4 +1,4 @@
-"""A user's Gymnasium vector env, in any of its three ways to reset."""
+"""Implements `Envs` for a user's Gymnasium vector env."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +13,12 @@ from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
 
 class GymnasiumVectorEnvs(Envs):
+    """An adapter for a Gymnasium vector env in any autoreset mode: next-step, same-step or disabled."""
+
     def __init__(self, env: VectorEnv, log_info: Sequence[str]) -> None:
         super().__init__(env.num_envs)
         self._env, self._log_info = env, log_info
-        # Envs of one class share their metadata, so the attribute is to be trusted more.
+        # Envs of one class share their metadata, so the instance's attribute is more reliable.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         is_of_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
@@ -69,13 +71,14 @@ class GymnasiumVectorEnvs(Envs):
         )
 
     def _masks(self, info: Mapping[str, Any]) -> Any:
-        """One for each env, or None."""
+        """Returns an action mask for each env, or None if the envs give none."""
         env: Any = self._env
         if hasattr(env, "action_masks"):
             return env.action_masks()
         return env.unwrapped.call("action_masks") if self._asks_each else info.get(MASK)
 
     def _copied(self, tree: Any, info: Mapping[str, Any]) -> Arrays:
+        """Returns a checked copy of a batched observation and its action masks, by field name."""
         batch = {}
         for name, field in self.spec.fields.items():
             try:
@@ -101,7 +104,7 @@ class GymnasiumVectorEnvs(Envs):
 
 
 def _row(info: Mapping[str, Any], env: int) -> dict[str, Any]:
-    """One env's part of a batched `info`, where `_key` says which envs gave `key`."""
+    """Returns one env's part of a batched `info`, in which `_key` says which envs gave `key`."""
     return {
         key: _row(value, env) if isinstance(value, Mapping) else value[env]
         for key, value in info.items()

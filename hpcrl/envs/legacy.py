@@ -1,4 +1,4 @@
-"""Envs of the old `gym` package, as Gymnasium envs."""
+"""Adapts envs of the old `gym` package to Gymnasium's interface."""
 
 import inspect
 import sys
@@ -18,7 +18,10 @@ def knows(env_id: str) -> bool:
 
 
 def make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
-    """Without gym's own wrappers, which assume its last API. Its checker also fails under numpy 2."""
+    """Builds a registered `gym` env without gym's own wrappers.
+
+    The wrappers assume gym's last API, and its env checker fails under numpy 2.
+    """
     gym = sys.modules["gym"]
     registered = gym.spec(env_id)
     entry = registered.entry_point
@@ -29,9 +32,10 @@ def make(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
 
 
 def modernized(env: Any) -> gymnasium.Env:
+    """Wraps a `gym` env, of either the 0.21 or the 0.26 API, as a Gymnasium env."""
     shimmy = require("shimmy.openai_gym_compatibility", "gym", "An env of the old gym package")
     if "seed" in inspect.signature(env.unwrapped.reset).parameters:
         return shimmy.GymV26CompatibilityV0(env=env)
-    if not hasattr(env, "seed"):  # gym's base class once had one that did nothing
+    if not hasattr(env, "seed"):  # the 0.21 wrapper calls it, but gym 0.26's base class lacks it
         env.seed = lambda seed: None
     return shimmy.GymV21CompatibilityV0(env=env)

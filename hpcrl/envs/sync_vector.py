@@ -1,4 +1,4 @@
-"""A list of Gymnasium envs as one vector env."""
+"""Implements `Envs` for a list of Gymnasium envs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
 
 class SyncVectorEnvs(Envs):
-    """Steps envs one after another in this process.
+    """A vector env that steps its envs one after another in this process.
 
-    Unlike Gymnasium's SyncVectorEnv it copies a last observation before the reset, which may overwrite
-    it, and does not batch `info`, which costs as much as a cheap env's step.
+    Unlike Gymnasium's SyncVectorEnv, it copies a final observation before the reset, which may overwrite it.
+    It also does not batch `info`, which costs as much as a cheap env's step.
     """
 
     def __init__(self, envs: Sequence[gymnasium.Env], log_info: Sequence[str] = ()) -> None:

@@ -1,4 +1,4 @@
-"""Envs that step side by side in subprocesses."""
+"""Implements `Envs` with subprocesses that step in parallel."""
 
 import multiprocessing
 import os
@@ -15,6 +15,8 @@ from hpcrl.spaces.spec import Arrays
 
 
 class EnvWorkers(Envs):
+    """A vector env whose envs are divided among subprocesses. Each builds its n envs with `make(n)`."""
+
     def __init__(self, make: Callable[[int], Envs], count: int, workers: int) -> None:
         # Forked, so that a worker has the run's frozen modules, and need not import anything again.
         context, self._pipes, self._processes = multiprocessing.get_context("fork"), [], []
@@ -40,7 +42,7 @@ class EnvWorkers(Envs):
         for pipe, process in zip(self._pipes, self._processes, strict=True):
             try:
                 answer = None
-                while answer is None:  # a worker's pulse
+                while answer is None:  # None is a worker's sign of life during a long step
                     answer = pipe.recv()
                     self.keep_alive()
             except (EOFError, OSError):
@@ -85,6 +87,7 @@ def _joined(parts: Sequence[Arrays]) -> Arrays:
 
 
 def _serve(make: Callable[[int], Envs], count: int, pipe: Connection, parents: Sequence[Connection]) -> None:
+    """Runs in a worker: builds its envs and answers the parent's calls until the pipe closes."""
     for end in parents:  # so that the parent's death closes the pipe
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then saves

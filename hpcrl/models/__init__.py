@@ -1,4 +1,4 @@
-"""The built-in networks."""
+"""Exports the built-in networks."""
 
 from hpcrl.models.encoder import Tensors
 from hpcrl.models.layers import Memory

@@ -1,4 +1,4 @@
-"""The convolutional networks, for images in either layout."""
+"""Defines the convolutional networks, which take channels-first or channels-last images."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,20 @@ from hpcrl.envs import Field
 
 
 class CNN(nn.Module):
-    size: int  # of its features
+    """The base of the image encoders. It infers the channel axis and scales uint8 pixels to [0, 1]."""
+
+    size: int  # the number of output features
 
     def __init__(self, field: Field) -> None:
         super().__init__()
         shape = field.shape if len(field.shape) == 3 else (1, *field.shape)
-        # Two equal sides are a square's, as a board may have more planes than rows.
+        # Two equal axes are taken as height and width, because a board may have more planes than rows.
         self._channels_first = shape[1] == shape[2] or (shape[0] != shape[1] and shape[0] <= shape[2])
         self._channels, *self._sides = shape if self._channels_first else (shape[2], shape[0], shape[1])
         self._scale = 255 if field.dtype == "uint8" else 1
 
     def arrange(self, images: Tensor) -> Tensor:
-        """The same images, with each pixel's channels side by side in memory: twice as fast to convolve."""
+        """Returns the images in channels-last memory order, which is twice as fast to convolve."""
         if not self._channels_first or images.dim() < 4 or images.stride(1) == 1:
             return images
         return torch.stack(images.unbind(1), 3).permute(0, 3, 1, 2)
@@ -34,7 +36,7 @@ class CNN(nn.Module):
         pixels = images.to(
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         )
-        weight = first.weight / self._scale  # far fewer numbers than the pixels
+        weight = first.weight / self._scale  # cheaper than scaling the pixels
         return nn.functional.conv2d(pixels, weight, first.bias, first.stride, first.padding)
 
 
@@ -43,7 +45,7 @@ def _flat(features: Tensor) -> Tensor:
 
 
 class NatureCNN(CNN):
-    """The convolutions of Mnih et al. (2015)."""
+    """The three convolutional layers of Mnih et al. (2015)."""
 
     def __init__(self, field: Field, widths: Sequence[int] | None) -> None:
         super().__init__(field)
@@ -70,7 +72,7 @@ class _Residual(nn.Sequential):
 
 
 class ImpalaResNet(CNN):
-    """Espeholt et al. (2018): stages of a convolution, a pooling and two residual blocks."""
+    """The ResNet of Espeholt et al. (2018). Each stage has a convolution, a pool and two residual blocks."""
 
     def __init__(self, field: Field, widths: Sequence[int] | None) -> None:
         super().__init__(field)

@@ -1,7 +1,8 @@
-"""Actions' distributions, given a network's outputs: a logit for each option, then a mean for each number.
+"""Defines the action distributions that a policy network's outputs describe.
 
-Sampling is in numpy with the caller's generator: it is several times faster than torch.distributions at
-a collector's batch sizes, and owes nothing to global random state.
+The outputs are a logit for each discrete option, then a mean for each continuous dimension. Sampling uses
+numpy and the caller's generator. That is several times faster than torch.distributions at a collector's batch
+sizes, and does not depend on global random state.
 """
 
 import math
@@ -17,7 +18,7 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def logit_table(outputs: Tensor, actions: Actions) -> Tensor:
-    """[N, K, most options]: a row for each choice."""
+    """Returns the logits as [N, K, most options], with a row per discrete part, padded with FORBIDDEN."""
     counts, most = actions.choices, max(actions.choices)
     logits = outputs[:, : sum(counts)] if actions.numbers else outputs
     if min(counts) == most:
@@ -30,7 +31,7 @@ def logit_table(outputs: Tensor, actions: Actions) -> Tensor:
 
 
 def best_action(outputs: Tensor, actions: Actions) -> Tensor:
-    """By torch's operations alone, so that it can be exported."""
+    """Returns the greedy actions. It uses only torch operations, so that it can be exported."""
     if actions.is_discrete:
         return outputs.argmax(1)
     if not actions.choices:
@@ -40,7 +41,10 @@ def best_action(outputs: Tensor, actions: Actions) -> Tensor:
 
 
 class Distribution(nn.Module):
-    """Independent categoricals for the choices, and normals with learned deviations for the numbers."""
+    """A policy's distribution: independent categoricals and normals for discrete and continuous parts.
+
+    The normals' standard deviations are learned, and do not depend on the observation.
+    """
 
     def __init__(self, actions: Actions) -> None:
         super().__init__()
@@ -49,7 +53,7 @@ class Distribution(nn.Module):
             self.log_std = nn.Parameter(torch.full((actions.numbers,), -0.5))
 
     def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Actions, and their log-probabilities [N]."""
+        """Samples actions, and returns them with their log-probabilities, [N]."""
         actions, log_prob = self._actions, np.zeros(len(outputs), np.float32)
         outputs = outputs.cpu()
         choices = numbers = np.zeros((len(outputs), 0), np.float32)
@@ -68,7 +72,7 @@ class Distribution(nn.Module):
         return actions.joined(choices, numbers), log_prob
 
     def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Log-probabilities [N] and entropies [N]."""
+        """Returns the actions' log-probabilities, [N], and the entropies, [N]."""
         actions, terms = self._actions, []
         action = action.reshape(len(action), -1)
         if actions.choices:
@@ -82,7 +86,10 @@ class Distribution(nn.Module):
         return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
 
     def mismatch(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Choices' cross-entropy plus numbers' squared error, and the share of choices that agree, [N]."""
+        """Returns the cloning loss, [N], and the fraction of discrete parts predicted correctly, [N].
+
+        The loss is the discrete parts' cross-entropy plus the continuous parts' squared error.
+        """
         actions, action = self._actions, action.reshape(len(action), -1)
         loss = agreement = outputs.new_zeros(len(outputs))
         if actions.choices:
@@ -94,7 +101,7 @@ class Distribution(nn.Module):
         return loss, agreement
 
     def divergence(self, outputs: Tensor, other: Tensor) -> Tensor:
-        """KL(outputs || other), [N]. Both take their normals' deviations from this distribution."""
+        """Returns KL(outputs || other), [N]. Both sides use this module's standard deviations."""
         actions, total = self._actions, outputs.new_zeros(len(outputs))
         if actions.choices:
             ours, theirs = (logit_table(one, actions).log_softmax(2) for one in (outputs, other))
@@ -106,7 +113,10 @@ class Distribution(nn.Module):
 
 
 def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """tanh of a normal whose means and log deviations are `outputs`' halves, and its log-density [N]."""
+    """Returns a sample of a tanh-squashed normal, [N, D], and its log-density, [N].
+
+    `outputs` holds D means, then D log standard deviations. `noise` is standard normal, [N, D].
+    """
     mean, log_std = outputs.chunk(2, 1)
     log_std = log_std.clamp(-20, 2)
     raw = mean + log_std.exp() * noise

@@ -1,4 +1,4 @@
-"""From observations, as the env gives them, to features."""
+"""Defines the encoders, which turn a batch of observations into feature vectors."""
 
 import math
 from collections.abc import Sequence
@@ -15,16 +15,18 @@ from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 Tensors = dict[str, Tensor]
 
-_CLIP = 10.0  # deviations; bounds the effect of a feature that was constant so far
+_CLIP = 10.0  # in standard deviations; bounds the effect of a feature that was constant so far
 
 
 class Encoder(nn.Module):
-    size: int  # of its features
-    default_hidden: Sequence[int]  # the dense layers that suit it
-    is_learned: bool
+    """The base of the modules that map N observations to features, [N, size]."""
+
+    size: int  # the number of output features
+    default_hidden: Sequence[int]  # the default widths of the dense layers after it
+    is_learned: bool  # whether it has CNNs or a user's module
 
     def arrange(self, observation: Tensors) -> Tensors:
-        """Lays images out as `forward` would, for those that pass through it many times."""
+        """Puts images in the memory order that `forward` uses, so that repeated passes need not do so."""
         return observation
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
@@ -36,6 +38,7 @@ def make_encoder(spec: Spec, config: ModelConfig, *, normalize: bool = False) ->
 
 
 def example_observation(spec: Spec, count: int) -> Tensors:
+    """Returns `count` constant observations of the right shapes and types, for a trial forward pass."""
     return {
         name: torch.full(
             (count, *field.shape), field.start if field.categories else 1, dtype=getattr(torch, field.dtype)
@@ -45,7 +48,7 @@ def example_observation(spec: Spec, count: int) -> Tensors:
 
 
 class FieldEncoder(Encoder):
-    """Joins a CNN's features for each image with the other fields, flattened or one-hot."""
+    """The default encoder, which concatenates flattened vectors, one-hot categories and CNN features."""
 
     def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool) -> None:
         super().__init__()
@@ -92,7 +95,10 @@ class FieldEncoder(Encoder):
 
 
 class UsersEncoder(Encoder):
-    """The module that model.factory returns. It gets batches in the shape of the env's own tree."""
+    """An encoder around the module that `model.factory` returns.
+
+    The module gets batched tensors, nested in dicts and tuples as the env's own observations are.
+    """
 
     default_hidden, is_learned = (), True
 

@@ -1,4 +1,4 @@
-"""What lies between an encoder and a head: dense layers and the LSTM."""
+"""Defines the layers between an encoder and a network's outputs: dense layers, the LSTM and the heads."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,22 +10,25 @@ from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
 
-_WIDE = 500_000  # weights
+_WIDE = 500_000  # the number of weights from which a layer is a `WideLinear`
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
     "AVX"
 )
 
 
 class Memory(NamedTuple):
-    """Tells a recurrent network that its N inputs are B sequences, one after another."""
+    """The recurrent context of N inputs, which are B sequences of equal length, one after another."""
 
     state: Tensor  # [B, state_size], before each sequence's first step
     starts: np.ndarray | None = None  # [B, N / B]: the steps that begin an episode. None: one step, no start.
-    burn_in: int = 0  # no gradient flows back into so many first steps
+    burn_in: int = 0  # the number of initial steps into which no gradient flows
 
 
 class WideLinear(nn.Linear):
-    """On an x86 CPU in float32 it uses oneDNN, which on AMD's is twice as fast as torch's default, MKL."""
+    """A linear layer that uses oneDNN for float32 on x86 CPUs.
+
+    On AMD CPUs that is twice as fast as torch's default, MKL.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         is_plain = (
@@ -37,7 +40,10 @@ class WideLinear(nn.Linear):
 
 
 class OutputLinear(nn.Linear):
-    """Computes in float32 under autocast too. bf16 has 8 bits, so a value of 300 would move in steps of 2."""
+    """A linear layer that computes in float32 even under autocast.
+
+    bfloat16 has 8 significant bits, so a value near 300 would move in steps of 2.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(features.device.type):
@@ -47,7 +53,7 @@ class OutputLinear(nn.Linear):
 
 
 def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
-    """`widths` begins with that of the input."""
+    """Returns linear layers, each followed by the activation. `widths` begins with the input's width."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layer = WideLinear if inputs * outputs >= _WIDE else nn.Linear
@@ -56,10 +62,10 @@ def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
 
 
 class Trunk(nn.Module):
-    """The dense layers and, in a recurrent model, the LSTM."""
+    """The dense layers after an encoder, followed by an LSTM if the model is recurrent."""
 
     def __init__(self, inputs: int, hidden: Sequence[int], activation: str, config: ModelConfig) -> None:
-        """`hidden` and `activation` are the defaults, which the config's own replace."""
+        """Builds the layers. `hidden` and `activation` apply unless the config sets its own."""
         super().__init__()
         self._config, self._activation = config, config.activation or activation
         widths = [inputs, *(hidden if config.hidden is None else config.hidden)]
@@ -69,18 +75,18 @@ class Trunk(nn.Module):
         self.state_size = 2 * self.size if self.lstm else 0
 
     def head(self, outputs: int, *, of_value: bool = False) -> nn.Sequential:
-        """A new head for these features."""
+        """Returns a new head on the trunk's features. `of_value` selects the widths for a value head."""
         own = self._config.value_head_hidden if of_value else None
         widths = [self.size, *(self._config.head_hidden if own is None else own)]
         return nn.Sequential(*dense(widths, self._activation), OutputLinear(widths[-1], outputs))
 
     def forward(self, features: Tensor, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
-        """The features [N, size], and the state after each sequence."""
+        """Returns the features, [N, size], and the recurrent state after each sequence."""
         features = self.layers(features)
         if self.lstm is None:
             return features, memory.state if memory else None
         assert memory, "a recurrent network needs the memory of its inputs"
-        # A loop over the cell, as torch's whole-sequence LSTM cannot forget in the middle of a sequence.
+        # A loop over the cell, as torch's whole-sequence LSTM cannot reset its state in mid-sequence.
         hidden, cell = memory.state.chunk(2, 1)
         starts, outputs = memory.starts, []
         kept = None if starts is None else torch.from_numpy(~starts.T[..., None]).to(hidden)

@@ -1,4 +1,4 @@
-"""Whole networks, built to the config's `model` section. Their outputs are float32 in any precision."""
+"""Defines the complete networks, as set by the config's `model` section. Outputs are always float32."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from hpcrl.models.normalizer import Normalizer
 
 
 def masked(outputs: Tensor, observation: Tensors) -> Tensor:
-    """Rules out the options that the env forbids. They are the first columns of [N, outputs]."""
+    """Sets the options that the action mask forbids to FORBIDDEN. Options are the first output columns."""
     if MASK not in observation:
         return outputs
     forbidden = observation[MASK] == 0
@@ -25,12 +25,15 @@ def masked(outputs: Tensor, observation: Tensors) -> Tensor:
 
 
 class Network(nn.Module):
-    """An encoder, a trunk and one head. It maps N observations to [N, outputs], and the next state."""
+    """A network of an encoder, a trunk and one head.
+
+    It maps N observations to outputs, [N, outputs], and the next recurrent state.
+    """
 
     def __init__(
         self, spec: Spec, config: ModelConfig, outputs: int, hidden: list[int] | None = None
     ) -> None:
-        """`hidden` replaces the default dense layers for vectors."""
+        """Builds the network. `hidden` replaces the default dense widths unless the encoder is learned."""
         super().__init__()
         self.encoder = encoder = make_encoder(spec, config)
         default = hidden if hidden and not encoder.is_learned else encoder.default_hidden
@@ -44,7 +47,7 @@ class Network(nn.Module):
 
 
 class QNetwork(Network):
-    """Its outputs are the values of the actions."""
+    """A network whose outputs are action values, optionally from dueling heads."""
 
     def __init__(self, spec: Spec, config: ModelConfig, *, dueling: bool) -> None:
         super().__init__(spec, config, spec.actions.outputs)
@@ -59,7 +62,7 @@ class QNetwork(Network):
 
 
 class Critics(nn.Module):
-    """Several estimates of the value of an observation with a continuous action, [count, N]."""
+    """An ensemble of Q-functions for continuous actions, with one shared encoder. It returns [count, N]."""
 
     def __init__(self, spec: Spec, config: ModelConfig, count: int, hidden: list[int]) -> None:
         super().__init__()
@@ -77,12 +80,19 @@ class Critics(nn.Module):
 
 
 class Prediction(NamedTuple):
+    """The result of an `ActorCritic`'s forward pass."""
+
     outputs: Tensor  # [N, outputs]: for the distribution
     value: Tensor  # [N, values]
     state: Tensor | None
 
 
 class ActorCritic(nn.Module):
+    """A policy and a value function on one encoder, with a shared trunk or one each.
+
+    Unless `model.shared` is set, the trunk is shared if the encoder is learned or the model is recurrent.
+    """
+
     def __init__(
         self, spec: Spec, config: ModelConfig, *, normalize_observations: bool = True, values: int = 1
     ) -> None:
@@ -99,7 +109,7 @@ class ActorCritic(nn.Module):
         self.state_size = self.actor.state_size
         gains = {self.policy_head[-1]: 0.01, self.value_head[-1]: 1.0}
         left_alone = set(encoder.modules() if isinstance(encoder, UsersEncoder) else ())
-        # In a ResNet the sums of layers with this gain would grow with each block.
+        # With a gain of sqrt(2), a ResNet's activations would grow with each residual block.
         left_alone |= set(encoder.modules() if config.encoder == "impala" else ())
         for layer in self.modules():
             if (
@@ -111,13 +121,14 @@ class ActorCritic(nn.Module):
                 nn.init.zeros_(layer.bias)
 
     def policy(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        """Returns the masked policy outputs and the next recurrent state, without running the critic."""
         hidden, state = self.actor(self.encoder(observation), memory)
         return masked(self.policy_head(hidden), observation), state
 
     def forward(
         self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
     ) -> Prediction:
-        """With `hold_policy`, gradients reach only the layers that the critic has to itself."""
+        """Runs the policy and the critic. With `hold_policy`, only the critic's own layers get gradients."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not hold_policy):
             features = self.encoder(observation)
             hidden, state = self.actor(features, memory)

@@ -1,4 +1,4 @@
-"""Running statistics that travel with the weights."""
+"""Defines `Normalizer`, whose running statistics are stored with the weights."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ SumOverRanks = Callable[[np.ndarray], np.ndarray]
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and deviation of all that it was shown, on any rank.
+    """A module that standardises by the mean and standard deviation of all values seen on any rank.
 
     The statistics are buffers, so every snapshot and checkpoint has them.
     """
@@ -26,7 +26,7 @@ class Normalizer(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def update(self, values: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        """`values` is [N, size]. All ranks must call this together."""
+        """Adds `values`, [N, size], to the statistics. All ranks must call it together."""
         values = values.double()
         local = torch.stack([torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0)])
         self.sums += torch.from_numpy(sum_over_ranks(local.cpu().numpy())).to(self.sums.device)

@@ -1,4 +1,4 @@
-"""A model's state as numpy arrays, the form in which it is sent and saved."""
+"""Converts a model's state to and from numpy arrays, the form in which it is sent and saved."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from hpcrl.envs import Arrays
 
 
 def to_arrays(state: Mapping[str, Tensor]) -> Arrays:
-    """They may share memory with the tensors."""
+    """Returns the tensors as numpy arrays, which may share memory with them."""
     return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in state.items()}
 
 

@@ -1,1 +1,1 @@
-"""Episodes in HDF5 files: hpcrl's own layout, Minari's and D4RL's."""
+"""Reads episodes from HDF5 files in hpcrl's, Minari's and D4RL's layouts, and writes them in hpcrl's."""

@@ -1,4 +1,4 @@
-"""Finds the episodes in a file, holds them to the env's spaces, and reads windows of them."""
+"""Finds the episodes in an HDF5 file, checks them against the env's spaces, and reads windows of them."""
 
 import io
 import math
@@ -13,21 +13,26 @@ from hpcrl.core.errors import HpcrlError, InputError, require
 from hpcrl.envs import MASK, Arrays, Spec
 from hpcrl.offline import layout
 
-_SCAN_STEPS = 1 << 20  # of a flat file's flags at a time
-_FAR = 1.5  # where the bounds are -1 and 1. Some datasets hold actions from before they were clipped.
+_SCAN_STEPS = 1 << 20  # the number of a D4RL file's end flags that are read at a time
+# The largest accepted action, where the bounds are -1 and 1. Some datasets hold actions before clipping.
+_FAR = 1.5
 
 
 class Window(NamedTuple):
-    """T steps of an episode. If the episode goes on after them, the last counts as truncated."""
+    """T consecutive steps of an episode. If the episode goes on, the last step counts as truncated."""
 
     observation: Arrays  # [T + 1, ...]
     # [T, ...]: action, reward, terminated, truncated, weight and has_next. A reward that the file does not
-    # give is NaN. Where it lacks the observation that a step led to, the step's own stands in for it.
+    # give is NaN. If the file lacks a step's next observation, has_next is False and its own is repeated.
     steps: Arrays
 
 
 class EpisodeFile:
-    """In hpcrl's and Minari's files each episode is a group. In D4RL's, all lie end to end."""
+    """An open dataset file.
+
+    In hpcrl's and Minari's files each episode is an HDF5 group. In D4RL's, episodes lie end to end in flat
+    arrays.
+    """
 
     def __init__(self, source: str, spec: Spec) -> None:
         self._spec, self.path = spec, _located(Path(source).expanduser())
@@ -73,6 +78,7 @@ class EpisodeFile:
         return array
 
     def _flat_bounds(self) -> np.ndarray:
+        """Returns the index at which each episode of a D4RL file starts, followed by the number of steps."""
         steps = self._steps(self._file)
         ends = [np.array([0, steps])]
         for name in "terminals", "timeouts":
@@ -90,7 +96,7 @@ class EpisodeFile:
             raise self._fault(array.name, f"has {len(array):,} steps, but the actions have {steps:,}")
 
     def _steps(self, group: h5py.Group) -> int:
-        """Of a group whose arrays all agree with each other and with the env."""
+        """Returns a group's number of steps, after checking its arrays against each other and the env."""
         actions = [self._array(group, layout.of_action(part)) for part in self._spec.actions.parts]
         steps = len(actions[0])
         for part, array in zip(self._spec.actions.parts, actions, strict=True):
@@ -115,12 +121,13 @@ class EpisodeFile:
         return steps
 
     def length(self, episode: int) -> int:
-        """Returns the episode's steps, and checks the shapes of its arrays."""
+        """Returns the episode's number of steps. If it is a group, its arrays' shapes are also checked."""
         if self._bounds is None:
             return self._steps(self._file[self._groups[episode]])
         return int(self._bounds[episode + 1] - self._bounds[episode])
 
     def read(self, episode: int, start: int, stop: int) -> Window:
+        """Returns an episode's steps from `start` up to but excluding `stop`, checked against the spaces."""
         spec, count = self._spec, stop - start
         group = self._file[self._groups[episode]] if self._bounds is None else self._file
         first = start + (0 if self._bounds is None else int(self._bounds[episode]))
@@ -182,7 +189,7 @@ class EpisodeFile:
 
 
 def _located(path: Path) -> Path:
-    """The file itself, or that of a Minari dataset's folder."""
+    """Returns `path` if it is a file, or else the HDF5 file in a Minari dataset's folder."""
     found = [one for one in (path, path / "main_data.hdf5", path / "data/main_data.hdf5") if one.is_file()]
     if not found:
         what = (
@@ -193,7 +200,7 @@ def _located(path: Path) -> Path:
 
 
 def _is_jpeg(array: h5py.Dataset, shape: tuple[int, ...]) -> bool:
-    """Minari stores each image as the bytes of a JPEG file."""
+    """Returns whether the array holds each image as the bytes of a JPEG file, as Minari's do."""
     return (
         len(shape) > 1
         and array.ndim <= 2

@@ -1,4 +1,4 @@
-"""One rank's share of a dataset, drawn as unrolls. It keeps only an index in memory."""
+"""Defines `DatasetShard`, which samples unrolls from one rank's share of a dataset."""
 
 from collections.abc import Iterator
 
@@ -14,8 +14,10 @@ from hpcrl.replay.frames import PlainFrames
 
 
 class _Episodes:
+    """A list of episodes from several files, with their lengths."""
+
     def __init__(self, files: list[EpisodeFile], places: np.ndarray) -> None:
-        """`places` is [episodes, 2]: a file, and an episode in it."""
+        """Reads the lengths. `places` is [episodes, 2]: a file's index, and an episode's index in it."""
         self._files, self._places = files, places
         self.lengths = np.array([files[file].length(episode) for file, episode in places.tolist()], np.int64)
 
@@ -24,6 +26,12 @@ class _Episodes:
 
 
 class DatasetShard:
+    """One rank's training and held-out episodes. Only their index is kept in memory.
+
+    Rank r of N reads episodes r, r + N, r + 2N and so on of each shuffled set. If a set has fewer than N
+    episodes, every rank reads all of it.
+    """
+
     def __init__(self, config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> None:
         self._config, self._spec, self._rank, cadence = config, spec, rank, config.algo.cadence(ranks)
         self._unrolls = len(range(rank, cadence.unrolls, ranks))
@@ -49,7 +57,10 @@ class DatasetShard:
             file.close()
 
     def draw(self, env_steps: int, state_size: int, count: int | None = None) -> Unrolls:
-        """Returns an iteration's unrolls, and then some held-out ones. They follow from the counter alone."""
+        """Returns `count` training unrolls, by default this rank's share of an iteration, then held-out ones.
+
+        The sample depends only on the seed, the rank and `env_steps`, so a resumed run needs no reader state.
+        """
         rng, count = stream(self._config.seed, "dataset", self._rank, env_steps), count or self._unrolls
         extra = int(np.ceil(self._validation_share * count)) if self.held_out.lengths.sum() else 0
         rows = []
@@ -73,14 +84,14 @@ class DatasetShard:
         return Unrolls(dict(frames), steps | {"teacher_action": steps["action"]}, origin)
 
     def _row(self, episodes: _Episodes, windows: Iterator[list[int]], burn_in: int) -> Window:
-        """Joins windows of episodes into one unroll. Each has its last observation, as an episode does."""
+        """Joins windows of episodes into one unroll. Each window keeps its final observation."""
         parts, left = [], self._length
         while left:
             index, start, stop = next(windows)
             file, episode = episodes[index]
             parts.append(file.read(episode, start, min(stop, start + left)))
             parts[-1].steps["weight"][: burn_in if start else 0] = (
-                0  # the memory of what came before is missing
+                0  # a window from mid-episode starts without its recurrent state
             )
             left -= len(parts[-1].steps["action"])
         return Window(
@@ -91,7 +102,10 @@ class DatasetShard:
         )
 
     def _windows(self, episodes: _Episodes, rng: np.random.Generator, *, whole: bool) -> Iterator[list[int]]:
-        """Yields [episode, start, stop] to cover all steps equally. `whole` keeps short episodes uncut."""
+        """Yields random windows as [episode, start, stop] that cover all steps equally often.
+
+        With `whole`, an episode that fits into an unroll is yielded as one window.
+        """
         lengths, steps = episodes.lengths, self._length
         # A window may hang over either end, or else first and last steps would be rare.
         offsets = np.where((lengths <= steps) & (whole or lengths == 0), 0, lengths + steps - 1)

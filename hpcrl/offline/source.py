@@ -1,4 +1,4 @@
-"""A dataset as a learner rank's Source."""
+"""Implements a learner rank's `Source` for a dataset."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -8,7 +8,7 @@ from hpcrl.replay import Unrolls
 
 
 class DatasetSource:
-    """A thread reads each iteration while the one before it is learned."""
+    """A source whose thread reads the next iteration's unrolls while the rank learns from the current."""
 
     def __init__(self, shard: DatasetShard, iteration_steps: int, state_size: int) -> None:
         self._shard, self._steps, self._state_size = shard, iteration_steps, state_size

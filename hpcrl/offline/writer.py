@@ -1,4 +1,4 @@
-"""Writes episodes, each whole or not at all."""
+"""Writes episodes to an HDF5 file, each one completely or not at all."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,11 +14,13 @@ from hpcrl.envs import Arrays, Spec
 from hpcrl.offline import layout
 from hpcrl.spaces import trees
 
-_CHUNK_STEPS = 16  # of images; a reader unpacks whole chunks for a window
-_CHUNK_BYTES = 16 << 10  # of anything smaller
+_CHUNK_STEPS = 16  # the steps in a chunk of images; few, because a reader unpacks whole chunks
+_CHUNK_BYTES = 16 << 10  # the size of a chunk of smaller steps
 
 
 class EpisodeWriter:
+    """A writer that appends episodes to an open file and counts them and their steps."""
+
     def __init__(self, file: h5py.File, spec: Spec) -> None:
         self._file, self._spec = file, spec
         self.episodes = self.steps = 0
@@ -26,7 +28,7 @@ class EpisodeWriter:
     def add(
         self, observations: Arrays, actions: np.ndarray, rewards: np.ndarray, *, terminated: bool
     ) -> None:
-        """T actions and rewards, with T + 1 observations."""
+        """Appends an episode of T actions, T rewards and T + 1 observations."""
         spec, count = self._spec, len(actions)
         is_last, in_env = np.arange(count) == count - 1, spec.actions.for_env(actions)
         arrays = {
@@ -36,7 +38,7 @@ class EpisodeWriter:
             "terminations": is_last & terminated,
             "truncations": is_last & (not terminated),
         }
-        # Until it has a name, the group is out of every reader's sight. So a kill leaves no half episode.
+        # Readers cannot see the group until it has a name, so a killed writer leaves no partial episode.
         group = self._file.create_group(None)
         for name, array in arrays.items():
             group.create_dataset(name, data=array, **_compression(array))
@@ -55,6 +57,7 @@ def _compression(array: np.ndarray) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def writing(path: Path, spec: Spec, env: str) -> Iterator[EpisodeWriter]:
+    """Creates a dataset file and yields its writer. It refuses to overwrite an existing file."""
     if path.exists():
         raise InputError(f"{path} exists. Name another file: algo.dataset may be a list of several.")
     try:

@@ -1,4 +1,4 @@
-"""Experience: the unroll, and the replay that keeps it."""
+"""Exports unrolls, the unit of experience, and the replay that stores them."""
 
 from hpcrl.replay.buffer import Replay, Transitions
 from hpcrl.replay.unrolls import Unrolls

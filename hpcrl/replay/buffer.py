@@ -1,4 +1,4 @@
-"""One rank's shard of the replay: a ring of unrolls with a priority for each step."""
+"""Defines `Replay`, one rank's shard of the replay."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _MIN_ERROR = 1e-5  # keeps every transition drawable
 
 
 class Transitions(NamedTuple):
-    """N n-step transitions."""
+    """A batch of N transitions with n-step returns."""
 
     observation: Arrays
     action: np.ndarray
@@ -22,11 +22,16 @@ class Transitions(NamedTuple):
 
 
 class Replay:
+    """A ring buffer of unrolls with a priority for each step.
+
+    A step's index is its unroll's slot times `unroll_steps`, plus its time within the unroll.
+    """
+
     def __init__(self, capacity: int, unroll_steps: int, alpha: float = 0.0) -> None:
-        """`capacity` is in transitions. `alpha` is the priorities' exponent; 0 draws uniformly."""
+        """Creates a replay for `capacity` transitions. `alpha` is the priority exponent, and 0 is uniform."""
         self.slots = capacity // unroll_steps
         self.unroll_steps = unroll_steps
-        self.added = 0  # unrolls ever; number k lies in slot k % slots
+        self.added = 0  # the number of unrolls ever added; unroll number k lies in slot k % slots
         self._alpha = alpha
         self._ring: Unrolls | None = None
         self._tree = SumTree(self.slots * unroll_steps)
@@ -37,7 +42,7 @@ class Replay:
 
     @property
     def held(self) -> range:
-        """The numbers of the unrolls that have not been overwritten."""
+        """Returns the serial numbers of the unrolls that have not been overwritten."""
         return range(max(0, self.added - self.slots), self.added)
 
     @property
@@ -46,7 +51,10 @@ class Replay:
         return self._ring
 
     def add(self, unrolls: Unrolls, priorities: np.ndarray | None = None) -> None:
-        """New steps get the highest priority so far, unless given theirs as [B, unroll_steps]."""
+        """Stores unrolls in place of the oldest ones.
+
+        Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
+        """
         if self._ring is None:
             self._ring = unrolls.blank(self.slots)
         if priorities is None or not self._alpha:
@@ -59,12 +67,16 @@ class Replay:
         self._tree.set(self._leaves(slots).reshape(-1), priorities[kept].reshape(-1))
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """An index from each of `count` equal slices of the mass, and its probability in this shard."""
+        """Returns `count` step indices and their probabilities within this shard.
+
+        Sampling is stratified: one index comes from each of `count` equal slices of the total priority.
+        """
         total = self._tree.total
         index = self._tree.find((np.arange(count) + rng.random(count)) * (total / count))
         return index, self._tree.leaves[index] / total
 
     def transitions(self, index: np.ndarray, n_step: int, discount: float) -> Transitions:
+        """Returns the n-step transitions that begin at the given step indices."""
         rows, times = np.divmod(index, self.unroll_steps)
         reward, remaining, last = self.ring.n_step_returns(rows, times, n_step, discount)
         after = np.arange(2 * len(index)) >= len(index)
@@ -78,22 +90,26 @@ class Replay:
         )
 
     def unrolls_at(self, index: np.ndarray) -> Unrolls:
-        """The unrolls in which these steps lie."""
+        """Returns the unroll that contains each of the given step indices."""
         return self.ring.take(index // self.unroll_steps)
 
     def spend(self, count: int, rng: np.random.Generator) -> Unrolls:
-        """Up to so many different unrolls, where a priority is the uses that one has left. Each loses one."""
+        """Draws up to `count` distinct unrolls and lowers each one's priority by 1.
+
+        It is for a replay in which a priority is the number of uses that an unroll has left.
+        """
         slots = np.unique(self.sample(count, rng)[0] // self.unroll_steps)
         leaves = self._leaves(slots).reshape(-1)
         self._tree.set(leaves, self._tree.leaves[leaves] - 1)
         return self.ring.take(slots)
 
     def reprioritize_unrolls(self, index: np.ndarray, errors: np.ndarray) -> None:
-        """Gives each error to all steps of the unroll in which its step lies."""
+        """Sets the priority of every step in the unroll that contains `index[i]` from `errors[i]`."""
         steps = self._leaves(index // self.unroll_steps).reshape(-1)
         self.reprioritize(steps, errors.repeat(self.unroll_steps))
 
     def reprioritize(self, index: np.ndarray, errors: np.ndarray) -> None:
+        """Sets the given steps' priorities to their absolute errors, plus a floor, to the power alpha."""
         # A non-finite loss ends the run; until it is noticed, the tree must stay usable.
         errors = np.nan_to_num(np.abs(errors), posinf=0.0).astype(np.float64)
         priorities = (errors + _MIN_ERROR) ** self._alpha
@@ -101,9 +117,11 @@ class Replay:
         self._tree.set(index, priorities)
 
     def unrolls(self, numbers: range) -> Unrolls:
+        """Returns the unrolls with the given serial numbers, which must lie within `held`."""
         return self.ring.take(self._slots(numbers))
 
     def priorities(self, numbers: range) -> np.ndarray:
+        """Returns the priorities, [B, unroll_steps], of the unrolls with the given serial numbers."""
         return self._tree.leaves[: self.slots * self.unroll_steps].reshape(self.slots, -1)[
             self._slots(numbers)
         ]

@@ -1,4 +1,4 @@
-"""The frames of a batch of unrolls: plain for vectors, compressed for images."""
+"""Stores one observation field of a batch of unrolls, uncompressed or, for uint8 images, compressed."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -16,11 +16,13 @@ Rows = np.ndarray | slice
 
 
 class PlainFrames:
+    """The frames of a batch of unrolls in one uncompressed array."""
+
     def __init__(self, data: np.ndarray) -> None:
         self.data = data  # [unrolls, frames, ...]; a row's tail may be unused
 
     def windows(self, rows: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-        """[N, length, ...]: the consecutive frames from each start."""
+        """Returns `length` consecutive frames from each row and start, [N, length, ...]."""
         return self.data[rows[:, None], starts[:, None] + np.arange(length)]
 
     def take(self, rows: Rows) -> "PlainFrames":
@@ -44,7 +46,10 @@ class PlainFrames:
 
 
 class PackedFrames:
-    """uint8 frames in lz4 blocks. The collector packs them, and replay and checkpoints keep those bytes."""
+    """The uint8 frames of a batch of unrolls, in lz4 blocks of `BLOCK` frames.
+
+    The collector compresses them once, and replay and checkpoints keep the same bytes.
+    """
 
     def __init__(self, shape: tuple[int, ...], blobs: np.ndarray, offsets: np.ndarray) -> None:
         self.shape = shape  # of one frame

@@ -1,4 +1,4 @@
-"""A sum tree that is read and written a batch at a time."""
+"""Defines the sum tree behind prioritized sampling."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ _FAN = 32  # a wide tree has few levels, and each level costs a few numpy calls
 
 
 class SumTree:
+    """A tree whose nodes hold the sum of their children. It is read and written a batch at a time."""
+
     def __init__(self, size: int) -> None:
         self._levels: list[np.ndarray] = []  # leaves first; each is [nodes, _FAN]
         while not self._levels or size > 1:
@@ -27,7 +29,7 @@ class SumTree:
             values = level[index].sum(1)
 
     def find(self, mass: np.ndarray) -> np.ndarray:
-        """The leaf in which each cumulative mass lies. Never a leaf of zero."""
+        """Returns the index of the leaf in which each cumulative mass lies, never that of a zero leaf."""
         index, each = np.zeros(len(mass), np.int64), np.arange(len(mass))
         for level in reversed(self._levels):
             ends = level[index].cumsum(1)

@@ -1,4 +1,4 @@
-"""The unroll, the one unit of data: a self-contained sequence of steps from one env."""
+"""Defines `Unrolls`, the form in which all experience is sent, stored and learned from."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ from hpcrl.replay.frames import Frames, Rows, frames_from_arrays
 
 @dataclass(frozen=True)
 class Unrolls:
-    """B unrolls of T steps each, their overlap included.
+    """A batch of B unrolls, each T consecutive steps of one env. T includes any overlap with the next.
 
-    Each frame is held once. Step t saw the `stack` frames from `position[t]` on, and led to the window
-    one frame later. That holds at the end of an episode too, where the later window is the true last
-    observation; the next episode's first window follows it.
+    Each frame is stored once. Step t's observation is the `stack` frames from `position[t]` on, and its next
+    observation is the window one frame later. At the end of an episode that later window is the true final
+    observation, and the next episode's first window follows it.
     """
 
     frames: dict[str, Frames]
@@ -41,7 +41,7 @@ class Unrolls:
         return sum(part.nbytes for part in parts)
 
     def observations(self, rows: np.ndarray, times: np.ndarray, after: np.ndarray | bool = False) -> Arrays:
-        """[N, ...]: what each step saw or, where `after`, what it led to."""
+        """Returns the observations of N steps, [N, ...], or their next observations where `after` is true."""
         starts = self.steps["position"][rows, times] + after
         windows = {name: frames.windows(rows, starts, self.stack) for name, frames in self.frames.items()}
         return windows if self.stack > 1 else {name: window[:, 0] for name, window in windows.items()}
@@ -49,8 +49,11 @@ class Unrolls:
     def n_step_returns(
         self, rows: np.ndarray, times: np.ndarray, n_step: int, discount: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From each step, over n steps or to its episode's end: the discounted reward [N, channels], the
-        discount [N] on what the last of them led to, which is zero after termination, and that step's time.
+        """Returns the n-step rewards, discounts and last times of the N steps at `rows` and `times`.
+
+        The reward, [N, channels], is a discounted sum over n steps or up to the episode's end. The discount,
+        [N], applies to the value of the next observation of the last step summed, and is zero after
+        termination. The last time, [N], is that step's.
         """
         steps, span = self.steps, (rows[:, None], times[:, None] + np.arange(n_step))
         ended = steps["terminated"][span] | steps["truncated"][span]
@@ -66,7 +69,7 @@ class Unrolls:
         return Unrolls(frames, _take(self.steps, rows), _take(self.origin, rows), self.stack)
 
     def blank(self, count: int) -> "Unrolls":
-        """Room for `count` unrolls like these, even if each of their steps ends an episode."""
+        """Returns zeroed storage for `count` such unrolls, enough even if every step ends an episode."""
         most = self.length * (1 + self.stack)
         frames = {name: part.blank(count, most) for name, part in self.frames.items()}
         return Unrolls(frames, _blank(self.steps, count), _blank(self.origin, count), self.stack)
@@ -79,7 +82,7 @@ class Unrolls:
                 array[rows] = theirs[name]
 
     def unpacked(self) -> "Unrolls":
-        """The same unrolls with nothing compressed, for reading them many times."""
+        """Returns the same unrolls with decompressed frames, which are faster to read many times."""
         return replace(self, frames={name: part.unpacked() for name, part in self.frames.items()})
 
     @staticmethod
@@ -93,7 +96,7 @@ class Unrolls:
         return whole
 
     def to_arrays(self) -> Arrays:
-        """The form in which unrolls are sent and saved."""
+        """Returns the unrolls as a flat dict of arrays, the form in which they are sent and saved."""
         used = int(self.steps["position"].max()) + self.stack + 1
         arrays = {"stack": np.array(self.stack)}
         arrays |= {f"steps/{name}": array for name, array in self.steps.items()}

@@ -1,1 +1,1 @@
-"""Actors, and the loops that step envs to make unrolls or whole episodes."""
+"""Holds the actors, and the loops that step envs to make unrolls or whole episodes."""

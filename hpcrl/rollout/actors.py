@@ -1,4 +1,4 @@
-"""Whatever chooses actions for a batch of envs, behind one interface. Nothing here needs torch."""
+"""Defines `Actor`, the interface for choosing actions, and the actors that need no torch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -14,18 +14,25 @@ from hpcrl.spaces.spec import MASK, Arrays, Spec
 
 
 class Acting(NamedTuple):
-    """The circumstances of a batch of decisions."""
+    """What an actor needs besides the observations in order to explore."""
 
     rng: np.random.Generator
-    env_steps: int = 0  # at which they will be learned from
-    rung: np.ndarray | float = 0.0  # each env's place among those of all collectors, from 0 to 1
+    env_steps: int = 0  # the run's env step count at which these steps will be learned from
+    # Each env's position among the envs of all collectors, from 0 to 1. It lets envs explore at different
+    # rates, as in Ape-X's ladder of epsilons (`algo.epsilon.ladder`).
+    rung: np.ndarray | float = 0.0
 
 
 class Actor(Protocol):
+    """An object that chooses actions for a batch of envs, with a recurrent state of `state_size` each."""
+
     state_size: int
 
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
-        """The decisions, each with an "action", and the next state. An episode starts from zeros."""
+        """Returns a dict of arrays that includes "action", and the next state, [N, state_size].
+
+        The state is zero at the start of an episode.
+        """
 
 
 def initial_state(actor: Actor, count: int) -> np.ndarray:
@@ -33,10 +40,13 @@ def initial_state(actor: Actor, count: int) -> np.ndarray:
 
 
 def reset_state(state: np.ndarray, result: Step) -> np.ndarray:
+    """Returns the recurrent state with zeros for the envs that are starting an episode."""
     return state * ~result.starting[:, None] if state.size else state
 
 
 class RandomActor:
+    """An actor that chooses uniformly among the allowed actions."""
+
     state_size = 0
 
     def __init__(self, spec: Spec) -> None:
@@ -47,7 +57,10 @@ class RandomActor:
 
 
 class ScriptedActor:
-    """A user's function from one observation, as the env gives it, to one of the env's actions."""
+    """An actor that calls a user's function on each observation, all in the env's own formats.
+
+    If the env gives an action mask beside its observation, the function also gets it as `action_mask`.
+    """
 
     state_size = 0
 
@@ -84,13 +97,14 @@ def script_actor(script: str, spec: Spec, key: str) -> Actor:
 
 
 class TeacherStudentActor:
-    """A student, with a teacher who sees the same. Its state is the student's, and then the teacher's.
+    """An actor that runs a student and a teacher on the same observations.
 
-    The teacher's decisions are recorded as "teacher_action" and, if it is a network, "teacher_outputs".
+    Its state is the student's followed by the teacher's. The teacher's decisions are recorded as
+    "teacher_action" and, if it is a network, "teacher_outputs".
     """
 
     def __init__(self, student: Actor, teacher: Actor, share: Callable[[int], float]) -> None:
-        """`share` gives, for the env steps so far, the chance that the teacher's action is the one taken."""
+        """Pairs the actors. `share` maps the env step count to the chance of taking the teacher's action."""
         self._student, self._teacher, self._share = student, teacher, share
         self.state_size = student.state_size + teacher.state_size
 

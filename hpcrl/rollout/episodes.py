@@ -1,4 +1,4 @@
-"""Plays whole episodes, for evaluation."""
+"""Plays whole episodes for evaluation."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _MAX_ENVS = 16
 
 
 def round_size(episodes: int) -> int:
-    """Returns how many envs to play so many episodes in, so that all rounds are about equally large."""
+    """Returns the number of envs that plays `episodes` episodes in the fewest, about equal, rounds."""
     return math.ceil(episodes / math.ceil(episodes / _MAX_ENVS))
 
 
@@ -26,7 +26,11 @@ def play_episodes(
     max_steps: int,
     on_step: Callable[[], None] = lambda: None,
 ) -> list[Episode]:
-    """Only each env's first episode of a round counts: more would favour short episodes."""
+    """Plays and returns `episodes` episodes, cutting each off after `max_steps` steps.
+
+    Each round resets all envs and counts only each env's first episode, because counting more would favour
+    short episodes.
+    """
     played: list[Episode] = []
     while len(played) < episodes:
         observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)

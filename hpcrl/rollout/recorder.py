@@ -1,4 +1,4 @@
-"""Cuts the steps of a vector env into unrolls."""
+"""Defines `Recorder`, which cuts the steps of a vector env into unrolls."""
 
 from typing import NamedTuple
 
@@ -18,12 +18,14 @@ class _Entry(NamedTuple):
 
 
 class Recorder:
+    """A buffer for a vector env's steps, which is `full` when each env has `steps + overlap` of them."""
+
     def __init__(self, spec: Spec, steps: int, overlap: int) -> None:
         self._spec = spec
         self._overlap = overlap
         self._length = steps + overlap
         self._entries: list[_Entry] = []
-        self._skipped: np.ndarray | int = 0  # how many of the entries are no step, for each env
+        self._skipped: np.ndarray | int = 0  # for each env, the entries that were only a reset
 
     @property
     def full(self) -> bool:
@@ -39,7 +41,7 @@ class Recorder:
             self._skipped = self._skipped + result.skipped
 
     def cut(self) -> Unrolls:
-        """An unroll for each env. Its overlap stays behind as the start of the next."""
+        """Returns an unroll for each env, and keeps the last `overlap` steps as the start of the next."""
         entries, self._entries, self._skipped = self._entries, [], 0
         for entry in entries[len(entries) - self._overlap :]:
             self.add(*entry)
@@ -57,6 +59,7 @@ class Recorder:
         return Unrolls(frames, steps, origin, self._spec.stack)
 
     def _frames(self, name: str, entries: list[_Entry], position: np.ndarray, ended: np.ndarray) -> Frames:
+        """Lays out one observation field as `Unrolls` describes, with each frame stored once."""
         field, stack = self._spec.fields[name], self._spec.stack
 
         def windows(observations: Arrays) -> np.ndarray:  # [N, stack, ...]
@@ -80,9 +83,9 @@ class Recorder:
 
 
 def _without_skipped(entries: list[_Entry], length: int) -> list[_Entry]:
-    """Each env's first so many real steps, as if it had been reset in the step that ended an episode.
+    """Returns each env's first `length` real steps, as if it were reset in the step that ends an episode.
 
-    Envs that skipped less lose their last few steps. An unroll needs nothing of the one before it.
+    Envs that skipped fewer steps lose their last few, which is safe because unrolls are self-contained.
     """
     skipped = np.array([entry.result.skipped for entry in entries])
     times, envs = skipped.argsort(0, kind="stable")[:length], np.arange(skipped.shape[1])

@@ -1,4 +1,4 @@
-"""The loop that steps envs with an actor, and cuts their steps into unrolls."""
+"""Defines `Rollout`, the loop that steps envs with an actor to make unrolls."""
 
 from collections.abc import Callable
 
@@ -13,15 +13,17 @@ from hpcrl.rollout.recorder import Recorder
 
 
 class Rollout:
+    """A loop that collects unrolls from a vector env. Episodes continue from one `collect` to the next."""
+
     def __init__(self, envs: Envs, cadence: Cadence, rng: np.random.Generator, state_size: int) -> None:
-        """`state_size` is that of the policy being trained. A teacher's state, after it, is not stored."""
+        """Resets the envs. `state_size` is the learning policy's, so a teacher's state is not recorded."""
         self._envs, self._cadence, self._rng, self._state_size = envs, cadence, rng, state_size
         self._observation: Arrays | None = envs.reset(env_seeds(rng, envs.count))
         self._state: np.ndarray | None = None
         self.restart()
 
     def restart(self, *, new_episodes: bool = False) -> None:
-        """Drops the steps that are not yet in an unroll."""
+        """Drops the steps that are not yet in an unroll. With `new_episodes`, `collect` resets the envs."""
         self._recorder = Recorder(self._envs.spec, self._cadence.unroll_steps, self._cadence.overlap)
         if new_episodes:
             self._observation = self._state = None

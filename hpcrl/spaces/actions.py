@@ -1,4 +1,4 @@
-"""Any action space as choices and numbers, and the way between that and the env's own actions."""
+"""Flattens action spaces to discrete parts followed by continuous parts, and converts actions both ways."""
 
 import functools
 import math
@@ -13,7 +13,11 @@ from hpcrl.spaces import trees
 
 
 class ActionPart(Struct, frozen=True, kw_only=True):
-    """One leaf of the action. For each element it has a number of choices and the first, or else bounds."""
+    """One leaf of an action space.
+
+    A discrete leaf has each element's number of options in `choices` and its first value in `start`. A
+    continuous leaf has each element's bounds in `low` and `high`.
+    """
 
     path: trees.Path
     shape: tuple[int, ...]
@@ -27,6 +31,7 @@ class ActionPart(Struct, frozen=True, kw_only=True):
         return np.array(self.low, float), np.array(self.high, float)  # None becomes NaN
 
     def for_env(self, values: np.ndarray) -> np.ndarray:
+        """Converts a batch of the policy's values to the env's, scaling and clipping continuous ones."""
         if self.choices:
             values = values + self.start if any(self.start) else values
         else:
@@ -36,6 +41,7 @@ class ActionPart(Struct, frozen=True, kw_only=True):
         return values.astype(self.dtype).reshape(-1, *self.shape)
 
     def from_env(self, values: np.ndarray) -> np.ndarray:
+        """Converts a batch of the env's values to the policy's, [N, elements]."""
         values = np.asarray(values).reshape(len(values), math.prod(self.shape))
         if self.choices:
             return values - self.start
@@ -44,9 +50,11 @@ class ActionPart(Struct, frozen=True, kw_only=True):
 
 
 class Actions(Struct, frozen=True, dict=True):
-    """A policy's action is its K choices, each from 0, and then its D numbers, which [-1, 1] spans.
+    """An action space, flattened to K discrete parts (`choices`) and then D continuous ones (`numbers`).
 
-    N of them are int64 [N] for a Discrete space, int64 [N, K] if D is 0, and else float32 [N, K + D].
+    A discrete part counts its options from 0. For a bounded continuous part, [-1, 1] spans the env's range. A
+    batch of N actions is int64 [N] if K is 1 and D is 0, int64 [N, K] for other K if D is 0, and otherwise
+    float32 [N, K + D].
     """
 
     parts: tuple[ActionPart, ...]
@@ -57,20 +65,22 @@ class Actions(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
-        """How many options each choice has."""
+        """Returns the number of options of each of the K discrete parts."""
         return tuple(count for part in self.parts for count in part.choices)
 
     @functools.cached_property
     def numbers(self) -> int:
+        """Returns D, the number of continuous dimensions."""
         return sum(len(part.low) for part in self.parts)
 
     @property
     def outputs(self) -> int:
-        """Of a policy network: a logit for each option, and then a mean for each number."""
+        """Returns a policy network's output size: a logit per option, and a mean per continuous dimension."""
         return sum(self.choices) + self.numbers
 
     @functools.cached_property
     def is_discrete(self) -> bool:
+        """Returns whether an action is a single discrete choice, as in Gymnasium's Discrete."""
         return len(self.choices) == 1 and not self.numbers
 
     @property
@@ -79,7 +89,7 @@ class Actions(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def columns(self) -> list[slice]:
-        """Where each part lies among the K + D."""
+        """Returns the slice of the K + D columns that each of `parts` occupies."""
         next_free, found = {True: 0, False: len(self.choices)}, []
         for part in self.parts:
             start = next_free[bool(part.choices)]
@@ -93,7 +103,7 @@ class Actions(Struct, frozen=True, dict=True):
         return " and ".join(filter(None, [choices, numbers if self.numbers else ""]))
 
     def joined(self, choices: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """From [N, K] and [N, D]."""
+        """Returns a batch of actions from its discrete parts, [N, K], and continuous parts, [N, D]."""
         if self.numbers:
             return np.concatenate([choices, numbers], 1, dtype=np.float32)
         return (choices[:, 0] if self.is_discrete else choices).astype(np.int64, copy=False)
@@ -105,11 +115,11 @@ class Actions(Struct, frozen=True, dict=True):
         ]
 
     def for_env(self, actions: np.ndarray) -> Any:
-        """A tree of batches, as a vector env takes it."""
+        """Converts a batch of actions to the nested batches that a Gymnasium vector env takes."""
         return trees.nest(self._leaves(actions))
 
     def each(self, actions: np.ndarray) -> list[Any]:
-        """An action for each env."""
+        """Converts a batch of actions to a list with one action for each env, in the env's own format."""
         found = [
             (path, leaf.tolist() if leaf.ndim == 1 else list(leaf)) for path, leaf in self._leaves(actions)
         ]
@@ -118,7 +128,10 @@ class Actions(Struct, frozen=True, dict=True):
         return [trees.nest((path, leaf[row]) for path, leaf in found) for row in range(len(actions))]
 
     def from_env(self, leaves: list[np.ndarray]) -> np.ndarray:
-        """From a batch of the env's values for each part. Raises ValueError if they are not in the space."""
+        """Returns a batch of actions from a batch of the env's values for each of `parts`.
+
+        It raises ValueError if a discrete value is outside the space or any value is not finite.
+        """
         table = np.empty((len(leaves[0]), len(self.choices) + self.numbers))
         for part, at, values in zip(self.parts, self.columns, leaves, strict=True):
             table[:, at] = part.from_env(values)
@@ -130,11 +143,12 @@ class Actions(Struct, frozen=True, dict=True):
         return self.joined(choices, numbers)
 
     def allows(self, actions: np.ndarray, mask: np.ndarray) -> bool:
+        """Returns whether the mask, [N, options], allows every discrete part of every action."""
         choices = actions.reshape(len(actions), -1)[:, : len(self.choices)].astype(np.int64)
         return bool(np.take_along_axis(mask, choices + np.cumsum((0, *self.choices[:-1])), 1).all())
 
     def random(self, rng: np.random.Generator, count: int, mask: np.ndarray | None = None) -> np.ndarray:
-        """Uniform among the options that the mask, [count, options], allows."""
+        """Returns `count` uniformly random actions among those that the mask, [count, options], allows."""
         noise = rng.random((count, sum(self.choices))) + (0 if mask is None else mask)
         options = np.split(noise, np.cumsum(self.choices, dtype=int), 1)[:-1]
         choices = np.array([part.argmax(1) for part in options], np.int64).reshape(-1, count).T

@@ -1,4 +1,4 @@
-"""What an env observes and accepts, as plain data that can be sent and stored."""
+"""Defines `Spec`, which describes an env's observations, actions and rewards, and checks what it gives."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,18 +14,18 @@ from hpcrl.spaces.actions import Actions
 
 Arrays = dict[str, np.ndarray]  # a tree of arrays, flattened to names
 
-MASK = "action_mask"  # the field that says which options are allowed: uint8, [sum of the choices]
+MASK = "action_mask"  # the field that says which options are allowed: uint8, [sum(actions.choices)]
 
 
 class Field(Struct, frozen=True):
-    """One leaf of the observation."""
+    """One leaf of an observation space."""
 
     path: trees.Path | None  # None: a mask that the env gives beside its observation
     shape: tuple[int, ...]
     dtype: str
-    categories: int = 0  # of each element of a Discrete or MultiDiscrete space
-    start: int = 0
-    # Of each element, or one for all. None where there is no bound.
+    categories: int = 0  # the number of values in a Discrete or MultiDiscrete space, and otherwise 0
+    start: int = 0  # the lowest of those values
+    # A bound for each element, or a single one for all. None where there is no bound.
     low: tuple[float | None, ...] = (0,)
     high: tuple[float | None, ...] = (1,)
 
@@ -39,7 +39,7 @@ class Field(Struct, frozen=True):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def space(self) -> spaces.Space:
-        """The env's own, but in the type that hpcrl keeps."""
+        """Returns the field's Gymnasium space, in the dtype that hpcrl stores."""
         low, high = (
             np.resize(np.array([missing if one is None else one for one in bound], float), self.shape)
             for bound, missing in ((self.low, -np.inf), (self.high, np.inf))
@@ -52,9 +52,11 @@ class Field(Struct, frozen=True):
 
 
 class Spec(Struct, frozen=True):
+    """A description of an env's observation fields, actions and rewards that can be sent and stored."""
+
     fields: Mapping[str, Field]
     actions: Actions
-    # Above 1, each observation is the latest so many frames along its first axis, oldest first.
+    # Above 1, each observation is the latest `stack` frames along its first axis, oldest first.
     stack: int = 1
     reward_channels: int = 1
 
@@ -68,7 +70,7 @@ class Spec(Struct, frozen=True):
         masked: bool = False,
         reward_channels: int = 1,
     ) -> "Spec":
-        """`masked`: the env gives a mask beside its observation."""
+        """Builds a spec from Gymnasium spaces. `masked` says that the env gives a separate action mask."""
         actions, fields = Actions.of(action_space), {}
         mask = Field(None, (sum(actions.choices),), "uint8")
         for path, space in trees.leaves(observation_space):
@@ -87,15 +89,16 @@ class Spec(Struct, frozen=True):
 
     @property
     def inputs(self) -> dict[str, Field]:
-        """The fields that networks read."""
+        """Returns the fields that networks read, which are all but the action mask."""
         return {name: field for name, field in self.fields.items() if name != MASK}
 
     @property
     def has_outside_mask(self) -> bool:
+        """Returns whether the env gives an action mask that is not part of its observation."""
         return MASK in self.fields and self.fields[MASK].path is None
 
     def suits(self, other: "Spec") -> bool:
-        """Whether a network for one takes the other's observations, and gives its actions."""
+        """Returns whether a network built for this spec also fits the other's observations and actions."""
         ours, theirs = (
             {
                 name: (field.shape, field.dtype, field.categories, field.start)
@@ -110,7 +113,7 @@ class Spec(Struct, frozen=True):
         return f"{fields}; actions: {self.actions}"
 
     def tree(self, leaves: Mapping[str, Any]) -> Any:
-        """Arranges the leaves as the env does."""
+        """Nests the named fields in dicts and tuples as the env's own observation does."""
         return trees.nest(
             (field.path, leaves[name]) for name, field in self.fields.items() if field.path is not None
         )
@@ -120,7 +123,7 @@ class Spec(Struct, frozen=True):
         return trees.nest(found, spaces.Dict, spaces.Tuple)
 
     def batch(self, observations: Sequence[Any], masks: Sequence[Any] = ()) -> Arrays:
-        """Copies of some envs' observations, and of the masks that they give beside them."""
+        """Copies several envs' observations, and any separate action masks, into one checked batch."""
         batch = {}
         for name, field in self.fields.items():
             try:
@@ -141,11 +144,14 @@ class Spec(Struct, frozen=True):
         return batch
 
     def checked(self, name: str, array: np.ndarray) -> np.ndarray:
-        """A batch of one field, unless it breaks the space."""
+        """Returns a batch of one field after checking its shape, finiteness and categories.
+
+        An action mask is converted to zeros and ones. The bounds of a Box are not checked.
+        """
         field = self.fields[name]
         if name == MASK and array.size == len(array) * field.shape[0]:
             array = array.reshape(-1, *field.shape) != 0
-            # At the end of a game nothing may be allowed. The networks still need something to rate.
+            # A finished game may allow no option. The networks need at least one, so all are allowed then.
             return (array | ~array.any(1, keepdims=True)).view(np.uint8)
         if array.shape[1:] != field.shape:
             raise SpaceError(
@@ -164,7 +170,7 @@ class Spec(Struct, frozen=True):
         return array
 
     def rewards(self, rewards: Any) -> np.ndarray:
-        """[envs, channels]."""
+        """Returns the rewards as float64 [envs, channels], after checking their size and finiteness."""
         try:
             array = np.array(rewards, np.float64).reshape(len(rewards), self.reward_channels)
         except (TypeError, ValueError):

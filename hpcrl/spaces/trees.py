@@ -1,4 +1,4 @@
-"""Observations and actions are trees of dicts and tuples. hpcrl keeps their leaves, each with its path."""
+"""Converts between nested dicts and tuples, such as observations, and their leaves with their paths."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,7 +24,7 @@ def pick(tree: Any, path: Path) -> Any:
 
 
 def nest(found: Iterable[tuple[Path, Any]], as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
-    """The tree that has these leaves."""
+    """Builds the nested dicts and tuples that have the given (path, leaf) pairs."""
     branches: dict[Any, list[tuple[Path, Any]]] = {}
     for path, leaf in found:
         if not path:
