@@ -28,8 +28,9 @@ from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
 from hpcrl.placement import transform
 from hpcrl.platforms.local_launcher import this_machine
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.roles.factory import make_collector
 from hpcrl.rollout.actors import initial_state
-from hpcrl.runtime.collector.collector import Collector
 from hpcrl.runtime.devices import tune_allocator, use_learning_threads, use_threads
 
 SETTLED = {"algo.learning_rate": 1e-9}  # so that one batch, learned for ever, stays ordinary work
@@ -44,7 +45,7 @@ def await_count(counter, least):
 def act(config, acted, learned):
     use_threads(config, config.collector.cpus)
     rng = np.random.default_rng(0)
-    envs = Collector(config, 0, rng, 1, lambda: None).envs
+    envs = make_run_envs(config, config.collector.envs)
     actor = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
     observation, state = envs.reset(range(envs.count)), initial_state(actor, envs.count)
     while True:
@@ -55,12 +56,12 @@ def act(config, acted, learned):
 
 
 def learn(config, slot, acted, learned, path):
-    collector, ranks = Collector(config, 0, np.random.default_rng(0), 1, lambda: None), config.learner.ranks
+    collector, ranks = make_collector(config, 0, np.random.default_rng(0), ROOT), config.learner.ranks
     algorithm, trainer = (
         make_algorithm(config, collector.envs.spec),
         Trainer(config, Collective(), torch.device("cpu")),
     )
-    algorithm.prepare(trainer)
+    trainer.prepare(algorithm)
     use_learning_threads(config, slot.cpus, algorithm.model, trainer)
     steps = config.cadence.iteration_steps
     unrolls, _ = collector.fill(

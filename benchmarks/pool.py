@@ -2,15 +2,16 @@
 
 import tempfile
 
+import msgspec
 import numpy as np
 import psutil
 
 import hpcrl
-from common import header, row
-from hpcrl.comm.messages import Lease
+from common import ROOT, header, row
+from hpcrl.comm.messages import Lease, Orders
 from hpcrl.config.loading import load
-from hpcrl.league.messages import Matchups, PlayerRef
-from hpcrl.runtime.collector.collector import Collector
+from hpcrl.league.messages import LEAGUE, Matchups, PlayerRef
+from hpcrl.roles.factory import make_collector
 from hpcrl.store.inputs import locate
 
 CONFIG = dict(
@@ -27,7 +28,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         hpcrl.run(CONFIG, run_dir=folder, serial=True)
         data = locate(folder, "").read_bytes()
-    collector, met = Collector(load(CONFIG), 0, np.random.default_rng(0), 1, lambda: None), set()
+    collector, met = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT), set()
     collector.fetch, collector.version = lambda name: met.add(name) or data, 0
     header("Snapshots met", "Resident memory")
     for wanted in 50, 100, 250, 500:
@@ -35,9 +36,9 @@ def main() -> None:
             new = [
                 PlayerRef(name, name, None) for number in range(500) if (name := f"main-{number}") not in met
             ]
-            collector.follow(Matchups("main", 1, new))
+            collector.follow(Orders(controllers={LEAGUE: msgspec.to_builtins(Matchups("main", 1, new))}))
             collector.fill(Lease(number=0, iteration=0, unrolls=8, oldest=0, version=0, env_steps=0))
-            collector.played()
+            collector.take_events()
         row(len(met), f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB")
 
 

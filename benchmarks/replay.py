@@ -20,7 +20,7 @@ from common import HPCRL, ROOT, header, hpcrl, machine, row, settings, until
 from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.config.loading import load
 from hpcrl.replay import Replay, Unrolls
-from hpcrl.runtime.collector.collector import Collector
+from hpcrl.roles.factory import make_collector
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
@@ -40,7 +40,7 @@ ONE_RANK = {
 def played() -> list[dict]:
     """Unrolls of random play, as they come off the wire. Replay is filled with copies of them."""
     torch.set_num_threads(1)
-    collector = Collector(load(CONFIG), 0, np.random.default_rng(0), 2, lambda: None)
+    collector = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT, threads=2)
     lease = Lease(number=0, iteration=0, unrolls=16, oldest=-1, version=0, env_steps=0)
     return [pack(collector.fill(lease)[0].to_arrays()) for _ in range(PLAYED // 512)]
 

@@ -1,7 +1,7 @@
 """Many collectors against one coordinator and its ranks, and allreduce time against a model's size.
 
 The collectors are threads, 64 to a process. They speak the real protocol over encrypted sockets, with
-hpcrl's own link and courier, but send the same unrolls again and again at the pace of a slow env.
+hpcrl's own clients, but send the same unrolls again and again at the pace of a slow env.
 The allreduce part needs the Slurm testbed, and is left out without it.
 """
 
@@ -21,15 +21,16 @@ import psutil
 
 from common import header, machine, row, until
 from hpcrl.client.request import Request
-from hpcrl.comm.messages import Stats
+from hpcrl.comm.messages import Lease, Stats
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys
 from hpcrl.config.validation import validate
 from hpcrl.platforms.local_launcher import LocalLauncher
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.platforms.slurm import commands
-from hpcrl.runtime.coordinator.coordinator import coordinate
-from hpcrl.runtime.coordinator_client import SocketLink
+from hpcrl.roles.coordinator_main import coordinate
+from hpcrl.runtime.coordinator.launcher import Handle
+from hpcrl.runtime.coordinator_client import SocketCoordinatorClient
 from hpcrl.store.identity import Launch
 from hpcrl.store.rundir import RunDir
 
@@ -41,8 +42,14 @@ SECONDS = 15
 class Repeater:
     """Stands in for a Collector."""
 
-    def __init__(self, unrolls, link):
-        self._unrolls, self._link, self.version = unrolls, link, -1
+    def __init__(self, unrolls, index):
+        self._unrolls, self.index, self.version = unrolls, index, -1
+
+    def follow(self, orders):
+        return 0
+
+    def take_events(self):
+        return []
 
     def needs_weights(self, lease):
         return self.version < lease.version
@@ -58,36 +65,29 @@ class Repeater:
 
 
 def host_collectors(path: Path, generation: int, indices: range) -> None:
-    from hpcrl.comm.messages import Lease
-    from hpcrl.runtime.collector.collector import Collector, LearnerClient
+    from hpcrl.roles.factory import make_collector
+    from hpcrl.runtime.collector.learner_client import LearnerClient
 
     run = RunDir(path)
     start, secret = run.start(generation), run.secret()
-    config = validate(start.config)
+    config, keys = validate(start.config), Keys.for_control(secret, generation)
     lease = Lease(number=0, iteration=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
-    unrolls, _ = Collector(config, 0, np.random.default_rng(0), 1, lambda: None).fill(lease)
+    unrolls, _ = make_collector(config, 0, np.random.default_rng(0), run.code).fill(lease)
     unrolls.origin["version"][:] = 0
 
     def collect(index: int) -> None:
-        name = f"collector-{index}"
-        link = SocketLink(
-            start,
-            Keys.for_control(secret, generation),
-            config.coordinator,
-            name=name,
-            kind="collector",
-            attempt=1,
-        )
-        while not link.orders.learners:
-            link.idle()
-        ranks = Clients(link.orders.learners, Keys.for_data(secret, generation, "main", 1), MAX_DATA_BYTES)
-        courier = LearnerClient(Repeater(unrolls, link), index, ranks, link, 15)
+        slot = start.plan.slot(f"collector-{index}")
+        coordinator = SocketCoordinatorClient(slot, 1, start, keys, config.coordinator, "launched")
+        while not (addresses := coordinator.orders.learners):
+            coordinator.idle()
+        ranks = Clients(addresses, Keys.for_data(secret, generation, "main", 1), MAX_DATA_BYTES)
+        client = LearnerClient(Repeater(unrolls, index), coordinator, ranks, time.monotonic, 1, 15)
         while True:
-            courier.work()
+            client.step()
 
     for index in indices:
         threading.Thread(target=collect, args=(index,), daemon=True).start()
-    threading.Event().wait()  # a link ends the process when it is dismissed
+    threading.Event().wait()  # a client ends the process when it is dismissed
 
 
 class ThreadLauncher(LocalLauncher):
@@ -109,10 +109,9 @@ class ThreadLauncher(LocalLauncher):
         return Hosted(self.host)
 
 
-class Hosted:
-    is_external = False
-
+class Hosted(Handle):
     def __init__(self, process):
+        super().__init__()
         self.process = process
 
     def poll(self):
@@ -139,7 +138,7 @@ def train(folder: str, collectors: int) -> None:
     request = Request.from_config(config, Path(folder), {}, Profile(), check=False)
     with request.checked() as (code, _), request.claimed(code, Launch(cwd=folder), "starting") as owner:
         pass
-    coordinate(owner, ThreadLauncher(request.run, Launch(cwd=folder)), lambda _: None)
+    coordinate(owner, ThreadLauncher(request.run, Launch(cwd=folder)), lambda _: None, [])
 
 
 def measure_collectors(collectors: int) -> None:

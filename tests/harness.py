@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
+import torch
 
 import hpcrl as library
 from hpcrl.config.loading import load
@@ -24,6 +26,7 @@ from hpcrl.store.rundir import RunDir
 
 ROOT = Path(__file__).parent.parent
 HPCRL = [sys.executable, "-m", "hpcrl"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # Small enough that a run spends its time starting.
 PPO = dict(

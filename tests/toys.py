@@ -176,6 +176,22 @@ class Recall(gymnasium.Env):
         return np.float32([0]), float(self.steps == 3 and action == self.cue), self.steps == 3, False, {}
 
 
+class Aiming(gymnasium.Env):
+    """The first action should equal the target. The reward comes a step later, so it needs bootstrapping."""
+
+    observation_space = spaces.Box(-2, 2, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target, self.miss = self.np_random.uniform(-1, 1), None
+        return np.float32([self.target, 0]), {}
+
+    def step(self, action):
+        is_over, self.miss = self.miss is not None, self.miss or float(action[0] - self.target)
+        return np.float32([self.miss, 1]), -is_over * self.miss**2, is_over, False, {}
+
+
 class Panel(gymnasium.Env):
     """One step, with a point for each part of the action. The mask forbids the middle of the second dial."""
 

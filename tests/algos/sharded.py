@@ -1,18 +1,24 @@
 """Run under MPI. Each rank learns from its share of a batch, and compares that with learning from it all."""
 
+import faulthandler
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from builders import collector_for, lease_of
 from harness import ALGORITHMS, DQN, PPO, configured
+from hpcrl import InputError, RunError
 from hpcrl.algos import Draw, Trainer
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.mpi import MpiCollective
 from hpcrl.comm.nccl import use_nccl
 from hpcrl.models import to_arrays
+from hpcrl.runtime import devices
 from hpcrl.store import weights
 
 UNROLLS = 8  # which three ranks cannot share evenly
@@ -34,15 +40,75 @@ def on_policy(ranks, device, base, env):
 
 
 def dqn(ranks, device):
-    """The same transitions, with the same true probabilities of being drawn."""
+    """The same transitions, with the same importance weights."""
     config = configured(DQN, algo=dict(max_grad_norm=None))
     algorithm, trainer, unrolls = build(config, ranks, device)
     algorithm.replay.add(unrolls)
     mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
-    index, overall = rng.integers(len(algorithm.replay), size=16)[mine], rng.uniform(0.001, 0.02, 16)[mine]
-    draw = Draw(index, trainer.tensor(trainer.importance_weights(overall * 16 / len(index), 16, 0.4)))
-    algorithm.update(algorithm.batch(draw, trainer), trainer)
+    index, weight = rng.integers(len(algorithm.replay), size=16), rng.uniform(0.2, 1, 16).astype(np.float32)
+    algorithm.update(algorithm.batch(Draw(index[mine], trainer.tensor(weight[mine])), trainer), trainer)
     return algorithm.optimizer.gradient, {}
+
+
+def torch_optimizer(ranks, device, make):
+    """A least-squares fit, with the user's own optimiser and a module that only rank 0's loss reaches."""
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(6, 4, device=device), torch.randn(6, 1, device=device)
+    torch.manual_seed(ranks.rank)  # the ranks build different weights, and must all take rank 0's
+    trainer, mine = Trainer(configured(PPO), ranks, device), slice(ranks.rank, None, ranks.size)
+    fit, extra = (trainer.register(name, torch.nn.Linear(4, 1)) for name in ("fit", "extra"))
+    optimizer = trainer.register("own", make([*fit.parameters(), *extra.parameters()]))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (fit(inputs[mine]) - targets[mine]).square().mean()
+        loss = loss + ranks.size * extra(inputs).square().mean() if ranks.rank == 0 else loss
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
+    trainer.registry.require_equal_ranks()
+    return torch.cat([fit.weight, extra.weight]).detach(), {}
+
+
+def importance_weights(ranks):
+    """With beta 1 they undo the priorities: each step of each shard then counts the same on average."""
+    algo = dict(priority_alpha=1.0, priority_beta=1.0, batch_size=4096, replay_capacity=16 * 8 * 3)
+    algorithm, trainer, unrolls = build(configured(DQN, algo=algo), ranks, torch.device("cpu"))
+    held = unrolls.take(slice(ranks.rank + 1))  # the shards differ in size and in mass
+    algorithm.replay.add(held, np.arange(1.0, 1 + 16 * len(held)).reshape(-1, 16) ** 0.5 * 10**ranks.rank)
+    draws = [trainer.draw() for _ in range(20)]
+    counts = sum(np.bincount(draw.place, draw.weight.numpy(), len(algorithm.replay)) for draw in draws)
+    everywhere = np.concatenate(ranks.gather(counts.tolist()))
+    assert len(everywhere) == 16 * 6
+    np.testing.assert_allclose(everywhere, everywhere.mean(), rtol=0.06)
+    assert max(ranks.gather(draws[0].weight.max().item())) == 1
+
+
+def drift(ranks):
+    trainer = Trainer(configured(PPO), ranks, torch.device("cpu"))
+    module = trainer.register("prior", torch.nn.BatchNorm1d(1))
+    module.running_mean += ranks.rank
+    trainer.registry.require_equal_ranks()
+    assert module.running_mean.item() == 1
+    module.bias.data += ranks.rank == 2
+    with pytest.raises(RunError, match=r"weights differ in prior\.bias, so no checkpoint was written"):
+        trainer.registry.require_equal_ranks()
+
+
+def one_bad_gpu(ranks):
+    """Only the last rank's GPU fails, and no rank may go on with its own."""
+    slot, told = SimpleNamespace(kind="learner", gpu=ranks.rank), []
+    with mock.patch.object(devices, "_try_gpu", lambda gpu: "GPU 2 is broken" * (gpu == 2)):
+        assert devices.choose_device(configured(PPO), slot, ranks, told.append).type == "cpu"
+        assert "GPU 2 is broken" in str(told)
+        with pytest.raises(InputError, match="GPU 2 is broken"):
+            devices.choose_device(configured(PPO, learner=dict(device="cuda")), slot, ranks, told.append)
 
 
 def tiny_minibatches(ranks, device):
@@ -58,6 +124,8 @@ CASES = [
     (on_policy, ALGORITHMS["ppo"] | WHOLE, "Pendulum-v1"),
     (on_policy, ALGORITHMS["impala"], "CartPole-v1"),
     (dqn,),
+    (torch_optimizer, lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)),
+    (torch_optimizer, lambda parameters: torch.optim.LBFGS(parameters, 0.1, max_iter=2)),
 ]
 
 
@@ -77,8 +145,11 @@ def main(size, device):
             torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=1e-6)
             torch.testing.assert_close(buffers, expected_buffers, rtol=1e-5, atol=1e-5)
         tiny_minibatches(ranks, device)
+    for check in importance_weights, drift, one_bad_gpu:
+        check(MpiCollective())
     print("equal", flush=True)
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(150, exit=True)  # shows where a rank hangs
     main(int(sys.argv[1]), torch.device(sys.argv[2]))

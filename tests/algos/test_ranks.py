@@ -3,12 +3,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from harness import ROOT
+from harness import ROOT, needs_gpu
 from hpcrl.platforms.mpi import mpiexec
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def sharded(prefix, size, device="cpu"):

@@ -13,9 +13,11 @@ import toys
 from harness import toy
 from hpcrl import InputError, RunError
 from hpcrl.config import EnvConfig
+from hpcrl.config.loading import load
 from hpcrl.core.errors import Crashed
 from hpcrl.envs import Actions, Spec, make_envs
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
+from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.recorder import Recorder
 from hpcrl.spaces import trees
 from toys import Panel
@@ -119,6 +121,23 @@ def test_atari_trains_on_lives_and_clipped_rewards_but_scores_whole_games():
     assert games[0].score == testing["reward"][0, : games[0].steps].sum() > 0
     assert (training["reward"] == np.sign(testing["reward"])).all()
     assert training["terminated"].sum() > testing["terminated"].sum() == len(games)
+
+
+@pytest.mark.parametrize(
+    ("algo", "kwargs", "is_clipped", "lives_end"),
+    [
+        (dict(name="dqn"), {}, True, True),
+        (dict(name="r2d2"), {}, False, False),
+        (dict(name="r2d2", rescale_values=False), {}, True, False),
+        (dict(name="r2d2"), dict(episodic_life=True, reward_clipping=True), True, True),
+    ],
+)
+def test_r2d2_trains_on_whole_games_and_true_rewards(algo, kwargs, is_clipped, lives_end):
+    config = load(dict(env=dict(id="QbertNoFrameskip-v4", kwargs=kwargs), algo=algo))
+    actions = np.random.default_rng(0).integers(6, size=400)
+    steps, *_, games = record(make_run_envs(config, 1), 400, actions.__getitem__)
+    assert steps["reward"].max() == (1 if is_clipped else 25)
+    assert (steps["terminated"].sum() > len(games)) == lives_end
 
 
 def test_box_actions_are_scaled_and_clipped_to_their_bounds():

@@ -20,6 +20,7 @@ from hpcrl.config.loading import load
 from hpcrl.envs import Spec, make_envs
 from hpcrl.offline.reader import EpisodeFile
 from hpcrl.offline.shard import DatasetShard
+from hpcrl.offline.source import DatasetSource
 from hpcrl.replay import Replay
 from hpcrl.store.metrics import read_rows
 from toys import Mixed, balance
@@ -136,13 +137,28 @@ def test_a_recurrent_clone_remembers_and_weights_choose_among_experts():
     )
 
 
+def test_a_dataset_gives_unrolls_that_replay_turns_into_true_transitions():
+    flat(rewards=10.0 * np.arange(20), next_observations=np.tile(np.arange(20)[:, None] + 0.5, 4))
+    config = configured(BC, algo=dict(unroll_steps=4, validation_share=0))
+    source, replay = DatasetSource(DatasetShard(config, CARTPOLE), 512, 0), Replay(512, 4)
+    source.request(None, 0)
+    replay.add(source.take()[0])
+    drawn = replay.transitions(np.arange(512), 1, 0.9)
+    step, following = (one["observation"][:, 0] for one in (drawn.observation, drawn.next_observation))
+    assert set(step) == set(range(20))
+    assert (drawn.reward[:, 0] == 10 * step).all()
+    assert (following == step + np.where(np.isin(step, [4, 14, 19]), 0.5, 1)).all()
+    assert drawn.discount == pytest.approx(np.where(step == 4, 0, 0.9))  # a timeout still bootstraps
+
+
 def test_ranks_cover_their_own_episodes_evenly_and_hold_the_same_ones_out():
     index = np.arange(40)
     flat(steps=40, terminals=np.isin(index, [4, 9, 19, 29]), timeouts=None)
     config, seen = configured(BC, algo=dict(unroll_steps=4, batch_steps=4096, validation_share=0.2)), []
     for rank in 0, 1:
         unrolls = DatasetShard(config, CARTPOLE, rank, 2).draw(0, 0)
-        steps, held = unrolls.frames["observation"].data[..., 0].astype(int), unrolls.origin["held_out"]
+        observed = unrolls.observations(*np.indices((len(unrolls), 4)).reshape(2, -1))["observation"]
+        steps, held = observed[:, 0].reshape(-1, 4).astype(int), unrolls.origin["held_out"]
         assert (unrolls.steps["teacher_action"] == steps % 2).all()
         counts = np.bincount(steps[~held].ravel())
         assert counts[counts > 0].min() > 0.5 * counts.max()

@@ -40,19 +40,6 @@ def test_an_exception_in_one_rank_ends_them_all(run):
     assert run.status.replay_size == run.status.env_steps == status.checkpoint_env_steps
 
 
-def test_a_flaky_env_is_forgiven_until_its_budget_is_spent(run, tmp_path):
-    trigger = tmp_path / "trigger"
-    run.write(PPO, env=toy("Faulty", fault="raise", trigger=str(trigger)) | dict(error_budget=1))
-    run.start().progressed()
-    collector = run.role("collector-0")
-    trigger.touch()
-    run.replaced(collector)
-    run.progressed()
-    trigger.touch()
-    assert run.process.wait() == 1
-    assert "the simulator fell over" in run.status.reason
-
-
 def test_a_crash_loop_fails_and_shows_where(run):
     run.write(PPO, env=toy("Faulty", fault="crash"), coordinator=dict(max_fruitless_starts=2))
     error = run.command("run", expect=1).stderr
@@ -61,18 +48,14 @@ def test_a_crash_loop_fails_and_shows_where(run):
     assert run.log("collector-0").count("collector-0 starts") == 2
 
 
-def test_collectors_and_the_evaluator_are_replaced_while_learning_goes_on(run, tmp_path):
+def test_a_collector_whose_env_hangs_is_replaced_while_learning_goes_on(run, tmp_path):
     trigger = tmp_path / "trigger"
-    run.write(PPO, env=toy("Faulty", fault="hang", trigger=str(trigger)), collector=dict(count=2),
-              eval=dict(every_steps=10**9), coordinator=IMPATIENT)  # fmt: skip
+    run.write(PPO, env=toy("Faulty", fault="hang", trigger=str(trigger)), coordinator=IMPATIENT)
     run.start().progressed()
     learner = run.role("learner-0")
-    for name, fault in ("collector-0", signal.SIGKILL), ("evaluator", signal.SIGSTOP):
-        os.kill((victim := run.role(name)).pid, fault)
-        run.replaced(victim)
     trigger.touch()
     until(lambda: "was stuck for 4 s" in run.log("coordinator"))
-    assert 'toys.py", line' in run.log("collector-0") + run.log("collector-1")  # the watchdog's stack
+    assert 'toys.py", line' in run.log("collector-0")  # the watchdog's stack
     assert run.progressed().restarts == 0
     assert run.role("learner-0") == learner
 

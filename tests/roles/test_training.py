@@ -7,11 +7,10 @@ import subprocess
 
 import gymnasium
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hpcrl as library
-from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, serial, toy, until
+from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, needs_gpu, serial, toy, until
 
 
 def test_the_demo_learns_and_every_command_can_look_at_it(run):
@@ -167,7 +166,7 @@ def test_trees_of_observations_are_learned(base, precision):
     assert "eval_return" in status.reason
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("base", [PPO, DQN], ids=["ppo", "dqn"])
 def test_a_gpu_learns_saves_and_resumes(base, precision):

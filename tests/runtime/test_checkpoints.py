@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import threading
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from builders import collector_for, filled, lease_of
-from harness import DQN, PPO, configured
+from harness import DQN, PPO, configured, needs_gpu
 from hpcrl import InputError, RunError
 from hpcrl.algos import Trainer
 from hpcrl.algos.factory import make_algorithm
@@ -98,6 +99,22 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, name, damag
     assert again.restored == earlier
     assert name in again.warnings[0]
     assert (tmp_path / "checkpoints/000002.damaged" / name).exists()
+
+
+@pytest.mark.parametrize("gpu", ["mocked", pytest.param("real", marks=needs_gpu)])
+def test_cudas_random_state_is_restored(tmp_path, monkeypatch, gpu):
+    generator = torch.Generator() if gpu == "mocked" else None
+    if generator:
+        monkeypatch.setattr(torch.cuda, "get_rng_state", generator.get_state)
+        monkeypatch.setattr(torch.cuda, "set_rng_state", generator.set_state)
+    rank = Rank(tmp_path)
+    rank.advance()
+    rank.trainer.device = torch.device("cuda")  # the weights stay on the CPU
+    draw = functools.partial(torch.rand, 4, generator=generator, device="cpu" if generator else "cuda")
+    rank.checkpointer.save(Progress())
+    expected = draw()
+    rank.checkpointer.restore(print)
+    assert torch.equal(draw(), expected)
 
 
 def test_preparing_batches_in_a_helper_thread_changes_no_weight(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness import KUHN, PPO, configured
+from harness import KUHN, PPO, configured, needs_gpu
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.messages import Orders, WantWeights, Weights
@@ -19,8 +19,6 @@ from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.runtime.coordinator_client import AttemptOver, CoordinatorClient
 from hpcrl.runtime.inference import InferenceServer, RemoteActor
 from hpcrl.store import weights
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
