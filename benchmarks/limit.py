@@ -65,7 +65,7 @@ def learn(config, slot, acted, learned, path):
     use_learning_threads(config, slot.cpus, algorithm.model, trainer)
     steps = config.cadence.iteration_steps
     unrolls, _ = collector.fill(
-        Lease(number=0, iteration=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
+        Lease(number=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
     )
     if config.algo.name == "ppo":
         updates = config.algo.epochs * steps // config.algo.minibatch_size

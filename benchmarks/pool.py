@@ -36,8 +36,10 @@ def main() -> None:
             new = [
                 PlayerRef(name, name, None) for number in range(500) if (name := f"main-{number}") not in met
             ]
-            collector.follow(Orders(controllers={LEAGUE: msgspec.to_builtins(Matchups("main", 1, new))}))
-            collector.fill(Lease(number=0, iteration=0, unrolls=8, oldest=0, version=0, env_steps=0))
+            collector.apply_orders(
+                Orders(controllers={LEAGUE: msgspec.to_builtins(Matchups("main", 1, new))})
+            )
+            collector.fill(Lease(number=0, unrolls=8, oldest=0, version=0, env_steps=0))
             collector.take_events()
         row(len(met), f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB")
 

@@ -41,7 +41,7 @@ def played() -> list[dict]:
     """Unrolls of random play, as they come off the wire. Replay is filled with copies of them."""
     torch.set_num_threads(1)
     collector = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT, threads=2)
-    lease = Lease(number=0, iteration=0, unrolls=16, oldest=-1, version=0, env_steps=0)
+    lease = Lease(number=0, unrolls=16, oldest=-1, version=0, env_steps=0)
     return [pack(collector.fill(lease)[0].to_arrays()) for _ in range(PLAYED // 512)]
 
 
@@ -161,7 +161,7 @@ def main() -> None:
         )
         owner = run.claim()
         owner.save_config(load(run.config().model_dump(), {"stop.env_steps": None}), {})
-        owner.declare("stopped", "")
+        owner.set_state("stopped", "")
         empty_peak, _, _ = resume_and_signal(run, 1)
         prefill(run, batches)
         full_peak, seconds, unsaved = resume_and_signal(run, UNSAVED)

@@ -45,7 +45,7 @@ class Repeater:
     def __init__(self, unrolls, index):
         self._unrolls, self.index, self.version = unrolls, index, -1
 
-    def follow(self, orders):
+    def apply_orders(self, orders):
         return 0
 
     def take_events(self):
@@ -71,7 +71,7 @@ def host_collectors(path: Path, generation: int, indices: range) -> None:
     run = RunDir(path)
     start, secret = run.start(generation), run.secret()
     config, keys = validate(start.config), Keys.for_control(secret, generation)
-    lease = Lease(number=0, iteration=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
+    lease = Lease(number=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
     unrolls, _ = make_collector(config, 0, np.random.default_rng(0), run.code).fill(lease)
     unrolls.origin["version"][:] = 0
 

@@ -1,4 +1,4 @@
-"""hpcrl runs distributed reinforcement learning on HPC clusters. `__all__` is its whole public interface."""
+"""hpcrl runs distributed reinforcement learning on HPC clusters. docs/commands.md lists its public names."""
 
 import importlib
 import sys

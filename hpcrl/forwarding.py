@@ -9,6 +9,7 @@ import importlib.util
 from typing import Any
 
 MOVED = {
+    "hpcrl.api": "hpcrl.client.api",
     "hpcrl.doctor": "hpcrl.client.doctor",
     "hpcrl.doctor.cluster": "hpcrl.client.doctor.cluster",
     "hpcrl.doctor.probes": "hpcrl.client.doctor.probes",
@@ -18,6 +19,7 @@ MOVED = {
     "hpcrl.launch.slurm": "hpcrl.platforms.slurm",
     "hpcrl.launch.slurm.element": "hpcrl.platforms.slurm.array_task",
     "hpcrl.launch.slurm.keeper": "hpcrl.platforms.slurm.batch_job",
+    "hpcrl.policy": "hpcrl.client.policy",
 }
 _SOURCE = """
 import importlib, runpy

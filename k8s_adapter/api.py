@@ -36,7 +36,7 @@ class Refused(RunError):
         self.status = status
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Says whether the error may be temporary, so that the call is worth repeating."""
         return self.status in (0, 409, 429) or self.status >= 500 or "exceeded quota" in str(self)
 

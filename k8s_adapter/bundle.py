@@ -96,9 +96,8 @@ class Bundle(NamedTuple):
             )
         if self.label.continues and not run.exists():
             raise InputError(
-                f"This claim has no hpcrl/{self.label.name}, where the run's checkpoints were. Name "
-                "the claim and "
-                "the namespace that it was started with."
+                f"This claim has no hpcrl/{self.label.name}, where the run's checkpoints were. Name the "
+                "claim and the namespace that it was started with."
             )
         return run, False
 

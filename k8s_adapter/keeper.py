@@ -32,22 +32,22 @@ class CoordinatorPod(CoordinatorWatchdog):
     def _launcher(self) -> KubernetesLauncher:
         return KubernetesLauncher(self._run, _api(), self._job_id, os.environ["HPCRL_JOB_UID"])
 
-    def keep(self, home: str) -> int:
+    def supervise(self, home: str) -> int:
         """Keeps a coordinator alive and returns the pod's exit status. `home` is passed to `mirror`."""
         ended = self._context.Event()
 
-        def reflect() -> None:
+        def update_mirror() -> None:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             mirror(self._run, _api(), self._job_id, home, ended.wait)
 
-        mirroring = self._context.Process(target=reflect)
+        mirroring = self._context.Process(target=update_mirror)
         mirroring.start()
         try:
             with handling(self._signals.append, *STOP_SIGNALS):
                 # Since this Job was made, the run may have ended or moved to another scheduler.
                 if self._run.record().state in LIVE_STATES and self._launch.kubernetes:
-                    self._keep_coordinator()
+                    self._supervise()
                     with contextlib.suppress(Refused):  # a killed coordinator leaves its workers behind
                         remove_workers(_api(), self._job_id, spared=set(), keep_ended=True)
         except Superseded:
@@ -79,7 +79,9 @@ def main() -> int:
         print(reason, file=sys.stderr)
         publish(_api(), bundle.label.name, Record(state="failed", reason=reason), fault=reason)
         return 1
-    return CoordinatorPod(run, bundle.label.name).keep("" if is_shared else str(run.path.relative_to(CLAIM)))
+    return CoordinatorPod(run, bundle.label.name).supervise(
+        "" if is_shared else str(run.path.relative_to(CLAIM))
+    )
 
 
 def _require_writable(run: RunDir) -> None:

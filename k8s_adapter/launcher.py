@@ -88,7 +88,7 @@ class KubernetesLauncher(Launcher):
         self._attempts: dict[str, Attempt] = {}
         self._keep_ended = run.config().kubernetes.cleanup == "none"
         self._changed, self._tidy, self._closing = threading.Event(), False, False
-        self._thread = threading.Thread(target=self._keep, name="kubernetes", daemon=True)
+        self._thread = threading.Thread(target=self._reconcile_loop, name="kubernetes", daemon=True)
 
     def plan(self, config: Config) -> Plan:
         plan = transform_for_kubernetes(config, self._name)
@@ -107,7 +107,7 @@ class KubernetesLauncher(Launcher):
         self._changed.set()
         return handle
 
-    def _keep(self) -> None:
+    def _reconcile_loop(self) -> None:
         # Stop if another coordinator takes the run over, as the pods then belong to it.
         while not self._tidy and self._run.latest_generation() == self._generation:
             self._changed.wait(0.2 if self._closing else _QUERY_SECONDS)
@@ -141,7 +141,7 @@ class KubernetesLauncher(Launcher):
             except Refused as error:
                 if error.status != 409:  # 409: an earlier try succeeded, but its answer was lost
                     attempt.pending_reason = str(error)
-                    attempt.ending = None if error.may_pass else f"could not be created. {error}"
+                    attempt.ending = None if error.is_transient else f"could not be created. {error}"
                     return
             attempt.to_create.pop(0)
 

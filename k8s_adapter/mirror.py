@@ -47,7 +47,7 @@ def mirror(run: RunDir, api: Api, name: str, home: str, has_ended: Callable[[flo
             is_told = last
         except (HpcrlError, OSError) as error:
             log.warning("The status cannot be mirrored now. %s", error)
-            is_told = last and isinstance(error, Refused) and not error.may_pass
+            is_told = last and isinstance(error, Refused) and not error.is_transient
             time.sleep(_SECONDS)
 
 

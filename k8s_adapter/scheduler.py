@@ -128,7 +128,7 @@ class Kubernetes(Scheduler):
                     return f"{usual}: {events[-1]['message']}"
         return usual
 
-    def pass_on(self, run: RunDir, request: str, text: str) -> None:
+    def send_request(self, run: RunDir, request: str, text: str) -> None:
         self.refresh([run])
         answer = self._answers.get(_place(run).name)
         if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the folder is shared
@@ -154,7 +154,7 @@ class Kubernetes(Scheduler):
         api, name = self._reach(run)
         api.delete("Job", name)
 
-    def tidy(self, run: RunDir) -> None:
+    def clean_up(self, run: RunDir) -> None:
         with contextlib.suppress(HpcrlError):  # such as on a machine that only mounts the claim
             remove_workers(*self._reach(run), spared=set(), keep_ended=True)
 
@@ -179,4 +179,6 @@ def _reflect(run: RunDir, mirror: dict[str, str]) -> None:
         record.job_ids = [_place(run).name]
         where = f"{home} on the claim {config.kubernetes.volume_claim}"
         with contextlib.suppress(PermissionError):
-            run.reflect(where, {"config.json": to_json(config.model_dump()), "status.json": to_json(record)})
+            run.update_mirror(
+                where, {"config.json": to_json(config.model_dump()), "status.json": to_json(record)}
+            )

@@ -55,7 +55,7 @@ def submit(requests: Sequence[Submission]) -> list[str]:
                     created.append((api, one))
                 owner.record.job_ids = [manifests.name]
                 with contextlib.suppress(Superseded):  # the pod has started already
-                    owner.declare("pending", "queued")
+                    owner.set_state("pending", "queued")
         except (Refused, KeyboardInterrupt) as error:
             for api, one in reversed(created):
                 with contextlib.suppress(Refused):
@@ -99,8 +99,7 @@ def _connected(request: Submission) -> Api:
             others = ", ".join(one["metadata"]["name"] for one in api.list("PersistentVolumeClaim")) or "none"
             raise InputError(
                 f"There is no claim {settings.volume_claim} in namespace {api.namespace}, which has: "
-                f"{others}. "
-                "Correct --volume-claim or --namespace."
+                f"{others}. Correct --volume-claim or --namespace."
             )
     except Refused as error:
         raise _explained(error) from None
@@ -141,7 +140,7 @@ def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> No
             try:
                 api.create(trial, dry_run=True)
             except Refused as error:
-                if error.status == 0 or not error.may_pass:
+                if error.status == 0 or not error.is_transient:
                     raise
 
 

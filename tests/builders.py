@@ -22,7 +22,7 @@ def collector_for(config, index=0):
 
 
 def lease_of(unrolls, **fields):
-    return Lease(**dict(number=0, iteration=0, unrolls=unrolls, oldest=0, version=0, env_steps=0) | fields)
+    return Lease(**dict(number=0, unrolls=unrolls, oldest=0, version=0, env_steps=0) | fields)
 
 
 def collected(config, count):

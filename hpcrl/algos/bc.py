@@ -85,9 +85,7 @@ class BC(Algorithm):
         if self.config.fit == "logits":
             losses = (outputs - batch.targets["teacher_outputs"]).square().mean(1)
         weight = batch.targets.get("weight", torch.ones_like(losses))
-        accuracy = (
-            {"accuracy": (agreement * weight).sum() / weight.sum().clamp(min=1e-9)}
-            if self.spec.actions.choices
-            else {}
-        )
-        return {"loss": (losses * weight).mean(), **accuracy}
+        metrics = {"loss": (losses * weight).mean()}
+        if self.spec.actions.choices:
+            metrics["accuracy"] = (agreement * weight).sum() / weight.sum().clamp(min=1e-9)
+        return metrics

@@ -80,17 +80,17 @@ def _require_outputs(algorithm: Algorithm, name: str) -> None:
 def _require_decisions(algorithm: Algorithm, name: str) -> None:
     rng, size = np.random.default_rng(0), state_size(algorithm)
     if type(algorithm).explore is Algorithm.explore and not hasattr(algorithm.model, "distribution"):
-        raise InputError(f"{name} must define explore(), as its model is no ActorCritic.")
+        raise InputError(f"{name} must define explore(), as its model is not an ActorCritic.")
     result: Any = algorithm.explore(
         example_observation(algorithm.spec, 3), Memory(torch.zeros(3, size)), Acting(rng)
     )
     decision, state = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     wanted = algorithm.spec.actions.random(rng, 3).shape
-    is_sound = isinstance(decision, dict) and all(
+    is_valid = isinstance(decision, dict) and all(
         isinstance(one, np.ndarray) and one.shape[:1] == (3,) for one in decision.values()
     )
     if (
-        not is_sound
+        not is_valid
         or np.shape(decision.get("action", ())) != wanted
         or (size and getattr(state, "shape", None) != (3, size))
     ):
@@ -102,7 +102,7 @@ def _require_decisions(algorithm: Algorithm, name: str) -> None:
         )
 
 
-def adopt(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
+def load_matching(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
     """Loads another run's weights. The policy's must all fit, and critic weights that do not are skipped.
 
     `key` is the config key that names the weights, for error messages.

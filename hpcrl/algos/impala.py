@@ -49,9 +49,4 @@ class IMPALA(Algorithm):
             policy_loss, value_loss = -(log_prob * advantage).mean(), (target - value).square().mean()
             loss = policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy.mean()
             self.optimizer.step(loss, value.numel(), trainer.learning_rate)
-            yield {
-                "loss": loss,
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": entropy.mean(),
-            }
+            yield dict(loss=loss, policy_loss=policy_loss, value_loss=value_loss, entropy=entropy.mean())

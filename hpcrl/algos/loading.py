@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hpcrl.algos import Algorithm
-from hpcrl.algos.factory import adopt, make_algorithm
+from hpcrl.algos.factory import load_matching, make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.config import Config
 from hpcrl.config.fields import is_script
@@ -21,7 +21,7 @@ def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
         raise InputError(f"{key}: those weights are for an env with {found}. This one has {wanted}.")
 
 
-def rebuilt(data: bytes) -> Algorithm:
+def from_weights(data: bytes) -> Algorithm:
     """Rebuilds an algorithm from the bytes of a weights file, using the config and spec stored in it."""
     metadata = weights.metadata(data)
     algorithm = make_algorithm(resolved(validate(metadata.config)), metadata.spec)
@@ -38,7 +38,7 @@ def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> N
     require_spaces(metadata.spec, algorithm.spec, key)
     if (activation := metadata.config["model"]["activation"]) != config.model.activation:
         raise InputError(f"{key}: those weights need model.activation={activation!r}.")
-    adopt(algorithm, weights.decode(data), key)
+    load_matching(algorithm, weights.decode(data), key)
 
 
 def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
@@ -60,12 +60,11 @@ def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
     if is_script(source):
         return script_actor(source, spec, key)
     try:
-        algorithm = rebuilt(input_path(code, key).read_bytes())
+        algorithm = from_weights(input_path(code, key).read_bytes())
     except (InputError, RuntimeError) as error:
         raise InputError(
             f"{key}: its network cannot be built again ({str(error)[:500]}). That run's own model or "
-            "algorithm must "
-            "be in a module that this config can import, and not in its config file."
+            "algorithm must be in a module that this config can import, and not in its config file."
         ) from None
     require_spaces(algorithm.spec, spec, key)
     return NetworkActor(algorithm, greedy=True)

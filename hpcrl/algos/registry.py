@@ -50,9 +50,9 @@ class StateRegistry:
                 first = self._ranks.broadcast(weights.encode(to_arrays(entry.state_dict())))
                 load_arrays(entry, weights.decode(first))
             entry.to(self._device)
-        elif isinstance(entry, torch.optim.Optimizer):
-            self._settings[name] = _pack(entry.state_dict()["param_groups"])
-            if self._ranks.size > 1:
+        elif not isinstance(entry, Optimizer):
+            self._settings[name] = _pack(entry.state_dict() | {"state": {}})
+            if isinstance(entry, torch.optim.Optimizer) and self._ranks.size > 1:
                 entry.register_step_pre_hook(self._before_step)
 
     def of_type(self, kind: Any) -> dict[str, Any]:
@@ -146,18 +146,30 @@ class StateRegistry:
             name: np.frombuffer(one, np.uint8) for name, one in packed.items()
         }
 
-    def load(self, arrays: Arrays) -> None:
-        """Restores what `state` returned. An entry that is missing from `arrays` is left unchanged."""
-        for name, tensor in self._tensors().items():
-            if name in arrays:
-                tensor.copy_(torch.from_numpy(arrays[name]))
-        for name, entry in self.of_type(torch.optim.Optimizer | LRScheduler).items():
-            if name in arrays:
-                settings, state = msgspec.msgpack.decode(arrays[name].tobytes(), ext_hook=_unpack_tensor)
-                # Settings changed by `resume --set` take precedence over the saved ones.
-                if settings != self._settings.get(name):
-                    state["param_groups"] = entry.state_dict()["param_groups"]
-                entry.load_state_dict(state)
+    def load(self, arrays: Arrays) -> set[str]:
+        """Restores `state`. Returns the entries that the checkpoint lacks, which stay as they were built."""
+        tensors = self._tensors()
+        for name in tensors.keys() & arrays.keys():
+            tensors[name].copy_(torch.from_numpy(arrays[name]))
+        for name in self._settings.keys() & arrays.keys():
+            settings, state = _unpack(arrays[name].tobytes())
+            entry = self.of_type(torch.optim.Optimizer | LRScheduler)[name]
+            entry.load_state_dict(_with_changes(state, _unpack(settings), _unpack(self._settings[name])))
+        return {name.partition("/")[0] for name in (*tensors, *self._settings) if name not in arrays}
+
+
+def _with_changes(saved: Any, old: Any, new: Any, key: Any = None) -> Any:
+    """Returns the saved state, except for settings that the algorithm built as `old` and now builds as `new`.
+
+    This makes `resume --set` take effect. A changed learning rate keeps the decay that it has had so far.
+    """
+    if _pack(old) == _pack(new):
+        return saved
+    if all(isinstance(one, dict) for one in (saved, old, new)) and old.keys() == new.keys() <= saved.keys():
+        return saved | {name: _with_changes(saved[name], old[name], new[name], name) for name in new}
+    if all(isinstance(one, list) and len(one) == len(new) for one in (new, old, saved)):
+        return list(map(_with_changes, saved, old, new))
+    return new * (saved / old) if key == "lr" and old else new
 
 
 def _pack(state: Any) -> bytes:
@@ -172,5 +184,5 @@ def _pack_value(value: Any) -> Any:
     raise RunError(f"An optimiser's or scheduler's state_dict() holds {value!r:.60}, which cannot be saved.")
 
 
-def _unpack_tensor(code: int, data: memoryview) -> Tensor:
-    return safetensors.torch.load(bytes(data))[""]
+def _unpack(data: bytes) -> Any:
+    return msgspec.msgpack.decode(data, ext_hook=lambda _, tensor: safetensors.torch.load(bytes(tensor))[""])

@@ -49,7 +49,7 @@ class Trainer:
         self.registry = StateRegistry(ranks, device)
         self.replay: Replay | None = None
         self._config = config
-        self._helper: ThreadPoolExecutor | None = None
+        self._prefetcher: ThreadPoolExecutor | None = None
         self._fetching: tuple[torch.cuda.Event, Tensor, Callable[[np.ndarray], None]] | None = None
 
     @property
@@ -115,7 +115,7 @@ class Trainer:
             parameter.data = parameter.data.to(self.device, torch.float32)
         return self.register(name, Optimizer(parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon))
 
-    def use(self, algo: AlgoConfig) -> None:
+    def set_config(self, algo: AlgoConfig) -> None:
         """Switches to new algorithm settings. The runtime calls it when a controller changes them."""
         self.algo = algo
         for optimizer in self.registry.of_type(Optimizer).values():
@@ -173,11 +173,11 @@ class Trainer:
         weights = (probability * len(probability) / batch_size) ** -beta
         return (weights / self.ranks.max(weights.max(keepdims=True))).astype(np.float32)
 
-    def use_helper(self) -> None:
+    def enable_prefetch(self) -> None:
         """Gives `ahead` a background thread, which helps only with long work done mostly outside Python."""
         on_gpu = self.device.type == "cuda"
-        self._helper = ThreadPoolExecutor(
-            1, "helper", lambda: torch.cuda.set_device(self.device) if on_gpu else None
+        self._prefetcher = ThreadPoolExecutor(
+            1, "prefetch", lambda: torch.cuda.set_device(self.device) if on_gpu else None
         )
 
     def ahead(self, work: Callable[[], Result]) -> Callable[[], Result]:
@@ -186,22 +186,22 @@ class Trainer:
         The work runs during the next update if there is a background thread, and otherwise when the result is
         asked for. It must therefore use no random state, no collective and nothing that the update changes.
         """
-        return self._helper.submit(work).result if self._helper else work
+        return self._prefetcher.submit(work).result if self._prefetcher else work
 
     def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
         """Calls `use` with the tensor as a numpy array.
 
-        For a GPU tensor the call is put off until the next `fetch` or `settle`, so that the GPU stays busy.
+        For a GPU tensor the call waits until the next `fetch` or `finish_fetch`, to keep the GPU busy.
         """
         if not tensor.is_cuda:
             use(tensor.detach().numpy())
             return
         copy, copied = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
-        self.settle()
+        self.finish_fetch()
         self._fetching = copied, copy, use
 
-    def settle(self) -> None:
+    def finish_fetch(self) -> None:
         """Completes any pending `fetch`. The runtime calls it after each iteration and before a save."""
         if self._fetching:
             (copied, copy, use), self._fetching = self._fetching, None

@@ -41,7 +41,7 @@ def doctor(
     flags = p.SlurmFlags(partition, None, account, qos, constraint, sbatch=sbatch)
     options = flags.options(profile)
     if not partition and (save or flags.given):
-        raise InputError("That is for the check of a partition. Add --partition P.")
+        raise InputError("--save and Slurm flags are for checking a partition. Add --partition P.")
     if partition:
         commands.require_slurm()
         commands.partition(partition)
@@ -111,13 +111,8 @@ def debug(
         if local or not (flags.given or node or by_profile):
             train_here(request, serial=True, post_mortem=True)
             return
-    arguments = [
-        "debug",
-        "--local",
-        *(f"--set={one}" for one in settings or []),
-        *([f"--run-dir={run_dir}"] if run_dir else []),
-    ]
-    arguments += ["--", str(target)]
+    arguments = ["debug", "--local", *(f"--set={one}" for one in settings or [])]
+    arguments += [*([f"--run-dir={run_dir}"] if run_dir else []), "--", str(target)]
     if node:
         command, environment = debugging.in_own_job(node, arguments)
     else:

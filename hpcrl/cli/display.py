@@ -130,7 +130,7 @@ def print_statuses(statuses: Sequence[Status]) -> None:
             number(one.eval_return),
             f"{one.steps_per_second:,.0f}",
             one.restarts,
-            gist(one.reason),
+            short_reason(one.reason),
         )
         for one in statuses
     ]
@@ -164,8 +164,8 @@ def print_standings(table: dict[str, Any]) -> None:
         print(f"The mixture's exploitability is {table['exploitability']:.4f}.")
 
 
-def print_contest(result: dict[str, Any]) -> None:
-    """Prints the wins, draws and losses that `matches.contest` returned, for each seat and in total."""
+def print_matches(result: dict[str, Any]) -> None:
+    """Prints the wins, draws and losses that `matches.play_matches` returned, for each seat and in total."""
     rows = [
         (seat, one["matches"], *(f"{one[key]:.1%}" for key in ("wins", "draws", "losses")))
         for seat, one in {**result["seats"], "all": result}.items()
@@ -174,7 +174,7 @@ def print_contest(result: dict[str, Any]) -> None:
     print(f"Mean return {result['mean_return']:.6g}.")
 
 
-def gist(reason: str) -> str:
+def short_reason(reason: str) -> str:
     """Returns the first line of `reason`, cut to 80 characters. For a traceback, that is the error's line."""
     lines = [line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))]
     return lines[0][:80] if lines else ""
@@ -185,7 +185,7 @@ def summary(status: Status) -> str:
     return f"{status.reason}\n{outcome}." if status.state == "failed" else f"{outcome} ({status.reason})."
 
 
-def conclude(statuses: Sequence[Status], success: Sequence[str]) -> None:
+def report_and_exit(statuses: Sequence[Status], success: Sequence[str]) -> None:
     """Prints a summary of each run, and exits with 1 unless every run's state is in `success`."""
     for status in statuses:
         print(summary(status), file=sys.stdout if status.state in success else sys.stderr)

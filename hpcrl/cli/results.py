@@ -61,11 +61,11 @@ def eval(
                 "and --sample."
             )
 
-        from hpcrl.client.results.matches import contest
+        from hpcrl.client.results.matches import play_matches
 
         with explained(), contextlib.redirect_stdout(sys.stderr):
-            result = contest(folder, player, opponent or "random", episodes, seed, greedy=not sample)
-        display.print_json(result) if json else display.print_contest(result)
+            result = play_matches(folder, player, opponent or "random", episodes, seed, greedy=not sample)
+        display.print_json(result) if json else display.print_matches(result)
         return
 
     from hpcrl.client.policy import Policy
@@ -77,14 +77,8 @@ def eval(
         returns = policy.evaluate(episodes, seed)
     mean = statistics.fmean(returns)
     if json:
-        display.print_json(
-            {
-                "mean_return": mean,
-                "returns": returns,
-                "weights": policy.weights,
-                "env_steps": policy.env_steps,
-            }
-        )
+        origin = {"weights": policy.weights, "env_steps": policy.env_steps}
+        display.print_json({"mean_return": mean, "returns": returns, **origin})
     else:
         print(
             f"Mean return {mean:.6g} (from {min(returns):.6g} to {max(returns):.6g}) over {episodes} "
@@ -152,5 +146,5 @@ def record(
     mean = f", with a mean return of {statistics.fmean(done.returns):.6g}" if done.returns else ""
     print(f"Wrote {len(done.returns):,} episodes and {done.steps:,} steps to {output}{mean}.")
     if done.interrupted:
-        print(f"It was interrupted before all {episodes:,}.", file=sys.stderr)
+        print(f"Interrupted before all {episodes:,} episodes were recorded.", file=sys.stderr)
         raise typer.Exit(1)

@@ -52,11 +52,8 @@ def plan(
     elif platform == Platform.slurm or partition:
         if partition:
             commands.require_slurm()
-        known = (
-            commands.partition(partition or profile.partition)
-            if commands.has_slurm() and (partition or not hosts)
-            else None
-        )
+        asks_slurm = commands.has_slurm() and (partition or not hosts)
+        known = commands.partition(partition or profile.partition) if asks_slurm else None
         result = job_script.provisional_plan(
             loaded, known, elastic=bool(profile.collector_partition), hosts=p.host_list(hosts)
         )
@@ -126,4 +123,4 @@ def logs(
 
 def wait(run: p.Runs) -> None:
     """Wait until a run or a sweep has ended. The exit status is 0 if every run completed."""
-    display.conclude(control.wait(RunDir.open_all(run)), success=("completed",))
+    display.report_and_exit(control.wait(RunDir.open_all(run)), success=("completed",))

@@ -51,7 +51,7 @@ def run(
         again := foreground.requeued(run_dir or RUNS / load_any(config, overrides).name)
     ):
         with display.ProgressLine(again, again.config(), live=False) as ticker:
-            display.conclude([foreground.go_on(again, ticker.show)], _NO_FAILURE)
+            display.report_and_exit([foreground.run_requeued(again, ticker.show)], _NO_FAILURE)
         return
     flags = p.SlurmFlags(collector_partition=collector_partition or "", collector_sbatch=collector_sbatch)
     if serial and hosts:
@@ -170,11 +170,10 @@ def train_here(request: "Request", **how: Any) -> str:
     """
     from hpcrl.client import foreground
 
-    with display.ProgressLine(
-        request.run, request.config, live=sys.stdout.isatty() and not how["serial"]
-    ) as ticker:
+    live = sys.stdout.isatty() and not how["serial"]
+    with display.ProgressLine(request.run, request.config, live=live) as ticker:
         status = foreground.run(request, observer=ticker.show, **how)
-    display.conclude([status], _NO_FAILURE)
+    display.report_and_exit([status], _NO_FAILURE)
     return status.state
 
 
@@ -187,7 +186,7 @@ def _queue(scheduler: str, requests: Sequence["Request"], *, is_sweep: bool, dry
         return
     statuses, jobs = submission.submit(scheduler, requests, is_sweep=is_sweep)
     if not jobs and not is_sweep:
-        display.conclude(statuses, _NO_FAILURE)
+        display.report_and_exit(statuses, _NO_FAILURE)
         return
     path = requests[0].run.path
     folder = display.quoted(str(path.parent if is_sweep else path))
@@ -195,16 +194,9 @@ def _queue(scheduler: str, requests: Sequence["Request"], *, is_sweep: bool, dry
     if not is_sweep:
         print(f"Submitted job {ids}.\n  hpcrl status {folder}\n  hpcrl logs {folder} -f")
         return
-    others = (
-        f" The other {len(requests) - len(jobs)} are live or complete."
-        if 0 < len(jobs) < len(requests)
-        else ""
-    )
-    print(
-        f"Submitted {len(jobs)} of {len(requests)} runs as job {ids}.{others}"
-        if jobs
-        else "Every run is live or complete."
-    )
+    others = f" The other {len(requests) - len(jobs)} are live or complete." * (len(jobs) < len(requests))
+    submitted = f"Submitted {len(jobs)} of {len(requests)} runs as job {ids}.{others}"
+    print(submitted if jobs else "Every run is live or complete.")
     print(f"  hpcrl status {folder} --watch")
 
 

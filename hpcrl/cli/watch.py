@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from hpcrl.cli.display import duration, gist, number
+from hpcrl.cli.display import duration, number, short_reason
 from hpcrl.client.control import follow, have_ended
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status
@@ -91,7 +91,7 @@ class StatusTable:
             "STEPS/S": f"{one.steps_per_second:,.0f}",
             "RESTARTS": str(one.restarts),
             "SAVED": f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
-            "REASON": gist(one.reason) or (f"WARNING: {one.warnings[-1]}" if one.warnings else ""),
+            "REASON": short_reason(one.reason) or (f"WARNING: {one.warnings[-1]}" if one.warnings else ""),
         }
 
 

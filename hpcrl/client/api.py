@@ -12,13 +12,14 @@ from hpcrl.platforms.run_status import Status
 from hpcrl.platforms.site_profile import Profile, load_profile
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+AnyPath = str | os.PathLike[str]
+ConfigSource = AnyPath | Mapping[str, Any]
 
 
 def run(
     config: ConfigSource,
     *,
-    run_dir: str | os.PathLike[str] | None = None,
+    run_dir: AnyPath | None = None,
     overrides: Mapping[str, Any] | None = None,
     serial: bool = False,
     check: bool = True,
@@ -39,7 +40,7 @@ def run(
 def submit(
     config: ConfigSource,
     *,
-    run_dir: str | os.PathLike[str] | None = None,
+    run_dir: AnyPath | None = None,
     overrides: Mapping[str, Any] | None = None,
     partition: str | None = None,
     time: str | int | None = None,
@@ -63,11 +64,7 @@ def submit(
 
 
 def _request(
-    config: ConfigSource,
-    run_dir: str | os.PathLike[str] | None,
-    overrides: Mapping[str, Any] | None,
-    profile: Profile,
-    check: bool,
+    config: ConfigSource, run_dir: AnyPath | None, overrides: Any, profile: Profile, check: bool
 ) -> Request:
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a file's path or a dict, not {config!r:.60}.")

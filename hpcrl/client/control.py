@@ -45,27 +45,27 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
     live = [run for run in runs if run.record().state in LIVE_STATES]
     for run in live:
         run.request_stop()
-        _pass_on(run, "stop", "yes")
+        _send_request(run, "stop", "yes")
     hang = max((run.config().coordinator.hang_seconds for run in live), default=0)
     deadline = time.monotonic() + _PATIENCE_SECONDS + 2 * hang
     for statuses in follow(live):
         saving = [run for run, status in zip(live, statuses, strict=True) if _saves_by_itself(run, status)]
         for run, status in zip(live, statuses, strict=True):
             if run not in saving or time.monotonic() > deadline:
-                _end(run, status)
+                _kill(run, status)
         if not saving or time.monotonic() > deadline:
             break
     for scheduler, its_runs in Schedulers().of(runs):
         for run in its_runs:
-            scheduler.tidy(run)
+            scheduler.clean_up(run)
     _await_empty_queue(runs)
     return read_statuses(runs)
 
 
-def _pass_on(run: RunDir, request: str, text: str) -> None:
+def _send_request(run: RunDir, request: str, text: str) -> None:
     """Forwards a request through the scheduler, as the coordinator may not see this run directory."""
     if scheduler := scheduler_of(run):
-        scheduler.pass_on(run, request, text)
+        scheduler.send_request(run, request, text)
 
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
@@ -74,7 +74,7 @@ def _saves_by_itself(run: RunDir, status: Status) -> bool:
     return (status.state == "running" or is_starting) and not status.unresponsive
 
 
-def _end(run: RunDir, status: Status) -> None:
+def _kill(run: RunDir, status: Status) -> None:
     """Kills the processes and jobs of a run whose record says it is live, and records its final state."""
     if (record := run.record()).state in LIVE_STATES:
         owner = run.claim()
@@ -82,9 +82,9 @@ def _end(run: RunDir, status: Status) -> None:
         if scheduler := scheduler_of(run):
             scheduler.cancel(run, record)
         if status.state in LIVE_STATES:
-            owner.declare("stopped", "stopped by hpcrl stop")
+            owner.set_state("stopped", "stopped by hpcrl stop")
         else:
-            owner.declare(status.state, status.reason)
+            owner.set_state(status.state, status.reason)
 
 
 def _await_empty_queue(runs: Sequence[RunDir]) -> None:
@@ -112,7 +112,7 @@ def scale(run: RunDir, collectors: int) -> None:
             f"Use `hpcrl resume --set collector.count={collectors}`."
         )
     run.request_collectors(collectors)
-    _pass_on(run, "collectors", str(collectors))
+    _send_request(run, "collectors", str(collectors))
     deadline, statuses = time.monotonic() + _PATIENCE_SECONDS, follow([run])
     while state == "running" and run.config().collector.count != collectors:  # a pending run finds it later
         if time.monotonic() > deadline:

@@ -63,7 +63,7 @@ def run(
 
         run_serially(owner, plan, observer, post_mortem=post_mortem)
     elif job:
-        BatchJob(request.run, job, observer).keep()
+        BatchJob(request.run, job, observer).supervise()
     else:
         coordinate(owner, LocalLauncher(request.run, launch), observer, [])
     return _result(request.run)
@@ -78,9 +78,9 @@ def requeued(run_dir: Path) -> RunDir | None:
     return None
 
 
-def go_on(run: RunDir, observer: Observer) -> Status:
+def run_requeued(run: RunDir, observer: Observer) -> Status:
     """Continues a requeued run with its frozen config and code, and returns its final status."""
-    BatchJob(run, run.record().job_ids[0], observer).keep()
+    BatchJob(run, run.record().job_ids[0], observer).supervise()
     return _result(run)
 
 

@@ -41,15 +41,11 @@ def run_role(run: RunDir, name: str) -> int:
         spread = unit.hosts if len(unit.hosts) > 1 and launch.hosts else []
         prefix = mpiexec(len(unit.slots), spread, python=python) if len(unit.slots) > 1 else []
         # In a terminal the role may wait at a breakpoint, which must not count as a hang.
-        start_mode = "attended" if sys.stdin.isatty() and not launch.hosts else "by-hand"
-        command = [
-            *prefix,
-            *role_command(run, unit, record.generation, attempt_from_time(), python),
-            start_mode,
-        ]
+        mode = "attended" if sys.stdin.isatty() and not launch.hosts else "by-hand"
+        command = [*prefix, *role_command(run, unit, record.generation, attempt_from_time(), python), mode]
         child = subprocess.Popen(command, env={**THREAD_DEFAULTS, **without_launcher_variables(os.environ)})
         try:
-            with handling(_interrupt, signal.SIGTERM, signal.SIGHUP):
+            with handling(lambda _: signal.default_int_handler(0, None), signal.SIGTERM, signal.SIGHUP):
                 failed = child.wait() != 0
         except KeyboardInterrupt:
             kill_tree(child.pid)
@@ -61,10 +57,6 @@ def run_role(run: RunDir, name: str) -> int:
         if read_status(run).state not in LIVE_STATES or _has_left_the_plan(run, start.plan, unit):
             break
     return int(read_status(run).state == "failed")
-
-
-def _interrupt(_: signal.Signals) -> None:
-    raise KeyboardInterrupt
 
 
 def _has_left_the_plan(run: RunDir, plan: Plan, unit: Unit) -> bool:

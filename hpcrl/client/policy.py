@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpcrl.algos.loading import rebuilt
+from hpcrl.algos.loading import from_weights
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.client.results import video
 from hpcrl.client.results.standalone import export_policy
 from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import MASK, Envs
-from hpcrl.league.opponents import face_eval_opponent
+from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.rollout.episodes import play_episodes, round_size
@@ -34,7 +34,7 @@ class Policy:
         self.weights, path = weights_of(run, which)
         self.env_steps = weights.read_metadata(path).progress.env_steps
         with using_frozen(run.code):
-            self._actor = NetworkActor(rebuilt(path.read_bytes()), greedy=True)
+            self._actor = NetworkActor(from_weights(path.read_bytes()), greedy=True)
         self.model = self._actor.algorithm.model
         self._acting = Acting(stream(0, "test"))
         self.reset()
@@ -80,7 +80,7 @@ class Policy:
         with using_frozen(self._run.code):
             envs = make_run_envs(self._config, count, training=False, rendering=rendering)
             with contextlib.closing(envs):
-                face_eval_opponent(envs, self._config, self._actor, self._run.code)
+                set_eval_opponent(envs, self._config, self._actor, self._run.code)
                 yield envs
 
     def export(self, path: str | os.PathLike[str]) -> None:

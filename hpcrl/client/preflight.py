@@ -24,6 +24,7 @@ _SECONDS = 300
 _SKIP = "If the env works only on compute nodes, pass --no-check."
 _SAMPLE_UNROLLS = 4
 _STEPS = 8
+_ENVIRONMENT = {"PYTHONBREAKPOINT": "0", "OMP_NUM_THREADS": "1"}  # the child may run on a login node
 
 
 class PreflightResult(NamedTuple):
@@ -43,11 +44,7 @@ def preflight(config: Config, code: Path, cwd: str, python: Sequence[str]) -> Pr
                 input=config.model_dump_json().encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={
-                    **without_launcher_variables(os.environ),
-                    "PYTHONBREAKPOINT": "0",
-                    "OMP_NUM_THREADS": "1",
-                },
+                env=without_launcher_variables(os.environ) | _ENVIRONMENT,
                 cwd=cwd if Path(cwd).is_dir() else None,
                 timeout=_SECONDS,
                 check=False,
@@ -80,9 +77,9 @@ def _try(config: Config, code: Path) -> PreflightResult:
     try_dataset(config, env.spec)
     # Importing torch is slow, so networks are built only if they involve the user's code or weights.
     if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
-        from hpcrl.client.checks.training import try_players
+        from hpcrl.client.checks.training import try_policies
 
-        try_players(config, env.spec, code)
+        try_policies(config, env.spec, code)
     return PreflightResult(int(env.step_bytes * cadence.replay_capacity), sorted(config.algo.fixed_keys))
 
 

@@ -70,7 +70,7 @@ class Request:
                     "or change this run with `hpcrl resume --set`."
                 )
         else:
-            run.require_room()
+            run.require_unused()
         file = source if isinstance(source, Path) else None
         return cls(
             run, config, changes, str(Path.cwd()), profile.site, file, False, check, run.latest_generation()
@@ -165,7 +165,7 @@ class Request:
             with owner.fence.guarding(run.code):
                 draft = shutil.copytree(code, owner.fence.folder / "code", copy_function=shutil.copyfile)
                 draft.chmod(owner.fence.folder.stat().st_mode)  # a temporary folder is private
-                old_code = owner.fence.seize(run.code) if run.code.exists() else None
+                old_code = owner.fence.move_in(run.code) if run.code.exists() else None
                 draft.rename(run.code)
         folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
         source = run.identity().origins[-1] if self.keeps_code else folder

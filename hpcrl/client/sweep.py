@@ -105,8 +105,6 @@ def requests(
     _require_few(math.prod(map(len, axes.values())))
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
-    if not all(axes.values()):
-        raise InputError("Each swept key needs at least one value.")
     first = load_any(source, {**overrides, **{key: values[0] for key, values in axes.items()}})
     # Sorted, and always with the seed, so that a later command with more seeds finds the same folders.
     axes = dict(

@@ -183,7 +183,6 @@ class Lease(Message, frozen=True, kw_only=True):
     """A rank's permission for a collector to send the given number of unrolls."""
 
     number: int
-    iteration: int
     unrolls: int
     oldest: int  # the oldest weights version whose unrolls are accepted
     version: int  # the weights version to act with

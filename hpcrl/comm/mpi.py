@@ -88,7 +88,7 @@ class MpiCollective(Collective):
     def close(self) -> None:
         MPI.Finalize()
 
-    def is_own_error(self, error: BaseException) -> bool:
+    def is_comm_error(self, error: BaseException) -> bool:
         from torch.distributed import DistError
 
         return isinstance(error, MPI.Exception | DistError)

@@ -124,7 +124,7 @@ def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[F
     )
     volumes = {one["name"]: one for one in (*spec.get("volumes", ()), *pod.get("volumes", ()))}
     findings += [
-        Finding(f"spec.{role}.env.{one['name']}", "unsupported", "only plain values are")
+        Finding(f"spec.{role}.env.{one['name']}", "unsupported", "valueFrom is not read")
         for one in container.get("env", ())
         if "value" not in one
     ]

@@ -18,7 +18,7 @@ _WITHOUT_EFFECT = {
         r"env\.manager\..*",
     ),
     "collectors deliver unrolls, and not tasks": (r"env\.(collector|evaluator)_(episode_num|batch_size)",),
-    "the evaluator and collector.envs settle that": (
+    "the evaluator and collector.envs set the number of envs": (
         r"env\.evaluator_env_num",
         r"policy\.(collect|eval)\.(collector_)?env_num",
     ),

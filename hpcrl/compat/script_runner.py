@@ -23,7 +23,7 @@ _ARGUMENTS = ("seed", "max_env_step", "max_train_iter")
 RUNNERS = ("serial_pipeline", "serial_pipeline_onpolicy", "serial_pipeline_bc", "parallel_pipeline")
 
 
-class Absent:
+class Placeholder:
     """This placeholder stands in for anything that a config file imports from DI-engine.
 
     It can be called and passed around, which is enough unless the config needs its real value.
@@ -40,7 +40,7 @@ class Absent:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """This import hook serves DI-engine's packages as modules in which every attribute is an `Absent`."""
+    """This import hook serves DI-engine's packages as modules whose every attribute is a `Placeholder`."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
@@ -52,10 +52,10 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         )
 
     def exec_module(self, module: types.ModuleType) -> None:
-        def attribute(name: str) -> Absent:
+        def attribute(name: str) -> Placeholder:
             if name.startswith("__"):
                 raise AttributeError(name)
-            return Absent(f"{module.__name__}.{name}")
+            return Placeholder(f"{module.__name__}.{name}")
 
         vars(module)["__getattr__"] = attribute
 

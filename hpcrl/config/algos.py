@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hpcrl.spaces.spec import Spec
 
 
-def restated(base: type[AlgoConfig], key: str, default: Any) -> Any:
+def inherited(base: type[AlgoConfig], key: str, default: Any) -> Any:
     """Returns a field with the description of a base class's key and another default."""
     return Field(default, description=base.model_fields[key].description)
 
@@ -78,11 +78,11 @@ class PPOConfig(ActorCriticConfig):
 class IMPALAConfig(ActorCriticConfig):
     atari_defaults = {"learning_rate": 6e-4, "batch_steps": 640, "unroll_steps": 20}  # noqa: RUF012
 
-    unroll_steps: Size = restated(OnPolicyConfig, "unroll_steps", 32)
-    batch_steps: Size = restated(OnPolicyConfig, "batch_steps", 512)
-    max_lag: Count = restated(OnPolicyConfig, "max_lag", 2)
-    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", 40.0)
-    entropy_weight: Weight = restated(ActorCriticConfig, "entropy_weight", 0.01)
+    unroll_steps: Size = inherited(OnPolicyConfig, "unroll_steps", 32)
+    batch_steps: Size = inherited(OnPolicyConfig, "batch_steps", 512)
+    max_lag: Count = inherited(OnPolicyConfig, "max_lag", 2)
+    max_grad_norm: Positive | None = inherited(AlgoConfig, "max_grad_norm", 40.0)
+    entropy_weight: Weight = inherited(ActorCriticConfig, "entropy_weight", 0.01)
     epochs: Size = Field(1, description="Updates on each batch. V-trace corrects the later ones.")
     trace_decay: Fraction = Field(1.0, description="V-trace's lambda.")
     rho_clip: Positive = Field(1.0, description="Limit on the importance ratio in value targets.")
@@ -162,10 +162,10 @@ class R2D2Config(QLearningConfig):
 
     batch_size: Size = Field(32, description="Sequences per update, over all ranks.")
     unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")
-    steps_per_update: Positive = restated(ReplayConfig, "steps_per_update", 16.0)
-    prioritized: bool = restated(ReplayConfig, "prioritized", True)
-    priority_alpha: Weight = restated(ReplayConfig, "priority_alpha", 0.9)
-    priority_beta: Fraction = restated(ReplayConfig, "priority_beta", 0.6)
+    steps_per_update: Positive = inherited(ReplayConfig, "steps_per_update", 16.0)
+    prioritized: bool = inherited(ReplayConfig, "prioritized", True)
+    priority_alpha: Weight = inherited(ReplayConfig, "priority_alpha", 0.9)
+    priority_beta: Fraction = inherited(ReplayConfig, "priority_beta", 0.6)
     burn_in_steps: Count = Field(4, description="Steps before a sequence that only warm up the LSTM.")
     rescale_values: bool = Field(True, description="Use R2D2's value rescaling, about a square root.")
 
@@ -182,11 +182,11 @@ class SACConfig(ReplayConfig):
     recurrence = (False,)
 
     learning_rate: Positive = Field(3e-4, description="Adam's step size for the critics.")
-    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", None)
-    batch_size: Size = restated(ReplayConfig, "batch_size", 256)
-    steps_per_update: Positive = restated(ReplayConfig, "steps_per_update", 1.0)
-    n_step: Size = restated(ReplayConfig, "n_step", 1)
-    replay_capacity: Size = restated(ReplayConfig, "replay_capacity", 1_000_000)
+    max_grad_norm: Positive | None = inherited(AlgoConfig, "max_grad_norm", None)
+    batch_size: Size = inherited(ReplayConfig, "batch_size", 256)
+    steps_per_update: Positive = inherited(ReplayConfig, "steps_per_update", 1.0)
+    n_step: Size = inherited(ReplayConfig, "n_step", 1)
+    replay_capacity: Size = inherited(ReplayConfig, "replay_capacity", 1_000_000)
     warmup_steps: Count = Field(1_000, description="Env steps of random actions before the first update.")
     actor_learning_rate: Positive | None = Field(None, description="For the actor. Default: `learning_rate`.")
     temperature_learning_rate: Positive | None = Field(None, description="Default: `learning_rate`.")
@@ -209,7 +209,7 @@ class BCConfig(AlgoConfig):
 
     fixed_keys = frozenset({"normalize_observations", "expert", "unroll_steps"})
 
-    max_grad_norm: Positive | None = restated(AlgoConfig, "max_grad_norm", 10.0)
+    max_grad_norm: Positive | None = inherited(AlgoConfig, "max_grad_norm", 10.0)
     dataset: str | list[str] | None = Field(None, description="HDF5 files, or Minari dataset folders.")
     expert: str | None = Field(
         None,
@@ -229,7 +229,7 @@ class BCConfig(AlgoConfig):
         8, description="Dataset steps that only warm up the LSTM, before an unroll in mid-episode."
     )
     validation_share: float = Field(0.1, ge=0, lt=1, description="Share of dataset episodes held out.")
-    normalize_observations: bool = restated(ActorCriticConfig, "normalize_observations", True)
+    normalize_observations: bool = inherited(ActorCriticConfig, "normalize_observations", True)
     replay_capacity: Size = Field(100_000, description="Expert steps kept in replay, over all ranks.")
     max_reuse: Size = Field(10, description="The most times that one step in replay is trained on.")
     student_share: Fraction = Field(0.0, description="Share of actions that the student takes (DAgger).")
@@ -251,7 +251,7 @@ class BCConfig(AlgoConfig):
             )
         if self.expert and (self.epochs > self.max_reuse or self.replay_capacity < self.batch_steps):
             raise ValueError(
-                "the replay would run dry; epochs may be max_reuse at most, and batch_steps replay_capacity"
+                "epochs must not exceed max_reuse, and batch_steps must not exceed replay_capacity"
             )
         return self
 

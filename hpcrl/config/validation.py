@@ -22,7 +22,7 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
     algo_type = algo_type or _algo_type(data.get("algo"))
     data = merged({"model": {"recurrent": algo_type.recurrence[0]}}, data)
     env = data.get("env")
-    if isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"]):
+    if on_atari := isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"]):
         data = merged({"algo": algo_type.atari_defaults, **ATARI_DEFAULTS}, data)
     problems = []
     try:
@@ -31,7 +31,8 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
         problems += _explain(error, algo_type, ("algo",))
         algo = UnresolvedAlgoConfig(name=data["algo"]["name"])  # so that the other sections are checked too
     try:
-        config = Config.model_validate({**data, "algo": algo})
+        defaults = {"env": {"kwargs": algo.atari_kwargs()}} if on_atari else {}
+        config = Config.model_validate({**merged(defaults, data), "algo": algo})
     except ValidationError as error:
         problems += _explain(error, algo_type, (), whole=not problems)
     if problems:

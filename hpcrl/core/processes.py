@@ -79,8 +79,8 @@ def exit_with_children(status: int) -> NoReturn:
 
     Exit handlers are skipped, because those of MPI or of an env could block.
     """
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process().children(recursive=True):
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
             child.kill()
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()

@@ -110,7 +110,7 @@ def logged(infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[tupl
     return found
 
 
-def picture(render: Callable[[], Any]) -> np.ndarray:
+def render_frame(render: Callable[[], Any]) -> np.ndarray:
     """Returns the frame that `render` gives as uint8, or raises InputError if it gives none."""
     try:
         frame = render()

@@ -52,7 +52,7 @@ def make_envs(
     if workers:
         return EnvWorkers(lambda share: make_envs(config, share, training=training), count, workers)
     if config.id and is_atari(config.id):
-        with _naming_faults(config):
+        with _explaining_errors(config):
             return AtariEnvs(
                 config.id, count, config.kwargs, training=training, threads=threads, rendering=rendering
             )
@@ -76,7 +76,7 @@ def make_envs(
 def make_one(config: EnvConfig, num_envs: int = 1) -> Any:
     """Returns whatever `env.id` or `env.factory` builds. A factory that accepts `num_envs` is given it."""
     kwargs: dict = config.model_dump()["kwargs"]  # a copy, which the env may change
-    with _naming_faults(config):
+    with _explaining_errors(config):
         if config.id:
             return _by_id(config.id, kwargs)
         factory = resolve(config.label, "env.factory")
@@ -101,7 +101,7 @@ def _by_id(env_id: str, kwargs: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _naming_faults(config: EnvConfig) -> Iterator[None]:
+def _explaining_errors(config: EnvConfig) -> Iterator[None]:
     """Turns Gymnasium's errors about a missing package or an unknown id into InputErrors with advice."""
     try:
         yield

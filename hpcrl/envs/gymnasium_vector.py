@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from hpcrl.core.errors import SpaceError
-from hpcrl.envs.base import Envs, Step, logged, picture
+from hpcrl.envs.base import Envs, Step, logged, render_frame
 from hpcrl.spaces import trees
 from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
@@ -58,17 +57,8 @@ class GymnasiumVectorEnvs(Envs):
             fresh = self._copied(*self._env.reset(options={"reset_mask": ended}))
             for name, array in observation.items():
                 array[ended] = fresh[name][ended]
-        episodes = self._score(reward, rows)
-        return Step(
-            observation,
-            reward,
-            terminated,
-            truncated,
-            final,
-            episodes,
-            logged(infos, self._log_info),
-            skipped,
-        )
+        episodes, logs = self._score(reward, rows), logged(infos, self._log_info)
+        return Step(observation, reward, terminated, truncated, final, episodes, logs, skipped)
 
     def _masks(self, info: Mapping[str, Any]) -> Any:
         """Returns an action mask for each env, or None if the envs give none."""
@@ -89,15 +79,11 @@ class GymnasiumVectorEnvs(Envs):
                     found = trees.pick(tree, field.path)
                 batch[name] = self.spec.checked(name, np.array(found, field.dtype))
             except (LookupError, TypeError, ValueError):
-                raise SpaceError(
-                    f"The vector env's spaces promise an {name} of {field.dtype} with shape "
-                    f"{field.shape} for each "
-                    f"env, but it gave {' '.join(repr(tree).split()):.200}. Correct one of them."
-                ) from None
+                raise self.spec.mismatch(name, tree) from None
         return batch
 
     def render(self) -> np.ndarray:
-        return picture(lambda: (self._env.render() or [None])[0])
+        return render_frame(lambda: (self._env.render() or [None])[0])
 
     def close(self) -> None:
         self._env.close()

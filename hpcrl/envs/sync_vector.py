@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from hpcrl.core.errors import SpaceError
-from hpcrl.envs.base import Envs, Step, logged, picture
+from hpcrl.envs.base import Envs, Step, logged, render_frame
 from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
 
@@ -63,7 +63,7 @@ class SyncVectorEnvs(Envs):
         return Step(observation, reward, terminated, truncated, final, self._score(reward, ended), numbers)
 
     def render(self) -> np.ndarray:
-        return picture(self._envs[0].render)
+        return render_frame(self._envs[0].render)
 
     def close(self) -> None:
         for env in self._envs:

@@ -61,9 +61,8 @@ def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
     teams = teams or game.teams or [[seat] for seat in game.seats]
     if sorted(seat for team in teams for seat in team) != sorted(game.seats) or sum(map(bool, teams)) < 2:
         raise InputError(
-            "A league needs two sides or more, and each of the game's seats "
-            f"({', '.join(game.seats)}) on one "
-            f"of them, but the teams are {teams}. Correct league.teams, or choose another env."
+            f"A league needs two sides or more, and each of the game's seats ({', '.join(game.seats)}) on "
+            f"one of them, but the teams are {teams}. Correct league.teams, or choose another env."
         )
     return [
         next([game.seats.index(mate) for mate in team] for team in teams if seat in team)

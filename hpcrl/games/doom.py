@@ -1,6 +1,6 @@
-"""ViZDoom in two stages with the same spaces, so that a deathmatch can start from a navigator's weights.
+"""This module adapts ViZDoom: env=dict(factory="hpcrl.games.doom:Navigation"), or `:Deathmatch`.
 
-env=dict(factory="hpcrl.games.doom:Navigation"), and then "hpcrl.games.doom:Deathmatch".
+The two have the same spaces, so that a deathmatch can start from a navigator's weights.
 """
 
 import contextlib
@@ -25,11 +25,11 @@ _MOVES = np.array(  # the buttons that each action holds down
      [0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0], [0, 0, 0, 0, 0, 1]]
 ).tolist()  # fmt: skip
 _SCREEN = spaces.Box(0, 255, (60, 80, 3), np.uint8)
-_SKIP = 4  # tics of a step; a second has 35
+_SKIP = 4  # the number of tics in a step; Doom runs at 35 tics a second
 
 
 class _Engine:
-    """One Doom process."""
+    """A wrapper of one Doom process, which plays for one seat."""
 
     def __init__(self, scenario: str, arguments: str = "") -> None:
         self._library = library = require("vizdoom", "doom", "ViZDoom")
@@ -37,7 +37,7 @@ class _Engine:
         if not path.exists():
             known = ", ".join(sorted(one.stem for one in path.parent.glob("*.cfg")))
             raise InputError(f"ViZDoom has no scenario {scenario!r}. It has: {known}.")
-        # Doom makes it in the working directory, and fails if two try at once.
+        # Doom makes this folder in the working directory, and fails if two processes try at once.
         with contextlib.suppress(OSError):
             Path("_vizdoom").mkdir(exist_ok=True)
         self._folder = tempfile.TemporaryDirectory()  # for the settings that Doom writes
@@ -54,7 +54,7 @@ class _Engine:
         self.screen = np.zeros((120, 160, 3), np.uint8)
 
     def look(self) -> np.ndarray:
-        """The screen. After the end of an episode there is none, so it is the last one."""
+        """Returns the screen at half size. After an episode's end, it returns the last screen again."""
         if state := self.game.get_state():
             self.screen = state.screen_buffer
         return self.screen[::2, ::2]
@@ -68,7 +68,7 @@ class _Engine:
 
 
 class Navigation(gymnasium.Env):
-    """A bundled scenario for one. The reward's channels are the scenario's own, and health picked up."""
+    """A single-player scenario. The reward's two channels are the scenario's own and the health gained."""
 
     observation_space, action_space = _SCREEN, spaces.Discrete(len(_MOVES))
     reward_space = spaces.Box(-np.inf, np.inf, (2,))
@@ -98,14 +98,14 @@ class Navigation(gymnasium.Env):
 
 
 class Deathmatch(Game):
-    """Each against all, over loopback. The reward's channels are frags, and damage dealt."""
+    """A free-for-all over the loopback network. The reward's two channels are frags and damage dealt."""
 
     def __init__(self, players: int = 2, scenario: str = "cig", seconds: float = 60.0) -> None:
         self.seats = [f"player_{seat}" for seat in range(players)]
         self.spec = Spec.of(_SCREEN, spaces.Discrete(len(_MOVES)), reward_channels=2)
         self._steps, self._scenario = round(seconds * 35 / _SKIP), scenario
         self._engines: list[_Engine] = []
-        self._dice = np.random.default_rng()
+        self._rng = np.random.default_rng()
         self._threads = ThreadPoolExecutor(players)  # no player's call returns until all have made theirs
 
     def _connect(self) -> None:
@@ -117,12 +117,12 @@ class Deathmatch(Game):
         for seat in range(len(self.seats)):
             self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))
             self._engines[-1].game.set_episode_timeout(0)
-            self._engines[-1].game.set_seed(int(self._dice.integers(2**31)))
+            self._engines[-1].game.set_seed(int(self._rng.integers(2**31)))
         list(self._threads.map(lambda engine: engine.game.init(), self._engines))
 
     def reset(self, seed: int | None) -> None:
         self._disconnect()  # a network game cannot start a new episode before its own has ended
-        self._dice = self._dice if seed is None else np.random.default_rng(seed)
+        self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._connect()
         self._start_returns()
         self._before, self._left = self._counts(), self._steps

@@ -40,7 +40,6 @@ def make_game(config: EnvConfig) -> Game:
     with contextlib.suppress(AttributeError):
         made.close()
     raise InputError(
-        f"A league needs a game of several players, from PettingZoo or OpenSpiel, but {config.label} "
-        "is none. "
-        "Choose one, or leave out the league section."
+        f"A league needs a game of several players, from PettingZoo or OpenSpiel, but {config.label} is "
+        "none. Choose one, or leave out the league section."
     )

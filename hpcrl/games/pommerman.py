@@ -26,7 +26,7 @@ _INSTALL = (
 _SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # board size, view radius, cell kinds, agent 0's code
 
 
-class _Dice(random.Random):
+class _SetRandom(random.Random):
     """A seedable generator that replaces the `random` module in Pommerman's rules."""
 
     def sample(self, population: Any, k: int) -> list[Any]:  # type: ignore[override]
@@ -60,7 +60,7 @@ class Teams(Game):
     def __init__(self, max_steps: int = 800) -> None:
         self._constants, self._utility = _rules("constants"), _rules("utility")
         self._model, self._bomber = _rules("forward_model").ForwardModel, _rules("characters").Bomber
-        self._max_steps, self._dice = max_steps, _Dice(0)
+        self._max_steps, self._dice = max_steps, _SetRandom(0)
         space: dict[str, spaces.Space] = {
             "board": spaces.Box(0, 255, (_SIDE, _SIDE, _KINDS + 6), np.uint8),
             "abilities": spaces.Box(0, np.inf, (4,)),

@@ -31,11 +31,11 @@ class SpielGame(Game):
     def __init__(self, game: Any) -> None:
         self.game, kind = game, game.get_type()
         hides = kind.information != kind.Information.PERFECT_INFORMATION
-        self._recalls = kind.provides_information_state_tensor and (
+        self._has_info_state = kind.provides_information_state_tensor and (
             hides or not kind.provides_observation_tensor
         )
         if (
-            not (self._recalls or kind.provides_observation_tensor)
+            not (self._has_info_state or kind.provides_observation_tensor)
             or kind.dynamics == kind.Dynamics.MEAN_FIELD
         ):
             raise InputError(
@@ -44,7 +44,7 @@ class SpielGame(Game):
         self.is_turn_based = kind.dynamics == kind.Dynamics.SEQUENTIAL
         self.seats = [f"player_{seat}" for seat in range(game.num_players())]
         self._shape = (
-            game.information_state_tensor_shape() if self._recalls else game.observation_tensor_shape()
+            game.information_state_tensor_shape() if self._has_info_state else game.observation_tensor_shape()
         )
         self._options = game.num_distinct_actions()
         # Many games show the same position to all, so a player is also told its seat.
@@ -60,10 +60,12 @@ class SpielGame(Game):
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
         self._start_returns()
         self._state = self.game.new_initial_state()
-        self._settle()
+        self._resolve_chance()
 
     def observation(self, state: Any, seat: int) -> dict[str, Any]:
-        values = state.information_state_tensor(seat) if self._recalls else state.observation_tensor(seat)
+        values = (
+            state.information_state_tensor(seat) if self._has_info_state else state.observation_tensor(seat)
+        )
         mask = np.zeros(self._options, np.uint8)
         mask[state.legal_actions(seat)] = 1
         return {"observation": np.array(values, np.float32).reshape(self._shape), "seat": seat, MASK: mask}
@@ -76,9 +78,9 @@ class SpielGame(Game):
             self._state.apply_actions([moves.get(seat, -1) for seat in range(len(self.seats))])
         else:
             self._state.apply_action(moves[self.to_move[0]])
-        self._settle()
+        self._resolve_chance()
 
-    def _settle(self) -> None:
+    def _resolve_chance(self) -> None:
         """Samples outcomes until the state is not a chance node, then updates `returns` and `to_move`."""
         state = self._state
         while state.is_chance_node():
@@ -95,7 +97,7 @@ class SpielGame(Game):
 
     def describe(self, seat: int) -> str:
         kind = self.game.get_type()
-        if self._recalls and kind.provides_information_state_string:
+        if self._has_info_state and kind.provides_information_state_string:
             return self._state.information_state_string(seat)
         return self._state.observation_string(seat)
 

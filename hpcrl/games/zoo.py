@@ -100,7 +100,7 @@ class TurnBasedGame(_ZooGame):
         self._start_returns()
         self._env.reset(seed=seed)
         self._last: dict[int, tuple[Any, Any]] = {}  # the last observation of each finished seat
-        self._pass_over_the_dead()
+        self._skip_finished()
 
     def observe(self, seat: int) -> tuple[Any, Any]:
         agent = self._agents[seat]
@@ -112,9 +112,9 @@ class TurnBasedGame(_ZooGame):
     def play(self, moves: Mapping[int, Any]) -> None:
         self._env.step(moves[self.to_move[0]])
         self._pay(self._env.rewards)
-        self._pass_over_the_dead()
+        self._skip_finished()
 
-    def _pass_over_the_dead(self) -> None:
+    def _skip_finished(self) -> None:
         """Steps finished agents with None, as the AEC API requires, until a live agent is to move."""
         env = self._env
         while env.agents:

@@ -22,19 +22,19 @@ class LeagueCollector(Collector):
     def _opponents(self) -> Opponents:
         return Opponents(self._config, self.envs.spec, self._code, lambda name: self.fetch(name))
 
-    def forget(self) -> None:
+    def discard(self) -> None:
         """Also restarts all matches and drops unreported results, which belong to the previous weights."""
-        super().forget()
+        super().discard()
         self._rollout.restart(new_episodes=True)
         self._order, self._matchups = None, Matchups("", 0, [])
         self._matches: list[Match] = []
 
-    def follow(self, orders: Orders) -> int:
+    def apply_orders(self, orders: Orders) -> int:
         """Applies the ordered matchups, and returns the player version that they are for."""
-        if (order := orders.controllers[LEAGUE]) and order is not self._order:
+        if (order := orders.controllers.get(LEAGUE)) and order is not self._order:
             matchups = msgspec.convert(order, Matchups)
             if self._order and matchups.player_version != self._matchups.player_version:
-                self.forget()
+                self.discard()
             self._order, self._matchups = order, matchups
             self.envs.set_players(self.policy, self._opponents.sampler(matchups, self.policy))
         return self._matchups.player_version

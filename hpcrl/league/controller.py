@@ -59,14 +59,14 @@ class LeagueController(Controller):
         self._matchmaker = make_matchmaker(config.league)
         self.league = league = (owner and read_league(owner.run.league)) or League()
         league.algo = resolved(config).algo.model_dump()
-        self._enrol()
+        self._add_players()
         league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
         self._matchups: dict[str, Matchups] = {}
         self._matchmaking = Retry(_MATCHMAKING_SECONDS, clock)
         self._retired: set[str] = set()
         self._assign()
 
-    def _enrol(self) -> None:
+    def _add_players(self) -> None:
         """Adds the config's players that the league does not have yet."""
         config, league, settings = self._config, self.league, self._settings
         newcomers = []
@@ -115,7 +115,7 @@ class LeagueController(Controller):
             if (period := league.periods.get(group)) and period.number == event.number:
                 before = msgspec.json.encode(league)
                 try:
-                    self._close(league.periods.pop(group))
+                    self._end_period(league.periods.pop(group))
                 except Exception:  # undo, so the period can end again once the matchmaker is fixed
                     self.league = msgspec.json.decode(before, type=League)
                     raise
@@ -149,7 +149,7 @@ class LeagueController(Controller):
         if self._config.stop.periods and self.league.periods.pop(group, None):
             self._assign()
 
-    def _close(self, period: Period) -> None:
+    def _end_period(self, period: Period) -> None:
         """Ends a period, and freezes, restarts or reconfigures its player as the matchmaker decides."""
         league, player = self.league, self.league.players[period.player]
         league.finished += 1
@@ -169,7 +169,7 @@ class LeagueController(Controller):
             source = review.source or league.players.get(_INITIAL)
             if source and source.role == FIXED:
                 raise InputError(
-                    f"The matchmaker restarts {player.name} from {source.name}, which has never learned here."
+                    f"The matchmaker restarts {player.name} from {source.name}, which is a fixed opponent."
                 )
             league.inherit(player, source)
             player.weights = source.weights if source else None
@@ -216,16 +216,12 @@ class LeagueController(Controller):
         """Returns the matchmaker's opponents for a player, with probabilities that sum to 1."""
         players = self.league.players
         chances = self._matchmaker.opponents(self.league, players[name])
-        is_sound = isinstance(chances, Mapping) and chances.keys() <= players.keys()
-        if not (
-            is_sound
-            and all(0 <= one < math.inf for one in chances.values())
-            and (total := sum(chances.values()))
-        ):
+        is_valid = isinstance(chances, Mapping) and chances.keys() <= players.keys()
+        is_valid = is_valid and all(0 <= one < math.inf for one in chances.values())
+        if not (is_valid and (total := sum(chances.values()))):
             raise InputError(
-                f"{self._settings.matchmaker}'s opponents() returned {chances!r:.200}. It must map "
-                "the names of "
-                "players to chances, of which one at least is above 0."
+                f"{self._settings.matchmaker}'s opponents() returned {chances!r:.200}. It must map the names "
+                "of players to chances, of which at least one is above 0."
             )
         return [
             player_ref(players[other], float(chance / total)) for other, chance in chances.items() if chance

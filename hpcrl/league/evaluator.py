@@ -10,7 +10,7 @@ from hpcrl.core.seeds import stream
 from hpcrl.league.game_tree import GameTree
 from hpcrl.league.match_env import MatchEnv
 from hpcrl.league.messages import LEAGUE, Duel, Played, PlayerRef
-from hpcrl.league.opponents import Opponents, face_eval_opponent, payoffs
+from hpcrl.league.opponents import Opponents, payoffs, set_eval_opponent
 from hpcrl.league.state import Payoff
 from hpcrl.runtime.evaluator import Evaluator
 
@@ -22,12 +22,12 @@ class LeagueEvaluator(Evaluator):
     _settled: frozenset[Duel] = frozenset()  # already played, but still listed in the orders
 
     def evaluate(self, new: EvalWeights, attempt: int) -> Evaluated:
-        face_eval_opponent(self.envs, self._config, self._actor, self._run.code)
+        set_eval_opponent(self.envs, self._config, self._actor, self._run.code)
         return super().evaluate(new, attempt)
 
-    def follow(self, orders: Orders) -> Iterator[Event]:
+    def apply_orders(self, orders: Orders) -> Iterator[Event]:
         """Plays each ordered duel once, and yields its result."""
-        wanted = msgspec.convert(orders.controllers[LEAGUE], list[Duel])
+        wanted = msgspec.convert(orders.controllers.get(LEAGUE, []), list[Duel])
         self._settled = self._settled.intersection(wanted)
         for one, other in [duel for duel in wanted if duel not in self._settled]:
             self._settled |= {(one, other)}

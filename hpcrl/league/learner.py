@@ -61,7 +61,7 @@ class LeagueLearner(Learner):
 
     def _take_order(self) -> None:
         """Broadcasts rank 0's ordered period to all ranks, and applies its weights and settings."""
-        order = self._coordinator.orders.controllers[LEAGUE]
+        order = self._coordinator.orders.controllers.get(LEAGUE)
         earlier, self._period = self._period, self._ranks.broadcast(order, Period | None)
         if (period := self._period) is None or period == earlier:
             return
@@ -76,7 +76,7 @@ class LeagueLearner(Learner):
             player_began=trainer.env_steps if is_swap else state.player_began,
         )
         self.algorithm.config = with_settings(self._config, period.settings).algo
-        trainer.use(self.algorithm.config)
+        trainer.set_config(self.algorithm.config)
 
     def _load(self, name: str | None) -> None:
         """Loads the named weights, or the run's initial ones for None, and resets the optimisers."""

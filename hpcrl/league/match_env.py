@@ -9,7 +9,7 @@ import numpy as np
 
 from hpcrl.core.errors import InputError
 from hpcrl.envs import Arrays, Envs, Episode, Step
-from hpcrl.envs.base import Match, picture
+from hpcrl.envs.base import Match, render_frame
 from hpcrl.games.base import Game, sides
 from hpcrl.rollout.actors import Acting, Actor, RandomActor
 
@@ -76,7 +76,7 @@ class MatchEnv(Envs):
             matches = [match for match in matches if not match.game.to_move]
             for match in matches:
                 score = float(match.game.returns[match.seat, 0])
-                self._unplayed.append(self._judged(Episode(self.matches.index(match), score, 0)))
+                self._unplayed.append(self._with_result(Episode(self.matches.index(match), score, 0)))
             seeds = [None] * len(matches)
             if not matches:
                 return
@@ -124,13 +124,13 @@ class MatchEnv(Envs):
             for name, array in final.items():
                 array[truncated[ended]] = last[name]
         episodes, self._unplayed = self._unplayed, []
-        episodes += map(self._judged, self._score(reward, rows))
+        episodes += map(self._with_result, self._score(reward, rows))
         for row in rows:
             self.on_end(matches[row])
         self._start([matches[row] for row in rows], [None] * len(rows))
         return Step(self._observe(), reward, ended & ~truncated, truncated, final, episodes)
 
-    def _judged(self, episode: Episode) -> Episode:
+    def _with_result(self, episode: Episode) -> Episode:
         """Returns the episode with its match result. The side with the higher mean return per seat wins."""
         match = self.matches[episode.env]
         returns, team = match.game.returns[:, 0].tolist(), self._sides[match.seat]
@@ -148,7 +148,7 @@ class MatchEnv(Envs):
         return self._seen
 
     def render(self) -> np.ndarray:
-        return picture(self.matches[0].game.render)
+        return render_frame(self.matches[0].game.render)
 
     def close(self) -> None:
         for match in self.matches:

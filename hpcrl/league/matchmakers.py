@@ -79,7 +79,7 @@ class Exploiters(Matchmaker):
                     self.forgotten_share,
                     weighted(league, player, self._forgotten(league, player), "squared") or itself,
                 ),
-                (1 - self.pfsp_share - self.forgotten_share, itself),
+                (max(0.0, 1 - self.pfsp_share - self.forgotten_share), itself),
             )
         if player.role == "league_exploiter":
             return weighted(league, player, league.frozen or [main], "linear_capped")
@@ -250,7 +250,7 @@ def make_matchmaker(config: LeagueConfig) -> Matchmaker:
         )
     if unknown := [role for role in config.roles if role not in kind.roles]:
         raise InputError(f"league.roles has {unknown[0]!r}, but {name} knows only: {', '.join(kind.roles)}.")
-    if kind is Exploiters and config.roles.count("main") != 1:
+    if issubclass(kind, Exploiters) and config.roles.count("main") != 1:
         raise InputError('The exploiters matchmaker needs "main" once in league.roles.')
     try:
         return kind.model_validate(config.kwargs)

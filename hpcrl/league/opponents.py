@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcrl.algos.loading import actor_for, initial, rebuilt, require_spaces
+from hpcrl.algos.loading import actor_for, from_weights, initial, require_spaces
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.config import Config
 from hpcrl.core.retry import Retry
@@ -38,7 +38,7 @@ class Opponents:
         if script:
             return script_actor(script, self._spec, "an opponent")
         algorithm = (
-            rebuilt(self._fetch(weights)) if weights else initial(self._config, self._spec, self._code)
+            from_weights(self._fetch(weights)) if weights else initial(self._config, self._spec, self._code)
         )
         require_spaces(algorithm.spec, self._spec, str(weights))
         # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.
@@ -64,7 +64,7 @@ class Opponents:
         return draw
 
 
-def face_eval_opponent(envs: Envs, config: Config, actor: Actor, code: Path) -> None:
+def set_eval_opponent(envs: Envs, config: Config, actor: Actor, code: Path) -> None:
     """Makes league.eval_opponent the actor's opponent in later matches. Does nothing outside a league."""
     if config.league and isinstance(envs, MatchEnv):
         opponent = actor_for(config.league.eval_opponent, "league.eval_opponent", envs.spec, code)

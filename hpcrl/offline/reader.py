@@ -15,7 +15,7 @@ from hpcrl.offline import layout
 
 _SCAN_STEPS = 1 << 20  # the number of a D4RL file's end flags that are read at a time
 # The largest accepted action, where the bounds are -1 and 1. Some datasets hold actions before clipping.
-_FAR = 1.5
+_MAX_ACTION = 1.5
 
 
 class Window(NamedTuple):
@@ -41,9 +41,7 @@ class EpisodeFile:
             self._file = file = h5py.File(self.path, "r", locking=False)
         except OSError as error:
             cut = "truncated" in str(error)
-            fix = (
-                "is truncated. Copy it again" if cut else f"is no HDF5 file ({error}). Pickles are never read"
-            )
+            fix = "is truncated. Copy it again" if cut else f"is not HDF5 ({error}). Pickles are never read"
             raise InputError(f"algo.dataset: {self.path} {fix}.") from None
         if (version := file.attrs.get("hpcrl_format", 0)) > layout.FORMAT:
             raise InputError(
@@ -163,7 +161,7 @@ class EpisodeFile:
             if (
                 spec.actions.is_bounded
                 and spec.actions.numbers
-                and np.abs(action[:, -spec.actions.numbers :]).max() > _FAR
+                and np.abs(action[:, -spec.actions.numbers :]).max() > _MAX_ACTION
             ):
                 raise ValueError("an action is far outside the space")
             if MASK in observation and not spec.actions.allows(action, observation[MASK][:count]):

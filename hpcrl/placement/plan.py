@@ -84,7 +84,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     def slot(self, name: str) -> Slot:
         return next(slot for slot in self.roles if slot.name == name)
 
-    def holdings(self, live: Collection[str]) -> tuple[int, int]:
+    def resources(self, live: Collection[str]) -> tuple[int, int]:
         """Returns the numbers of cores and GPUs that the run holds while the roles in `live` are running."""
         if self.platform == "slurm":  # the allocation is paid for, used or not
             elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)

@@ -84,8 +84,7 @@ def _divide(config: Config, nodes: Sequence[Node], elastic: bool) -> tuple[list[
     if len(config.learner.hosts or nodes) < wanted:
         raise InputError(
             f"learner.nodes is {config.learner.nodes}{for_groups}, but only "
-            f"{len(config.learner.hosts or nodes)} are at hand. "
-            "Lower it, or ask for more nodes."
+            f"{len(config.learner.hosts or nodes)} are at hand. Lower it, or ask for more nodes."
         )
     preferred = sorted(nodes, key=lambda node: (node.name in named, not node.gpus))
     learners = [by_name[host] for host in config.learner.hosts] or preferred[:wanted]
@@ -118,9 +117,8 @@ def _learners(
         if platform != "local" and gpus * ranks > node.gpus:
             fewer = "league.groups_per_node" if placed[node.name] else "learner.ranks_per_node"
             raise InputError(
-                f"{ranks} ranks per node need {gpus * ranks} GPUs, but {node.name} has {node.gpus}. "
-                f"Lower {fewer}, "
-                "choose a partition with more GPUs, or set learner.gpus_per_rank=0."
+                f"{ranks} ranks per node need {gpus * ranks} GPUs, but {node.name} has {node.gpus}. Lower "
+                f"{fewer}, choose a partition with more GPUs, or set learner.gpus_per_rank=0."
             )
         for _ in range(settings.ranks_per_node):
             slots.append(

@@ -19,8 +19,6 @@ from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger(__name__)
 
-_SUPERSEDED = 3  # the exit status of a coordinator whose run was taken over
-
 
 class CoordinatorWatchdog(ABC):
     """A parent process that runs the coordinator, and restarts it if it crashes or hangs."""
@@ -42,7 +40,7 @@ class CoordinatorWatchdog(ABC):
         """Says whether the job's time limit is so near that the run must save and stop."""
         return False
 
-    def _keep_coordinator(self) -> Owner:
+    def _supervise(self) -> Owner:
         """Starts coordinators, each in a new generation, until the run ends or is interrupted."""
         restarts = RestartPolicy(self._limits.max_fruitless_starts)
         while True:
@@ -60,7 +58,7 @@ class CoordinatorWatchdog(ABC):
             is_stuck = owner.record.main.fruitless_starts > 0 or owner.record.generation != owner.generation
             restarts.note_exit(failed=is_stuck)
             if restarts.is_exhausted:
-                owner.declare(
+                owner.set_state(
                     "failed", f"{ending}, {restarts.limit} times in a row. See `hpcrl logs RUN job`."
                 )
                 return owner
@@ -74,7 +72,7 @@ class CoordinatorWatchdog(ABC):
         try:
             coordinate(owner, self._launcher(), observe, self._signals)
         except Superseded:
-            sys.exit(_SUPERSEDED)
+            sys.exit(1)  # the parent finds that out from its own fence
 
     def _watch(self, child: multiprocessing.process.BaseProcess) -> None:
         """Waits for the coordinator to exit, forwards signals to it, and kills it if it hangs."""

@@ -117,10 +117,10 @@ def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) 
     schedulers = Schedulers() if schedulers is None else schedulers
     for scheduler, its_runs in schedulers.of([run for run in runs if run.record().state in LIVE_STATES]):
         scheduler.refresh(its_runs)
-    return [_judge(run, schedulers) for run in runs]
+    return [_true_status(run, schedulers) for run in runs]
 
 
-def _judge(run: RunDir, schedulers: Schedulers) -> Status:
+def _true_status(run: RunDir, schedulers: Schedulers) -> Status:
     """Returns the status of a run whose scheduler has been refreshed."""
     record = run.record()
     if record.state not in LIVE_STATES:

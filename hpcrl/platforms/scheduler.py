@@ -76,10 +76,10 @@ class Scheduler(ABC):
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
         """Says whether any job of these ended runs still holds resources or waits for them."""
 
-    def tidy(self, run: RunDir) -> None:
+    def clean_up(self, run: RunDir) -> None:
         """Ends what may have outlived a run that has stopped."""
 
-    def pass_on(self, run: RunDir, request: str, text: str) -> None:
+    def send_request(self, run: RunDir, request: str, text: str) -> None:
         """Sends a request to a coordinator that may not see this copy of the run directory."""
 
     def fetch_logs(self, run: RunDir) -> None:

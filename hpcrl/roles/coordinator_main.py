@@ -12,7 +12,7 @@ from hpcrl.league.controller import LeagueController
 from hpcrl.runtime.coordinator.controller import Controller, ReturnGoal
 from hpcrl.runtime.coordinator.coordinator import Coordinator
 from hpcrl.runtime.coordinator.launcher import Launcher
-from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, conclude
+from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, run_and_record
 from hpcrl.store.code import using_frozen
 from hpcrl.store.rundir import Owner
 
@@ -57,4 +57,4 @@ def coordinate(owner: Owner, launcher: Launcher, observer: Observer, signals: li
             launcher.close(run_goes_on=superseded or (outcome is not None and outcome.state == "pending"))
 
     with handling(signals.append, *STOP_SIGNALS):
-        conclude(owner, work)
+        run_and_record(owner, work)

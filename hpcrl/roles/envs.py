@@ -3,7 +3,6 @@
 from typing import Any
 
 from hpcrl.config import Config
-from hpcrl.config.schema import is_atari
 from hpcrl.envs import Envs, make_envs
 from hpcrl.envs.factory import IsAGame
 from hpcrl.games.factory import make_game
@@ -16,8 +15,6 @@ def make_run_envs(config: Config, count: int, **options: Any) -> Envs:
     A game becomes a `MatchEnv`, whose other seats play at random until they are given players.
     """
     env = config.env
-    if is_atari(env.id):
-        env = env.model_copy(update={"kwargs": config.algo.atari_kwargs() | env.kwargs})
     if not config.league:
         try:
             return make_envs(env, count, **options)

@@ -70,7 +70,7 @@ class RoleProcess:
             return 0
         except BaseException as error:
             log.exception("%s failed.", self._slot.name)
-            if not isinstance(error, Superseded | Crashed) and not self._ranks.is_own_error(error):
+            if not isinstance(error, Superseded | Crashed) and not self._ranks.is_comm_error(error):
                 self._coordinator.tell(Failed(explain(error), bad_input=isinstance(error, InputError)))
                 self._coordinator.await_dismissal()  # exiting could hide the cause behind a peer's crash
             return 1
@@ -153,7 +153,7 @@ class RoleProcess:
             collector.policy = remote
         with contextlib.closing(collector.envs):
             for ranks, attempt in self._learner_attempts(slice(None)):
-                collector.forget()
+                collector.discard()
                 remote.attempt = attempt
                 client = LearnerClient(collector, coordinator, ranks, time.monotonic, attempt, patience)
                 with contextlib.suppress(AttemptOver):
@@ -174,7 +174,7 @@ class RoleProcess:
         inference = InferenceServer(config, shared_spec(config, self._ranks), server, device, rng)
         rank = slot.index // len(config.groups) % config.learner.ranks
         for ranks, attempt in self._learner_attempts(slice(rank, rank + 1)):
-            inference.forget()
+            inference.discard()
             while coordinator.serves(attempt):
                 coordinator.keep_alive()
                 coordinator.made_progress |= inference.step(ranks, attempt)
@@ -192,7 +192,7 @@ class RoleProcess:
                 done, questions = coordinator.orders.evaluated_steps, Retry(_ASK_SECONDS)
                 while coordinator.serves(attempt):
                     coordinator.keep_alive()
-                    for event in evaluator.follow(coordinator.orders):
+                    for event in evaluator.apply_orders(coordinator.orders):
                         coordinator.made_progress = True
                         coordinator.tell(event)
                     if questions.is_due():  # repeated, because a reconnection loses the request

@@ -28,7 +28,7 @@ from hpcrl.runtime import devices
 from hpcrl.runtime.collector.collector import Collector
 from hpcrl.runtime.coordinator.coordinator import Coordinator
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
-from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, conclude
+from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, run_and_record
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
 from hpcrl.runtime.learner.lease_table import LeaseTable
@@ -67,7 +67,7 @@ def run_serially(owner: Owner, plan: Plan, observer: Observer, *, post_mortem: b
                 raise
 
     with handling(on_signal, *STOP_SIGNALS):
-        conclude(owner, work)
+        run_and_record(owner, work)
 
 
 class _InProcessSource:
@@ -84,7 +84,7 @@ class _InProcessSource:
     def wait(self, timeout: float) -> bool:
         for index, lease in list(self._leases.grants(0.0)):
             collector, client = self._collectors[index]
-            collector.follow(client.orders)
+            collector.apply_orders(client.orders)
             if collector.needs_weights(lease):
                 collector.load(self._leases.weights(lease.version))
             unrolls, stats = collector.fill(lease)
@@ -129,8 +129,9 @@ class _SerialRun(Launcher):
     def _step_all(self) -> None:
         """Steps the coordinator, and then lets the evaluator carry out the controllers' orders."""
         self._exchange()
-        for event in self._evaluator.follow(self._clients["evaluator"].orders) if self._evaluator else ():
-            self._clients["evaluator"].tell(event)
+        if self._evaluator:
+            for event in self._evaluator.apply_orders(self._clients["evaluator"].orders):
+                self._clients["evaluator"].tell(event)
 
     def _evaluate(self, weights: EvalWeights) -> None:
         assert self._evaluator
@@ -151,10 +152,9 @@ class _SerialRun(Launcher):
         collectors, client = [], clients["learner-0"]
         for index in range(config.collectors):
             rng = stream(config.seed, "collector", index, owner.record.main.restarts_once_resumed, 0)
-            collectors.append(
-                (factory.make_collector(config, index, rng, owner.run.code), clients[f"collector-{index}"])
-            )
-            stack.callback(collectors[-1][0].envs.close)
+            collector = factory.make_collector(config, index, rng, owner.run.code)
+            stack.callback(collector.envs.close)
+            collectors.append((collector, clients[f"collector-{index}"]))
         if "evaluator" in clients:
             self._evaluator = factory.make_evaluator(config, owner.run, owner.fence)
             stack.callback(self._evaluator.envs.close)

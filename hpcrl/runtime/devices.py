@@ -50,7 +50,8 @@ def _try_gpu(planned: int) -> str:
         torch.cuda.set_device(gpu_ordinal(planned, torch.cuda.device_count()))
         torch.ones(1, device="cuda").item()  # a driver that is too old fails only here
     except (RuntimeError, AssertionError, ZeroDivisionError) as error:
-        return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({str(error).splitlines()[0]})"
+        cause = str(error).partition("\n")[0]
+        return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({cause})"
     return ""
 
 
@@ -83,6 +84,6 @@ def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: T
     if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
         return use_threads(config, 1)
     if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):
-        trainer.use_helper()
+        trainer.enable_prefetch()
         return use_threads(config, 1)
     return use_threads(config, cpus)

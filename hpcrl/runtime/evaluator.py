@@ -31,7 +31,7 @@ class Evaluator:
         with contextlib.suppress(FileNotFoundError, RunError):  # a damaged file is replaced
             self._best = weights.read_metadata(self._best_path).eval_return or 0.0
 
-    def follow(self, orders: Orders) -> Iterator[Event]:
+    def apply_orders(self, orders: Orders) -> Iterator[Event]:
         """Carries out the controllers' orders and yields the resulting events. Subclasses override it."""
         yield from ()
 

@@ -44,11 +44,11 @@ class InferenceServer:
         # By default a batch holds half of this server's collectors, so the others step envs meanwhile.
         collectors = math.ceil(config.collector.count / max(1, settings.count) / 2)
         self._full = settings.batch_size or collectors * config.collector.envs
-        self.forget()
+        self.discard()
 
-    def forget(self) -> None:
+    def discard(self) -> None:
         """Drops the weights version and the waiting requests. Call it when the learners have restarted."""
-        self._version, self._questions = -1, Retry(_REPEAT_SECONDS)
+        self._version, self._resends = -1, Retry(_REPEAT_SECONDS)
         self._waiting: dict[bytes, _Waiting] = {}  # a collector has one request at a time
 
     def step(self, rank: Clients, attempt: int) -> bool:
@@ -71,11 +71,11 @@ class InferenceServer:
         return True
 
     def _fetch_weights(self, rank: Clients) -> None:
-        if self._questions.is_due():
+        if self._resends.is_due():
             rank.send(0, WantWeights(None))
         for _, new in rank.receive(0.005):
             if isinstance(new, Weights):
-                self._questions.reset()
+                self._resends.reset()
                 if new.version > self._version:
                     self._actor.load(new.data)
                     self._version = new.version

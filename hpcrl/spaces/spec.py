@@ -135,13 +135,16 @@ class Spec(Struct, frozen=True):
                     )
                 batch[name] = self.checked(name, np.array(found, field.dtype))
             except (LookupError, TypeError, ValueError, OverflowError):
-                given = (masks if field.path is None else observations)[0]
-                raise SpaceError(
-                    f"The env's spaces promise an {name} of {field.dtype} with shape {field.shape}, "
-                    "but it gave "
-                    f"{' '.join(repr(given).split()):.200}. Correct one of them."
-                ) from None
+                raise self.mismatch(name, (masks if field.path is None else observations)[0]) from None
         return batch
+
+    def mismatch(self, name: str, given: Any) -> SpaceError:
+        """Returns the error for an env that gave a value which does not suit that field."""
+        field = self.fields[name]
+        return SpaceError(
+            f"The env's spaces declare an {name} of {field.dtype} with shape {field.shape}, but it gave "
+            f"{' '.join(repr(given).split()):.200}. Correct one of them."
+        )
 
     def checked(self, name: str, array: np.ndarray) -> np.ndarray:
         """Returns a batch of one field after checking its shape, finiteness and categories.

@@ -152,7 +152,7 @@ class Checkpoints:
         """Renames a damaged checkpoint, so that it can be inspected but does not count."""
         target = self.folder / f"{number:06d}.damaged"
         fence.remove(target)
-        fence.seize(self.folder / f"{number:06d}").rename(target)
+        fence.move_in(self.folder / f"{number:06d}").rename(target)
 
     def commit(self, fence: Fence, manifest: Manifest, keep: int) -> None:
         """Writes the manifest, then deletes all but the newest `keep` checkpoints.

@@ -66,14 +66,14 @@ class Fence:
             draft.unlink(missing_ok=True)
             raise
 
-    def seize(self, path: Path) -> Path:
+    def move_in(self, path: Path) -> Path:
         """Moves a file or folder into the fence's private folder, and returns its new path."""
         with self.guarding(path):
             return path.rename(self.folder / uuid.uuid4().hex)
 
     def remove(self, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
-            seized = self.seize(path)
+            seized = self.move_in(path)
             if seized.is_dir():
                 shutil.rmtree(seized, ignore_errors=True)
             else:

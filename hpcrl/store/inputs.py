@@ -53,7 +53,7 @@ def locate(source: str, key: str) -> Path:
             return weights_of(RunDir.open(path), "auto")[1]
         file = path / "model.safetensors" if path.is_dir() else path
         if not file.is_file():
-            raise InputError(f"{source} is no run directory, checkpoint or weights file. Check the path.")
+            raise InputError(f"{source} is not a run directory, checkpoint or weights file. Check the path.")
         weights.read_metadata(file)
     except HpcrlError as error:
         raise InputError(f"{key}: {error}") from None

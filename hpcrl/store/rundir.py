@@ -88,7 +88,7 @@ class RunDir:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
-    def require_room(self) -> None:
+    def require_unused(self) -> None:
         """Raises `InputError` if a new run in this folder would overwrite something."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose another --run-dir.")
@@ -152,7 +152,10 @@ class RunDir:
     def config(self) -> Config:
         path = self.path / "config.json"
         try:
-            return validate(json.loads(path.read_bytes()))
+            config = validate(stored := json.loads(path.read_bytes()))
+            # A run that stored no Atari settings trains with them on, which its replay must stay true to.
+            config.env.kwargs.update(dict.fromkeys(config.env.kwargs.keys() - stored["env"]["kwargs"], True))
+            return config
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {path} ({error}). Restore it.") from None
 
@@ -173,10 +176,10 @@ class RunDir:
         """Raises `InputError` if this folder is only a mirror of the run."""
         if home := self.home():
             raise InputError(
-                f"{self.path} only stands for a run that lies in {home}. Copy that here, or go there."
+                f"{self.path} only mirrors a run that lies in {home}. Copy that here, or go there."
             )
 
-    def reflect(self, home: str, files: dict[str, bytes]) -> None:
+    def update_mirror(self, home: str, files: dict[str, bytes]) -> None:
         """Writes files into a folder that mirrors the run at `home`. No coordinator owns such a folder."""
         for name, data in {"home": home.encode(), **files}.items():
             Fence(self._requests).write(self.path / name, data, durable=False)
@@ -247,9 +250,9 @@ class Owner:
         self.record = run.record()
         self._charged_at = time.monotonic()
 
-    def charge(self, plan: Plan) -> None:
+    def add_usage(self, plan: Plan) -> None:
         """Adds the CPU hours and GPU hours that the run has held since the last call to the record."""
-        cpus, gpus = plan.holdings({role.name for role in self.record.roles})
+        cpus, gpus = plan.resources({role.name for role in self.record.roles})
         last, self._charged_at = self._charged_at, time.monotonic()
         record, hours = self.record, (self._charged_at - last) / 3600
         record.cpu_hours, record.gpu_hours = record.cpu_hours + cpus * hours, record.gpu_hours + gpus * hours
@@ -259,7 +262,7 @@ class Owner:
         self.record.generation, self.record.heartbeat = self.generation, time.time()
         self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False)
 
-    def declare(self, state: State, reason: str) -> None:
+    def set_state(self, state: State, reason: str) -> None:
         """Records a state in which no role is alive. On a full disk, it frees the reserve file to do so."""
         self.record.state, self.record.reason, self.record.roles = state, reason, []
         for group in self.record.groups.values():
@@ -317,7 +320,7 @@ class Owner:
     def take_collectors_request(self) -> int | None:
         """Returns the requested number of collectors, if there is a request, and removes the request."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            request = self.fence.seize(self.run.path / "requests" / "collectors")
+            request = self.fence.move_in(self.run.path / "requests" / "collectors")
             text = request.read_text()
             request.unlink()
             return int(text)

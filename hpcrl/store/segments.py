@@ -74,7 +74,7 @@ class ReplayArchive:
     def load(self, shards: Sequence[RankState], rank: int, ranks: int) -> list[str]:
         """Fills the replay with this rank's share, a segment at a time. Returns a message for each loss."""
         losses = []
-        for piece, priorities in self._deal(shards, rank, ranks):
+        for piece, priorities in self._rows_of_rank(shards, rank, ranks):
             try:
                 unrolls = Unrolls.from_arrays(from_hdf5(self._store.read(piece.segment)))
             except Damaged as error:
@@ -87,7 +87,7 @@ class ReplayArchive:
         self._forget_overwritten()
         return losses
 
-    def _deal(
+    def _rows_of_rank(
         self, shards: Sequence[RankState], rank: int, ranks: int
     ) -> Iterator[tuple[SegmentRows, np.ndarray]]:
         """Yields the rows that this rank loads, with their priorities, oldest first.

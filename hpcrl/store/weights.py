@@ -54,4 +54,4 @@ def read_metadata(path: Path) -> Metadata:
         require_known_format(msgspec.json.decode(text)["format"], path)
         return msgspec.json.decode(text, type=Metadata)
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
-        raise RunError(f"{path} is damaged, or no weights file of hpcrl's ({error}).") from None
+        raise RunError(f"{path} is damaged, or is not a weights file of hpcrl ({error}).") from None

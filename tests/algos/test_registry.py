@@ -23,24 +23,24 @@ def trainer_for(base=PPO, **sections):
     return Trainer(configured(base, **sections), Collective(), torch.device("cpu"))
 
 
+def halving_twice(optimizer):
+    return lr_scheduler.MultiStepLR(optimizer, [2, 4], 0.5)
+
+
 class Own:
     """Keeps torch's own objects in attributes, lists and dicts, as a user's algorithm may."""
 
-    def __init__(self, make_optimizer, rate=0.1):
+    def __init__(self, make_optimizer, rate=0.1, make_schedule=halving_twice):
         torch.manual_seed(0)
-        self.model, self.make_optimizer, self.rate, self.trainer = (
-            nn.Linear(3, 3),
-            make_optimizer,
-            rate,
-            trainer_for(),
-        )
+        self.make_optimizer, self.rate, self.make_schedule = make_optimizer, rate, make_schedule
+        self.model, self.trainer = nn.Linear(3, 3), trainer_for()
         self.trainer.prepare(self)
 
     def prepare(self, trainer):
         self.heads = {"value": nn.Linear(3, 1)}
         self.parameters = [*self.model.parameters(), *self.heads["value"].parameters()]
         self.optimizers = [self.make_optimizer(self.parameters, self.rate)]
-        self.schedule = lr_scheduler.MultiStepLR(self.optimizers[0], [2, 4], 0.5)
+        self.schedule = self.make_schedule(self.optimizers[0])
 
     def learn(self, updates):
         def closure():
@@ -79,6 +79,26 @@ def test_a_changed_setting_holds_after_a_resume_and_the_moments_stay():
     original.learn(1)
     (optimizer,) = Own(torch.optim.Adam, rate=0.007).restore(original).optimizers
     assert (optimizer.param_groups[0]["lr"], len(optimizer.state)) == (0.007, 4)
+
+
+@pytest.mark.parametrize(
+    "schedule", [halving_twice, lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: 0.5 ** (n // 2))]
+)
+def test_a_changed_learning_rate_goes_on_from_its_place_in_the_schedule(schedule):
+    original = Own(torch.optim.Adam, 0.1, schedule)
+    original.learn(2)
+    resumed = Own(torch.optim.Adam, 0.008, schedule).restore(original)
+    assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.004)
+    resumed.learn(2)
+    assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.002)
+
+
+def test_entries_that_a_checkpoint_lacks_are_named():
+    registry = Own(torch.optim.Adam).trainer.registry
+    state = registry.state()
+    assert registry.load(state) == set()
+    registry.add("added_later", nn.Linear(1, 1))
+    assert registry.load(state) == {"added_later"}
 
 
 def test_two_optimisers_over_one_parameter_both_move_it():

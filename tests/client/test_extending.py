@@ -34,7 +34,7 @@ def test_a_new_project_checks_and_learns():
     [
         (dict(env=toy("Liar", lie="shape")), r"of shape \(3,\), but its spaces say \(2,\)"),
         (dict(env=toy("Liar", lie="bounds")), r"gave -5 at observation\[1\], but its space allows 0 to inf"),
-        (dict(env=toy("Liar", lie="text")), r"promise an observation of float32 .* but it gave 'hello'"),
+        (dict(env=toy("Liar", lie="text")), r"declare an observation of float32 .* but it gave 'hello'"),
         (dict(env=toy("Liar", lie="old step")), r"step\(\) must return \(observation, reward, terminated"),
         (dict(env=toy("Liar", lie="vector reward")), "declares its shape in `reward_space`"),
         (dict(model=dict(factory="toy_models:Unflat")), r"\(batch, features\).* of shape \(3, 1, 4\)"),
@@ -42,7 +42,7 @@ def test_a_new_project_checks_and_learns():
         (dict(model=dict(factory="builtins:str")), "must return a torch.nn.Module"),
         (dict(algo=dict(name="toy_models:Unflat")), "subclass of hpcrl.algos.Algorithm"),
         (dict(algo=dict(reward_weights=[1.0, 2.0])), "has 2 weights, but the env's reward has 1"),
-        (dict(init_from="nowhere"), "init_from: nowhere is no run directory"),
+        (dict(init_from="nowhere"), "init_from: nowhere is not a run directory"),
     ],
 )
 def test_check_names_what_was_expected_and_what_came(run, sections, message):

@@ -87,7 +87,7 @@ def test_two_pods_of_two_ranks_learn_for_a_user_without_the_claim_or_root(run):
     status = run.status
     assert (len(status.weights_digests), len(set(status.weights_digests)), pods()) == (4, 1, [])
     assert "as rank 3 of 4" in run.command("logs", "learner-3").stdout
-    assert "only stands for a run" in run.command("eval", expect=2).stderr
+    assert "only mirrors a run" in run.command("eval", expect=2).stderr
     there = home / status.job_ids[0]
     assert (there.name.startswith("run-2-e-poles-"), (there / "status.json").stat().st_uid) == (True, USER)
     assert json.loads(hpcrl("eval", there, "--json").stdout)["mean_return"] > 350
@@ -113,7 +113,7 @@ def test_a_run_outlives_its_pods_and_scales_stops_and_resumes_from_afar(run):
     run.command("stop")
     stopped = run.status
     assert (stopped.state, stopped.checkpoint_env_steps, pods()) == ("stopped", stopped.env_steps, [])
-    assert "only stands for a run" in run.command("resume", "--local", expect=2).stderr
+    assert "only mirrors a run" in run.command("resume", "--local", expect=2).stderr
     run.command("resume", "--set", f"stop.updates={stopped.updates + 4}", "--set", "kubernetes.cleanup=all")
     run.command("wait")
     assert (run.status.updates, run.status.restarts) == (stopped.updates + 4, stopped.restarts + 1)

@@ -17,7 +17,7 @@ from harness import DQN, KUHN, PPO, ROOT, configured, hpcrl, serial, toy
 from hpcrl import InputError
 from hpcrl.algos import Algorithm
 from hpcrl.client.checks import report
-from hpcrl.client.results.matches import contest
+from hpcrl.client.results.matches import play_matches
 from hpcrl.client.results.standings import standings
 from hpcrl.comm.messages import Orders
 from hpcrl.config.loading import load
@@ -98,7 +98,11 @@ def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
         (KUHN, dict(env=dict(id="OpenSpiel/kuhn_pokr")), "Did you mean kuhn_poker"),
         (KUHN, dict(env=dict(id="OpenSpiel/catch")), "two sides or more"),
         (KUHN, dict(env=toy("Relay", odd_seat=True)), "all need the same spaces"),
-        (KUHN, dict(league=dict(opponents=dict(old="nowhere"))), "league.opponents.old: nowhere is no run"),
+        (
+            KUHN,
+            dict(league=dict(opponents=dict(old="nowhere"))),
+            "league.opponents.old: nowhere is not a run",
+        ),
         (KUHN, dict(league=dict(matchmaker="toy_league:OnlyTheBot")), "must map the names of players"),
     ],
 )
@@ -124,7 +128,7 @@ def test_psro_serially_with_every_command():
     assert "Your move (0 Pass, 1 Bet): '7' is not among them" in shown
     assert "You win" in shown or "You lose" in shown
     with pytest.raises(InputError, match="there is no player 'nobody'"):
-        contest(RunDir.open("run"), None, "nobody", 1, 0, greedy=True)
+        play_matches(RunDir.open("run"), None, "nobody", 1, 0, greedy=True)
 
 
 def test_a_users_matchmaker_a_scripted_opponent_and_then_an_earlier_run_in_every_part():
@@ -135,7 +139,9 @@ def test_a_users_matchmaker_a_scripted_opponent_and_then_an_earlier_run_in_every
     first = RunDir.open("first")
     assert [player["name"] for player in standings(first)["players"]] == ["bot", "main"]
     # The best response folds the jack and calls with the king, for 1/3 a hand.
-    assert contest(first, None, "bot", 2048, 0, greedy=True)["mean_return"] == pytest.approx(1 / 3, abs=0.1)
+    assert play_matches(first, None, "bot", 2048, 0, greedy=True)["mean_return"] == pytest.approx(
+        1 / 3, abs=0.1
+    )
 
     settings = dict(matchmaker="psro", opponents=dict(old="first", bot="toys:always_bet"), duel_matches=32)
     serial(KUHN, init_from="first", algo=dict(teacher="first"), league=settings, stop=dict(periods=1))
@@ -164,7 +170,7 @@ def test_a_collector_keeps_few_of_500_snapshots():
     collector, fetched = collector_for(config), []
     collector.fetch, collector.version = lambda name: fetched.append(name) or data, 0
     for _ in range(40):
-        collector.follow(
+        collector.apply_orders(
             Orders(
                 controllers={
                     "league": Matchups(

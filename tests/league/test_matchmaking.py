@@ -56,6 +56,13 @@ def league_with(learner="main", **rates):
         # It does worse against main_1 than against the later main_2, so it has forgotten main_1.
         (Exploiters(), "main", dict(main_1=0.6, main_2=0.8), dict(main_1=0.4 + 0.15, main_2=0.1, main=0.35)),
         (Exploiters(), "main", dict(main_1=0.8, main_2=0.6), dict(main_1=0.1, main_2=0.4, main=0.5)),
+        # In floating point, 1 - 0.9 - 0.1 is below zero.
+        (
+            Exploiters(pfsp_share=0.9, forgotten_share=0.1),
+            "main",
+            dict(main_exploiter_1=0.4),
+            dict(main_exploiter_1=1),
+        ),
         (Exploiters(), "main_exploiter", dict(main=0.2, main_1=0.5), dict(main=1)),
         (
             Exploiters(),

@@ -14,7 +14,10 @@ import safetensors.numpy
 
 import hpcrl as library
 from harness import hpcrl
+from hpcrl.client import foreground
+from hpcrl.client.request import Request
 from hpcrl.client.results.standings import standings
+from hpcrl.config.loading import load, parse_overrides
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.metrics import read_rows
@@ -34,10 +37,6 @@ def stored(tmp_path):
 
 def resume(path, *settings):
     """In this process, which saves starting one. The run's frozen code is what trains."""
-    from hpcrl.client import foreground
-    from hpcrl.client.request import Request
-    from hpcrl.config.loading import parse_overrides
-
     request = Request.from_run(RunDir.open(path), parse_overrides(settings), load_profile(), check=False)
     return foreground.run(request, serial=True)
 
@@ -95,6 +94,15 @@ def test_a_config_file_continues_its_own_run(stored):
     overrides = {"stop.env_steps": 640}
     status = library.run("sac_config.py", run_dir="runs/sac", overrides=overrides, serial=True, check=False)
     assert (status.restarts, status.replay_size) == (1, 640)
+
+
+def test_an_r2d2_run_on_atari_keeps_the_rewards_and_episodes_that_it_began_with(tmp_path):
+    """8d682b5 clipped R2D2's rewards and ended its episodes at a lost life, with env.kwargs empty."""
+    stored = load(dict(env=dict(id="QbertNoFrameskip-v4"), algo=dict(name="r2d2"))).model_dump(mode="json")
+    for kwargs, expected in (stored["env"]["kwargs"], False), ({}, True):
+        stored["env"]["kwargs"] = kwargs
+        (tmp_path / "config.json").write_text(json.dumps(stored))
+        assert RunDir(tmp_path).config().env.kwargs == dict(episodic_life=expected, reward_clipping=expected)
 
 
 def test_a_profile_shapes_the_job(stored):

@@ -123,7 +123,7 @@ def test_preparing_batches_in_a_helper_thread_changes_no_weight(tmp_path):
         (tmp_path / name).mkdir()
         rank = Rank(tmp_path / name, steps_per_update=2, target_every_updates=7)
         if name == "helped":
-            rank.trainer.use_helper()
+            rank.trainer.enable_prefetch()
         digests.append(rank.advance().weights_digests)
     assert digests[0] == digests[1]
 
@@ -235,7 +235,7 @@ def test_a_former_owner_can_change_nothing(tmp_path):
     old = run.claim()
     helper = old.fence.delegate("learners-main.1")
     new = run.claim()
-    new.declare("running", "mine")
+    new.set_state("running", "mine")
     for attempt in (
         old.save_record,
         lambda: helper.write(tmp_path / "x", b""),

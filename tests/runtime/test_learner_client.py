@@ -65,10 +65,10 @@ def test_in_deterministic_order_a_lease_waits_for_its_turn():
 
 def test_a_lease_is_filled_only_for_the_player_version_that_the_orders_name():
     ranks = Ranks()
-    ranks.collector.follow = lambda orders: 2
+    ranks.collector.apply_orders = lambda orders: 2
     ranks.inbox += [(0, lease_of(4, number=version, player_version=version)) for version in (1, 2, 3)]
     assert [delivery.lease for _, delivery in ranks.run(1, Delivery)] == [2]
-    ranks.collector.follow = lambda orders: 3
+    ranks.collector.apply_orders = lambda orders: 3
     assert [delivery.lease for _, delivery in ranks.run(1, Delivery)] == [3]
 
 

@@ -88,7 +88,6 @@ def _require_bounds(space: Any, observation: Arrays) -> None:
             if len(outside := np.argwhere((values < low - slack) | (values > high + slack))):
                 at = tuple(outside[0, 1:].tolist())
                 raise SpaceError(
-                    f"The env gave {values[tuple(outside[0])]:g} at {name}{list(at) or ''}, but its "
-                    "space allows "
-                    f"{low[at]:g} to {high[at]:g}. Correct the env, or widen the space."
+                    f"The env gave {values[tuple(outside[0])]:g} at {name}{list(at) or ''}, but its space "
+                    f"allows {low[at]:g} to {high[at]:g}. Correct the env, or widen the space."
                 )

@@ -23,7 +23,7 @@ from hpcrl.envs import Spec
 from hpcrl.models import to_arrays
 from hpcrl.offline.shard import DatasetShard
 from hpcrl.roles.factory import make_collector
-from hpcrl.runtime.learner.checkpointer import Checkpointer, finite
+from hpcrl.runtime.learner.checkpointer import Checkpointer, require_finite
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
@@ -43,7 +43,7 @@ class TrainingReport(NamedTuple):
     state_bytes: int  # weights, optimisers and targets
 
 
-def try_players(config: Config, spec: Spec, code: Path) -> None:
+def try_policies(config: Config, spec: Spec, code: Path) -> None:
     """Builds the learner's network and every other policy that the config names."""
     initial(config, spec, code)
     for key, source in config.policies.items():
@@ -53,7 +53,7 @@ def try_players(config: Config, spec: Spec, code: Path) -> None:
 def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
     """Makes a few updates on the CPU, and checks that a checkpoint restores exactly the same state."""
     config = _small(config)
-    try_players(config, spec, code)
+    try_policies(config, spec, code)
     with tempfile.TemporaryDirectory() as folder:
         algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder))
         unrolls = _collect(config, algorithm, code)
@@ -79,17 +79,16 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
         raise RunError("The model or its optimisers differ after saving and loading.")
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
     return TrainingReport(
-        parameters, {name: float(value) for name, value in finite(metrics).items()}, len(saved)
+        parameters, {name: float(value) for name, value in require_finite(metrics).items()}, len(saved)
     )
 
 
 def _small(config: Config) -> Config:
     """Returns the config cut down to one CPU rank and two envs, with a short replay and small batches."""
     cadence, data = config.cadence, on_one_rank(config).model_dump()
-    overrides: dict[str, object] = {
-        "learner": {"precision": config.learner.precision},
-        "collector": {"envs": 2},
-    }
+    overrides: dict[str, object] = dict(
+        learner={"precision": config.learner.precision}, collector={"envs": 2}
+    )
     if "replay_capacity" in data["algo"] or isinstance(config.algo, ReplayConfig):
         overrides["algo.replay_capacity"] = max(_SLOTS, cadence.unrolls) * cadence.unroll_steps
     if isinstance(config.algo, ReplayConfig):
@@ -115,7 +114,7 @@ def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
     collector = make_collector(config, 0, np.random.default_rng(0), code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
-        return collector.fill(Lease(number=0, iteration=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]
+        return collector.fill(Lease(number=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]
 
 
 def _state(algorithm: Algorithm, trainer: Trainer) -> bytes:

@@ -73,8 +73,8 @@ def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, s
         "MPI",
         works,
         f"{mpi.NAMES[mpi.family(python)]}, through {prefix[0]}"
-        + ("" if works else f": {trouble or 'not one world'}"),
-        "Several ranks will not start on this machine. On a login node that is no matter for jobs.",
+        + ("" if works else f": {trouble or 'the ranks did not join one MPI world'}"),
+        "Several ranks will not start on this machine. On a login node this does not affect jobs.",
         vital=not commands.has_slurm(),
     )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcrl.client.results.output import replacing, require_kind
-from hpcrl.client.results.tables import distinctions
+from hpcrl.client.results.tables import varying_settings
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import defines_experiment
 from hpcrl.core.errors import InputError, require
@@ -70,7 +70,7 @@ def group_names(runs: Sequence[RunDir]) -> list[str]:
 
     Runs that differ only in their seed get the same label.
     """
-    apart = [{key: value for key, value in one.items() if key != "seed"} for one in distinctions(runs)]
+    apart = [{key: value for key, value in one.items() if key != "seed"} for one in varying_settings(runs)]
     # A run that was resumed with a longer budget or on other nodes is still one of its group.
     telling = [{key: value for key, value in one.items() if defines_experiment(key)} for one in apart]
     seeds = [(repr(one), run.config().seed) for one, run in zip(telling, runs, strict=True)]

@@ -23,7 +23,7 @@ from hpcrl.store.rundir import RunDir
 
 
 @contextlib.contextmanager
-def _arena(run: RunDir, count: int) -> Iterator[tuple[MatchEnv, Opponents]]:
+def _open_matches(run: RunDir, count: int) -> Iterator[tuple[MatchEnv, Opponents]]:
     """Yields an env of `count` matches of the run's game, and the loader of the league's players."""
     league_of(run)
     with (
@@ -34,7 +34,7 @@ def _arena(run: RunDir, count: int) -> Iterator[tuple[MatchEnv, Opponents]]:
         yield match_env, Opponents(config, match_env.spec, run.code, run.read_weights)
 
 
-def contest(
+def play_matches(
     run: RunDir, player: str | None, opponent: str, episodes: int, seed: int, *, greedy: bool
 ) -> dict[str, Any]:
     """Plays `episodes` matches and returns the player's results, in total and for each seat.
@@ -42,7 +42,7 @@ def contest(
     `player=None` means the league's mixture. The opponent always acts as it does in training.
     """
     rng, played, limit = stream(seed, "test"), [], run.config().eval.max_episode_steps
-    with _arena(run, round_size(episodes)) as (match_env, opponents):
+    with _open_matches(run, round_size(episodes)) as (match_env, opponents):
         members = find_players(run, player, "--player")
         matchups = Matchups("", 0, find_players(run, opponent, "--opponent"))
         chances = np.array([one.chance for one in members])
@@ -77,7 +77,7 @@ def contest(
 
 def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | None) -> None:
     """Lets a person play one match in the terminal, until it ends or the person quits."""
-    with _arena(run, 1) as (match_env, opponents):
+    with _open_matches(run, 1) as (match_env, opponents):
         (table,), rng = match_env.matches, np.random.default_rng(seed)
         game, matchups = table.game, Matchups("", 0, find_players(run, opponent, "--opponent"))
         _, theirs = opponents.sampler(matchups, RandomActor(match_env.spec))(rng)

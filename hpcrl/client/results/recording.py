@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcrl.algos.loading import rebuilt
+from hpcrl.algos.loading import from_weights
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
@@ -19,7 +19,7 @@ from hpcrl.core.errors import InputError
 from hpcrl.core.processes import handling
 from hpcrl.core.seeds import env_seeds, stream
 from hpcrl.envs import Arrays, Envs
-from hpcrl.league.opponents import face_eval_opponent
+from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.offline.writer import EpisodeWriter, writing
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state, script_actor
@@ -58,9 +58,9 @@ def record(
                 actor = script_actor(script, envs.spec, "--policy")
         else:
             actor = NetworkActor(
-                rebuilt(weights_of(RunDir.open(source), "auto")[1].read_bytes()), greedy=not sample
+                from_weights(weights_of(RunDir.open(source), "auto")[1].read_bytes()), greedy=not sample
             )
-        face_eval_opponent(envs, config, actor, code)
+        set_eval_opponent(envs, config, actor, code)
         signals: list[signal.Signals] = []
         with (
             handling(signals.append, signal.SIGINT, signal.SIGTERM, signal.SIGHUP),

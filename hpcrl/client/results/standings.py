@@ -22,10 +22,10 @@ _MAX_DRAWN = 60
 
 
 def league_of(run: RunDir) -> League:
-    """Returns the run's saved league. Raises InputError if the run is no league or has no players yet."""
+    """Returns the run's saved league. Raises InputError if the run is not a league or has no players yet."""
     run.require_data()
     if not run.config().league:
-        raise InputError(f"{run.path} is no league: its config has no league section.")
+        raise InputError(f"{run.path} is not a league: its config has no league section.")
     if not (league := read_league(run.league)):
         raise InputError(f"{run.path} has no players yet. Let it start first.")
     return league
@@ -40,12 +40,12 @@ def find_players(run: RunDir, text: str | None, flag: str) -> list[PlayerRef]:
     assert settings
     chances = {text: 1.0} if text else make_matchmaker(settings).mixture(league)
     return [
-        msgspec.structs.replace(_found(run, league, name, flag), chance=chance)
+        msgspec.structs.replace(_resolve_player(run, league, name, flag), chance=chance)
         for name, chance in chances.items()
     ]
 
 
-def _found(run: RunDir, league: League, text: str, flag: str) -> PlayerRef:
+def _resolve_player(run: RunDir, league: League, text: str, flag: str) -> PlayerRef:
     """Returns the player that `text` names: a league member, a script, or a path to a run or to weights."""
     players = league.players
     if text == league.learners[0].name:

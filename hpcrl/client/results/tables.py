@@ -12,7 +12,7 @@ from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
 
-def distinctions(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
+def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
     """Returns each run's values of the config keys on which the runs do not all agree."""
     configs = [flat(run.config().model_dump()) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
@@ -24,7 +24,7 @@ def write_csv(runs: Sequence[RunDir], path: Path) -> int:
     """Writes one CSV row for each row of the runs' metrics, and returns the number of rows."""
     rows = [
         {"run": run.path.name, **settings, **row}
-        for run, settings in zip(runs, distinctions(runs), strict=True)
+        for run, settings in zip(runs, varying_settings(runs), strict=True)
         for row in read_rows(run.metrics, MAIN_GROUP)
     ]
     columns = [

@@ -42,7 +42,7 @@ class BatchJob(CoordinatorWatchdog):
     def _is_time_up(self) -> bool:
         return bool(self._save_at and time.monotonic() > self._save_at and self._check_time())
 
-    def keep(self) -> None:
+    def supervise(self) -> None:
         """Keeps a coordinator alive until the run ends or is interrupted, then arranges what follows."""
         with handling(self._signals.append, *STOP_SIGNALS), contextlib.suppress(Superseded):
             record = self._run.record()
@@ -52,10 +52,10 @@ class BatchJob(CoordinatorWatchdog):
                 )
                 return
             self._check_time()
-            owner = self._keep_coordinator()
+            owner = self._supervise()
             kill_leftovers(owner.record)
             if owner.record.state in LIVE_STATES:
-                self._settle(owner)
+                self._on_interruption(owner)
             if owner.record.state not in LIVE_STATES:
                 commands.cancel_named(job_script.array_name(self._run))
 
@@ -81,22 +81,22 @@ class BatchJob(CoordinatorWatchdog):
         except RunError:
             return None
 
-    def _settle(self, owner: Owner) -> None:
+    def _on_interruption(self, owner: Owner) -> None:
         """Decides whether an interrupted run is requeued, continues in a new job, or stays stopped."""
         job, ended = self._job(), signal.SIGTERM in self._signals
         cause = _cause(job, ended)
         if job and job.restarts > commands.own_restarts():
-            owner.declare("pending", f"Slurm has requeued job {self._job_id}")
+            owner.set_state("pending", f"Slurm has requeued job {self._job_id}")
         elif "stop" in self._run.requests():
-            owner.declare("stopped", "stopped by hpcrl stop")
+            owner.set_state("stopped", "stopped by hpcrl stop")
         elif job is None and ended:  # if it was cancelled, `status` will see that for itself
-            owner.declare("pending", f"Slurm is ending job {self._job_id}")
+            owner.set_state("pending", f"Slurm is ending job {self._job_id}")
         elif cause is None:
-            owner.declare("stopped", f"job {self._job_id} was cancelled")
+            owner.set_state("stopped", f"job {self._job_id} was cancelled")
         elif self._launch.slurm is None:
-            owner.declare("stopped", f"allocation {self._job_id} ended: {cause}")
+            owner.set_state("stopped", f"allocation {self._job_id} ended: {cause}")
         else:
-            owner.declare("pending", f"continuing after {cause}")
+            owner.set_state("pending", f"continuing after {cause}")
             self._continue(owner, cause, may_requeue=not ended and job is not None and job.state == "RUNNING")
 
     def _continue(self, owner: Owner, cause: str, *, may_requeue: bool) -> None:
@@ -119,10 +119,10 @@ class BatchJob(CoordinatorWatchdog):
                 self._run, self._run.config(), replace(self._launch, slurm=replace(options, directives=after))
             )
             owner.record.job_ids[0] = successor.submit()
-            owner.declare("pending", f"continuing after {cause}")
+            owner.set_state("pending", f"continuing after {cause}")
             log.info("Job %s continues the run after %s.", owner.record.job_ids[0], cause)
         except HpcrlError as error:
-            owner.declare("failed", f"No job could follow {cause}. {error} Continue with `hpcrl resume`.")
+            owner.set_state("failed", f"No job could follow {cause}. {error} Continue with `hpcrl resume`.")
 
 
 def _cause(job: Job | None, ended: bool) -> str | None:
@@ -141,7 +141,7 @@ def _main(*paths: str) -> None:
     path = paths[int(os.environ["SLURM_ARRAY_TASK_ID"]) if len(paths) > 1 else 0]
     run = RunDir(await_path(Path(path, "run.json")).parent)
     log_to_output(run.log("job") if "SLURM_ARRAY_TASK_ID" in os.environ else None)
-    BatchJob(run, commands.own_job_id() or "").keep()
+    BatchJob(run, commands.own_job_id() or "").supervise()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class ArrayTask(Handle):
 
     def kill(self) -> None:
         if not self.ending:
-            self.ending, self.needs_signal = "was told to start again", True
+            self.ending, self.needs_signal = "was restarted", True
             self._changed.set()
 
 
@@ -43,7 +43,7 @@ class CollectorArray:
         self._changed = threading.Event()
         self._closed = False
         self.job_ids: list[str] = []
-        self._thread = threading.Thread(target=self._keep, name="array", daemon=True)
+        self._thread = threading.Thread(target=self._reconcile_loop, name="array", daemon=True)
 
     def want(self, index: int) -> ArrayTask:
         """Requests a task for collector `index`, and returns its handle without waiting for Slurm."""
@@ -58,7 +58,7 @@ class CollectorArray:
         self._wanted.pop(index, None)
         self._changed.set()
 
-    def _keep(self) -> None:
+    def _reconcile_loop(self) -> None:
         while True:
             self._changed.wait(_QUERY_SECONDS)
             time.sleep(_GATHER_SECONDS)

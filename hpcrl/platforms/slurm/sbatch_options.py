@@ -10,7 +10,7 @@ from hpcrl.store.identity import Directives, SlurmOptions
 Given = Mapping[str, str | int | bool | None]
 
 # Slurm refuses two directives of one set, so a later one replaces the others.
-_RIVALS = (
+_EXCLUSIVE = (
     {"requeue", "no-requeue"},
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"gpus-per-node", "gres", "gpus", "gpus-per-task", "gpus-per-socket"},
@@ -86,7 +86,7 @@ def overlay(earlier: Directives, later: Directives) -> Directives:
         return bool(value) and (key != "gres" or "gpu" in str(value))
 
     chosen = {key for key, value in later.items() if counts(key, value)}
-    dropped = {key for family in _RIVALS if family & chosen for key in family}
+    dropped = {key for family in _EXCLUSIVE if family & chosen for key in family}
     return {
         key: value for key, value in earlier.items() if not (key in dropped and counts(key, value))
     } | later

@@ -25,7 +25,7 @@ class Slurm(Scheduler):
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
         return submission.dry_run(submissions, is_sweep=is_sweep)
 
-    def tidy(self, run: RunDir) -> None:
+    def clean_up(self, run: RunDir) -> None:
         if run.identity().launch.is_elastic and commands.has_slurm():
             commands.cancel_named(job_script.array_name(run))
 

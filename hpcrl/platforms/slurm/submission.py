@@ -111,6 +111,6 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
             for index, owner in enumerate(members):
                 owner.record.job_ids = [f"{queued[-1]}_{index}" if is_sweep else queued[-1]]
                 with contextlib.suppress(Superseded):  # the job has started already
-                    owner.declare("pending", "queued")
+                    owner.set_state("pending", "queued")
     commands.cancel(earlier)  # the old jobs of runs that were live but unresponsive
     return [owner.record.job_ids[0] for members in owners for owner in members]

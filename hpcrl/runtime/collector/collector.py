@@ -21,7 +21,7 @@ from hpcrl.store.rundir import RunDir
 class Collector:
     """The role that makes unrolls, one from each env at a time. Spare ones are kept for the next lease.
 
-    A subclass that serves a controller overrides `follow`, `_on_step` and `take_events`.
+    A subclass that serves a controller overrides `apply_orders`, `_on_step` and `take_events`.
     """
 
     def __init__(self, config: Config, envs: Envs, index: int, rng: np.random.Generator, code: Path) -> None:
@@ -38,15 +38,15 @@ class Collector:
         self._rung = (np.arange(envs.count) * count + index % count) / max(1, envs.count * count - 1)
         self._rollout = Rollout(envs, config.cadence, rng, self._network.state_size)
         self._stats = Stats()
-        self.forget()
+        self.discard()
 
-    def forget(self) -> None:
+    def discard(self) -> None:
         """Drops the weights version and all unsent steps. Call it when the learners have restarted."""
         self.version = -1
         self._outbox: list[Unrolls] = []
         self._rollout.restart()
 
-    def follow(self, orders: Orders) -> int:
+    def apply_orders(self, orders: Orders) -> int:
         """Applies the controllers' orders, and returns the player version that it can collect for."""
         return 0
 
@@ -57,14 +57,14 @@ class Collector:
     def needs_weights(self, lease: Lease) -> bool:
         """Returns whether newer weights must be loaded before the lease can be filled."""
         is_stale = self.policy is self._network and self.version < lease.version
-        return is_stale and self._stock(lease) < lease.unrolls
+        return is_stale and self._usable(lease) < lease.unrolls
 
     def load(self, new: Weights) -> None:
         if new.version > self.version:
             self._network.load(new.data)
             self.version = new.version
 
-    def _stock(self, lease: Lease) -> int:
+    def _usable(self, lease: Lease) -> int:
         """Returns how many unsent unrolls are recent enough for the lease."""
         return sum(len(part) for part in self._outbox if part.origin["version"][0] >= lease.oldest)
 
@@ -73,7 +73,7 @@ class Collector:
         if self.policy is not self._network:
             self.version = max(self.version, lease.version)
         self._outbox = [part for part in self._outbox if part.origin["version"][0] >= lease.oldest]
-        while self._stock(lease) < lease.unrolls:
+        while self._usable(lease) < lease.unrolls:
             self._outbox.append(self._collect(lease.env_steps))
         parts, wanted = [], lease.unrolls
         while wanted:

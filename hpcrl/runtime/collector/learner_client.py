@@ -29,7 +29,7 @@ class LearnerClient:
         self._ranks = ranks
         self._attempt = attempt
         self._hellos = [Retry(_HELLO_SECONDS, clock) for _ in range(len(ranks))]
-        self._questions, self._events = Retry(patience, clock), Retry(_EVENT_SECONDS, clock)
+        self._resends, self._events = Retry(patience, clock), Retry(_EVENT_SECONDS, clock)
         self._leases: dict[int, tuple[int, Lease]] = {}  # number -> rank, lease
         self._snapshot: Snapshot | None = None
         self._turn = 0  # the number of leases filled; a deterministic run fills them in this order
@@ -51,13 +51,13 @@ class LearnerClient:
         if not due:
             self._listen(0.1)
             return
-        (rank, lease), player_version = self._leases[min(due)], self._collector.follow(orders)
+        (rank, lease), player_version = self._leases[min(due)], self._collector.apply_orders(orders)
         if lease.player_version < player_version:  # the rank has withdrawn it, or soon will
             del self._leases[lease.number]
         elif lease.player_version > player_version:  # the coordinator's orders are on their way
             self._listen(0.02)
         elif self._collector.needs_weights(lease):
-            if self._questions.is_due():
+            if self._resends.is_due():
                 self._ranks.send(rank, WantWeights(lease.version if orders.in_order else None))
             self._listen(0.1)
         else:
@@ -77,11 +77,11 @@ class LearnerClient:
 
     def _fetch(self, name: str) -> bytes:
         """Returns stored weights by name. Collectors ask different ranks, which spreads the reading."""
-        self._questions.reset()
+        self._resends.reset()
         while not (self._snapshot and self._snapshot.name == name):
             if not self._coordinator.serves(self._attempt):
                 raise AttemptOver
-            if self._questions.is_due():
+            if self._resends.is_due():
                 self._ranks.send(self._collector.index % len(self._ranks), WantSnapshot(name))
             self._listen(0.1)
         data, self._snapshot = self._snapshot.data, None
@@ -93,7 +93,7 @@ class LearnerClient:
             if isinstance(message, Lease):
                 self._leases[message.number] = rank, message
                 continue
-            self._questions.reset()
+            self._resends.reset()
             if isinstance(message, Snapshot):
                 self._snapshot = message
             elif isinstance(message, Weights):

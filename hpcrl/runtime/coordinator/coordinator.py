@@ -57,7 +57,7 @@ class Coordinator:
         self._process = this_process("coordinator", "coordinator", transport.port or None)
         self._plan = launcher.plan(config)
         self._supervisor = Supervisor(owner, config.coordinator, launcher, transport, clock, self._on_attempt)
-        self._supervisor.follow(self._plan)
+        self._supervisor.set_plan(self._plan)
         owner.record.keep_groups(config.groups)
         self._groups = {
             name: LearnerGroup(owner, name, self._supervisor, controllers) for name in config.groups
@@ -119,7 +119,7 @@ class Coordinator:
         if state.unit.kind != "learner" and not event.bad_input and record.errors_forgiven < budget:
             record.errors_forgiven += 1
             self._supervisor.replace(
-                state, f"{text}\nForgiven: {record.errors_forgiven} of {budget}.", forgive=True
+                state, f"{text}\nError {record.errors_forgiven} of {budget} allowed.", forgive=True
             )
         else:
             self._failure = self._failure or Outcome("failed", text, event.bad_input)
@@ -165,7 +165,7 @@ class Coordinator:
         # Collectors may queue for any time, and a deterministic run also waits for each evaluation.
         excused = bool(self._absent() or self._supervisor.pending()) or self._config.deterministic
         for group in groups:
-            group.refuse_starvation(self._clock(), self._config.coordinator.start_seconds, excused=excused)
+            group.require_data(self._clock(), self._config.coordinator.start_seconds, excused=excused)
         return None
 
     def _absent(self) -> list[UnitState]:
@@ -183,7 +183,7 @@ class Coordinator:
             *(contact.heartbeat.process for contact in self._supervisor.contacts()),
         ]
         record.job_ids, record.reason = self._launcher.job_ids(), self._activity()
-        self._owner.charge(self._plan)
+        self._owner.add_usage(self._plan)
         self._owner.save_record()
 
     def _activity(self) -> str:
@@ -226,7 +226,7 @@ class Coordinator:
         if changes := differences(self._config, config):
             log.info("Scaling to %d collectors.", config.collector.count)
             self._plan, self._config = self._launcher.plan(config), config
-            self._supervisor.follow(self._plan)
+            self._supervisor.set_plan(self._plan)
             self._owner.save_config(config, changes)
             self._owner.save_plan(self._plan)
 
@@ -237,7 +237,7 @@ class Coordinator:
         for controller in self._controllers:
             with contextlib.suppress(RunError):  # the outcome says what is wrong
                 controller.save()
-        self._owner.charge(self._plan)
+        self._owner.add_usage(self._plan)
         handles = [one.handle for one in self._supervisor.units.values() if one.handle]
         for contact in self._supervisor.contacts():
             self._supervisor.dismiss(contact.peer)

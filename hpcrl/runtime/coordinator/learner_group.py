@@ -28,7 +28,8 @@ class LearnerGroup:
         self._servers = [state for state in self._units() if state.unit.kind == "inference"]
         self._orders = Orders()
         self._sent: list[Orders] = []
-        self._fed = (-1, 0.0)  # the latest env steps, and the time since which the ranks have waited there
+        # The latest env steps, and the time since which the ranks have waited there.
+        self._progressed = -1, 0.0
 
     def _units(self) -> list[UnitState]:
         return [state for state in self._supervisor.units.values() if state.unit.group == self.name]
@@ -82,13 +83,13 @@ class LearnerGroup:
         own = {one.name: one.order(self.name, kind) for one in self._controllers if one.name}
         return replace(self._orders, controllers=own)
 
-    def refuse_starvation(self, now: float, limit: float, *, excused: bool) -> None:
+    def require_data(self, now: float, limit: float, *, excused: bool) -> None:
         """Raises RunError if the ranks have waited `limit` seconds for data. `excused` restarts the timer."""
         record = self.log.record
         waiting = record.time_shares.get("waiting", 1.0) > 0.9 and not (self.is_at_rest or self.pause_reason)
-        if record.progress.env_steps != self._fed[0] or excused or not waiting:
-            self._fed = record.progress.env_steps, now
-        elif now - self._fed[1] > limit:
+        if record.progress.env_steps != self._progressed[0] or excused or not waiting:
+            self._progressed = record.progress.env_steps, now
+        elif now - self._progressed[1] > limit:
             raise RunError(
                 f"The learners got no data for {limit:g} s (coordinator.start_seconds). If the env is that "
                 f"slow, raise the limit. If collectors cannot reach {', '.join(self.learners.addresses)}, "

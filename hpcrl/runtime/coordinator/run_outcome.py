@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     bad_input: bool = False
 
 
-def conclude(owner: Owner, work: Callable[[], Outcome]) -> None:
+def run_and_record(owner: Owner, work: Callable[[], Outcome]) -> None:
     """Calls `work` and records its outcome. An exception is recorded as a failure.
 
     `Superseded` is raised on instead, because a later generation then owns the run directory.
@@ -40,4 +40,4 @@ def conclude(owner: Owner, work: Callable[[], Outcome]) -> None:
             outcome = Outcome("failed", explain(error), isinstance(error, InputError))
         log.info("The run is %s: %s", outcome.state, outcome.reason)
         owner.record.bad_input = outcome.bad_input
-        owner.declare(outcome.state, outcome.reason)
+        owner.set_state(outcome.state, outcome.reason)

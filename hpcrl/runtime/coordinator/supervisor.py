@@ -87,7 +87,7 @@ class Supervisor:
         self.by_role: dict[str, UnitState] = {}
         self._wanted: set[str] = set()
 
-    def follow(self, plan: Plan) -> None:
+    def set_plan(self, plan: Plan) -> None:
         """Adopts a new plan, and kills the units that are not in it."""
         # `undisturbed` holds until the plan changes or a unit other than the evaluator is replaced.
         self.undisturbed, self._plan = not self.units, plan

@@ -21,7 +21,7 @@ from hpcrl.store.record import Progress
 from hpcrl.store.segments import ReplayArchive
 
 
-def finite(arrays: Arrays) -> Arrays:
+def require_finite(arrays: Arrays) -> Arrays:
     """Returns the arrays unchanged. Raises RunError if any holds NaN or positive infinity."""
     for name, array in arrays.items():
         if not (array < np.inf).all():  # minus infinity is how attention masks are written
@@ -60,7 +60,8 @@ class Checkpointer:
             return None
         trainer, rank = self._trainer, self._ranks.rank
         load_arrays(self._model, weights.decode(self._store.read(manifest.model)))
-        trainer.registry.load(weights.decode(self._store.read(manifest.trainer)))
+        if new := trainer.registry.load(weights.decode(self._store.read(manifest.trainer))):
+            warn(f"The checkpoint has no state for {', '.join(sorted(new))}, which therefore starts anew.")
         trainer.env_steps, trainer.updates = manifest.progress.env_steps, manifest.progress.updates
         trainer.player_state = manifest.player_state
         if rank < len(manifest.shards):
@@ -97,7 +98,7 @@ class Checkpointer:
     def model_arrays(self) -> Arrays:
         """Returns the model's state, equal on all ranks. Raises RunError if the weights have diverged."""
         self._trainer.registry.average_batch_norms()
-        return finite(to_arrays(self._model.state_dict()))
+        return require_finite(to_arrays(self._model.state_dict()))
 
     def metadata(self, progress: Progress) -> weights.Metadata:
         return weights.Metadata(self._spec, self._config.model_dump(), progress)
@@ -135,7 +136,7 @@ class Checkpointer:
         shards = ranks.gather(shard, RankState)
         if ranks.rank == 0:
             data = weights.encode(model, self.metadata(progress))
-            state = weights.encode(finite(trainer.registry.state()))
+            state = weights.encode(require_finite(trainer.registry.state()))
             manifest = Manifest(
                 number=number,
                 progress=progress,

@@ -130,7 +130,7 @@ class Learner:
                     self._coordinator.idle(_WAIT_SECONDS)
                     ready = False
                 vote = self._aggregator.vote(waiting=not ready)
-            self._follow(vote)
+            self._act_on(vote)
             if not vote.waiting:
                 break
         unrolls, stats = self._source.take()
@@ -142,7 +142,7 @@ class Learner:
         with self._timing("waiting"):
             self._coordinator.idle(_WAIT_SECONDS)
             vote = self._aggregator.vote(waiting=True)
-        self._follow(vote)
+        self._act_on(vote)
 
     @property
     def _is_evaluated(self) -> bool:
@@ -176,14 +176,14 @@ class Learner:
             since_vote += 1
             if since_vote >= aggregator.stride:
                 since_vote = 0
-                self._follow(aggregator.vote(after_updates=True))
+                self._act_on(aggregator.vote(after_updates=True))
 
     def _stop_at(self, rule: str, value: float) -> None:
         limit = getattr(self._config.stop, rule)
         if limit is not None and value >= limit:
             raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", self._is_evaluated))
 
-    def _follow(self, vote: Vote) -> None:
+    def _act_on(self, vote: Vote) -> None:
         """Stops, saves or reports, as the vote demands."""
         self._coordinator.keep_alive()
         if vote.ordered or vote.signalled:
@@ -203,7 +203,7 @@ class Learner:
 
     def _settle_metrics(self) -> None:
         """Moves the metrics from the device into the statistics. Raises RunError if one is not finite."""
-        self.trainer.settle()
+        self.trainer.finish_fetch()
         for name, values in self._metrics.items():
             total = float(torch.stack(values).sum(dtype=torch.float64))
             if not math.isfinite(total):

@@ -39,7 +39,7 @@ class LeaseTable:
         self._sizes = sizes[rank]
         # Lease numbers run across all ranks, so the ranks spread leases evenly without communicating.
         self._first, self._stride = sum(map(len, sizes[:rank])), sum(map(len, sizes))
-        self._ordered = self._taken = 0  # the numbers of iterations requested and consumed
+        self._requested = self._taken = 0  # the numbers of iterations requested and consumed
         self._open: dict[int, Lease] = {}
         self._ungranted: set[int] = set()
         self._arrived: dict[int, Unrolls] = {}
@@ -52,26 +52,25 @@ class LeaseTable:
     def request(self, weights: Weights, env_steps: int) -> None:
         """Publishes the weights, and opens the leases of the next iteration and of the lookahead."""
         if weights.player_version != self._player_version:  # all open leases are for another player
-            self._player_version, self._taken = weights.player_version, self._ordered
+            self._player_version, self._taken = weights.player_version, self._requested
             self._open, self._arrived, self._ungranted = {}, {}, set()
             self._holders = {collector: _Holder() for collector in self._holders}
         pinned = {lease.version for lease in self._open.values()} if self.in_order else set()
         self._weights = {version: self._weights[version] for version in pinned} | {weights.version: weights}
         self._latest = weights.version
-        while self._ordered <= self._taken + self._lookahead():
-            for number, size in zip(self._numbers(self._ordered), self._sizes, strict=True):
+        while self._requested <= self._taken + self._lookahead():
+            for number, size in zip(self._numbers(self._requested), self._sizes, strict=True):
                 self._open[number] = Lease(
                     number=number,
-                    iteration=self._ordered,
                     unrolls=size,
                     oldest=0 if self._cadence.max_lag is None else weights.version,
                     version=weights.version,
-                    env_steps=env_steps + (self._ordered - self._taken) * self._cadence.iteration_steps,
+                    env_steps=env_steps + (self._requested - self._taken) * self._cadence.iteration_steps,
                     player_version=self._player_version,
                     turn=number // self._collectors,
                 )
                 self._ungranted.add(number)
-            self._ordered += 1
+            self._requested += 1
 
     def _lookahead(self) -> int:
         """Returns how many iterations beyond the next one may be collected in advance."""
