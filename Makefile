@@ -2,16 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-cluster lint bench
+.PHONY: demo test test-cluster lint bench bytecode
 
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
 
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster
 
 # Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
-test-cluster: $(READY)
+test-cluster: bytecode
 	$(BIN)/pytest tests/cluster
 
 lint: $(READY)
@@ -22,6 +22,10 @@ lint: $(READY)
 
 bench: $(READY) .venv-sb3/.installed .venv-sample-factory/.installed
 	$(BIN)/python benchmarks/speed.py
+
+# Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile hpcrl again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q hpcrl k8s_adapter
 
 .venv/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -26,12 +26,13 @@ from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
+from hpcrl.core.processes import tune_allocator
 from hpcrl.placement import transform
 from hpcrl.platforms.local_launcher import this_machine
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.roles.factory import make_collector
 from hpcrl.rollout.actors import initial_state
-from hpcrl.runtime.devices import tune_allocator, use_learning_threads, use_threads
+from hpcrl.runtime.cpu_threads import use_learning_threads, use_threads
 
 SETTLED = {"algo.learning_rate": 1e-9}  # so that one batch, learned for ever, stays ordinary work
 AHEAD = 2  # iterations by which acting may lead

@@ -22,7 +22,7 @@ from hpcrl.comm.addresses import own_address
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.processes import handling
 from hpcrl.placement import Unit
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, role_command
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
@@ -54,7 +54,7 @@ class Worker:
                 if len(self._unit.hosts) > 1:
                     self._join_world(pod, log)
                 else:
-                    self._spawn([*(mpi.mpiexec(ranks) if ranks > 1 else []), *self._role], log)
+                    self._spawn([*(mpi_library.mpiexec(ranks) if ranks > 1 else []), *self._role], log)
             except HpcrlError as error:
                 log.write(f"{error}\n".encode())
                 return 2
@@ -77,11 +77,11 @@ class Worker:
 
     def _join_world(self, pod: int, log: IO[bytes]) -> None:
         """Starts mpiexec on pod 0. Every pod then waits for its command from mpiexec and runs it."""
-        if mpi.family() != "mpich":
+        if mpi_library.family() != "mpich":
             raise InputError("Several learner pods need MPICH in the image, such as hpcrl's mpich extra.")
         if pod == 0:
             unit, port = self._unit, self._plan.groups[0].aggregator_port
-            program, *placing = mpi.mpiexec(len(unit.slots), unit.hosts)
+            program, *placing = mpi_library.mpiexec(len(unit.slots), unit.hosts)
             # With -genvnone each rank keeps its own pod's environment, and so its own GPUs.
             manual = ["-launcher", "manual", "-genvnone", "-localhost", own_address(None)]
             leader = self._spawn(

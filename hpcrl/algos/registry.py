@@ -165,8 +165,9 @@ def _with_changes(saved: Any, old: Any, new: Any, key: Any = None) -> Any:
     """
     if _pack(old) == _pack(new):
         return saved
-    if all(isinstance(one, dict) for one in (saved, old, new)) and old.keys() == new.keys() <= saved.keys():
-        return saved | {name: _with_changes(saved[name], old[name], new[name], name) for name in new}
+    if all(isinstance(one, dict) for one in (saved, old, new)):
+        kept = {name: one for name, one in saved.items() if name in new or name not in old}
+        return kept | {name: _with_changes(saved.get(name), old.get(name), new[name], name) for name in new}
     if all(isinstance(one, list) and len(one) == len(new) for one in (new, old, saved)):
         return list(map(_with_changes, saved, old, new))
     return new * (saved / old) if key == "lr" and old else new

@@ -14,11 +14,11 @@ from hpcrl.config.loading import on_one_rank
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import this_process
 from hpcrl.placement import Plan, transform
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.local_launcher import LocalLauncher, this_machine
 from hpcrl.platforms.run_status import Status, read_status
-from hpcrl.platforms.slurm import commands, job_script
+from hpcrl.platforms.slurm import commands, job_resources
 from hpcrl.platforms.slurm.batch_job import BatchJob
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
 from hpcrl.roles.coordinator_main import coordinate
@@ -105,9 +105,9 @@ def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
     if launch.serial:
         return transform(on_one_rank(config), [this_machine()], "local")
     if config.learner.ranks > 1:
-        mpi.family(python) if job else mpi.mpiexec(config.learner.ranks, python=python)
+        mpi_library.family(python) if job else mpi_library.mpiexec(config.learner.ranks, python=python)
     if not job:
         return LocalLauncher(request.run, launch).plan(config)
     if launch.is_elastic:
-        job_script.collector_array(request.run, config, launch, [0])
+        job_resources.collector_array(request.run, config, launch, [0])
     return transform(config, commands.allocation(job), "slurm", elastic=launch.is_elastic)

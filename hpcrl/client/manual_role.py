@@ -13,7 +13,7 @@ from hpcrl.core.processes import handling, host_name, kill_tree, without_launche
 from hpcrl.core.restarts import RestartPolicy
 from hpcrl.placement import Plan, Unit
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, attempt_from_time, python_of, role_command
-from hpcrl.platforms.mpi import mpiexec
+from hpcrl.platforms.mpi_library import mpiexec
 from hpcrl.platforms.run_status import read_status
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir

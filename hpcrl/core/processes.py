@@ -1,6 +1,7 @@
 """Holds helpers that identify, find and kill processes on this host, and set up their logs and signals."""
 
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import logging
@@ -17,6 +18,7 @@ import psutil
 from msgspec import Struct
 
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -85,6 +87,13 @@ def exit_with_children(status: int) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
     os._exit(status)
+
+
+def tune_allocator() -> None:
+    """Makes glibc keep freed memory, so that large tensors are not mapped and faulted in again each time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the largest value that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def without_launcher_variables(environment: Mapping[str, str], *, keep_slurm: bool = False) -> dict[str, str]:

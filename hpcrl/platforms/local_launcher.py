@@ -9,7 +9,7 @@ from hpcrl.config import Config
 from hpcrl.core.processes import cpu_count, host_name, without_launcher_variables
 from hpcrl.placement import Node, Plan, Unit, gpus_wanted, transform
 from hpcrl.platforms.child_process import Child, kill_leftovers, python_of, reap
-from hpcrl.platforms.mpi import mpiexec
+from hpcrl.platforms.mpi_library import mpiexec
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import Record

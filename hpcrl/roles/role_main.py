@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -14,7 +16,13 @@ from hpcrl.comm.messages import EvalWeights, Failed, WantEvalWeights
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.core.errors import Crashed, InputError, explain
-from hpcrl.core.processes import cpu_count, handling, log_to_output, without_launcher_variables
+from hpcrl.core.processes import (
+    cpu_count,
+    handling,
+    log_to_output,
+    tune_allocator,
+    without_launcher_variables,
+)
 from hpcrl.core.retry import Retry
 from hpcrl.core.seeds import stream
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
@@ -64,6 +72,10 @@ class RoleProcess:
                 del os.environ[name]
             with contextlib.suppress(OSError):
                 os.chdir(self._start.cwd)
+            gc.disable()  # collections would take a fifth of the time that torch needs to import
+            importlib.import_module("hpcrl.roles.factory")
+            gc.freeze()
+            gc.enable()
             with using_frozen(self._run.code):
                 self._config = resolved(self._config)
                 work[self._slot.kind]()
@@ -104,7 +116,8 @@ class RoleProcess:
             )
 
             from hpcrl.roles.factory import make_learner, shared_spec
-            from hpcrl.runtime.devices import choose_device, tune_allocator, use_learning_threads, use_threads
+            from hpcrl.runtime.cpu_threads import use_learning_threads, use_threads
+            from hpcrl.runtime.devices import choose_device
 
             use_threads(config, 1)
             tune_allocator()
@@ -137,7 +150,7 @@ class RoleProcess:
     def _collect(self) -> None:
         from hpcrl.roles.factory import make_collector
         from hpcrl.runtime.collector.learner_client import LearnerClient
-        from hpcrl.runtime.devices import use_threads
+        from hpcrl.runtime.cpu_threads import use_threads
         from hpcrl.runtime.inference import RemoteActor
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
@@ -164,7 +177,8 @@ class RoleProcess:
         _, server = self._listen(self._inference_keys)
 
         from hpcrl.roles.factory import shared_spec
-        from hpcrl.runtime.devices import choose_device, use_threads
+        from hpcrl.runtime.cpu_threads import use_threads
+        from hpcrl.runtime.devices import choose_device
         from hpcrl.runtime.inference import InferenceServer
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
@@ -181,7 +195,7 @@ class RoleProcess:
 
     def _evaluate(self) -> None:
         from hpcrl.roles.factory import make_evaluator
-        from hpcrl.runtime.devices import use_threads
+        from hpcrl.runtime.cpu_threads import use_threads
 
         coordinator = self._coordinator
         use_threads(self._config, self._slot.cpus)

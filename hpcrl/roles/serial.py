@@ -24,7 +24,7 @@ from hpcrl.placement import MAIN_GROUP, Plan, Unit
 from hpcrl.replay import Unrolls
 from hpcrl.roles import factory
 from hpcrl.roles.coordinator_main import make_controllers
-from hpcrl.runtime import devices
+from hpcrl.runtime import cpu_threads, devices
 from hpcrl.runtime.collector.collector import Collector
 from hpcrl.runtime.coordinator.coordinator import Coordinator
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
@@ -148,7 +148,7 @@ class _SerialRun(Launcher):
         stack.callback(self._coordinator.close)
         self._coordinator.step(0)  # starts the units, so that their heartbeats are admitted
         self._exchange()
-        devices.use_threads(config, 1)
+        cpu_threads.use_threads(config, 1)
         collectors, client = [], clients["learner-0"]
         for index in range(config.collectors):
             rng = stream(config.seed, "collector", index, owner.record.main.restarts_once_resumed, 0)
@@ -164,7 +164,7 @@ class _SerialRun(Launcher):
         learner = factory.make_learner(
             config, spec, owner.run.code, ranks, device, client, source, self._evaluate
         )
-        devices.use_learning_threads(
+        cpu_threads.use_learning_threads(
             config, self._plan.nodes[0].cpus, learner.algorithm.model, learner.trainer
         )
         learner.restore(owner.run, MAIN_GROUP, owner.fence)

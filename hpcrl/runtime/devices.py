@@ -1,22 +1,16 @@
-"""Chooses the device and the number of threads that a role computes with."""
+"""Chooses the device that a role computes on."""
 
-import ctypes
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import nn
 
-from hpcrl.algos import Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Event, Warned
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
-from hpcrl.core.processes import cpu_count, host_name
+from hpcrl.core.processes import host_name
 from hpcrl.placement import Slot
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SMALL_MODEL = 200_000  # parameters; below this, threads cost more than they save
 
 
 def gpu_ordinal(planned: int, visible: int) -> int:
@@ -53,37 +47,3 @@ def _try_gpu(planned: int) -> str:
         cause = str(error).partition("\n")[0]
         return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({cause})"
     return ""
-
-
-def tune_allocator() -> None:
-    """Makes glibc keep freed memory, so that large tensors are not mapped and faulted in again each time."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the largest value that glibc accepts
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-def use_threads(config: Config, cpus: int) -> int:
-    """Sets and returns the number of torch threads.
-
-    Floating-point sums depend on that number, so a deterministic run gets one thread, and also torch's
-    deterministic algorithms.
-    """
-    threads = 1 if config.deterministic else min(cpus, cpu_count())
-    torch.set_num_threads(threads)
-    if config.deterministic:
-        torch._C._set_deterministic_algorithms(True)  # the public function imports the compiler
-    return threads
-
-
-def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: Trainer) -> int:
-    """Sets and returns the number of torch threads for a learner rank.
-
-    A small model gets one. With replay, a second core often does more by preparing the next batch than by
-    sharing each operation.
-    """
-    if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
-        return use_threads(config, 1)
-    if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):
-        trainer.enable_prefetch()
-        return use_threads(config, 1)
-    return use_threads(config, cpus)

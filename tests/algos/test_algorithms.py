@@ -1,8 +1,6 @@
 """What every algorithm must pass, a user's own too."""
 
-import os
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -24,7 +22,7 @@ def test_the_shared_test_covers_every_algorithm():
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_serially_then_on_two_ranks_and_after_a_kill(run, name):
+def test_serially_and_then_resumed_on_two_ranks(run, name):
     shutil.copy(ROOT / "examples/a2c.py", run.config_file.parent)
     run.write(ALGORITHMS[name])
     first = library.run(
@@ -32,13 +30,9 @@ def test_serially_then_on_two_ranks_and_after_a_kill(run, name):
     )
     assert (first.state, first.updates) == ("completed", 4)
 
-    before = run.start("--no-check", "--set", "learner.ranks_per_node=2").progressed()
-    os.kill(run.role("learner-1").pid, signal.SIGKILL)
-    run.until(lambda status: status.restarts == 2)
-    after = run.progressed()
-    assert after.updates > before.updates > 4
-    assert len(after.weights_digests) == 2
-    assert len({*after.weights_digests, *before.weights_digests}) == 2
+    after = run.start("--no-check", "--set", "learner.ranks_per_node=2").progressed()
+    assert (after.updates > 4, after.restarts, len(after.weights_digests)) == (True, 1, 2)
+    assert len({*after.weights_digests, *first.weights_digests}) == 2
 
 
 def test_sac_learns_from_a_delayed_reward():

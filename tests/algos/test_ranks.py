@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harness import ROOT, needs_gpu
-from hpcrl.platforms.mpi import mpiexec
+from hpcrl.platforms.mpi_library import mpiexec
 
 
 def sharded(prefix, size, device="cpu"):

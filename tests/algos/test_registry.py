@@ -91,6 +91,15 @@ def test_a_changed_learning_rate_goes_on_from_its_place_in_the_schedule(schedule
     assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.004)
     resumed.learn(2)
     assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.002)
+    assert resumed.schedule.last_epoch == 4
+
+
+def test_changed_milestones_replace_the_saved_ones():
+    original = Own(torch.optim.Adam)
+    original.learn(3)
+    resumed = Own(torch.optim.Adam, 0.1, lambda one: lr_scheduler.MultiStepLR(one, [2, 6], 0.5))
+    schedule = resumed.restore(original).schedule
+    assert (sorted(schedule.milestones), schedule.last_epoch) == ([2, 6], 3)
 
 
 def test_entries_that_a_checkpoint_lacks_are_named():

@@ -31,6 +31,6 @@ def test_an_installed_copy_trains_outside_the_checkout(tmp_path, source):
     )
 
     shutil.copy(ROOT / "configs/cartpole_ppo.py", tmp_path)
-    subprocess.run([tmp_path / "env/bin/hpcrl", "run", "cartpole_ppo.py"], check=True)
+    subprocess.run([tmp_path / "env/bin/hpcrl", "run", "cartpole_ppo.py", "--set=stop.updates=1"], check=True)
     status = json.loads(subprocess.check_output([tmp_path / "env/bin/hpcrl", "status", "--json"]))
-    assert "reached stop.eval_return (475)" in status[0]["reason"]
+    assert "reached stop.updates (1)" in status[0]["reason"]

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from builders import collector_for, filled, lease_of
-from harness import DQN, PPO, configured, needs_gpu
+from harness import ALGORITHMS, DQN, configured, needs_gpu
 from hpcrl import InputError, RunError
 from hpcrl.algos import Trainer
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
+from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.validation import merged
 from hpcrl.replay import Replay
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.store import segments
@@ -71,10 +73,9 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize(
-    "base", [DQN | dict(algo=DQN["algo"] | dict(target_every_updates=7)), PPO], ids=["dqn", "ppo"]
-)
-def test_a_restored_rank_learns_exactly_as_one_that_never_stopped(tmp_path, base):
+@pytest.mark.parametrize("name", ALGO_CONFIGS)
+def test_a_restored_rank_learns_exactly_as_one_that_never_stopped(tmp_path, name):
+    base = merged(ALGORITHMS[name], dict(algo=dict(target_every_updates=7)) if name == "dqn" else {})
     original = Rank(tmp_path, base)
     saved = original.advance(4)
     restored = Rank(tmp_path, base)

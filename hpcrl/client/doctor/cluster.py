@@ -19,12 +19,12 @@ from hpcrl.client.doctor.findings import Report, probe
 from hpcrl.config.schema import ClusterConfig
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_module, python_of
 from hpcrl.platforms.site_profile import Profile
-from hpcrl.platforms.slurm import commands, job_script
-from hpcrl.platforms.slurm.job_steps import step_command
+from hpcrl.platforms.slurm import commands, job_resources, job_script
 from hpcrl.platforms.slurm.sbatch_options import format_time, overlay
+from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.store.identity import Directives, SlurmOptions
 from hpcrl.store.logs import last_lines
 
@@ -39,7 +39,7 @@ def check_cluster(
     """Submits the test job, waits for it, and adds its findings to `report`. `say` gets progress messages."""
     commands.require_slurm()
     given = options.directives | {"time": None}
-    partition, _ = job_script.partition_of(given)
+    partition, _ = job_resources.partition_of(given)
     assert partition
     try:
         folder = Path(tempfile.mkdtemp(prefix="hpcrl-doctor-", dir=Path.cwd()))
@@ -55,7 +55,7 @@ def check_cluster(
             "cpus-per-task": str(min(2, partition.cpus)),
             "gpus-per-node": "1" if partition.gpus else None,
             "mem": f"{min(4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
-            **job_script.common(folder / "job.log", str(Path.cwd())),
+            **job_resources.common(folder / "job.log", str(Path.cwd())),
         }
         seconds = min(_JOB_SECONDS, partition.max_seconds or _JOB_SECONDS)
         fixed: Directives = {
@@ -158,7 +158,7 @@ class _JobChecks:
     def check_mpi(self) -> str | None:
         """Returns the first launch method that puts both ranks in one MPI world, or None if none does."""
         try:
-            library = mpi.family(self._python)
+            library = mpi_library.family(self._python)
         except InputError as error:
             self.report.add("MPI launch", False, "no library on the nodes", str(error))
             return None
@@ -178,7 +178,7 @@ class _JobChecks:
             self.report.add(
                 "MPI launch",
                 True,
-                "\n".join([f"{method} gives one world with {mpi.NAMES[library]}", *failures]),
+                "\n".join([f"{method} gives one world with {mpi_library.NAMES[library]}", *failures]),
                 "",
             )
             milliseconds = max(one["milliseconds"] for one in answers)

@@ -12,7 +12,7 @@ from hpcrl.client.doctor.findings import Report, probe
 from hpcrl.client.provenance import versions
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import without_launcher_variables
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.site_profile import Profile, profile_files
 from hpcrl.platforms.slurm import commands
@@ -63,7 +63,7 @@ def check_machine(report: Report, profile: Profile) -> None:
 
 def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, str]) -> None:
     try:
-        prefix = mpi.mpiexec(2, python=python)
+        prefix = mpi_library.mpiexec(2, python=python)
     except InputError as error:
         report.add("MPI", False, "one learner rank needs none", str(error), vital=False)
         return
@@ -72,7 +72,7 @@ def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, s
     report.add(
         "MPI",
         works,
-        f"{mpi.NAMES[mpi.family(python)]}, through {prefix[0]}"
+        f"{mpi_library.NAMES[mpi_library.family(python)]}, through {prefix[0]}"
         + ("" if works else f": {trouble or 'the ranks did not join one MPI world'}"),
         "Several ranks will not start on this machine. On a login node this does not affect jobs.",
         vital=not commands.has_slurm(),

@@ -9,11 +9,11 @@ from hpcrl.config import Config
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import kill_tree
 from hpcrl.placement import Node, Plan, Unit, transform
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import Child, kill_leftovers, python_of, reap
 from hpcrl.platforms.slurm import commands
 from hpcrl.platforms.slurm.collector_array import CollectorArray
-from hpcrl.platforms.slurm.job_steps import step_command
+from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
@@ -91,7 +91,7 @@ class SlurmLauncher(Launcher):
             return self._method
         offered = commands.mpi_plugins()
         if self._method == "auto":
-            suited = "pmix" if mpi.family(self._python) == "openmpi" else "pmi2"
+            suited = "pmix" if mpi_library.family(self._python) == "openmpi" else "pmi2"
             return suited if suited in offered else "mpiexec"
         if self._method not in offered:
             raise InputError(

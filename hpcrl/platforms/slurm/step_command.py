@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from hpcrl.core.processes import without_launcher_variables
-from hpcrl.platforms import mpi
+from hpcrl.platforms import mpi_library
 
 # srun reads these as options. They describe the whole job, or an enclosing step, and not the step to start.
 _NOT_FOR_STEPS = (
@@ -31,7 +31,7 @@ def step_command(
     environment = {key: value for key, value in inherited.items() if not key.startswith(dropped)}
     if method == "mpiexec":  # it calls srun itself, which reads these
         environment |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_MEM_PER_NODE": "0"}
-        return mpi.mpiexec(tasks, hosts, python), environment
+        return mpi_library.mpiexec(tasks, hosts, python), environment
     srun = [
         "srun",
         f"--job-name={name}",

@@ -66,14 +66,6 @@ def mpiexec(ranks: int, hosts: Sequence[str] = (), python: tuple[str, ...] = (sy
     placed = ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)
     if family(python) == "openmpi":
         where = ["--host", placed, "--map-by", "slot"] if hosts else []
-        return [
-            _program("openmpi"),
-            "--allow-run-as-root",
-            "--oversubscribe",
-            "--bind-to",
-            "none",
-            *where,
-            "-n",
-            str(ranks),
-        ]
+        options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        return [_program("openmpi"), *options, *where, "-n", str(ranks)]
     return [_program("mpich"), *(["-hosts", placed] if hosts else []), "-n", str(ranks)]
