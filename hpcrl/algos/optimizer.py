@@ -24,24 +24,23 @@ class Optimizer:
         max_grad_norm: float | None,
         epsilon: float,
     ) -> None:
-        self._parameters = list(dict.fromkeys(one for one in parameters if one.requires_grad))
+        self.parameters = list(dict.fromkeys(one for one in parameters if one.requires_grad))
         self._ranks, self.max_grad_norm, self._epsilon = ranks, max_grad_norm, epsilon
-        count, size = len(self._parameters), sum(parameter.numel() for parameter in self._parameters)
+        count, size = len(self.parameters), sum(parameter.numel() for parameter in self.parameters)
         # The allreduce buffer: the sample count, that count per parameter (0 if unused), and the gradient.
-        self._message = torch.zeros(1 + count + size, device=self._parameters[0].device)
+        self._message = torch.zeros(1 + count + size, device=self.parameters[0].device)
         self._samples, self.gradient = self._message.split([1 + count, size])
         steps, mean, square = (self._message.new_zeros(length) for length in (count, size, size))
         self.state = {"steps": steps, "mean": mean, "square": square}
         self._gradients = self._views(self.gradient)
         self._columns = [self._gradients, self._views(mean), self._views(square), list(steps)]
         start_sum = ranks.start_sum
-        self._overlap = start_sum and _Overlap(self._parameters, self._gradients, self._message, start_sum)
+        self._overlap = start_sum and _Overlap(self.parameters, self._gradients, self._message, start_sum)
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([parameter.numel() for parameter in self._parameters])
+        parts = flat.split([parameter.numel() for parameter in self.parameters])
         return [
-            part.as_strided(one.shape, one.stride())
-            for part, one in zip(parts, self._parameters, strict=True)
+            part.as_strided(one.shape, one.stride()) for part, one in zip(parts, self.parameters, strict=True)
         ]
 
     def step(self, loss: Tensor | None, samples: int, learning_rate: float) -> None:
@@ -54,7 +53,7 @@ class Optimizer:
             unused = self._average(samples, unused)
         if self.max_grad_norm is not None:
             self.gradient *= (self.max_grad_norm / self.gradient.dot(self.gradient).sqrt()).clamp(max=1)
-        columns, steps = [[one.data for one in self._parameters], *self._columns], self.state["steps"]
+        columns, steps = [[one.data for one in self.parameters], *self._columns], self.state["steps"]
         steps += 1
         if unused:
             steps[unused] -= 1
@@ -70,8 +69,8 @@ class Optimizer:
             self._overlap.arm()
         if loss is None:
             self.gradient.zero_()
-            return list(range(len(self._parameters)))
-        found = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+            return list(range(len(self.parameters)))
+        found = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         if count := self._overlap.first if self._overlap and self._overlap.started else len(found):
             views = self._gradients[:count]
             torch._foreach_copy_(

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -35,14 +35,19 @@ class StateRegistry:
         self._entries: dict[str, Registrable] = {}
         self._settings: dict[str, bytes] = {}  # each torch optimiser's `param_groups` when it was added
 
-    def add(self, name: str, entry: Registrable) -> None:
+    def add(self, name: str, entry: Registrable | Tensor) -> None:
         """Registers an entry, unless it is registered already, by itself or as part of a module.
 
-        A module gets rank 0's weights and moves to the device. A torch optimiser gets a hook that averages
-        its gradients over the ranks before each step.
+        A module or tensor gets rank 0's values and moves to the device. A torch optimiser gets a hook that
+        averages its gradients over the ranks before each step.
         """
-        if any(entry is one for one in (*self._entries.values(), *self._submodules())):
+        if any(entry is one for one in (*self._entries.values(), *self._submodules(), *self._parameters())):
             return
+        if isinstance(entry, Tensor):  # register_parameter() would refuse one that is no nn.Parameter
+            tensor, entry = entry, nn.Module()
+            entry._parameters["value"] = cast(nn.Parameter, tensor)
+        if not isinstance(entry, Registrable):
+            raise RunError(f"{name!r} cannot be registered. Keep it in a torch tensor or module.")
         if self._entries.setdefault(name, entry) is not entry:
             raise RunError(f"The algorithm has two optimisers or modules called {name!r}. Rename one.")
         if isinstance(entry, nn.Module):
@@ -54,6 +59,17 @@ class StateRegistry:
             self._settings[name] = _pack(entry.state_dict() | {"state": {}})
             if isinstance(entry, torch.optim.Optimizer) and self._ranks.size > 1:
                 entry.register_step_pre_hook(self._before_step)
+
+    def add_stepped_parameters(self) -> None:
+        """Registers each parameter that an optimiser steps but that no registered module holds."""
+        known = set(self._parameters())
+        for name, optimizer in self.of_type(Optimizer | torch.optim.Optimizer).items():
+            for index, parameter in enumerate(_stepped_by(optimizer)):
+                if parameter not in known:
+                    self.add(f"{name}.{index}", parameter)
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (one for module in self.of_type(nn.Module).values() for one in module.parameters())
 
     def of_type(self, kind: Any) -> dict[str, Any]:
         return {name: entry for name, entry in self._entries.items() if isinstance(entry, kind)}
@@ -75,7 +91,7 @@ class StateRegistry:
 
         Every rank has the same weight. A parameter's gradient stays None only if it is None on all ranks.
         """
-        loss, parameters = closure(), [one for group in optimizer.param_groups for one in group["params"]]
+        loss, parameters = closure(), _stepped_by(optimizer)
         head = torch.tensor([torch.as_tensor(loss).item(), *(one.grad is not None for one in parameters)])
         parts = [torch.zeros_like(one) if one.grad is None else one.grad.to_dense() for one in parameters]
         message = torch.cat(
@@ -113,7 +129,7 @@ class StateRegistry:
         for (name, tensor), low, high in zip(
             tensors.items(), -self._ranks.max(-own), self._ranks.max(own), strict=True
         ):
-            if low != high and isinstance(tensor, nn.Parameter):
+            if low != high and (isinstance(tensor, nn.Parameter) or tensor.requires_grad):
                 raise RunError(
                     f"The ranks' weights differ in {name}, so no checkpoint was written. The algorithm "
                     "changes it with one rank's own data. Step it with an optimiser that is an attribute of "
@@ -156,6 +172,12 @@ class StateRegistry:
             entry = self.of_type(torch.optim.Optimizer | LRScheduler)[name]
             entry.load_state_dict(_with_changes(state, _unpack(settings), _unpack(self._settings[name])))
         return {name.partition("/")[0] for name in (*tensors, *self._settings) if name not in arrays}
+
+
+def _stepped_by(optimizer: Optimizer | torch.optim.Optimizer) -> list[nn.Parameter]:
+    if isinstance(optimizer, Optimizer):
+        return optimizer.parameters
+    return [one for group in optimizer.param_groups for one in group["params"]]
 
 
 def _with_changes(saved: Any, old: Any, new: Any, key: Any = None) -> Any:

@@ -21,7 +21,7 @@ from hpcrl.replay import Replay
 from hpcrl.store.record import PlayerState
 
 Result = TypeVar("Result")
-Entry = TypeVar("Entry", bound=Registrable)
+Entry = TypeVar("Entry", bound=Registrable | Tensor)
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -91,14 +91,19 @@ class Trainer:
         """
         self.register(MODEL, algorithm.model).train()
         algorithm.prepare(self)
+        found = {}
         for attribute, value in vars(algorithm).items():
             parts = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
             for key, part in value.items() if isinstance(value, dict) else parts:
-                if isinstance(part, Registrable):
-                    self.register(f"self.{attribute}.{key}".rstrip("."), part)
+                found[f"self.{attribute}.{key}".rstrip(".")] = part
+        for kind in Registrable, nn.Parameter:  # a parameter may belong to one of the modules
+            for name, part in found.items():
+                if isinstance(part, kind):
+                    self.register(name, part)
+        self.registry.add_stepped_parameters()
 
     def register(self, name: str, entry: Entry) -> Entry:
-        """Registers a module, optimiser or scheduler to be saved, restored and kept equal across ranks.
+        """Registers a module, tensor, optimiser or scheduler to be saved and kept equal across ranks.
 
         Attributes of the algorithm are registered automatically. All ranks must call it together, in
         `prepare`. It returns `entry`.

@@ -100,6 +100,13 @@ def drift(ranks):
     with pytest.raises(RunError, match=r"weights differ in prior\.bias, so no checkpoint was written"):
         trainer.registry.require_equal_ranks()
 
+    trainer = Trainer(configured(PPO), ranks, torch.device("cpu"))
+    log_alpha = trainer.register("log_alpha", torch.tensor(float(ranks.rank), requires_grad=True))
+    assert log_alpha.item() == 0
+    log_alpha.data += ranks.rank
+    with pytest.raises(RunError, match="weights differ in log_alpha"):
+        trainer.registry.require_equal_ranks()
+
 
 def one_bad_gpu(ranks):
     """Only the last rank's GPU fails, and no rank may go on with its own."""

@@ -110,6 +110,29 @@ def test_entries_that_a_checkpoint_lacks_are_named():
     assert registry.load(state) == {"added_later"}
 
 
+class Bare:
+    """Keeps tensors outside any module, in each way that users do."""
+
+    def __init__(self, start):
+        self.model, self.start, self.trainer = nn.Linear(1, 1), start, trainer_for()
+        self.trainer.prepare(self)
+
+    def prepare(self, trainer):
+        self.alias, self.by_hand = self.model.weight, nn.Parameter(torch.tensor(self.start))
+        self.stepped = [torch.tensor([self.start], requires_grad=True) for _ in range(2)]
+        self.optimizers = torch.optim.SGD(self.stepped[:1]), trainer.make_optimizer("adam", self.stepped[1:])
+        self.count = trainer.register("count", torch.tensor(int(self.start)))
+
+
+def test_tensors_outside_any_module_are_restored():
+    saved, resumed = Bare(7.0).trainer.registry.state(), Bare(0.0)
+    assert resumed.trainer.registry.load(weights.decode(weights.encode(saved))) == set()
+    assert [one.item() for one in (resumed.by_hand, *resumed.stepped, resumed.count)] == [7] * 4
+    assert sum(name.endswith("/value") for name in saved) == 4  # and not the model's weight again
+    with pytest.raises(RunError, match="'count' cannot be registered"):
+        trainer_for().register("count", 3)
+
+
 def test_two_optimisers_over_one_parameter_both_move_it():
     trainer, weight = trainer_for(), nn.Parameter(torch.ones(2))
     optimizers = [trainer.make_optimizer(name, [weight]) for name in ("main", "auxiliary")]
