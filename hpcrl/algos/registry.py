@@ -80,9 +80,8 @@ class StateRegistry:
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         """Averages the gradients before a step or, if the step has a closure, after each call of it."""
         if closure := kwargs.get("closure", args[1] if args[1:] else None):
-            return args[:1], kwargs | {
-                "closure": functools.partial(self._average_gradients, optimizer, closure)
-            }
+            closure = functools.partial(self._average_gradients, optimizer, closure)
+            return args[:1], kwargs | {"closure": closure}
         self._average_gradients(optimizer, float)
         return None
 
@@ -112,10 +111,9 @@ class StateRegistry:
     def average_batch_norms(self) -> None:
         """Averages the running statistics of batch norms, which each rank computes from its own samples."""
         for module in self._submodules() if self._ranks.size > 1 else ():
-            for buffer in (
-                module.buffers(recurse=False) if getattr(module, "track_running_stats", False) else ()
-            ):
-                self._average(buffer)
+            if getattr(module, "track_running_stats", False):
+                for buffer in module.buffers(recurse=False):
+                    self._average(buffer)
 
     def require_equal_ranks(self) -> None:
         """Raises RunError if a parameter's digest differs between ranks, and averages differing buffers."""

@@ -219,9 +219,8 @@ class Trainer:
         A copy to a GPU does not block, so the host can prepare a batch while the GPU learns from the last.
         """
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
-        )
+        on_gpu = self.device.type == "cuda"
+        return tensor.pin_memory().to(self.device, non_blocking=True) if on_gpu else tensor
 
     def tensors(self, arrays: Arrays) -> Tensors:
         return {name: self.tensor(array) for name, array in arrays.items()}

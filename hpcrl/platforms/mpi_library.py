@@ -21,11 +21,9 @@ _PROGRAMS = ("mpiexec", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi", "mp
 
 
 def _output(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    environment = without_launcher_variables(os.environ)
+    env = without_launcher_variables(os.environ)
     try:
-        return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=environment, check=False
-        )
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, check=False)
     except OSError as error:
         return subprocess.CompletedProcess(command, 127, "", str(error))
 

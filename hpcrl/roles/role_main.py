@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import importlib
 import logging
 import os
 import signal
@@ -16,13 +15,7 @@ from hpcrl.comm.messages import EvalWeights, Failed, WantEvalWeights
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.core.errors import Crashed, InputError, explain
-from hpcrl.core.processes import (
-    cpu_count,
-    handling,
-    log_to_output,
-    tune_allocator,
-    without_launcher_variables,
-)
+from hpcrl.core.processes import handling, log_to_output, tune_allocator, without_launcher_variables
 from hpcrl.core.retry import Retry
 from hpcrl.core.seeds import stream
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
@@ -73,9 +66,11 @@ class RoleProcess:
             with contextlib.suppress(OSError):
                 os.chdir(self._start.cwd)
             gc.disable()  # collections would take a fifth of the time that torch needs to import
-            importlib.import_module("hpcrl.roles.factory")
+            from hpcrl.runtime.cpu_threads import use_threads
+
             gc.freeze()
             gc.enable()
+            self._threads = use_threads(self._config, 1 if self._slot.kind == "learner" else self._slot.cpus)
             with using_frozen(self._run.code):
                 self._config = resolved(self._config)
                 work[self._slot.kind]()
@@ -116,10 +111,9 @@ class RoleProcess:
             )
 
             from hpcrl.roles.factory import make_learner, shared_spec
-            from hpcrl.runtime.cpu_threads import use_learning_threads, use_threads
+            from hpcrl.runtime.cpu_threads import use_learning_threads
             from hpcrl.runtime.devices import choose_device
 
-            use_threads(config, 1)
             tune_allocator()
             device = choose_device(config, slot, ranks, coordinator.tell)
             if device.type == "cuda" and config.cluster.cuda_aware_mpi:
@@ -136,9 +130,8 @@ class RoleProcess:
             learner = make_learner(
                 config, spec, code, ranks, device, coordinator, source, source.offer, signals
             )
-            neighbours = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
-            cpus = min(slot.cpus, max(1, cpu_count() // neighbours))
-            threads = use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
+            peers = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
+            threads = use_learning_threads(config, slot.cpus, learner.algorithm.model, learner.trainer, peers)
             log.info(
                 "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
             )
@@ -150,7 +143,6 @@ class RoleProcess:
     def _collect(self) -> None:
         from hpcrl.roles.factory import make_collector
         from hpcrl.runtime.collector.learner_client import LearnerClient
-        from hpcrl.runtime.cpu_threads import use_threads
         from hpcrl.runtime.inference import RemoteActor
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
@@ -158,7 +150,7 @@ class RoleProcess:
         incarnation = 0 if coordinator.await_orders().in_order else self._attempt
         rng = stream(config.seed, "collector", slot.index, self._start.restarts, incarnation)
         index, patience = slot.index // len(config.groups), config.coordinator.hang_seconds / 4
-        collector = make_collector(config, index, rng, self._run.code, use_threads(config, slot.cpus))
+        collector = make_collector(config, index, rng, self._run.code, self._threads)
         collector.envs.keep_alive = coordinator.keep_alive  # not earlier: its first call ends the startup
         size, keys = collector.policy.state_size, self._inference_keys
         remote = RemoteActor(coordinator, keys, index, size, lambda: collector.version)
@@ -177,12 +169,10 @@ class RoleProcess:
         _, server = self._listen(self._inference_keys)
 
         from hpcrl.roles.factory import shared_spec
-        from hpcrl.runtime.cpu_threads import use_threads
         from hpcrl.runtime.devices import choose_device
         from hpcrl.runtime.inference import InferenceServer
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
-        use_threads(config, slot.cpus)
         device = choose_device(config, slot, self._ranks, coordinator.tell)
         rng = stream(config.seed, "inference", slot.index, self._generation, self._attempt)
         inference = InferenceServer(config, shared_spec(config, self._ranks), server, device, rng)
@@ -195,10 +185,8 @@ class RoleProcess:
 
     def _evaluate(self) -> None:
         from hpcrl.roles.factory import make_evaluator
-        from hpcrl.runtime.cpu_threads import use_threads
 
         coordinator = self._coordinator
-        use_threads(self._config, self._slot.cpus)
         evaluator = make_evaluator(self._config, self._run, self._fence())
         evaluator.envs.keep_alive = coordinator.keep_alive
         with contextlib.closing(evaluator.envs):

@@ -23,12 +23,15 @@ def use_threads(config: Config, cpus: int) -> int:
     return threads
 
 
-def use_learning_threads(config: Config, cpus: int, model: nn.Module, trainer: Trainer) -> int:
-    """Sets and returns the number of torch threads for a learner rank.
+def use_learning_threads(
+    config: Config, cpus: int, model: nn.Module, trainer: Trainer, ranks: int = 1
+) -> int:
+    """Sets and returns the number of torch threads for one of `ranks` learner ranks on this host.
 
     A small model gets one. With replay, a second core often does more by preparing the next batch than by
     sharing each operation.
     """
+    cpus = min(cpus, max(1, cpu_count() // ranks))
     if sum(parameter.numel() for parameter in model.parameters()) < _SMALL_MODEL:
         return use_threads(config, 1)
     if trainer.replay is not None and (cpus <= 2 or config.deterministic or trainer.device.type == "cuda"):
