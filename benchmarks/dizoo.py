@@ -10,7 +10,7 @@ import torch
 
 from common import header, row
 from hpcrl.client.checks import report
-from hpcrl.config.loading import load
+from hpcrl.compat.loading import load_any
 from hpcrl.core.errors import InputError
 
 CAUSES = {
@@ -26,7 +26,7 @@ CAUSES = {
 def outcome(path: Path) -> str:
     torch.set_num_threads(1)
     try:
-        list(report.check(load(path), path))
+        list(report.check(load_any(path), path))
     except InputError as error:
         return next(
             (cause for pattern, cause in CAUSES.items() if re.search(pattern, str(error))), f"{path}: {error}"

@@ -39,7 +39,7 @@ def plan(
     from hpcrl.compat.loading import load_any
     from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
     from hpcrl.platforms.local_launcher import plan_for_hosts, this_machine
-    from hpcrl.platforms.slurm import commands, job_resources
+    from hpcrl.platforms.slurm import commands, job_builders
 
     profile = load_profile()
     loaded = load_any(config, parse_overrides(settings), profile.config_defaults)
@@ -54,7 +54,7 @@ def plan(
             commands.require_slurm()
         asks_slurm = commands.has_slurm() and (partition or not hosts)
         known = commands.partition(partition or profile.partition) if asks_slurm else None
-        result = job_resources.provisional_plan(
+        result = job_builders.provisional_plan(
             loaded, known, elastic=bool(profile.collector_partition), hosts=p.host_list(hosts)
         )
     elif p.host_list(hosts):

@@ -8,7 +8,7 @@ from hpcrl.core.processes import host_name, without_launcher_variables
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import python_module, python_of
 from hpcrl.platforms.run_status import Status, read_status
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
 
@@ -20,7 +20,7 @@ def on_a_node(
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the command and environment that run `hpcrl ARGUMENTS` in a new job, on this terminal."""
     commands.require_slurm()
-    directives = job_resources.interactive(request.config, options)
+    directives = job_builders.interactive(request.config, options)
     flags = [
         f"--{key}" + ("" if value is True else f"={value}") for key, value in directives.items() if value
     ]

@@ -18,7 +18,7 @@ from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.local_launcher import LocalLauncher, this_machine
 from hpcrl.platforms.run_status import Status, read_status
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.platforms.slurm.batch_job import BatchJob
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
 from hpcrl.roles.coordinator_main import coordinate
@@ -109,5 +109,5 @@ def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
     if not job:
         return LocalLauncher(request.run, launch).plan(config)
     if launch.is_elastic:
-        job_resources.collector_array(request.run, config, launch, [0])
+        job_builders.collector_array(request.run, config, launch, [0])
     return transform(config, commands.allocation(job), "slurm", elastic=launch.is_elastic)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness import DQN, configured
 from hpcrl import InputError
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_directives, parse_time, slurm_options
 from hpcrl.store.identity import Launch
 from hpcrl.store.rundir import RunDir
@@ -22,7 +22,7 @@ def _without_slurm(monkeypatch):
 
 def job(*settings, path="/runs/a", **sections):
     options = slurm_options({}, parse_directives(settings), None, {})
-    return job_resources.main_job(
+    return job_builders.main_job(
         RunDir(Path(path)), configured(DQN, **sections), Launch(cwd="/home", slurm=options)
     )
 

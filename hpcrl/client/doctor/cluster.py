@@ -22,7 +22,7 @@ from hpcrl.core.processes import handling
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_module, python_of
 from hpcrl.platforms.site_profile import Profile
-from hpcrl.platforms.slurm import commands, job_resources, job_script
+from hpcrl.platforms.slurm import commands, job_builders, job_script
 from hpcrl.platforms.slurm.sbatch_options import format_time, overlay
 from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.store.identity import Directives, SlurmOptions
@@ -39,7 +39,7 @@ def check_cluster(
     """Submits the test job, waits for it, and adds its findings to `report`. `say` gets progress messages."""
     commands.require_slurm()
     given = options.directives | {"time": None}
-    partition, _ = job_resources.partition_of(given)
+    partition, _ = job_builders.partition_of(given)
     assert partition
     try:
         folder = Path(tempfile.mkdtemp(prefix="hpcrl-doctor-", dir=Path.cwd()))
@@ -55,7 +55,7 @@ def check_cluster(
             "cpus-per-task": str(min(2, partition.cpus)),
             "gpus-per-node": "1" if partition.gpus else None,
             "mem": f"{min(4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
-            **job_resources.common(folder / "job.log", str(Path.cwd())),
+            **job_builders.common(folder / "job.log", str(Path.cwd())),
         }
         seconds = min(_JOB_SECONDS, partition.max_seconds or _JOB_SECONDS)
         fixed: Directives = {

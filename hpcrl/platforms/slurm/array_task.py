@@ -13,7 +13,7 @@ from hpcrl.core.restarts import RestartPolicy
 from hpcrl.placement import Unit
 from hpcrl.platforms.child_process import Child, attempt_from_time, reap
 from hpcrl.platforms.run_status import read_status
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
@@ -22,7 +22,7 @@ log = logging.getLogger("hpcrl.array_task")
 
 def follow(run: RunDir, index: int) -> int:
     """Runs collector `index` under each coordinator in turn until the run ends. Returns the exit status."""
-    unit, name, config = Unit.of_collector(index), job_resources.array_name(run), run.config()
+    unit, name, config = Unit.of_collector(index), job_builders.array_name(run), run.config()
     signals: list[signal.Signals] = []
     restarts, next_query = RestartPolicy(config.coordinator.max_fruitless_starts), 0.0
     with handling(signals.append, signal.SIGTERM, signal.SIGUSR1):

@@ -14,7 +14,7 @@ from hpcrl.core.errors import HpcrlError, RunError
 from hpcrl.core.processes import handling, log_to_output
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.coordinator_watchdog import CoordinatorWatchdog
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.platforms.slurm.collector_array import CollectorArray
 from hpcrl.platforms.slurm.commands import Job
 from hpcrl.platforms.slurm.launcher import SlurmLauncher
@@ -57,7 +57,7 @@ class BatchJob(CoordinatorWatchdog):
             if owner.record.state in LIVE_STATES:
                 self._on_interruption(owner)
             if owner.record.state not in LIVE_STATES:
-                commands.cancel_named(job_resources.array_name(self._run))
+                commands.cancel_named(job_builders.array_name(self._run))
 
     def _check_time(self) -> bool:
         """Says whether it is time to save before the wall limit, and sets the time of the next check.
@@ -69,7 +69,7 @@ class BatchJob(CoordinatorWatchdog):
         if job is None:
             self._save_at = time.monotonic() + _ASKING_SECONDS
             return False
-        self._margin = self._margin or job_resources.warning_seconds(left)
+        self._margin = self._margin or job_builders.warning_seconds(left)
         is_due = left is not None and left <= self._margin + 1
         self._save_at = None if left is None or is_due else time.monotonic() + left - self._margin
         return is_due
@@ -115,7 +115,7 @@ class BatchJob(CoordinatorWatchdog):
                 log.info("Requeue is refused: %s", error)
         after = {**options.directives, "dependency": f"afterany:{self._job_id}", "begin": None, "hold": None}
         try:
-            successor = job_resources.main_job(
+            successor = job_builders.main_job(
                 self._run, self._run.config(), replace(self._launch, slurm=replace(options, directives=after))
             )
             owner.record.job_ids[0] = successor.submit()

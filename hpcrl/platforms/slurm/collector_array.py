@@ -5,7 +5,7 @@ import threading
 import time
 
 from hpcrl.core.errors import HpcrlError
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.runtime.coordinator.launcher import Handle
 from hpcrl.store.rundir import RunDir
 
@@ -37,7 +37,7 @@ class CollectorArray:
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._name = job_resources.array_name(run)
+        self._name = job_builders.array_name(run)
         self._wanted: dict[int, ArrayTask] = {}
         self._started: list[ArrayTask] = []
         self._changed = threading.Event()
@@ -97,7 +97,7 @@ class CollectorArray:
     def _submit(self, tasks: dict[int, ArrayTask]) -> None:
         launch = self._run.identity().launch
         try:
-            array_id = job_resources.collector_array(self._run, self._run.config(), launch, tasks).submit()
+            array_id = job_builders.collector_array(self._run, self._run.config(), launch, tasks).submit()
         except HpcrlError as error:
             if self.job_ids:  # a limit on queued jobs, say
                 raise

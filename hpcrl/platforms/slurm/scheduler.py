@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hpcrl.core.errors import RunError
 from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
-from hpcrl.platforms.slurm import commands, job_resources, submission
+from hpcrl.platforms.slurm import commands, job_builders, submission
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
 
@@ -27,7 +27,7 @@ class Slurm(Scheduler):
 
     def clean_up(self, run: RunDir) -> None:
         if run.identity().launch.is_elastic and commands.has_slurm():
-            commands.cancel_named(job_resources.array_name(run))
+            commands.cancel_named(job_builders.array_name(run))
 
     def refresh(self, runs: Sequence[RunDir]) -> None:
         self._ask([run.record() for run in runs])

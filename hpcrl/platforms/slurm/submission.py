@@ -12,7 +12,7 @@ from hpcrl.core.errors import InputError, RunError
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.scheduler import Submission
-from hpcrl.platforms.slurm import commands, job_resources
+from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
 from hpcrl.store.files import Superseded
@@ -34,9 +34,9 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
         code, replay_bytes = stack.enter_context(request.checked(set_up=True))
         options = replace(request.slurm, replay_bytes=replay_bytes or request.slurm.replay_bytes)
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
-        job = job_resources.main_job(request.run, request.config, launch)
+        job = job_builders.main_job(request.run, request.config, launch)
         if launch.is_elastic:  # the coordinator submits the array later, but errors should show here
-            job_resources.collector_array(request.run, request.config, launch, [0])
+            job_builders.collector_array(request.run, request.config, launch, [0])
         groups[job.shape()].append(_Entry(request, launch, code, job))
     return list(groups.values())
 
@@ -47,7 +47,7 @@ def _script(group: Sequence[_Entry], *, alone: bool, after: str | None = None) -
     options = group[0].request.slurm
     runs, jobs = [entry.request.run for entry in group], [entry.job for entry in group]
     # Slurm applies the `parallel` limit to each array apart, so limited arrays run one after another.
-    return job_resources.sweep_array(runs, jobs, options.parallel, after if options.parallel else None)
+    return job_builders.sweep_array(runs, jobs, options.parallel, after if options.parallel else None)
 
 
 def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
@@ -58,7 +58,7 @@ def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
     for request, launch, *_ in groups[0][:1] if groups else []:
         if launch.is_elastic:
             texts.append(
-                job_resources.collector_array(
+                job_builders.collector_array(
                     request.run, request.config, launch, range(request.config.collectors)
                 ).text()
             )

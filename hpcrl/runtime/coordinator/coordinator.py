@@ -20,7 +20,7 @@ from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.runtime.coordinator.learner_group import LearnerGroup
 from hpcrl.runtime.coordinator.run_outcome import Outcome
 from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
-from hpcrl.runtime.stack_dumps import StackDump
+from hpcrl.runtime.stack_report import StackReport
 from hpcrl.store.record import State
 from hpcrl.store.rundir import Owner
 
@@ -64,7 +64,7 @@ class Coordinator:
         }
         self._stopping: Outcome | None = None
         self._failure: Outcome | None = None
-        self._dump: StackDump | None = None
+        self._dump: StackReport | None = None
         self._stack_requests = 0
         owner.announce(self._process, transport.address, config, self._plan)
 
@@ -214,7 +214,7 @@ class Coordinator:
             self._begin_stopping("stopped", "stopped by hpcrl stop")
         if "stacks" in requests:
             owner.drop_request("stacks")
-            self._dump = StackDump(owner.record.roles, self._clock())
+            self._dump = StackReport(owner.record.roles, self._clock())
             self._stack_requests += 1
         if "collectors" in requests and (count := owner.take_collectors_request()) is not None:
             try:

@@ -1,4 +1,4 @@
-"""Works out what each of a run's Slurm jobs asks for, and refuses what its partition cannot give."""
+"""Builds each of a run's Slurm jobs with the resources it needs, and refuses what cannot fit."""
 
 import math
 from collections import Counter

@@ -23,7 +23,7 @@ def own_stacks() -> str:
     return "".join(parts)
 
 
-class StackDump:
+class StackReport:
     """The roles' answers to one request for their stacks."""
 
     def __init__(self, roles: list[Process], now: float) -> None:
@@ -35,6 +35,6 @@ class StackDump:
         """Returns the report once all roles have answered or the deadline has passed, and None before."""
         if now < self._deadline and self._titles.keys() - self.answers.keys():
             return None
-        silence = "No answer: it is stopped, or holds the GIL. Its watchdog writes the stack to its log.\n"
+        silence = "No answer: it is stopped, or holds the GIL. If it hangs, its log will get its stack.\n"
         parts = [f"== {title} ==\n{self.answers.get(name, silence)}" for name, title in self._titles.items()]
         return f"Stacks at {datetime.datetime.now().isoformat(' ')}\n\n" + "\n".join(parts)
