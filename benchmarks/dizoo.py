@@ -11,6 +11,7 @@ import torch
 from common import header, row
 from hpcrl.client.checks import report
 from hpcrl.compat.loading import load_any
+from hpcrl.compat.script_runner import run_script
 from hpcrl.core.errors import InputError
 
 CAUSES = {
@@ -33,7 +34,7 @@ def outcome(path: Path) -> str:
         )
     except Exception as error:
         return f"FAILED {path}: {error}"
-    return "Passes"
+    return "Passes, but is for recording data" if run_script(path.read_bytes(), path).records else "Passes"
 
 
 if __name__ == "__main__":

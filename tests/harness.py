@@ -48,14 +48,25 @@ TENSOR_PPO = PPO | dict(
     learner=dict(envs=32),
 )
 _REPLAY = dict(batch_size=16, steps_per_update=16, warmup_steps=64, unroll_steps=8, publish_every_steps=64)
+_PENDULUM = PPO | dict(env=dict(id="Pendulum-v1"), model=dict(hidden=[32]))
 ALGORITHMS = {
     "ppo": PPO | dict(model=dict(recurrent=True)),
     "dqn": DQN,
     "impala": PPO | dict(algo=dict(name="impala", unroll_steps=16, batch_steps=128)),
     "r2d2": PPO | dict(algo=dict(name="r2d2", **_REPLAY)),
-    "sac": PPO | dict(env=dict(id="Pendulum-v1"), model=dict(hidden=[32]), algo=dict(name="sac", **_REPLAY)),
+    "sac": _PENDULUM | dict(algo=dict(name="sac", **_REPLAY)),
     "bc": PPO | dict(algo=dict(name="bc", expert="toys:balance", batch_steps=128, batch_size=64, epochs=2)),
-    "a2c": PPO | dict(algo=dict(name="a2c:A2C")),
+    "own": PPO | dict(algo=dict(name="a2c:A2C")),
+    "a2c": PPO | dict(algo=dict(name="a2c", minibatch_size=32)),
+    "rnd": PPO | dict(algo=PPO["algo"] | dict(name="rnd", rnd_hidden=[16])),
+    "td3": _PENDULUM | dict(algo=dict(name="td3", bc_alpha=2.5, normalize_observations=True, **_REPLAY)),
+    "iql": _PENDULUM | dict(algo=dict(name="iql", **_REPLAY)),
+    "rainbow with hindsight": DQN
+    | dict(
+        env=dict(factory="hpcrl.games.bit_flipping:BitFlipping", kwargs=dict(bits=4)),
+        algo=DQN["algo"]
+        | dict(distribution="categorical", noisy=True, hindsight="future", hindsight_steps=4),
+    ),
 }
 
 

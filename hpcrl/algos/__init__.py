@@ -7,9 +7,11 @@ from hpcrl.algos.trainer import Batch, Draw, Trainer
 from hpcrl.config import ModelConfig
 from hpcrl.config.algo_base import OnPolicyConfig, ReplayConfig
 from hpcrl.envs import Spec
-from hpcrl.models import ActorCritic, Critics, Memory, Network, QNetwork, Tensors
+from hpcrl.models import ActorCritic, Critics, DistributionalQNetwork, Memory, Network, QNetwork, Tensors
 from hpcrl.models.distributions import squashed_gaussian
 from hpcrl.models.networks import masked
+from hpcrl.models.noisy import make_noisy, set_noise
+from hpcrl.models.normalizer import Normalizer
 from hpcrl.replay import Unrolls
 from hpcrl.rollout.actors import Acting
 
@@ -20,6 +22,7 @@ __all__ = [
     "Batch",
     "Critics",
     "Decision",
+    "DistributionalQNetwork",
     "Draw",
     "LossBatch",
     "Memory",
@@ -27,6 +30,7 @@ __all__ = [
     "Minibatch",
     "ModelConfig",
     "Network",
+    "Normalizer",
     "OnPolicyConfig",
     "QNetwork",
     "ReplayConfig",
@@ -36,6 +40,8 @@ __all__ = [
     "Tensors",
     "Trainer",
     "Unrolls",
+    "make_noisy",
     "masked",
+    "set_noise",
     "squashed_gaussian",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hpcrl.algos.base import Algorithm, Metrics
 from hpcrl.algos.optimizer import Optimizer
-from hpcrl.algos.trainer import Trainer
+from hpcrl.algos.trainer import Batch, Trainer
 from hpcrl.core.errors import RunError
 from hpcrl.models import Tensors
 from hpcrl.models.layers import Trunk
@@ -75,6 +75,23 @@ class BuiltIn(Algorithm):
             self._has_checked_extra_losses = bool(extra)
         metrics.update(extra)
         return sum(extra.values())
+
+    def _with_extra_loss(
+        self, loss: Tensor, batch: Batch, outputs: Tensor, metrics: Metrics, trainer: Trainer
+    ) -> Tensor:
+        """Adds any extra losses on a batch from replay."""
+        if not self._has_extra_losses:
+            return loss
+        extra = LossBatch(
+            observation=batch.observation,
+            action=batch.action,
+            reward=batch.reward,
+            terminated=batch.discount == 0,
+            next_observation=batch.next_observation,
+            features=self._features,
+            outputs=outputs,
+        )
+        return loss + self._extra_loss(extra, metrics, trainer)
 
     @staticmethod
     def _learning_rate(trainer: Trainer) -> float:

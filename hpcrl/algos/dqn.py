@@ -1,9 +1,9 @@
-"""Implements deep Q-learning with double Q, dueling heads, n-step returns and prioritized replay."""
+"""Implements deep Q-learning, with each part of Rainbow (Hessel et al., 2018) as a setting."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,63 +11,65 @@ from hpcrl.algos import (
     Acting,
     Batch,
     Decision,
+    DistributionalQNetwork,
     Draw,
-    LossBatch,
     Memory,
     Metrics,
     ModelConfig,
-    QNetwork,
+    Network,
     Tensors,
     Trainer,
     Unrolls,
+    make_noisy,
+    set_noise,
 )
-from hpcrl.algos.built_in import BuiltIn
-from hpcrl.algos.losses import huber, q_learning_error
-from hpcrl.config.algos import DQNConfig, QLearningConfig
+from hpcrl.algos.losses import (
+    categorical_loss,
+    munchausen_target,
+    q_learning_error,
+    quantile_loss,
+)
+from hpcrl.algos.q_learning import QLearning
+from hpcrl.config.algos import (
+    DQNConfig,
+)
 
-
-class QLearning(BuiltIn):
-    """The base of DQN and R2D2: a Q-network, its target network, replay and epsilon-greedy exploration."""
-
-    config: QLearningConfig
-    model: QNetwork
-
-    def build(self, model: ModelConfig) -> QNetwork:
-        return QNetwork(self.spec, model, dueling=self.config.dueling)
-
-    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, Tensor | None]:
-        return self.model(observation, memory)
-
-    def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
-        q, state = self.model(observation, memory)
-        at_random = acting.rng.random(len(q)) < self.config.epsilon.at(acting.env_steps, acting.rung)
-        return {
-            "action": np.where(
-                at_random, self.random_actions(observation, acting.rng), q.numpy(force=True).argmax(1)
-            )
-        }, state
-
-    def prepare(self, trainer: Trainer) -> None:
-        self.target = trainer.make_target("target", self.model)
-        self.optimizer = self._policy_optimizer(trainer, "adam", self.model, epsilon=1e-8)
-        self.replay = trainer.make_replay()
-
-    def _move_target(self, trainer: Trainer) -> None:
-        if trainer.updates % self.config.target_every_updates == 0:
-            trainer.move_target(self.target, self.model, self.config.target_step)
-
-    def _losses(self, error: Tensor) -> Tensor:
-        return huber(error) if self.config.loss == "huber" else error.square()
-
-    @staticmethod
-    def _diagnostics(q: Tensor, error: Tensor) -> Metrics:
-        return {"q": q.detach().amax(1).mean(), "td_error": error.detach().abs().mean()}
+_Losses = tuple[Tensor, Tensor, Tensor, Metrics]  # the action values, each loss, each priority, and metrics
 
 
 class DQN(QLearning):
     """Q-learning on single transitions from replay, with a feed-forward network."""
 
     Config = DQNConfig
+    config: DQNConfig
+    model: Any  # a QNetwork or a DistributionalQNetwork
+    target: Any
+
+    def build(self, model: ModelConfig) -> Network:
+        config = self.config
+        if config.distribution:
+            values = torch.linspace(config.min_value, config.max_value, config.atoms)
+            support = values if config.distribution == "categorical" else None
+            network: Network = DistributionalQNetwork(
+                self.spec, model, config.atoms, support, dueling=config.dueling
+            )
+        else:
+            network = super().build(model)
+        if config.noisy:
+            make_noisy(network)
+        return network
+
+    def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
+        if not self.config.noisy:
+            return super().explore(observation, memory, acting)
+        set_noise(self.model, True)
+        decision = super().explore(observation, memory, acting)
+        set_noise(self.model, False)  # the same network may also play greedily
+        return decision
+
+    def prepare(self, trainer: Trainer) -> None:
+        set_noise(self.model, True)
+        super().prepare(trainer)
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         self.replay.add(unrolls)
@@ -77,7 +79,8 @@ class DQN(QLearning):
             batch = upcoming() if upcoming else self.batch(trainer.draw(), trainer)
             upcoming = None
             # Prefetch the next batch only if no new unrolls or target move come before its update.
-            if left and (trainer.updates + 1) % self.config.target_every_updates:
+            # A noisy target draws random numbers, which a prefetch must not.
+            if left and (trainer.updates + 1) % self.config.target_every_updates and not self.config.noisy:
                 upcoming = trainer.ahead(functools.partial(self.batch, trainer.draw(), trainer))
             yield self.update(batch, trainer)
 
@@ -86,7 +89,10 @@ class DQN(QLearning):
         """Reads the drawn transitions from replay and runs the target network on their next observations."""
         batch, arrange = trainer.read(draw), self.model.encoder.arrange
         following = arrange(batch.next_observation)
-        next_q, _ = trainer.forward(self.target, following)
+        if self.config.distribution:
+            next_q = trainer.forward(self.target.atoms, following)
+        else:
+            next_q, _ = trainer.forward(self.target, following)
         return batch._replace(
             observation=arrange(batch.observation), next_observation=following, next_q=next_q
         )
@@ -100,32 +106,50 @@ class DQN(QLearning):
         return metrics
 
     def _update(self, batch: Batch, next_q: Tensor, trainer: Trainer, rate: float) -> tuple[Metrics, Tensor]:
-        with torch.no_grad():
-            selector = (
-                trainer.forward(self.model, batch.next_observation)[0] if self.config.double else next_q
-            )
+        """Returns the metrics, and each transition's priority."""
+        learn = self._distribution_losses if self.config.distribution else self._value_losses
+        q, losses, priority, metrics = learn(batch, next_q, trainer)
+        loss = (losses if batch.weight is None else losses * batch.weight).mean()
+        loss = self._with_extra_loss(loss, batch, q, metrics, trainer)
+        return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, len(q), rate)}, priority
+
+    @torch.no_grad()
+    def _selector(self, batch: Batch, next_q: Tensor, trainer: Trainer) -> Tensor:
+        return trainer.forward(self.model, batch.next_observation)[0] if self.config.double else next_q
+
+    def _value_losses(self, batch: Batch, next_q: Tensor, trainer: Trainer) -> _Losses:
+        config = self.config
+        step: dict = dict(action=batch.action, reward=batch.reward, discount=batch.discount, next_q=next_q)
         q, _ = trainer.forward(self.model, batch.observation)
-        error = q_learning_error(
-            q=q,
-            action=batch.action,
-            reward=batch.reward,
-            discount=batch.discount,
-            next_q=next_q,
-            next_selector=selector,
+        if config.munchausen is None:
+            error = q_learning_error(q=q, next_selector=self._selector(batch, next_q, trainer), **step)
+        else:
+            step |= dict(weight=config.munchausen, temperature=config.munchausen_temperature)
+            now, _ = trainer.forward(self.target, batch.observation)
+            error = munchausen_target(q=now, **step) - _at(q, batch.action)
+        return q, self._losses(error), error, self._diagnostics(q, error)
+
+    def _distribution_losses(self, batch: Batch, next_atoms: Tensor, trainer: Trainer) -> _Losses:
+        model, next_q = self.model, self.model.means(next_atoms, batch.next_observation)
+        next_action = self._selector(batch, next_q, trainer).argmax(1)
+        atoms, following = trainer.forward(model.atoms, batch.observation), _at(next_atoms, next_action)
+        q, taken = model.means(atoms, batch.observation), _at(atoms, batch.action)
+        error = batch.reward + batch.discount * _at(next_q, next_action) - _at(q, batch.action)
+        metrics, support = self._diagnostics(q, error), model.support
+        returns = batch.reward[:, None] + batch.discount[:, None] * (
+            following if support is None else support
         )
-        losses = self._losses(error)
-        if batch.weight is not None:
-            losses = losses * batch.weight
-        loss, metrics = losses.mean(), self._diagnostics(q, error)
-        if self._has_extra_losses:
-            extra = LossBatch(
-                observation=batch.observation,
-                action=batch.action,
-                reward=batch.reward,
-                terminated=batch.discount == 0,
-                next_observation=batch.next_observation,
-                features=self._features,
-                outputs=q,
+        if support is None:
+            losses = quantile_loss(quantiles=taken, returns=returns)
+        else:
+            chances = following.softmax(1)
+            losses = categorical_loss(logits=taken, returns=returns, probabilities=chances, support=support)
+            metrics["clipped_mass"] = (
+                (chances * ((returns < support[0]) | (returns > support[-1]))).sum(1).mean()
             )
-            loss = loss + self._extra_loss(extra, metrics, trainer)
-        return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, len(error), rate)}, error
+        return q, losses, losses, metrics
+
+
+def _at(values: Tensor, action: Tensor) -> Tensor:
+    """Picks each row's action from [N, actions, ...]."""
+    return values[torch.arange(len(action), device=action.device), action]

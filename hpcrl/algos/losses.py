@@ -108,6 +108,74 @@ def q_learning_error(
     return target.detach() - q.gather(1, action[:, None]).squeeze(1)
 
 
+def munchausen_target(
+    *,
+    q: Tensor,
+    action: Tensor,
+    reward: Tensor,
+    discount: Tensor,
+    next_q: Tensor,
+    weight: float,
+    temperature: float,
+) -> Tensor:
+    """Returns Munchausen DQN's target (Vieillard et al., 2020), [N], from a target network's values."""
+    log_policy = temperature * (q / temperature).log_softmax(1).gather(1, action[:, None]).squeeze(1)
+    return (
+        reward
+        + weight * log_policy.clamp(min=-1)
+        + discount * temperature * (next_q / temperature).logsumexp(1)
+    )
+
+
+def categorical_loss(*, logits: Tensor, returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """Returns C51's cross-entropy (Bellemare et al., 2017), [N], of `logits` over an evenly spaced support.
+
+    The target takes the values `returns` with `probabilities`, all [N, atoms]. Each value's probability is
+    divided between the two nearest atoms.
+    """
+    place = (returns.clamp(support[0], support[-1]) - support[0]) / (support[1] - support[0])
+    lower, log_prob = place.long().clamp(0, len(support) - 2), logits.log_softmax(1)
+    between = torch.lerp(log_prob.gather(1, lower), log_prob.gather(1, lower + 1), place - lower)
+    return -(probabilities * between).sum(1)
+
+
+def quantile_loss(*, quantiles: Tensor, returns: Tensor) -> Tensor:
+    """Returns QR-DQN's quantile Huber loss (Dabney et al., 2018), [N], against equally likely `returns`.
+
+    Both are [N, atoms]. The loss is summed over the quantiles, and averaged over the returns.
+    """
+    count, error = quantiles.shape[1], returns[:, None] - quantiles[..., None]
+    level = (torch.arange(count, device=error.device)[:, None] + 0.5) / count
+    return (torch.where(error < 0, 1 - level, level) * huber(error)).mean(2).sum(1)
+
+
+def smoothed_action(*, action: Tensor, noise: Tensor, limit: float) -> Tensor:
+    """Returns TD3's target action (Fujimoto et al., 2018): noise within a limit, on an action in [-1, 1]."""
+    return (action + noise.clamp(-limit, limit)).clamp(-1, 1)
+
+
+def td3_bc_loss(*, q: Tensor, action: Tensor, recorded_action: Tensor, q_weight: Tensor) -> Tensor:
+    """Returns TD3+BC's actor loss (Fujimoto and Gu, 2021), [N]."""
+    return (action - recorded_action).square().mean(1) - q_weight * q
+
+
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """Returns the squared error, weighted by `expectile` where it is positive and by the rest elsewhere."""
+    return (expectile - (error < 0).float()).abs() * error.square()
+
+
+def advantage_weighted_loss(
+    *, log_prob: Tensor, advantage: Tensor, inverse_temperature: float, max_weight: float
+) -> Tensor:
+    """Returns IQL's actor loss (Kostrikov et al., 2022), [N], which clones the better actions more."""
+    return -(inverse_temperature * advantage.detach()).exp().clamp(max=max_weight) * log_prob
+
+
+def policy_gradient_loss(*, log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """Returns A2C's policy loss (Mnih et al., 2016), [N]."""
+    return -log_prob * advantage.detach()
+
+
 def huber(error: Tensor) -> Tensor:
     """Returns the Huber loss, which is half the squared error within [-1, 1] and linear outside."""
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")

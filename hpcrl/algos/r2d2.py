@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from hpcrl.algos import Draw, LossBatch, Metrics, Sequences, Trainer, Unrolls
-from hpcrl.algos.dqn import QLearning
 from hpcrl.algos.losses import q_learning_error
+from hpcrl.algos.q_learning import QLearning
 from hpcrl.config.algos import R2D2Config
 
 # A sequence's priority mixes its largest error, with this weight, and its mean error.

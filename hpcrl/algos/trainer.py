@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hpcrl.algos.compiler import Compiler, outside_graph
+from hpcrl.algos.hindsight import make_hindsight
 from hpcrl.algos.losses import Values
 from hpcrl.algos.metrics import PendingMetrics
 from hpcrl.algos.optimizer import Optimizer
@@ -26,7 +27,8 @@ from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
 from hpcrl.core.seeds import stream
 from hpcrl.models import Tensors
-from hpcrl.replay import Replay
+from hpcrl.models.encoder import FieldEncoder
+from hpcrl.replay import Replay, Unrolls
 from hpcrl.store.record import PlayerState
 
 log = logging.getLogger(__name__)
@@ -76,6 +78,7 @@ class Trainer:
         self.metrics = PendingMetrics()
         self.compiler = Compiler(device)
         self.replay: Replay | None = None
+        self.least_replay_unrolls = 0  # this rank's share of a dataset, which the replay must hold whole
         self._config = config
         self._read_ahead: Batch | None = None
         self._prefetcher: ThreadPoolExecutor | None = None
@@ -109,6 +112,25 @@ class Trainer:
         (mean,), (variance,) = self._moments(exact)
         result = ((exact - mean) / (math.sqrt(max(0.0, variance)) + 1e-8)).float()
         return result if isinstance(values, Tensor) else result.numpy()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Returns the mean of all ranks' values, without a gradient. All ranks call it together."""
+        if self.ranks.size == 1:
+            return values.detach().mean()
+        sums = torch.stack([values.detach().sum(), values.new_full((), values.numel())])
+        outside_graph(self.ranks.sum_in_place, sums)
+        return sums[0] / sums[1]
+
+    def observe(self, unrolls: Unrolls, *networks: nn.Module) -> None:
+        """Adds the unrolls to the networks' observation statistics. All ranks call it together."""
+        encoders = [one for network in networks for one in network.modules() if isinstance(one, FieldEncoder)]
+        names = {name for encoder in encoders if encoder.normalizer for name in encoder.vectors}
+        if len(unrolls) and names:
+            vectors = dataclasses.replace(unrolls, frames={name: unrolls.frames[name] for name in names})
+            steps = np.divmod(np.arange(len(unrolls) * unrolls.length), unrolls.length)
+            observation = self.tensors(vectors.observations(*steps))
+            for encoder in encoders:
+                encoder.observe(observation, self.ranks.sum)
 
     def explained_variance(self, predicted: Values, target: Values) -> dict[str, float]:
         """Returns that metric over all ranks, which must call it together. Constant targets have none."""
@@ -158,7 +180,10 @@ class Trainer:
                 optimizer.max_grad_norm = current.max_grad_norm
                 optimizer.weight_decay = current.optimizer_settings().weight_decay
         self.env_steps += self.new_steps
-        if (reward := algorithm.transform_rewards(unrolls, self)) is not unrolls.steps["reward"]:
+        if (
+            len(unrolls)
+            and (reward := algorithm.transform_rewards(unrolls, self)) is not unrolls.steps["reward"]
+        ):
             reward = _checked_rewards(reward, unrolls.steps["reward"].shape)
             unrolls = dataclasses.replace(unrolls, steps=unrolls.steps | {"reward": reward})
         for metrics in algorithm.learn(unrolls, self):
@@ -227,7 +252,8 @@ class Trainer:
         cadence = self._config.cadence
         alpha = 1.0 if by_uses else self._replay_config.priority_alpha * self._replay_config.prioritized
         slots = self.share(cadence.replay_capacity // cadence.unroll_steps)
-        self.replay = Replay(slots * cadence.unroll_steps, cadence.unroll_steps, alpha)
+        steps = max(slots, self.least_replay_unrolls) * cadence.unroll_steps
+        self.replay = Replay(steps, cadence.unroll_steps, alpha, make_hindsight(self._config))
         return self.replay
 
     @property

@@ -77,13 +77,13 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
     env = try_env(config, steps, forgiving=True, is_new=is_new)
     try_controllers(config)
-    try_dataset(config, env.spec)
+    _, replay_steps = try_dataset(config, env.spec)
     # Importing torch is slow, so networks are built only if they involve the user's code or weights.
     if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
         from hpcrl.client.checks.training import try_policies
 
         try_policies(config, env.spec, code)
-    return PreflightResult(int(env.step_bytes * cadence.replay_capacity), sorted(config.algo.fixed_keys))
+    return PreflightResult(int(env.step_bytes * replay_steps), sorted(config.algo.fixed_keys))
 
 
 def _main(code: Path, answer: Path, is_new: bool) -> None:

@@ -20,8 +20,21 @@ _FIXED_IDS = {
     "acrobot": "Acrobot-v1",
     "mountain_car": "MountainCar-v0",
 }
-_TYPES = (*_FIXED_IDS, "lunarlander", "frozen_lake", "atari", "mujoco", "gfootball")
+_TYPES = (
+    *_FIXED_IDS,
+    "lunarlander",
+    "frozen_lake",
+    "atari",
+    "mujoco",
+    "d4rl",
+    "gfootball",
+    "bitflip",
+    "taxi",
+    "carracing",
+)
 _NEVER_TERMINATE = ("Pendulum-v1", "HalfCheetah-v4", "Swimmer-v4")
+_D4RL_IDS = {"halfcheetah": "HalfCheetah-v4", "hopper": "Hopper-v4", "walker2d": "Walker2d-v4"}
+_TAXI = "Taxi-v4"
 _PENDULUM_ACTIONS = 11
 _REWARD_FLOOR = -10.0
 
@@ -46,6 +59,17 @@ def env_section(keys: Keys, overrides: Mapping[str, Any]) -> tuple[dict[str, Any
     if kind == "gfootball":
         scenario = keys.use("env.env_name", "11_vs_11_easy_stochastic", "seen as the minimap")
         return {"factory": "hpcrl.games.football:make", "kwargs": {"scenario": scenario}}, None
+    if kind == "bitflip":
+        return {
+            "factory": "hpcrl.games.bit_flipping:BitFlipping",
+            "kwargs": {"bits": keys.count("env.n_bits", None)},
+        }, None
+    if kind == "taxi":
+        keys.use("env.env_id", note=f"as {_TAXI}")
+        return {
+            "factory": f"{__name__}:make_taxi",
+            "max_episode_steps": keys.count("env.max_episode_steps", 200),
+        }, None
     env_id, kwargs = _gymnasium_id(kind, keys)
     keys.only("env.act_scale", True, "actions are always scaled to the env's bounds")
     keys.only("env.action_clip", True, "actions are always clipped to the env's bounds")
@@ -81,9 +105,15 @@ def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
         kwargs = {
             key: keys.use(f"env.{key}") for key in ("desc", "map_name", "is_slippery") if f"env.{key}" in keys
         }
+    if kind == "carracing":
+        kwargs = {"continuous": bool(keys.use("env.continuous", False))}
+    if kind == "d4rl" and given.partition("-")[0] not in _D4RL_IDS:
+        raise InputError(f"D4RL's {given} is not supported. These tasks are: {', '.join(_D4RL_IDS)}.")
     # The nearest versions that Gymnasium can still run. Ant lost its contact forces in v4.
     env_id = {
         "lunarlander": given.replace("-v2", "-v3"),
+        "carracing": given.replace("-v2", "-v3"),
+        "d4rl": _D4RL_IDS.get(given.partition("-")[0], given),
         "mujoco": given.replace("-v3", "-v4").replace("-v2", "-v4"),
     }.get(kind, given)
     if env_id == "Ant-v4" != given:
@@ -127,3 +157,15 @@ def make(
         pick: Callable[[Any], Any] = levels.__getitem__
         env = gymnasium.wrappers.TransformAction(env, pick, spaces.Discrete(actions))
     return _Altered(env, reward_floor, ignore_done)
+
+
+def make_taxi(**kwargs: Any) -> gymnasium.Env:
+    """Makes Taxi as DI-engine shows it: the taxi's square, the passenger's place and the destination."""
+    env: Any = gymnasium.make(_TAXI, max_episode_steps=-1, **kwargs)
+
+    def parts(state: int) -> tuple[int, ...]:
+        row, column, *places = env.unwrapped.decode(state)
+        return 5 * row + column, *places
+
+    space = spaces.Tuple([spaces.Discrete(count) for count in (25, 5, 4)])
+    return gymnasium.wrappers.TransformObservation(env, parts, space)

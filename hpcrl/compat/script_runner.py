@@ -21,6 +21,7 @@ from hpcrl.core.user_code import running_user_code
 
 _PACKAGES = ("ding", "dizoo", "ditk")
 _ARGUMENTS = ("seed", "max_env_step", "max_train_iter")
+_RECORDERS = ("collect_demo_data", "collect_episodic_demo_data")
 RUNNERS = ("serial_pipeline", "serial_pipeline_onpolicy", "serial_pipeline_bc", "parallel_pipeline")
 
 
@@ -85,6 +86,7 @@ class Script(NamedTuple):
     runners: list[str]  # the pipelines that its main guard calls
     arguments: dict[str, Any]  # the seed and budgets in those calls, which the config itself may lack
     unknown: list[str]  # the arguments whose values are known only by running the guard
+    records: str = ""  # the function that it calls to record a trained policy's steps, if any
 
 
 def run_script(source: bytes, path: Path) -> Script:
@@ -108,7 +110,8 @@ def run_script(source: bytes, path: Path) -> Script:
             f"{path} raised {type(error).__name__}{where}: {error}. It must run alone, without "
             "DI-engine's own code."
         ) from None
-    script = Script(names, [], {}, [])
+    used = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    script = Script(names, [], {}, [], next((name for name in used if name in _RECORDERS), ""))
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and "_pipeline" in (name := ast.unparse(node.func).rpartition(".")[2]):
             script.runners.append(name)

@@ -81,6 +81,10 @@ def _from_script(
         Finding(name, "unsupported", "the main guard computes it; give it with --set")
         for name in script.unknown
     ]
+    if script.records:
+        unknown.append(
+            Finding(script.records, "unsupported", "these settings train anew; `hpcrl record` records")
+        )
     config = _sections(keys, script, overrides, is_parallel=bool(system or names))
     return Translation(
         config, [one._replace(key=names.get(one.key, one.key)) for one in keys.findings()] + unknown
@@ -92,14 +96,18 @@ def _refuse_other_algorithms(keys: Keys, script: Script) -> None:
     supported = f"hpcrl translates only {', '.join(POLICIES)}."
     if kind not in POLICIES:
         raise InputError(f"DI-engine's policy type {kind!r} is not supported: {supported}")
+    is_rnd = kind == "ppo" and keys.peek("create.reward_model.type") == "rnd"
+    own_runner = (
+        "serial_pipeline_reward_model_onpolicy" if is_rnd else "serial_pipeline_offline" * (kind == "td3_bc")
+    )
     for section in _OTHER_ALGORITHMS:
-        if keys.named(rf"(create\.)?{section}\..*"):
+        if keys.named(rf"(create\.)?{section}\..*") and not (is_rnd and section == "reward_model"):
             raise InputError(
                 f"The config has a {section} section, which makes it another algorithm than {kind}: "
                 f"{supported}"
             )
     for runner in script.runners:
-        if runner not in RUNNERS:
+        if runner not in (*RUNNERS, own_runner):
             raise InputError(
                 f"The config is for {runner}, which makes it another algorithm than {kind}: {supported}"
             )
@@ -114,7 +122,7 @@ def _sections(
     setting = Setting(
         ranks,
         collector["envs"] * collector["count"],
-        keys.peek("create.env.type") == "atari" or "football" in env.get("factory", ""),
+        keys.peek("create.env.type") in ("atari", "carracing") or "football" in env.get("factory", ""),
         overrides,
     )
     policy = POLICIES[keys.peek("create.policy.type").removesuffix("_command")](keys, setting)

@@ -30,7 +30,7 @@ from pydantic import (
     model_validator,
 )
 
-from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, is_reference
+from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, as_list, is_reference
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
 
@@ -186,12 +186,11 @@ class AlgoConfig(Section):
     @classmethod
     def own_optimizer_keys(cls) -> list[str]:
         """Returns the optimiser's keys that a subclass declares too. Its algorithm applies them itself."""
-        subclasses = [one for one in cls.__mro__ if one not in AlgoConfig.__mro__]
-        return [
-            key
-            for key in OptimizerSettings._fields
-            if any(key in inspect.get_annotations(one) for one in subclasses)
-        ]
+        return [key for key in OptimizerSettings._fields if cls._redeclares(key, AlgoConfig)]
+
+    @classmethod
+    def _redeclares(cls, key: str, base: type) -> bool:
+        return any(key in inspect.get_annotations(one) for one in cls.__mro__ if one not in base.__mro__)
 
     def cadence(self, ranks: int) -> Cadence:
         """Returns how the algorithm consumes data. Raises ValueError if its sizes do not suit `ranks`."""
@@ -226,6 +225,11 @@ class AlgoConfig(Section):
             )
         if problem := self.unsupported(spec):
             raise InputError(problem)
+
+
+def inherited(base: type[AlgoConfig], key: str, default: Any) -> Any:
+    """Returns a field with the description of a base class's key and another default."""
+    return Field(default, description=base.model_fields[key].description)
 
 
 def _is_float(annotation: Any) -> bool:
@@ -293,12 +297,16 @@ class OnPolicyConfig(AlgoConfig):
 class ReplayConfig(AlgoConfig):
     """The settings of algorithms that learn from replay."""
 
-    fixed_keys = frozenset({"n_step", "unroll_steps"})
+    fixed_keys = frozenset({"n_step", "unroll_steps", "dataset"})
     startup_keys = frozenset(
         {"steps_per_update", "warmup_steps", "prioritized", "priority_alpha", "max_weights_age"}
     )
 
     max_grad_norm: Positive | None = Field(10.0, description="Limit on the averaged gradient's norm.")
+    dataset: str | list[str] | None = Field(
+        None,
+        description="HDF5 files or Minari folders to learn from offline. Resume with None to go online.",
+    )
     batch_size: Size = Field(128, description="Transitions per update, over all ranks.")
     steps_per_update: Positive = Field(4.0, description="Env steps per update. Sets the replay ratio.")
     n_step: Size = Field(3, description="Rewards summed before bootstrapping.")
@@ -340,6 +348,10 @@ class ReplayConfig(AlgoConfig):
             replay_capacity=self.replay_capacity,
             max_weights_age=self.max_weights_age,
         )
+
+    def datasets(self) -> list[str]:
+        # A user's class that declares the key itself reads the files itself.
+        return [] if self._redeclares("dataset", ReplayConfig) else as_list(self.dataset)
 
     def updates_earned(self, env_steps: int) -> int:
         """Returns the total number of updates that the replay ratio allows after `env_steps` steps."""

@@ -35,6 +35,8 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
             return False
         if key in ("model.images", "callbacks"):  # a checkpoint that the first does not suit says so
             return False
+        if key == "algo.dataset" and changes[key][1] is None:  # the run goes online, and keeps its replay
+            return False
         if section == "algo":
             return name.partition(".")[0] in (*ALWAYS_FIXED, *fixed_algo_keys)
         return defines_experiment(key)

@@ -51,6 +51,10 @@ def _as_call(value: Any) -> Any:
 Call = Annotated[CallConfig, BeforeValidator(_as_call)]
 
 
+def as_list(paths: str | list[str] | None) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
+
+
 def is_reference(text: str | None) -> bool:
     return bool(text and re.fullmatch(r"[\w.]+:[\w.]+", text))
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, SerializeAsAny, ValidationError, model_validator
 
 from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
+from hpcrl.config.algos.hindsight import HindsightConfig
 from hpcrl.config.env import EnvConfig, EvalConfig
 from hpcrl.config.fields import (
     Call,
@@ -51,7 +52,7 @@ class ModelConfig(Section):
     hidden: list[Size] | None = Field(
         None,
         description="Widths of the dense layers after the encoder. Default: [64, 64]; [512] after a CNN; "
-        "[] after your own; [256, 256] for SAC.",
+        "[] after your own; [256, 256] for SAC, TD3 and IQL.",
     )
     head_hidden: list[Size] = Field([], description="Widths of further layers that each head has to itself.")
     value_head_hidden: list[Size] | None = Field(None, description="Value head. Default: `head_hidden`.")
@@ -287,6 +288,7 @@ class Config(Section):
         clashes = {
             "league": self.league,
             "algo.dataset": self.algo.datasets(),
+            "algo.hindsight": isinstance(self.algo, HindsightConfig) and self.algo.hindsight,
             "inference.count": self.inference.count,
             "collector.count": self.collector.count > 1,
             "collector.nodes": self.collector.nodes,

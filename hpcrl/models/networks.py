@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,18 @@ class Network(nn.Module):
     """
 
     def __init__(
-        self, spec: Spec, config: ModelConfig, outputs: int, hidden: list[int] | None = None
+        self,
+        spec: Spec,
+        config: ModelConfig,
+        outputs: int,
+        hidden: list[int] | None = None,
+        *,
+        normalize_observations: bool = False,
     ) -> None:
         """Builds the network. `hidden` replaces the default dense widths unless the encoder is learned."""
         super().__init__()
-        self.encoder = encoder = make_encoder(spec.for_actor(config.critic_only), config)
+        seen = spec.for_actor(config.critic_only)
+        self.encoder = encoder = make_encoder(seen, config, normalize=normalize_observations)
         default = hidden if hidden and not encoder.is_learned else encoder.default_hidden
         self.trunk = Trunk(encoder.size, default, "relu", config)
         self.head = self.trunk.head(outputs)
@@ -63,23 +70,69 @@ class QNetwork(Network):
         return masked(q, observation), state
 
 
-class Critics(nn.Module):
-    """An ensemble of Q-functions for continuous actions, with one shared encoder. It returns [count, N]."""
+class DistributionalQNetwork(Network):
+    """A network that predicts each action's return as a distribution. Its outputs are the means.
 
-    def __init__(self, spec: Spec, config: ModelConfig, count: int, hidden: list[int]) -> None:
+    With a `support`, the atoms are the logits of those values. Without one, they are quantiles.
+    """
+
+    support: Tensor | None
+
+    def __init__(
+        self, spec: Spec, config: ModelConfig, atoms: int, support: Tensor | None, *, dueling: bool
+    ) -> None:
+        super().__init__(spec, config, spec.actions.outputs * atoms)
+        self.value_head = self.trunk.head(atoms, of_value=True) if dueling else None
+        self.register_buffer("support", support)
+        self._shape = spec.actions.outputs, atoms
+
+    def atoms(self, observation: Tensors) -> Tensor:
+        """Returns [N, actions, atoms]."""
+        features, _ = self.trunk(self.encoder(observation))
+        atoms = self.head(features).unflatten(1, self._shape)
+        if self.value_head:
+            return self.value_head(features)[:, None] + atoms - atoms.mean(1, keepdim=True)
+        return atoms
+
+    def means(self, atoms: Tensor, observation: Tensors) -> Tensor:
+        q = atoms.mean(2) if self.support is None else (atoms.softmax(2) * self.support).sum(2)
+        return masked(q, observation)
+
+    def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        return self.means(self.atoms(observation), observation), memory.state if memory else None
+
+
+class Critics(nn.Module):
+    """An ensemble of Q-functions for continuous actions, with one shared encoder. It returns [count, N].
+
+    Without `takes_action`, they are value functions of the observation alone.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        config: ModelConfig,
+        count: int,
+        hidden: list[int],
+        *,
+        normalize_observations: bool = False,
+        takes_action: bool = True,
+    ) -> None:
         super().__init__()
-        self.encoder = make_encoder(spec, config)
-        trunks = [
-            Trunk(self.encoder.size + spec.actions.numbers, hidden, "relu", config) for _ in range(count)
-        ]
+        self.encoder = make_encoder(spec, config, normalize=normalize_observations)
+        inputs = self.encoder.size + spec.actions.numbers * takes_action
+        trunks = [Trunk(inputs, hidden, "relu", config) for _ in range(count)]
         self.each = nn.ModuleList(
             nn.Sequential(*trunk.layers, *trunk.head(1, of_value=True)) for trunk in trunks
         )
 
-    def forward(self, observation: Tensors, action: Tensor) -> Tensor:
-        """Runs each layer of all critics as one batched product, which also divides well among threads."""
-        features = torch.cat([self.encoder(observation), action], 1).expand(len(self.each), -1, -1)
-        *hidden, output = zip(*self.each, strict=True)
+    def forward(self, observation: Tensors, action: Tensor | None = None, count: int | None = None) -> Tensor:
+        """Runs all critics, or the first `count`. Each layer of theirs is one batched product."""
+        critics: list[Any] = list(self.each)[:count]
+        features = self.encoder(observation)
+        features = features if action is None else torch.cat([features, action], 1)
+        features = features.expand(len(critics), -1, -1)
+        *hidden, output = zip(*critics, strict=True)
         for layers in hidden:
             if isinstance(layers[0], nn.Linear):
                 weight, bias = _stacked(layers)

@@ -37,7 +37,7 @@ class EpisodeFile:
     """
 
     def __init__(self, source: str, spec: Spec) -> None:
-        self._spec, self.path = spec, _located(absolute(source))
+        self.spec, self.path = spec, _located(absolute(source))
         try:
             # Cluster file systems may lack locks.
             self._file = file = h5py.File(self.path, "r", locking=False)
@@ -98,7 +98,21 @@ class EpisodeFile:
                     start + 1 + np.flatnonzero(flags[start : start + _SCAN_STEPS])
                     for start in range(0, steps, _SCAN_STEPS)
                 ]
-        return np.unique(np.concatenate(ends))
+        return np.unique(np.concatenate(ends + ([] if "timeouts" in self._file else self._jumps(steps))))
+
+    def _jumps(self, steps: int) -> list[np.ndarray]:
+        """Returns the steps of a D4RL file that do not go on from the last one's next observation."""
+        name = self._layout.of_field(next(iter(self.spec.inputs.values())))
+        if f"next_{name}" not in self._file:
+            return []
+        now, following = self._file[name], self._array(self._file, f"next_{name}")
+        self._require_length(following, steps)
+        size, found = max(1, _SCAN_STEPS // math.prod(now.shape[1:])), []
+        for start in range(1, steps, size):
+            stop = min(steps, start + size)
+            differs = now[start:stop] != following[start - 1 : stop - 1]
+            found.append(start + np.flatnonzero(differs.reshape(stop - start, -1).any(1)))
+        return found
 
     def _require_length(self, array: h5py.Dataset, steps: int, extra: int = 0) -> None:
         if not steps <= len(array) <= steps + extra:
@@ -106,15 +120,15 @@ class EpisodeFile:
 
     def _steps(self, group: h5py.Group) -> int:
         """Returns a group's number of steps, after checking its arrays against each other and the env."""
-        actions = [self._array(group, layout.of_action(part)) for part in self._spec.actions.parts]
+        actions = [self._array(group, layout.of_action(part)) for part in self.spec.actions.parts]
         steps = len(actions[0])
-        for part, array in zip(self._spec.actions.parts, actions, strict=True):
+        for part, array in zip(self.spec.actions.parts, actions, strict=True):
             self._require_length(array, steps)
             if math.prod(array.shape[1:]) != math.prod(part.shape):
                 raise self._fault(
                     array.name, f"has steps of shape {array.shape[1:]}, but the env's is {part.shape}"
                 )
-        for name, field in self._spec.fields.items():
+        for name, field in self.spec.fields.items():
             if name == MASK and self._layout.of_field(field) not in group:
                 continue
             self._require_length(array := self._array(group, self._layout.of_field(field)), steps, extra=1)
@@ -137,10 +151,9 @@ class EpisodeFile:
 
     def read(self, episode: int, start: int, stop: int) -> Window:
         """Returns an episode's steps from `start` up to but excluding `stop`, checked against the spaces."""
-        spec, count = self._spec, stop - start
-        group = self._file[self._groups[episode]] if self._bounds is None else self._file
-        first = start + (0 if self._bounds is None else int(self._bounds[episode]))
-        name = ""
+        spec, count = self.spec, stop - start
+        group, first = self._place(episode)
+        first, name = first + start, ""
 
         length = (
             len(group[layout.of_action(spec.actions.parts[0])])
@@ -198,6 +211,19 @@ class EpisodeFile:
         return Window(
             observation, steps | dict(terminated=terminated, truncated=ended & ~terminated, has_next=has_next)
         )
+
+    def terminations(self, episode: int, start: int, stop: int) -> np.ndarray:
+        """Returns the file's own flag for each step. robomimic's may be set before an episode's last."""
+        group, first = self._place(episode)
+        flags = self._array(group, self._layout.terminations)
+        self._require_length(flags, len(group[layout.of_action(self.spec.actions.parts[0])]))
+        return flags[first + start : first + stop].reshape(stop - start) != 0
+
+    def _place(self, episode: int) -> tuple[h5py.Group, int]:
+        """Returns the group that holds the episode, and the index of its first step there."""
+        if self._bounds is None:
+            return self._file[self._groups[episode]], 0
+        return self._file, int(self._bounds[episode])
 
 
 def _is_group(entry: Any) -> bool:

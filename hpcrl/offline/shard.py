@@ -13,7 +13,14 @@ from hpcrl.replay import Unrolls
 from hpcrl.replay.frames import PlainFrames
 
 
-class _Episodes:
+def episode_places(files: list[EpisodeFile]) -> np.ndarray:
+    """Returns [episodes, 2]: each episode's file, and its index in that file."""
+    return np.concatenate(
+        [np.stack([np.full(one.episodes, n), np.arange(one.episodes)], 1) for n, one in enumerate(files)]
+    )
+
+
+class Episodes:
     """A list of episodes from several files, with their lengths."""
 
     def __init__(self, files: list[EpisodeFile], places: np.ndarray) -> None:
@@ -32,6 +39,8 @@ class DatasetShard:
     episodes, every rank reads all of it.
     """
 
+    replay_unrolls = 0
+
     def __init__(self, config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> None:
         self._config, self._spec, self._rank, cadence = config, spec, rank, config.algo.cadence(ranks)
         self._unrolls = len(range(rank, cadence.unrolls, ranks))
@@ -39,14 +48,11 @@ class DatasetShard:
         self._validation_share = getattr(config.algo, "validation_share", 0.0)
         self._burn_in = getattr(config.algo, "burn_in_steps", 0)
         self._files = files = [EpisodeFile(source, spec) for source in config.algo.datasets()]
-        places = np.concatenate(
-            [np.stack([np.full(one.episodes, n), np.arange(one.episodes)], 1) for n, one in enumerate(files)]
-        )
         # Which episodes are held out depends on the seed alone, so it survives a change of ranks.
-        places = stream(config.seed, "held out").permutation(places)
+        places = stream(config.seed, "held out").permutation(episode_places(files))
         held = min(len(places) - 1, int(np.ceil(self._validation_share * len(places))))
         self.training, self.held_out = (
-            _Episodes(files, part[rank::ranks] if len(part) >= ranks else part)
+            Episodes(files, part[rank::ranks] if len(part) >= ranks else part)
             for part in (places[held:], places[:held])
         )
         if not self.training.lengths.sum():
@@ -55,6 +61,10 @@ class DatasetShard:
     def close(self) -> None:
         for file in self._files:
             file.close()
+
+    def describe(self) -> str:
+        training, held = self.training.lengths, self.held_out.lengths
+        return f"{training.sum():,} steps in {len(training):,} episodes, and {len(held):,} episodes held out"
 
     def draw(self, env_steps: int, state_size: int, count: int | None = None) -> Unrolls:
         """Returns `count` training unrolls, by default this rank's share of an iteration, then held-out ones.
@@ -83,7 +93,7 @@ class DatasetShard:
         }
         return Unrolls(dict(frames), steps | {"teacher_action": steps["action"]}, origin)
 
-    def _row(self, episodes: _Episodes, windows: Iterator[list[int]], burn_in: int) -> Window:
+    def _row(self, episodes: Episodes, windows: Iterator[list[int]], burn_in: int) -> Window:
         """Joins windows of episodes into one unroll. Each window keeps its final observation."""
         parts, left = [], self._length
         while left:
@@ -101,7 +111,7 @@ class DatasetShard:
             )
         )
 
-    def _windows(self, episodes: _Episodes, rng: np.random.Generator, *, whole: bool) -> Iterator[list[int]]:
+    def _windows(self, episodes: Episodes, rng: np.random.Generator, *, whole: bool) -> Iterator[list[int]]:
         """Yields random windows as [episode, start, stop] that cover all steps equally often.
 
         With `whole`, an episode that fits into an unroll is yielded as one window.

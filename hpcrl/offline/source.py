@@ -3,8 +3,16 @@
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from hpcrl.comm.messages import Stats, Weights
+from hpcrl.config import Config
+from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.envs import Spec
+from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.offline.shard import DatasetShard
 from hpcrl.replay import Unrolls
+
+
+def open_shard(config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> DatasetShard | ReplayShard:
+    return (ReplayShard if isinstance(config.algo, ReplayConfig) else DatasetShard)(config, spec, rank, ranks)
 
 
 class DatasetSource:
@@ -12,7 +20,7 @@ class DatasetSource:
 
     needs_weights = False
 
-    def __init__(self, shard: DatasetShard, iteration_steps: int, state_size: int) -> None:
+    def __init__(self, shard: DatasetShard | ReplayShard, iteration_steps: int, state_size: int) -> None:
         self._shard, self._steps, self._state_size = shard, iteration_steps, state_size
         self._thread = ThreadPoolExecutor(1, "reader")
         self._reading: list[Future[Unrolls]] = []

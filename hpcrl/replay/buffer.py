@@ -1,5 +1,6 @@
 """Defines `Replay`, one rank's shard of the replay."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,18 +22,24 @@ class Transitions(NamedTuple):
     next_observation: Arrays
 
 
+# It takes the replay's ring, the transitions' rows and times in it, and the transitions.
+Relabel = Callable[[Unrolls, np.ndarray, np.ndarray, Transitions], Transitions]
+
+
 class Replay:
     """A ring buffer of unrolls with a priority for each step.
 
     A step's index is its unroll's slot times `unroll_steps`, plus its time within the unroll.
     """
 
-    def __init__(self, capacity: int, unroll_steps: int, alpha: float = 0.0) -> None:
+    def __init__(
+        self, capacity: int, unroll_steps: int, alpha: float = 0.0, relabel: Relabel | None = None
+    ) -> None:
         """Creates a replay for `capacity` transitions. `alpha` is the priority exponent, and 0 is uniform."""
         self.slots = capacity // unroll_steps
         self.unroll_steps = unroll_steps
         self.added = 0  # the number of unrolls ever added; unroll number k lies in slot k % slots
-        self._alpha = alpha
+        self._alpha, self._relabel = alpha, relabel
         self._ring: Unrolls | None = None
         self._tree = SumTree(self.slots * unroll_steps)
         self._top_priority = 1.0
@@ -55,6 +62,8 @@ class Replay:
 
         Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
         """
+        if not len(unrolls):
+            return
         if self._ring is None:
             self._ring = unrolls.blank(self.slots)
         if priorities is None or not self._alpha:
@@ -83,13 +92,14 @@ class Replay:
         reward, remaining, last = self.ring.n_step_returns(rows, times, n_step, discount)
         after = np.arange(2 * len(index)) >= len(index)
         both = self.ring.observations(np.concatenate([rows, rows]), np.concatenate([times, last]), after)
-        return Transitions(
+        drawn = Transitions(
             observation={name: array[: len(index)] for name, array in both.items()},
             action=self.ring.steps["action"][rows, times],
             reward=reward,
             discount=remaining,
             next_observation={name: array[len(index) :] for name, array in both.items()},
         )
+        return self._relabel(self.ring, rows, times, drawn) if self._relabel else drawn
 
     def unrolls_at(self, index: np.ndarray) -> Unrolls:
         """Returns the unroll that contains each of the given step indices."""

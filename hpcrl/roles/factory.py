@@ -21,11 +21,15 @@ from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.league.collector import LeagueCollector
 from hpcrl.league.evaluator import LeagueEvaluator
 from hpcrl.league.learner import LeagueLearner
-from hpcrl.offline.shard import DatasetShard
-from hpcrl.offline.source import DatasetSource
+from hpcrl.offline.source import DatasetSource, open_shard
 from hpcrl.placement import Slot
 from hpcrl.roles.envs import first_env_index, make_run_envs
-from hpcrl.roles.limits import lease_unrolls, require_room_for_batches, require_room_for_unrolls
+from hpcrl.roles.limits import (
+    lease_unrolls,
+    require_room_for_batches,
+    require_room_for_dataset,
+    require_room_for_unrolls,
+)
 from hpcrl.rollout.episodes import round_size
 from hpcrl.runtime.collector.collector import Collector, stepping_unit
 from hpcrl.runtime.coordinator_client import CoordinatorClient
@@ -80,13 +84,16 @@ def make_learner(
     seed_role(config, slot, restarts)
     require_room_for_batches(config, spec)
     algorithm, kind = initial(config, spec, code), LeagueLearner if config.league else Learner
+    replay_unrolls = 0
     if envs:
         source = make_env_source(config, envs, algorithm, ranks.rank, rng, code, coordinator.tell)
         envs.keep_alive = coordinator.keep_alive
     elif config.algo.datasets():
-        shard = DatasetShard(config, spec, ranks.rank, ranks.size)
+        shard = open_shard(config, spec, ranks.rank, ranks.size)
+        replay_unrolls = shard.replay_unrolls
+        require_room_for_dataset(config, spec, replay_unrolls)
         source = DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm))
-    return kind(config, algorithm, ranks, device, coordinator, source, offer, signals)
+    return kind(config, algorithm, ranks, device, coordinator, source, offer, signals, replay_unrolls)
 
 
 def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> TensorEnvs:

@@ -84,6 +84,13 @@ def require_room_for_batches(config: Config, spec: Spec) -> None:
         _require_memory(size, f"A batch of {steps:,} steps", f"Lower {key}, or use more learner.nodes.")
 
 
+def require_room_for_dataset(config: Config, spec: Spec, unrolls: int) -> None:
+    """Raises InputError if this machine cannot hold `unrolls` of a dataset for each of its ranks."""
+    steps = config.learner.ranks_per_node * unrolls * (config.cadence.unroll_steps + config.cadence.overlap)
+    plain = sum(one.bytes for one in spec.fields.values() if not (one.is_image and one.dtype == "uint8"))
+    _require_memory(steps * (plain + _STEP_BYTES), "algo.dataset", "Use more learner.nodes, or fewer files.")
+
+
 def _require_memory(size: float, what: str, fix: str) -> None:
     if size > (memory := psutil.virtual_memory().total):
         raise InputError(

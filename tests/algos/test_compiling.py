@@ -35,6 +35,10 @@ CASES = {
     "extra loss": (PPO, dict(name=WithExtraLoss)),
     "sac": (ALGORITHMS["sac"], dict(optimizer="adamw", weight_decay=0.5)),
     "dqn": (ALGORITHMS["dqn"], dict(prioritized=False)),
+    "td3": (ALGORITHMS["td3"], dict(target_noise=FALLING)),
+    "iql": (ALGORITHMS["iql"], {}),
+    "c51": (ALGORITHMS["dqn"], dict(prioritized=False, distribution="categorical")),
+    "a2c": (ALGORITHMS["a2c"], {}),
     "impala": (ALGORITHMS["impala"], dict(epochs=2)),
     "bc": (ALGORITHMS["bc"], {}),
     "own": (ALGORITHMS["dqn"], dict(name="q_learning:QLearning", prioritized=False)),
@@ -95,7 +99,7 @@ def test_a_traced_update_equals_the_eager_one(name):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["ppo", "sac", "dqn"])
+@pytest.mark.parametrize("name", ["ppo", "sac", "dqn", "td3", "iql", "c51", "a2c"])
 def test_a_cuda_graph_equals_the_eager_update(name):
     from torch._dynamo.utils import counters
 

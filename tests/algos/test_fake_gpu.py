@@ -22,6 +22,9 @@ CASES = {name: (name, EPOCHS if name == "impala" else {}) for name in ALGO_CONFI
     "recurrent bc": ("bc", RECURRENT),
     "dqn on a tree": ("dqn", dict(env=toy("Mixed"))),
     "dqn on images": ("dqn", PONG | dict(algo=dict(replay_capacity=1024, warmup_steps=0))),
+    "rainbow": ("rainbow with hindsight", {}),
+    "quantile dqn": ("dqn", dict(algo=dict(distribution="quantile"))),
+    "munchausen dqn": ("dqn", dict(algo=dict(munchausen=0.9, n_step=1))),
     "prioritized sac": ("sac", dict(algo=dict(prioritized=True))),
 }
 

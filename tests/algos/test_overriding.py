@@ -47,7 +47,7 @@ def learned(algorithm, trainer, unrolls):
 
 def counting(name, **algo):
     """Its observations count the steps, so that a test can tell which follows which."""
-    env = toy("Counting", length=50) | (dict(factory=CountingBox) if name == "sac" else {})
+    env = toy("Counting", length=50) | (dict(factory=CountingBox) if name in ("sac", "td3", "iql") else {})
     return configured(ALGORITHMS[name], env=env, algo=algo | (dict(expert="random") if name == "bc" else {}))
 
 
@@ -185,6 +185,10 @@ DIAGNOSTICS = dict(
     r2d2={"q", "td_error"},
     sac={"q", "td_error", "actor_grad_norm"},
     bc=set(),
+    a2c={"entropy", "explained_variance"},
+    rnd={"approx_kl", "rnd_error", "rnd_bonus"},
+    td3={"q", "td_error", "actor_grad_norm"},
+    iql={"q", "td_error", "value_loss"},
 )
 
 

@@ -8,13 +8,16 @@ import numpy as np
 
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
+from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, HindsightConfig
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
 from hpcrl.envs.base import Problem
+from hpcrl.envs.goals import GoalRules
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
-from hpcrl.offline.shard import DatasetShard
+from hpcrl.offline.source import open_shard
 from hpcrl.placement import MAIN_GROUP
+from hpcrl.replay import Unrolls
 from hpcrl.replay.frames import BLOCK
 from hpcrl.roles import limits
 from hpcrl.roles.coordinator_main import make_controllers
@@ -116,14 +119,17 @@ def try_controllers(config: Config) -> None:
         controller.order(MAIN_GROUP, "collector")
 
 
-def try_dataset(config: Config, spec: Spec) -> str | None:
-    """Checks the shapes of all episodes and the values of some. Returns a summary, or None if no dataset."""
+def try_dataset(config: Config, spec: Spec) -> tuple[str | None, int]:
+    """Checks the shapes of all episodes and the values of some.
+
+    Returns a summary, or None if there is no dataset, and the number of steps that a full replay holds.
+    """
+    cadence = config.cadence
     if not config.algo.datasets():
-        return None
-    with contextlib.closing(DatasetShard(config, spec)) as shard:
+        return None, cadence.replay_capacity
+    with contextlib.closing(open_shard(config, spec)) as shard:
         shard.draw(0, 0, _SAMPLE_UNROLLS)
-        training, held = shard.training.lengths, shard.held_out.lengths
-        return f"{training.sum():,} steps in {len(training):,} episodes, and {len(held):,} episodes held out"
+        return shard.describe(), shard.replay_unrolls * cadence.unroll_steps
 
 
 def _seeded_reset(envs: Envs, seed: int) -> Arrays:
@@ -138,6 +144,8 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
     warnings, logged = [problem.text for problem in envs.problems], set()
     warnings += [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
     episodes: list[Episode] = []
+    algo = config.algo
+    rules = GoalRules(config.env) if isinstance(algo, HindsightConfig) and algo.hindsight else None
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
     for _ in range(steps):
         action = spec.actions.random(rng, envs.count, observation.get(MASK))
@@ -150,7 +158,7 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
         }
         if recorder.full:
             unrolls = recorder.cut()
-            warnings += out_of_bounds(spec, unrolls)
+            warnings += out_of_bounds(spec, unrolls) + (_other_rewards(rules, unrolls) if rules else [])
             size = max(size, unrolls.blank(1).nbytes, _PACKING_MARGIN * unrolls.nbytes / len(unrolls))
     warnings += [
         f"The pixels of {name} reached {most:g}, and are divided by {spec.fields[name].scale:g}. "
@@ -158,12 +166,35 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
         for name, most in brightest.items()
         if not 0.01 < most / spec.fields[name].scale < 10
     ]
+    if rules and (longest := max((one.steps for one in episodes), default=0)) > cadence.overlap + 1:
+        warnings.append(
+            f"An episode had {longest:,} steps, but hindsight looks only {cadence.overlap + 1:,} ahead. "
+            "To take goals from the whole episode, raise algo.hindsight_steps."
+        )
     unseen = _unseen(config.env.log_info, logged)
     if episodes:
         unseen += _unseen(config.env.log_episode, {key for one in episodes for key in one.numbers})
     warnings += [f"The env's info never had {key!r}, which the config asks to log." for key in unseen]
     step_bytes = size / cadence.unroll_steps + 8  # 8 B: the priority
     return EnvReport(spec, steps, len(episodes), step_bytes, list(dict.fromkeys(warnings)))
+
+
+def _other_rewards(rules: GoalRules, unrolls: Unrolls) -> list[str]:
+    """Returns a warning if relabelled steps would be rewarded in another way than real ones."""
+    times = np.arange(unrolls.length)
+    goals, real = unrolls.observations(0 * times, times, after=True), unrolls.steps["reward"][0]
+    computed = rules.rewards(goals[ACHIEVED], goals[DESIRED])
+    if computed.shape != real.shape:
+        raise InputError(
+            f"The env's compute_reward gives {computed.shape[1]} numbers for a step, and its step() "
+            f"{real.shape[1]}. Make them agree."
+        )
+    if np.allclose(computed, real, 1e-3, 1e-4):
+        return []
+    return [
+        "The env's compute_reward differs from the reward of step(), and relabelled steps get only the "
+        "former. Make it include any other terms, and any wrapper's change to the reward."
+    ]
 
 
 def _unseen(keys: list[str], seen: set[str]) -> list[str]:

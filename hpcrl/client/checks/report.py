@@ -40,7 +40,8 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     env = try_env(config, max(_STEPS, cadence.unroll_steps + cadence.overlap + 16), forgiving=False)
     yield "env", f"{env.steps:,} random steps and {env.episodes} episodes: {env.spec}"
     yield from ((WARNING, text) for text in env.warnings)
-    if dataset := try_dataset(config, env.spec):
+    dataset, replay_steps = try_dataset(config, env.spec)
+    if dataset:
         yield "dataset", dataset
 
     from hpcrl.client.checks.training import try_training
@@ -51,7 +52,7 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     yield "model", f"{training.parameters:,} parameters"
     yield "updates", metrics
     yield "checkpoint", "saved and loaded"
-    replay = env.step_bytes * cadence.replay_capacity
+    replay = env.step_bytes * replay_steps
     batch = 2 * frame_bytes(env.spec) * max(batches(config).values())
     base = psutil.Process().memory_info().rss
     of_replay = f", of which {readable(replay / ranks)} is a full replay" if replay else ""

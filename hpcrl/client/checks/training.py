@@ -24,7 +24,7 @@ from hpcrl.core.errors import RunError
 from hpcrl.envs import Spec
 from hpcrl.models import to_arrays
 from hpcrl.models.encoder import Encoder
-from hpcrl.offline.shard import DatasetShard
+from hpcrl.offline.source import open_shard
 from hpcrl.roles.factory import make_collector, make_rank_envs
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.env_sources import DeviceSource
@@ -114,7 +114,7 @@ def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algo
 def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls | DeviceUnrolls:
     """Returns a few unrolls, drawn from the dataset or collected with the algorithm's weights."""
     if config.algo.datasets():
-        with contextlib.closing(DatasetShard(config, algorithm.spec)) as shard:
+        with contextlib.closing(open_shard(config, algorithm.spec)) as shard:
             return shard.draw(0, state_size(algorithm), 2)
     rng = np.random.default_rng(0)
     if config.learner.envs and (policy := algorithm.device_policy()):

@@ -67,11 +67,16 @@ class Learner:
         source: Source,
         offer: Callable[[EvalWeights], None],
         signals: Sized,
+        replay_unrolls: int = 0,
     ) -> None:
-        """`offer` hands weights to the evaluator. A signal handler adds to `signals` to ask for a stop."""
+        """`offer` hands weights to the evaluator. A signal handler adds to `signals` to ask for a stop.
+
+        `replay_unrolls` is the number of the source's unrolls that a replay must be able to hold at once.
+        """
         self._config, self._ranks, self._coordinator = config, ranks, coordinator
         self._source, self._offer = source, offer
         self.algorithm, self.trainer = algorithm, Trainer(config, ranks, device)
+        self.trainer.least_replay_unrolls = replay_unrolls
         self.trainer.prepare(algorithm)
         coordinator.is_busy = lambda: self.trainer.compiler.is_busy
         self._aggregator = Aggregator(config, ranks, coordinator, signals)
@@ -228,7 +233,7 @@ class Learner:
     def _learn(self, unrolls: Unrolls | DeviceUnrolls) -> None:
         """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them."""
         trainer, aggregator = self.trainer, self._aggregator
-        if "version" in unrolls.origin:  # those of a dataset or of the device have none
+        if "version" in unrolls.origin and self._source.needs_weights:  # a dataset's have no lag
             lag = float((trainer.updates - unrolls.origin["version"]).sum())
             self._add_stats(Stats(policy_lag=(lag, len(unrolls))))
         since_vote = 0

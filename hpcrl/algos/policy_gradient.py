@@ -1,0 +1,142 @@
+"""Defines `PolicyGradient`, the base of PPO and A2C."""
+
+import torch
+from torch import Tensor
+
+from hpcrl.algos import (
+    Acting,
+    ActorCritic,
+    Decision,
+    Memory,
+    Metrics,
+    Minibatch,
+    ModelConfig,
+    Samples,
+    Sequences,
+    Tensors,
+    Trainer,
+    Unrolls,
+)
+from hpcrl.algos.base import DevicePolicy
+from hpcrl.algos.batches import in_chunks
+from hpcrl.algos.built_in import BuiltIn
+from hpcrl.algos.losses import generalized_advantages
+from hpcrl.config.algos import PolicyGradientConfig
+
+# A subclass that overrides one of these expects NumPy arrays in its unrolls.
+_USE_NUMPY = ("explore", "outputs", "transform_rewards", "learn", "minibatches")
+
+
+class PolicyGradient(BuiltIn):
+    """An actor-critic that learns from each fresh batch, in minibatches, by generalised advantages."""
+
+    config: PolicyGradientConfig
+    model: ActorCritic
+    learner_only = ("critic", "critic_encoder")
+
+    def build(self, model: ModelConfig) -> ActorCritic:
+        values = self.spec.reward_channels if self.config.value_per_channel else 1
+        return ActorCritic(
+            self.spec, model, normalize_observations=self.config.normalize_observations, values=values
+        )
+
+    def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
+        if self.model.critic is not None or self.model.state_size:
+            return super().explore(observation, memory, acting)
+        # With shared layers the value comes almost free, and saves the learner a pass.
+        outputs, value, state = self.model(observation, memory)
+        action, log_prob = self.model.distribution.sample(outputs, acting.rng)
+        return {
+            "action": action,
+            "log_prob": log_prob,
+            "value": self.model.value_scale.inverse(value).numpy(force=True),
+        }, state
+
+    def device_policy(self) -> DevicePolicy | None:
+        base = next(one for one in type(self).__mro__ if PolicyGradient in one.__bases__)
+        is_changed = any(
+            getattr(type(self), name, None) is not getattr(base, name, None) for name in _USE_NUMPY
+        )
+        return None if is_changed or self.model.state_size or self.config.guide() else self._decide
+
+    def _decide(self, observation: Tensors, generator: torch.Generator) -> Tensors:
+        outputs, value, _ = self.model(observation)
+        action = self.model.distribution.sample_on_device(outputs, generator)
+        log_prob, _ = self.model.distribution(outputs, action)
+        return {"action": action, "log_prob": log_prob, "value": self.model.value_scale.inverse(value)}
+
+    def prepare(self, trainer: Trainer) -> None:
+        self.optimizer = self._policy_optimizer(trainer, "adam", self.model, epsilon=1e-5)
+
+    def _prepared(
+        self, unrolls: Unrolls, trainer: Trainer, minibatch_size: int, *, observes: bool = True
+    ) -> tuple[Samples, Tensors]:
+        """Updates the normalisers. Returns the steps, and what the loss needs of each, [B, T, ...]."""
+        samples = Samples(unrolls, trainer)
+        self._samples = samples if self._has_extra_losses else None
+        samples.observation = self.model.encoder.arrange(samples.observation)
+        if observes:
+            self.model.observe(samples.observation, trainer.ranks.sum)
+        values = step_values(self.model, unrolls, samples, trainer, max(1, trainer.share(minibatch_size)))
+        targets = self._targets(trainer.tensors(unrolls.steps), *values, trainer)
+        return samples, targets | (samples.transitions() if self._has_extra_losses else {})
+
+    def _minibatch_count(self, size: int) -> int:
+        return self.config.batch_steps // max(size, self.config.unroll_steps if self.model.state_size else 1)
+
+    @torch.no_grad()
+    def _targets(self, steps: Tensors, value: Tensor, next_value: Tensor, trainer: Trainer) -> Tensors:
+        config = self.config
+        by_channel = generalized_advantages(
+            reward=steps["reward"] if config.value_per_channel else trainer.weigh(steps["reward"])[..., None],
+            value=value,
+            next_value=next_value,
+            terminated=steps["terminated"][..., None],
+            cut=steps["truncated"][..., None],
+            discount=config.discount,
+            trace_decay=config.gae_lambda,
+        )
+        advantage = trainer.weigh(by_channel) if config.value_per_channel else by_channel[..., 0]
+        total = trainer.weigh(value) if config.value_per_channel else value[..., 0]
+        trainer.log(**trainer.explained_variance(total, total + advantage))
+        returns = by_channel + value
+        if config.normalize_returns:
+            self.model.value_scale.update(returns.flatten(0, 1), trainer.ranks.sum)
+        recorded = {name: steps[name] for name in ("action", "log_prob", "teacher_outputs") if name in steps}
+        return recorded | {"advantage": advantage, "return": self.model.value_scale(returns)}
+
+    def _added_loss(
+        self, batch: Minibatch, outputs: Tensor, metrics: Metrics, trainer: Trainer
+    ) -> Tensor | float:
+        if not self._samples:
+            return 0.0
+        return self._extra_loss(self._samples.loss_batch(batch, outputs, self._features), metrics, trainer)
+
+
+@torch.no_grad()
+def step_values(
+    model: ActorCritic, unrolls: Unrolls, samples: Samples, trainer: Trainer, size: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the values of each step's observation and next observation, each [B, T, values].
+
+    No pass is larger than `size`, or than one unroll of a recurrent model.
+    """
+
+    def critic(observation: Tensors, memory: Memory | None = None) -> Tensor:
+        return model.value_scale.inverse(trainer.forward(model, observation, memory).value)
+
+    if model.state_size:
+        now, following, rows = [], [], max(1, size // unrolls.length)
+        for start in range(0, len(unrolls), rows):
+            batch = Sequences(unrolls.take(slice(start, start + rows)), trainer)
+            values = critic(batch.observation, batch.memory)
+            now.append(batch.now(values))
+            following.append(batch.next(values))
+        return torch.cat(now), torch.cat(following)
+    if "value" in unrolls.steps:
+        value = trainer.tensor(unrolls.steps["value"])
+    else:
+        value = in_chunks(critic, samples.observation, size).unflatten(0, (len(unrolls), -1))
+    index, last = samples.cuts()
+    next_value = value.roll(-1, 1).flatten(0, 1).index_copy_(0, index, in_chunks(critic, last, size))
+    return value, next_value.view_as(value)

@@ -1,0 +1,39 @@
+"""This package holds the built-in algorithms' settings, apart from their code so that it needs no torch."""
+
+from hpcrl.config.algo_base import AlgoConfig
+from hpcrl.config.algos.continuous import IQLConfig, QActorCriticConfig, SACConfig, TD3Config
+from hpcrl.config.algos.imitation import BCConfig
+from hpcrl.config.algos.on_policy import A2CConfig, IMPALAConfig, PolicyGradientConfig, PPOConfig, RNDConfig
+from hpcrl.config.algos.q_learning import DQNConfig, EpsilonConfig, QLearningConfig, R2D2Config
+
+__all__ = [
+    "ALGO_CONFIGS",
+    "A2CConfig",
+    "BCConfig",
+    "DQNConfig",
+    "EpsilonConfig",
+    "IMPALAConfig",
+    "IQLConfig",
+    "PPOConfig",
+    "PolicyGradientConfig",
+    "QActorCriticConfig",
+    "QLearningConfig",
+    "R2D2Config",
+    "RNDConfig",
+    "SACConfig",
+    "TD3Config",
+]
+
+# The names also locate the algorithms: "ppo" is the class `PPO` in hpcrl.algos.ppo.
+ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
+    "a2c": A2CConfig,
+    "bc": BCConfig,
+    "dqn": DQNConfig,
+    "impala": IMPALAConfig,
+    "iql": IQLConfig,
+    "ppo": PPOConfig,
+    "r2d2": R2D2Config,
+    "rnd": RNDConfig,
+    "sac": SACConfig,
+    "td3": TD3Config,
+}

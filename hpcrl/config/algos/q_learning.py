@@ -1,0 +1,129 @@
+"""This module holds the settings of DQN and R2D2."""
+
+import math
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hpcrl.config.algo_base import ReplayConfig, inherited
+from hpcrl.config.algos.hindsight import HindsightConfig
+from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
+
+if TYPE_CHECKING:
+    from hpcrl.spaces.spec import Spec
+
+
+class EpsilonConfig(Section):
+    """The schedule of epsilon-greedy exploration."""
+
+    schedule: Literal["linear", "exponential"] = Field("linear", description="How epsilon falls.")
+    start: Fraction = Field(1.0, description="Chance of a random action at the first step.")
+    end: Fraction = Field(0.05, description="Final chance of a random action.")
+    steps: Size = Field(
+        20_000, description="Env steps of the linear fall, or the exponential's time constant."
+    )
+    ladder: Weight = Field(
+        0.0,
+        description="Varies epsilon by env: env i of all N uses epsilon ** (1 + ladder * i / (N - 1)). "
+        "Ape-X uses 7, with an epsilon of 0.4.",
+    )
+
+    def at(self, env_steps: int, rung: Any = 0.0) -> Any:
+        """Returns epsilon after `env_steps` steps.
+
+        `rung` is an env's position among all collectors' envs, from 0 to 1. It may be an array.
+        """
+        elapsed = env_steps / self.steps
+        left = math.exp(-elapsed) if self.schedule == "exponential" else max(0.0, 1 - elapsed)
+        return (self.end + (self.start - self.end) * left) ** (1 + self.ladder * rung)
+
+
+class QLearningConfig(ReplayConfig):
+    """The settings that DQN and R2D2 share."""
+
+    fixed_keys = ReplayConfig.fixed_keys | {"dueling"}
+    has_critic = False
+
+    target_every_updates: Size = Field(100, description="Updates between syncs of the target network.")
+    target_step: Fraction = Field(1.0, description="Polyak step of a target sync. 1 copies the weights.")
+    double: bool = Field(True, description="The online network picks the bootstrap action.")
+    dueling: bool = Field(True, description="Separate value and advantage outputs.")
+    loss: Literal["huber", "squared"] = Field("huber", description="Loss on the TD error.")
+    epsilon: EpsilonConfig = EpsilonConfig()
+
+    def unsupported(self, spec: "Spec") -> str | None:
+        if spec.actions.is_discrete:
+            return None
+        return (
+            f"{self.name.upper()} needs Discrete actions, but the env's are {spec.actions}. Use "
+            'algo.name="ppo".'
+        )
+
+
+class DQNConfig(QLearningConfig, HindsightConfig):
+    atari_defaults = {  # noqa: RUF012
+        "learning_rate": 1e-4,
+        "batch_size": 32,
+        "replay_capacity": 1_000_000,
+        "warmup_steps": 20_000,
+        "target_every_updates": 2_000,
+        "max_weights_age": 3_000,
+        "epsilon": {"end": 0.01, "steps": 250_000},
+    }
+    fixed_keys = (
+        QLearningConfig.fixed_keys
+        | HindsightConfig.fixed_keys
+        | {"distribution", "atoms", "min_value", "max_value", "noisy"}
+    )
+
+    distribution: Literal["categorical", "quantile"] | None = Field(
+        None, description="Learn the return's distribution, as C51 or QR-DQN does. It has its own loss."
+    )
+    atoms: Size = Field(51, description="The distribution's number of values, or of quantiles.")
+    min_value: float = Field(-10.0, description="The lowest discounted return of a categorical distribution.")
+    max_value: float = Field(10.0, description="The highest one.")
+    noisy: bool = Field(False, description="The dense layers have learned noise, by which they explore.")
+    munchausen: Fraction | None = Field(
+        None, description="Makes it Munchausen DQN: the weight of the log-policy bonus. The paper has 0.9."
+    )
+    munchausen_temperature: Positive = Field(0.03, description="Temperature of that softmax policy.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.distribution == "categorical" and (self.min_value >= self.max_value or self.atoms < 2):
+            raise ValueError(
+                "a categorical distribution needs 2 or more atoms, and min_value below max_value"
+            )
+        if self.munchausen is not None and (self.distribution or self.n_step > 1):
+            raise ValueError("munchausen needs n_step=1 and distribution=None")
+        return self
+
+
+class R2D2Config(QLearningConfig):
+    atari_defaults = DQNConfig.atari_defaults | {
+        "batch_size": 64,
+        "discount": 0.997,
+        "n_step": 5,
+        "unroll_steps": 40,
+        "burn_in_steps": 40,
+        "steps_per_update": 640.0,
+    }
+    fixed_keys = QLearningConfig.fixed_keys | {"burn_in_steps", "rescale_values"}
+    recurrence = (True,)
+
+    batch_size: Size = Field(32, description="Sequences per update, over all ranks.")
+    unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")
+    steps_per_update: Positive = inherited(ReplayConfig, "steps_per_update", 16.0)
+    prioritized: bool = inherited(ReplayConfig, "prioritized", True)
+    priority_alpha: Weight = inherited(ReplayConfig, "priority_alpha", 0.9)
+    priority_beta: Fraction = inherited(ReplayConfig, "priority_beta", 0.6)
+    burn_in_steps: Count = Field(4, description="Steps before a sequence that only warm up the LSTM.")
+    rescale_values: bool = Field(True, description="Use R2D2's value rescaling, about a square root.")
+
+    @property
+    def overlap(self) -> int:
+        return self.burn_in_steps + self.n_step - 1
+
+    def atari_kwargs(self) -> dict[str, Any]:
+        """Makes an episode a whole game so that memory lasts, and clips rewards only without rescaling."""
+        return {"episodic_life": False, "reward_clipping": not self.rescale_values}

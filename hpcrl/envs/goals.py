@@ -1,0 +1,71 @@
+"""Asks a goal env how it would have judged a step, had the goal been another."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from hpcrl.config import EnvConfig
+from hpcrl.core.errors import InputError, user_traceback
+from hpcrl.core.seeds import GlobalGenerators
+from hpcrl.envs.factory import make_one
+from hpcrl.envs.wrappers import layers, outermost, wrapped
+
+
+class GoalRules:
+    """An env's `compute_reward` and, if it has one, its `compute_terminated`. It keeps one env for them."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        with GlobalGenerators(0):
+            self.env = env = wrapped(make_one(config), config.wrappers, "env.wrappers")
+        bare = layers(env)[-1]
+        owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
+        self._reward, self._terminated = (
+            next((_Rule(name, found) for one in owners if (found := outermost(one, name))), None)
+            for name in ("compute_reward", "compute_terminated")
+        )
+        if not self._reward:
+            raise InputError(
+                f"algo.hindsight needs the method compute_reward(achieved_goal, desired_goal, info), which "
+                f"{config.label} does not have. Add it to the env or to a wrapper in env.wrappers."
+            )
+
+    def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """Returns the rewards, [N, channels], for N pairs of goals."""
+        assert self._reward
+        return self._reward(achieved, desired)
+
+    def terminated(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """Returns whether each pair of goals ends an episode, [N]."""
+        return (
+            self._terminated(achieved, desired)[:, 0] != 0
+            if self._terminated
+            else np.zeros(len(achieved), bool)
+        )
+
+
+class _Rule:
+    """One of the two methods. Gymnasium-Robotics' take batches, and many of users' own take one goal."""
+
+    def __init__(self, name: str, method: Any) -> None:
+        self._name, self._method, self._takes_batches = name, method, True
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        count = len(achieved)
+        # In a square batch, a method that reduces the wrong axis would still return the right shape.
+        rows = np.arange(max(count, *achieved.shape[1:], 1) + 1) % count
+        if self._takes_batches:
+            with contextlib.suppress(Exception):
+                values = np.asarray(self._method(achieved[rows], desired[rows], [{}] * len(rows)), np.float32)
+                if values.shape[:1] == rows.shape:
+                    return values[:count].reshape(count, -1)
+            self._takes_batches = False
+        try:
+            each = [self._method(*goals, {}) for goals in zip(achieved, desired, strict=True)]
+        except Exception as error:
+            raise InputError(
+                f"{user_traceback(error)}\nThe env's {self._name} raised this. algo.hindsight calls it with "
+                "an empty info, so put all that it needs into the goals."
+            ) from None
+        return np.array(each, np.float32).reshape(count, -1)
