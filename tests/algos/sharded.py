@@ -50,6 +50,16 @@ def dqn(ranks, device):
     return algorithm.optimizer.gradient, {}
 
 
+def td3_bc(ranks, device):
+    """The weight of Q in the actor's loss is a mean over all ranks."""
+    algorithm, trainer, unrolls = build(
+        configured(ALGORITHMS["td3"], algo=dict(target_noise=0.0)), ranks, device
+    )
+    algorithm.replay.add(unrolls)
+    algorithm.update(Draw(np.arange(16)[ranks.rank :: ranks.size], None), trainer)
+    return algorithm.actor_optimizer.gradient, {}
+
+
 def torch_optimizer(ranks, device, make):
     """A least-squares fit, with the user's own optimiser and a module that only rank 0's loss reaches."""
     torch.manual_seed(0)
@@ -131,6 +141,7 @@ CASES = [
     (on_policy, ALGORITHMS["ppo"] | WHOLE, "Pendulum-v1"),
     (on_policy, ALGORITHMS["impala"], "CartPole-v1"),
     (dqn,),
+    (td3_bc,),
     (torch_optimizer, lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)),
     (torch_optimizer, lambda parameters: torch.optim.LBFGS(parameters, 0.1, max_iter=2)),
 ]

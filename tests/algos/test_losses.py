@@ -9,12 +9,20 @@ from gymnasium import spaces
 from torch import tensor
 
 from hpcrl.algos.losses import (
+    advantage_weighted_loss,
+    categorical_loss,
     clipped_surrogate,
+    expectile_loss,
     generalized_advantages,
     huber,
+    munchausen_target,
+    policy_gradient_loss,
     q_learning_error,
+    quantile_loss,
     rescaled,
+    smoothed_action,
     soft_q_target,
+    td3_bc_loss,
     unscaled,
     vtrace,
 )
@@ -177,3 +185,57 @@ def test_the_wide_layer_computes_what_a_plain_one_does():
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), [features, *wide.parameters()]) for y in results)
     )
+
+
+@pytest.mark.parametrize(
+    ("returns", "projected"),
+    [
+        ([0.5, 1.5, 2.5], [0.5 * 0.75 + 0.25 * 0.25, 0.5 * 0.25 + 0.25 * 0.75 + 0.25 * 0.75, 0.25 * 0.25]),
+        ([0.0, 2.0, 4.0], [0.5, 0.25, 0.25]),  # a return that meets an atom loses no mass
+        ([-7.0, 4.0, 9.0], [0.5, 0, 0.5]),
+    ],
+)
+def test_the_categorical_loss_divides_each_return_between_two_atoms(returns, projected):
+    loss = categorical_loss(
+        logits=tensor([[1.0, 2.0, 5.0]]).log(),
+        returns=tensor([returns]),
+        probabilities=tensor([[0.5, 0.25, 0.25]]),
+        support=tensor([0.0, 2.0, 4.0]),
+    )
+    assert loss.tolist() == pytest.approx([-np.dot(projected, np.log([1 / 8, 2 / 8, 5 / 8]))])
+
+
+def test_the_quantile_loss():
+    # The 1/4 quantile errs by 0.5 and 4, and the 3/4 quantile by -1.5 and 2.
+    loss = quantile_loss(quantiles=tensor([[0.0, 2.0]]), returns=tensor([[0.5, 4.0]]))
+    assert loss.tolist() == pytest.approx([(0.125 / 4 + 3.5 / 4) / 2 + (1 / 4 + 1.5 * 3 / 4) / 2])
+
+
+def test_the_munchausen_target():
+    q = 0.5 * tensor([[1.0, 3.0], [1.0, 99.0]]).log()  # the first action has a chance of 1/4, or of 1/100
+    step = dict(action=tensor([0, 0]), reward=tensor([1.0, 1.0]), discount=tensor([0.8, 0.0]))
+    target = munchausen_target(q=q, next_q=q, weight=0.9, temperature=0.5, **step)
+    assert target.tolist() == pytest.approx([1 - 0.9 * math.log(2) + 0.8 * math.log(2), 1 - 0.9])
+
+
+def test_td3s_target_action_and_its_loss_with_cloning():
+    action = smoothed_action(action=tensor([0.0, 0.0, 0.9]), noise=tensor([0.1, -0.8, 0.3]), limit=0.5)
+    assert action.tolist() == pytest.approx([0.1, -0.5, 1])
+    actions = dict(action=tensor([[0.5, 0.0]]), recorded_action=tensor([[-0.5, 0.5]]))
+    assert td3_bc_loss(q=tensor([8.0]), q_weight=tensor(0.25), **actions).tolist() == [1.25 / 2 - 2]
+
+
+def test_iqls_losses():
+    assert expectile_loss(tensor([2.0, -2.0]), 0.75).tolist() == [3, 1]
+    advantage = tensor([0.0, math.log(2), 1000.0])
+    loss = advantage_weighted_loss(
+        log_prob=-tensor([1.0, 2.0, 3.0]), advantage=advantage, inverse_temperature=3, max_weight=100
+    )
+    assert loss.tolist() == pytest.approx([1, 16, 300])
+
+
+def test_the_policy_gradient_loss():
+    assert policy_gradient_loss(log_prob=tensor([-1.0, -2.0]), advantage=tensor([3.0, -1.0])).tolist() == [
+        3,
+        -2,
+    ]

@@ -76,6 +76,12 @@ def test_dqn_has_di_engines_defaults_and_the_main_guards_budget():
         ),
         # An actor of 3-64-64-2, two critics of 4-64-64-1, and the temperature.
         ("sac", "pendulum", {}, 256 + 4160 + 130 + 2 * (320 + 4160 + 65) + 1),
+        ("td3", "pendulum", {}, 256 + 4160 + 65 + 2 * (320 + 4160 + 65)),
+        ("ddpg", "pendulum", {}, 256 + 4160 + 65 + 320 + 4160 + 65),
+        # One head, with 51 atoms or 32 quantiles for each action.
+        ("c51", "cartpole", {}, 640 + 16512 + 8256 + 4160 + 65 * 2 * 51),
+        ("qrdqn", "cartpole", {}, 640 + 16512 + 8256 + 4160 + 65 * 2 * 32),
+        ("dqn", "taxi", {}, 35 * 128 + 16512 + 8256 + 2 * 4160 + 65 * 6 + 65),
         # Convolutions of 8, 8 and 16 channels, 784-16, and the two heads.
         (
             "dqn",
@@ -92,6 +98,52 @@ def test_networks_have_di_engines_shapes(kind, env_type, main, parameters):
     config = load_any(written(kind, env_type, **main))
     model = make_algorithm(config, make_envs(config.env, 1).spec).model
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        (
+            "rainbow",
+            dict(noisy=True, prioritized=True, priority_alpha=0.6, n_step=3, discount=0.99, max_value=10),
+        ),
+        ("mdqn", dict(munchausen=0.9, munchausen_temperature=0.03, n_step=1)),
+        ("a2c", dict(discount=0.9, standardize_advantages=False, minibatch_size=64, value_weight=0.5)),
+        (
+            "ddpg",
+            dict(critics=1, actor_every_updates=1, target_noise=0, target_step=0.005, warmup_steps=25_000),
+        ),
+        (
+            "td3",
+            dict(
+                critics=2, actor_every_updates=2, target_noise=0.2, target_step=0.009975, learning_rate=1e-3
+            ),
+        ),
+        ("td3_bc", dict(bc_alpha=2.5, dataset="demos.hdf5", max_grad_norm=1, warmup_steps=0)),
+    ],
+)
+def test_the_other_policies_have_di_engines_defaults(kind, expected):
+    algo = load_any(written(kind, policy=dict(collect=dict(n_sample=128, data_path="demos.hdf5")))).algo
+    assert {key: getattr(algo, key) for key in expected} == expected
+
+
+def test_hindsight_and_random_network_distillation_are_translated():
+    policy = dict(collect=dict(n_episode=8), other=dict(her=dict(her_strategy="final")))
+    algo = load_any(written("dqn", "bitflip", env=dict(n_bits=5), policy=policy)).algo
+    assert (algo.hindsight, algo.hindsight_steps, algo.steps_per_update) == ("final", 5, 8 * 5 / 3)
+    guard, main = (
+        "serial_pipeline_reward_model_onpolicy([], seed=0)",
+        dict(reward_model=dict(learning_rate=0.5)),
+    )
+    path = written("ppo", guard=guard, policy=dict(collect=dict(n_sample=64)), **main)
+    path.write_text(path.read_text() + "\ncreate_config.reward_model = dict(type='rnd')\n")
+    algo = load_any(path).algo
+    assert (algo.name, algo.rnd_learning_rate, algo.rnd_hidden, algo.rnd_outputs) == (
+        "rnd",
+        0.5,
+        [64, 64],
+        128,
+    )
 
 
 def test_a_parallel_config_gets_nodes_and_ranks_and_keeps_its_replay_ratio():
