@@ -7,5 +7,5 @@ config = EasyDict(
     env=dict(id="MountainCarContinuous-v0"),
     algo=dict(name="rnd"),
     eval=dict(every_steps=10_000),
-    stop=dict(env_steps=200_000, eval_return=90),
+    stop=dict(env_steps=100_000, eval_return=90),
 )
