@@ -23,16 +23,9 @@ from hpcrl.algos import (
     make_noisy,
     set_noise,
 )
-from hpcrl.algos.losses import (
-    categorical_loss,
-    munchausen_target,
-    q_learning_error,
-    quantile_loss,
-)
+from hpcrl.algos.losses import categorical_loss, munchausen_target, q_learning_error, quantile_loss
 from hpcrl.algos.q_learning import QLearning
-from hpcrl.config.algos import (
-    DQNConfig,
-)
+from hpcrl.config.algos import DQNConfig
 
 _Losses = tuple[Tensor, Tensor, Tensor, Metrics]  # the action values, each loss, each priority, and metrics
 
@@ -136,17 +129,15 @@ class DQN(QLearning):
         q, taken = model.means(atoms, batch.observation), _at(atoms, batch.action)
         error = batch.reward + batch.discount * _at(next_q, next_action) - _at(q, batch.action)
         metrics, support = self._diagnostics(q, error), model.support
-        returns = batch.reward[:, None] + batch.discount[:, None] * (
-            following if support is None else support
-        )
+        next_returns = following if support is None else support
+        returns = batch.reward[:, None] + batch.discount[:, None] * next_returns
         if support is None:
             losses = quantile_loss(quantiles=taken, returns=returns)
         else:
             chances = following.softmax(1)
             losses = categorical_loss(logits=taken, returns=returns, probabilities=chances, support=support)
-            metrics["clipped_mass"] = (
-                (chances * ((returns < support[0]) | (returns > support[-1]))).sum(1).mean()
-            )
+            is_outside = (returns < support[0]) | (returns > support[-1])
+            metrics["clipped_mass"] = (chances * is_outside).sum(1).mean()
         return q, losses, losses, metrics
 
 

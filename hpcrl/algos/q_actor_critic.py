@@ -8,21 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpcrl.algos import (
-    Acting,
-    Batch,
-    Decision,
-    Draw,
-    Memory,
-    Metrics,
-    Tensors,
-    Trainer,
-    Unrolls,
-)
+from hpcrl.algos import Acting, Batch, Decision, Draw, Memory, Metrics, Tensors, Trainer, Unrolls
 from hpcrl.algos.built_in import BuiltIn
-from hpcrl.config.algos import (
-    QActorCriticConfig,
-)
+from hpcrl.config.algos import QActorCriticConfig
 
 HIDDEN = [256, 256]
 

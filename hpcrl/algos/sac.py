@@ -18,9 +18,7 @@ from hpcrl.algos import (
     Trainer,
     squashed_gaussian,
 )
-from hpcrl.algos.losses import (
-    soft_q_target,
-)
+from hpcrl.algos.losses import soft_q_target
 from hpcrl.algos.q_actor_critic import HIDDEN, QActorCritic
 from hpcrl.config.algos import SACConfig
 

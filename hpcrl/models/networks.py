@@ -83,7 +83,7 @@ class DistributionalQNetwork(Network):
     ) -> None:
         super().__init__(spec, config, spec.actions.outputs * atoms)
         self.value_head = self.trunk.head(atoms, of_value=True) if dueling else None
-        self.register_buffer("support", support)
+        self.register_buffer("support", support, persistent=False)  # so that init_from cannot replace it
         self._shape = spec.actions.outputs, atoms
 
     def atoms(self, observation: Tensors) -> Tensor:
