@@ -1,4 +1,7 @@
-"""Trains SAC with hindsight replay to move a robot arm. It needs `pip install gymnasium-robotics`."""
+"""Trains SAC with hindsight replay to move a robot arm.
+
+It needs `pip install gymnasium-robotics "mujoco==3.3.7"`.
+"""
 
 from easydict import EasyDict
 

@@ -56,7 +56,8 @@ def page() -> str:
     for name, section in ALGO_CONFIGS.items():
         fixed = ", ".join(f"`algo.{key}`" for key in sorted({*ALWAYS_FIXED, *section.fixed_keys}))
         parts += [f"## `{name}`\n", table(rows(section, "algo.", flat(section.atari_defaults, "algo.")))]
-        parts.append(f"These cannot change in mid-run: {fixed}.\n")
+        online = " The dataset can only be set to `None`." * ("dataset" in section.fixed_keys)
+        parts.append(f"These cannot change in mid-run: {fixed}.{online}\n")
         if startup := ", ".join(f"`algo.{key}`" for key in sorted(section.startup_keys)):
             parts.append(f"`hpcrl resume --set` can change these, but no schedule or callback: {startup}.\n")
     return "\n".join(parts)

@@ -159,6 +159,7 @@ def load_matching(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
         ours, theirs = (one[misfits[0]].shape if misfits[0] in one else "missing" for one in (own, arrays))
         raise InputError(
             f"{key}: those weights are of another network. {misfits[0]} is {theirs} there, and {ours} here. "
-            "Use that run's `model` section, and an algorithm with the same kind of network."
+            "Use that run's `model` section and algo.normalize_observations, and an algorithm with the same "
+            "kind of network."
         )
     load_arrays(algorithm.model, own | fitting)

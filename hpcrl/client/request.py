@@ -91,6 +91,11 @@ class Request:
         if overrides.get("algo.name", old.algo.name) != old.algo.name:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
         config = load(old.model_dump(), overrides)
+        goes_online = getattr(old.algo, "dataset", None) and not getattr(config.algo, "dataset", None)
+        if goes_online and "algo.replay_capacity" not in overrides and (held := read_status(run).replay_size):
+            # A user's algorithm is not imported here, so its own default is unknown.
+            capacity = held + getattr(config.algo, "replay_capacity", held)
+            config = load(config.model_dump(), {"algo.replay_capacity": capacity})
         changes = differences(old, config)
         require_changeable(changes, old.algo.fixed_keys)
         launch = run.identity().launch

@@ -108,7 +108,9 @@ def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
     if kind == "carracing":
         kwargs = {"continuous": bool(keys.use("env.continuous", False))}
     if kind == "d4rl" and given.partition("-")[0] not in _D4RL_IDS:
-        raise InputError(f"D4RL's {given} is not supported. These tasks are: {', '.join(_D4RL_IDS)}.")
+        raise InputError(
+            f"Of the env type d4rl, {given} is not supported. These are: {', '.join(_D4RL_IDS)}."
+        )
     # The nearest versions that Gymnasium can still run. Ant lost its contact forces in v4.
     env_id = {
         "lunarlander": given.replace("-v2", "-v3"),

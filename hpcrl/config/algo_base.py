@@ -102,6 +102,8 @@ class AlgoConfig(Section):
     # Keys that are read only when a process starts, so that no schedule or callback can change them.
     startup_keys: ClassVar[frozenset[str]] = frozenset()
     has_critic: ClassVar[bool] = True  # whether model.critic_only has a network to give its fields to
+    # Keys that apply only while another key is set, or is set to the given value.
+    dependent_keys: ClassVar[dict[str, tuple[str, str | None]]] = {}
     # The values of model.recurrent that the algorithm works with. The first is the default.
     recurrence: ClassVar[tuple[bool, ...]] = (False, True)
 
@@ -191,6 +193,15 @@ class AlgoConfig(Section):
     @classmethod
     def _redeclares(cls, key: str, base: type) -> bool:
         return any(key in inspect.get_annotations(one) for one in cls.__mro__ if one not in base.__mro__)
+
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys that differ from their defaults to no effect, with the setting that each needs."""
+        return {
+            key: f'algo.{switch}="{value}"' if value else f"algo.{switch}"
+            for key, (switch, value) in self.dependent_keys.items()
+            if getattr(self, key) != type(self).model_fields[key].default
+            and (getattr(self, switch) != value if value else getattr(self, switch) is None)
+        }
 
     def cadence(self, ranks: int) -> Cadence:
         """Returns how the algorithm consumes data. Raises ValueError if its sizes do not suit `ranks`."""

@@ -73,6 +73,16 @@ UNITS = {
     "algo.epsilon.steps": "It counts env steps, and is not a fraction.",
     "algo.learning_rate_schedule": 'Set it to "linear".',
 }
+# Algorithms that are settings of a built-in one.
+VARIANTS = {
+    "ddpg": 'name="td3", critics=1, actor_every_updates=1, target_noise=0',
+    "td3bc": 'name="td3", bc_alpha=2.5',
+    "c51": 'name="dqn", distribution="categorical"',
+    "qrdqn": 'name="dqn", distribution="quantile"',
+    "rainbow": 'name="dqn", distribution="categorical", noisy=True, epsilon=dict(start=0, end=0), '
+    "prioritized=True",
+    "her": 'name="sac", hindsight="future"',
+}
 # Settings that hpcrl has no key for.
 ABSENT = {
     "policy": "The network follows from the observations, and the model section shapes it.",

@@ -1,6 +1,7 @@
 """This module turns plain data into a `Config`, with errors that say what to correct."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Any, get_args
@@ -11,7 +12,7 @@ from hpcrl.config.algo_base import AlgoConfig, UnresolvedAlgoConfig
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import REFERENCE_PATTERN, is_reference, merged
-from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS
+from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS, VARIANTS
 from hpcrl.config.references import resolve
 from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
@@ -63,6 +64,8 @@ def _algo_type(algo: Any) -> type[AlgoConfig]:
         return ALGO_CONFIGS[name]
     if isinstance(name, str) and is_reference(name):
         return UnresolvedAlgoConfig
+    if settings := VARIANTS.get(re.sub("[-+_]", "", str(name).lower())):
+        raise InputError(f"algo.name is {name!r}, which is a setting here. Write algo=dict({settings}).")
     found = "is missing" if name is None else f"is {name!r}, which is not an algorithm"
     raise InputError(
         f'algo.name {found}. Write algo=dict(name="...") with one of: {", ".join(ALGO_CONFIGS)}, or '

@@ -11,6 +11,7 @@ from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs.factory import make_one
 from hpcrl.envs.wrappers import layers, outermost, wrapped
+from hpcrl.spaces.spec import require_finite
 
 
 class GoalRules:
@@ -34,7 +35,8 @@ class GoalRules:
     def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """Returns the rewards, [N, channels], for N pairs of goals."""
         assert self._reward
-        return self._reward(achieved, desired)
+        require_finite("result of compute_reward", rewards := self._reward(achieved, desired))
+        return rewards
 
     def terminated(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """Returns whether each pair of goals ends an episode, [N]."""
@@ -66,6 +68,6 @@ class _Rule:
         except Exception as error:
             raise InputError(
                 f"{user_traceback(error)}\nThe env's {self._name} raised this. algo.hindsight calls it with "
-                "an empty info, so put all that it needs into the goals."
+                "an empty info, on an env that was never reset, so put all that it needs into the goals."
             ) from None
         return np.array(each, np.float32).reshape(count, -1)

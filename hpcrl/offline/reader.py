@@ -90,15 +90,15 @@ class EpisodeFile:
         """Returns the index at which each episode of a D4RL file starts, followed by the number of steps."""
         steps = self._steps(self._file)
         ends = [np.array([0, steps])]
-        for name in "terminals", "timeouts":
-            if name == "terminals" or name in self._file:
-                flags = self._array(self._file, name)
-                self._require_length(flags, steps)
-                ends += [
-                    start + 1 + np.flatnonzero(flags[start : start + _SCAN_STEPS])
-                    for start in range(0, steps, _SCAN_STEPS)
-                ]
-        return np.unique(np.concatenate(ends + ([] if "timeouts" in self._file else self._jumps(steps))))
+        timeouts = [name for name in ("timeouts", "truncations") if name in self._file]
+        for name in "terminals", *timeouts:
+            flags = self._array(self._file, name)
+            self._require_length(flags, steps)
+            ends += [
+                start + 1 + np.flatnonzero(flags[start : start + _SCAN_STEPS])
+                for start in range(0, steps, _SCAN_STEPS)
+            ]
+        return np.unique(np.concatenate(ends + ([] if timeouts else self._jumps(steps))))
 
     def _jumps(self, steps: int) -> list[np.ndarray]:
         """Returns the steps of a D4RL file that do not go on from the last one's next observation."""
@@ -211,6 +211,16 @@ class EpisodeFile:
         return Window(
             observation, steps | dict(terminated=terminated, truncated=ended & ~terminated, has_next=has_next)
         )
+
+    def require_rewards(self, episode: int, rewards: np.ndarray) -> None:
+        """Raises InputError unless the rewards that were read from the episode can be learned from."""
+        if not np.isfinite(rewards).all():
+            array, wanted = self._array(self._place(episode)[0], "rewards"), self.spec.reward_channels
+            if (channels := math.prod(array.shape[1:])) != wanted:
+                raise self._fault(
+                    array.name, f"has {channels} numbers for each step, but the env has {wanted}"
+                )
+            raise self._fault(array.name, "holds a value that is not finite. Correct it")
 
     def terminations(self, episode: int, start: int, stop: int) -> np.ndarray:
         """Returns the file's own flag for each step. robomimic's may be set before an episode's last."""

@@ -115,11 +115,7 @@ class ReplayShard:
 def _transitions(file: EpisodeFile, episode: int, start: int, stop: int, *, is_last: bool) -> Arrays:
     """Reads steps of an episode. One that neither terminates nor has a next observation is left out."""
     observation, read = file.read(episode, start, stop)
-    if not np.isfinite(read["reward"]).all():
-        raise InputError(
-            f"algo.dataset: in {file.path}, the rewards are missing, not finite, or have other channels than "
-            'the env\'s. Offline RL needs them, and algo.name="bc" does not.'
-        )
+    file.require_rewards(episode, read["reward"])
     terminated = file.terminations(episode, start, stop)
     count = stop - start - int(not (terminated[-1] or read["has_next"][-1]))
     steps = dict(action=read["action"], reward=read["reward"], terminated=terminated)

@@ -123,6 +123,14 @@ def test_rainbow_keeps_to_the_mask_and_is_exported(tmp_path):
     assert (status.state, (tmp_path / "policy.pt2").exists()) == ("completed", True)
 
 
+def test_a_run_that_starts_from_c51s_weights_has_its_own_range():
+    serial(DQN, "narrow", algo=dict(distribution="categorical"), stop=dict(updates=1))
+    serial(
+        DQN, algo=dict(distribution="categorical", max_value=100), init_from="narrow", stop=dict(updates=1)
+    )
+    assert library.load_policy("run").model.support[-1] == 100
+
+
 def test_rnds_bonus_is_the_scaled_error_and_falls_on_what_it_has_seen():
     rnd, trainer = prepared(
         ALGORITHMS["rnd"], rnd_hidden=[], rnd_outputs=2, rnd_weight=0.5, rnd_learning_rate=0.05
@@ -142,6 +150,7 @@ def test_rnds_bonus_is_the_scaled_error_and_falls_on_what_it_has_seen():
         (dict(distribution="categorical", min_value=1, max_value=1), "min_value below max_value"),
         (dict(munchausen=0.9), "needs n_step=1"),
         (dict(hindsight="future", n_step=3), "set n_step=1"),
+        (dict(name="TD3+BC"), 'name="td3", bc_alpha'),
     ],
 )
 def test_settings_that_clash_are_refused(algo, text):

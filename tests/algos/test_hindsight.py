@@ -56,7 +56,12 @@ class Ending(Walk):
 
 class Shaped(Walk):
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return -5.0
+        return 5 * super().compute_reward(achieved_goal, desired_goal, info)
+
+
+class OwnGoal(Walk):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, np.float32([-1, -1]), info)
 
 
 class NeedsInfo(Walk):
@@ -121,6 +126,8 @@ def test_a_check_warns_of_other_rewards_and_of_longer_episodes():
 
     assert "compute_reward" not in warnings(Walk) and "hindsight" not in warnings(Walk)
     assert "compute_reward differs" in warnings(Shaped)
+    assert "use its argument" in warnings(OwnGoal)
+    assert "hindsight_steps has no effect without algo.hindsight" in warnings(Walk, hindsight=None)
     assert "raise algo.hindsight_steps" in warnings(Walk, hindsight_steps=3)
 
 

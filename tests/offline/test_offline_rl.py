@@ -20,7 +20,15 @@ from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.replay import Replay
 
 SPEC = Spec.of(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
-LAYOUTS = ["minari", "robomimic", "robomimic with next", "d4rl", "d4rl with next", "d4rl without timeouts"]
+LAYOUTS = [
+    "minari",
+    "robomimic",
+    "robomimic with next",
+    "d4rl",
+    "d4rl with next",
+    "d4rl without timeouts",
+    "d4rl with truncations",
+]
 
 
 def write(layout, episodes, without=None):
@@ -39,6 +47,7 @@ def write(layout, episodes, without=None):
                 observations=seen[:-1], next_observations=seen[1:], terminals=ends, timeouts=cuts
             ),
             "d4rl without timeouts": dict(observations=seen[:-1], next_observations=seen[1:], terminals=ends),
+            "d4rl with truncations": dict(observations=seen[:-1], terminals=ends, truncations=cuts),
         }[layout]
         parts.append({name: array for name, array in arrays.items() if name != without})
     with h5py.File("data.h5", "w") as file:
@@ -75,7 +84,7 @@ def transitions(rank=0, ranks=1, n_step=1):
 )
 def test_the_ranks_hold_each_true_transition_once(layout, episodes, ranks, chunk_bytes):
     write(layout, episodes := [(20, False), *episodes])
-    expected, has_next = set(), layout not in ("robomimic", "d4rl")
+    expected, has_next = set(), layout not in ("robomimic", "d4rl", "d4rl with truncations")
     for number, (steps, is_terminated) in enumerate(episodes):
         for t in range(steps if has_next or is_terminated else steps - 1):
             seen, ends = 100 * number + t, is_terminated and t == steps - 1
@@ -106,7 +115,8 @@ def test_a_demo_that_goes_on_after_success_terminates_wherever_it_says():
 
 
 @pytest.mark.parametrize(
-    ("without", "text"), [("rewards", "rewards are missing"), ("terminations", "is missing")]
+    ("without", "text"),
+    [("rewards", "rewards is missing. There are: actions"), ("terminations", "is missing")],
 )
 def test_a_file_that_only_cloning_can_use_is_refused(without, text):
     write("minari", [(8, True)], without)
@@ -152,7 +162,10 @@ def test_a_resumed_offline_run_equals_one_that_never_stopped(run, name):
 def test_an_offline_run_on_two_ranks_goes_on_online_with_its_data(run):
     recorded(run, ALGORITHMS["iql"])
     run.write(
-        ALGORITHMS["iql"], algo=dict(dataset="data.h5"), learner=dict(ranks_per_node=2), stop=dict(updates=8)
+        ALGORITHMS["iql"],
+        algo=dict(dataset="data.h5", replay_capacity=512),
+        learner=dict(ranks_per_node=2),
+        stop=dict(updates=8),
     )
     run.command("run", "--no-check")
     offline = run.status

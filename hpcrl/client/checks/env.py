@@ -142,6 +142,9 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
     recorder, state = Recorder(spec, cadence.unroll_steps, cadence.overlap), np.zeros((envs.count, 0))
     (first, observation), size = [_seeded_reset(envs, config.seed % 2**31) for _ in range(2)], 0.0
     warnings, logged = [problem.text for problem in envs.problems], set()
+    warnings += [
+        f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
+    ]
     warnings += [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
     episodes: list[Episode] = []
     algo = config.algo
@@ -189,6 +192,12 @@ def _other_rewards(rules: GoalRules, unrolls: Unrolls) -> list[str]:
             f"The env's compute_reward gives {computed.shape[1]} numbers for a step, and its step() "
             f"{real.shape[1]}. Make them agree."
         )
+    is_elsewhere = (goals[ACHIEVED] != goals[DESIRED]).any()
+    if is_elsewhere and (computed == rules.rewards(goals[ACHIEVED], goals[ACHIEVED])).all():
+        return [
+            "The env's compute_reward gave the same for a goal that was reached as for the real one. If it "
+            "reads the env's own goal, make it use its argument, or hindsight has no effect."
+        ]
     if np.allclose(computed, real, 1e-3, 1e-4):
         return []
     return [

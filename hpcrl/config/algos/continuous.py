@@ -28,7 +28,7 @@ class QActorCriticConfig(HindsightConfig):
     def unsupported(self, spec: "Spec") -> str | None:
         if not spec.actions.choices and spec.actions.is_bounded:
             return None
-        other = "dqn" if spec.actions.is_discrete and (self.dataset or self.hindsight) else "ppo"
+        other = "dqn" if spec.actions.is_discrete else "ppo"
         return (
             f"{self.name.upper()} needs actions in a Box with finite bounds, but the env's are "
             f'{spec.actions}. Use algo.name="{other}".'

@@ -21,6 +21,7 @@ class HindsightConfig(ReplayConfig):
 
     fixed_keys = ReplayConfig.fixed_keys | {"hindsight", "hindsight_steps"}
     startup_keys = ReplayConfig.startup_keys | {"hindsight_share"}
+    dependent_keys = dict.fromkeys(["hindsight_share", "hindsight_steps"], ("hindsight", None))
     recurrence = (False,)
 
     hindsight: Literal["future", "final"] | None = Field(

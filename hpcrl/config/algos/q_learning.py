@@ -54,9 +54,10 @@ class QLearningConfig(ReplayConfig):
     def unsupported(self, spec: "Spec") -> str | None:
         if spec.actions.is_discrete:
             return None
+        other = "sac" if spec.actions.is_bounded and not spec.actions.choices else "ppo"
         return (
             f"{self.name.upper()} needs Discrete actions, but the env's are {spec.actions}. Use "
-            'algo.name="ppo".'
+            f'algo.name="{other}".'
         )
 
 
@@ -75,6 +76,12 @@ class DQNConfig(QLearningConfig, HindsightConfig):
         | HindsightConfig.fixed_keys
         | {"distribution", "atoms", "min_value", "max_value", "noisy"}
     )
+    dependent_keys = HindsightConfig.dependent_keys | {
+        "atoms": ("distribution", None),
+        "min_value": ("distribution", "categorical"),
+        "max_value": ("distribution", "categorical"),
+        "munchausen_temperature": ("munchausen", None),
+    }
 
     distribution: Literal["categorical", "quantile"] | None = Field(
         None, description="Learn the return's distribution, as C51 or QR-DQN does. It has its own loss."
