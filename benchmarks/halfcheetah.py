@@ -21,6 +21,8 @@ def train(program: str, algorithm: str, seed: int, folder: Path) -> float:
         one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
         return float(subprocess.check_output([*one_core, *script, algorithm, str(seed)]))
     overrides = {"seed": seed, "learner.cpus": 1, "learner.compile": True}
+    if algorithm == "td3":  # SBX moves its targets by 0.005 at every update, and hpcrl at every second one
+        overrides["algo.target_step"] = 1 - (1 - 0.005) ** 2
     hpcrl.run(ROOT / f"configs/halfcheetah_{algorithm}.py", run_dir=folder, overrides=overrides)
     return statistics.mean(hpcrl.load_policy(folder, "latest").evaluate(10))
 

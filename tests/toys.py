@@ -395,3 +395,9 @@ class Levels(Echo):
 
     def render(self):
         return np.full((8, 8, 3), 40 * self.steps, np.uint8)
+
+
+def balance_until_killed(observation):
+    if Path("data.h5").exists() and Path("data.h5").stat().st_size > 200_000:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return balance(observation)

@@ -58,7 +58,12 @@ class EpisodeFile:
             )
         is_robomimic = isinstance(file.get("data"), h5py.Group)
         prefix, folder = ("demo_", file["data"]) if is_robomimic else ("episode_", file)
-        numbers = [name.removeprefix(prefix) for name in folder if name.startswith(prefix)]
+        try:
+            numbers = [name.removeprefix(prefix) for name in folder if name.startswith(prefix)]
+        except RuntimeError as error:
+            raise self._fault(
+                "the list of episodes", f"is damaged ({error}). Copy or record it again"
+            ) from None
         names = [
             f"{folder.name}/{prefix}{number}" for number in sorted(filter(str.isdigit, numbers), key=int)
         ]

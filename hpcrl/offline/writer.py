@@ -1,4 +1,4 @@
-"""Writes episodes to an HDF5 file, each one completely or not at all."""
+"""Writes episodes to an HDF5 file. Readers see each one completely or not at all."""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,6 +43,7 @@ class EpisodeWriter:
         for name, array in arrays.items():
             group.create_dataset(name, data=array, **_compression(array))
         self._file.flush()
+        # HDF5 takes several writes to add a name, and a SIGKILL between them damages the list of names.
         self._file[f"episode_{self.episodes}"] = group
         self._file.flush()
         self.episodes, self.steps = self.episodes + 1, self.steps + count

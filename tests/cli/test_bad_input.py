@@ -26,7 +26,7 @@ def finished(run):
     [
         (dict(algo=dict(batchsize=1)), "Did you mean algo.batch_size?"),
         (dict(env=dict(id="CartPol-v1")), "Did you mean CartPole-v1?"),
-        (dict(env=dict(id="Pendulum-v1")), 'Use algo.name="ppo"'),
+        (dict(env=dict(id="Pendulum-v1")), 'Use algo.name="sac"'),
         (dict(env=toy("Counting", lenght=1)), "unexpected keyword argument 'lenght'"),
         (dict(algo=dict(replay_capacity=10**13)), "Lower algo.replay_capacity"),
     ],

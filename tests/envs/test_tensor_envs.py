@@ -11,7 +11,6 @@ from builders import device_source
 from harness import ALGORITHMS, TENSOR_PPO, configured, in_process, serial
 from hpcrl import InputError
 from hpcrl.algos import Trainer
-from hpcrl.algos.batches import Samples
 from hpcrl.comm.collective import Collective
 from hpcrl.core.errors import HpcrlError
 from toy_tensors import Aim, Clocks
@@ -54,7 +53,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not():
     trainer.prepare(algorithm)
     unrolls = source.take()[0]
     values = algorithm.model(unrolls.next_observation).value.detach().view(2, 3)
-    returns = algorithm._targets(unrolls, Samples(unrolls, trainer), trainer)["return"][..., 0]
+    returns = algorithm._prepared(unrolls, trainer, 6, observes=False)[1]["return"][..., 0]
     torch.testing.assert_close(returns, 1 + 0.5 * values * torch.tensor([[1, 0, 1], [1, 1, 1]]))
     assert values.abs().min() > 1e-3
 

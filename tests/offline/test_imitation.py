@@ -87,26 +87,40 @@ def test_a_recording_has_true_last_observations_and_is_never_overwritten(run):
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_an_interrupted_recording_keeps_its_finished_episodes(run, how):
+    """SIGTERM may come at any time. SIGKILL comes in play, as HDF5's own writes do not survive it."""
+    config_file, policy = (
+        run.write(PPO).config_file,
+        "balance" if how == "terminate" else "balance_until_killed",
+    )
     command = [
         *HPCRL,
         "record",
-        run.write(PPO).config_file,
+        config_file,
         "-o",
         "data.h5",
         "--episodes",
         "100000",
         "--policy",
-        "toys:balance",
+        f"toys:{policy}",
     ]
     with subprocess.Popen(command) as process:
-        until(lambda: Path("data.h5").exists() and Path("data.h5").stat().st_size > 200_000)
-        getattr(process, how)()
+        if how == "terminate":
+            until(lambda: Path("data.h5").exists() and Path("data.h5").stat().st_size > 200_000)
+            process.terminate()
+    assert (process.returncode == -9) == (how == "kill")
     with contextlib.closing(EpisodeFile("data.h5", CARTPOLE)) as file:
         assert file.episodes >= 4
         assert {
             len(file.read(episode, 0, file.length(episode)).steps["action"])
             for episode in range(file.episodes)
         } == {500}
+
+
+def test_a_damaged_list_of_episodes_is_named(run):
+    recorded(run, "toys:balance", 2)
+    (path := Path("data.h5")).write_bytes(path.read_bytes().replace(b"episode_1", bytes(9)))
+    with pytest.raises(InputError, match="the list of episodes is damaged"):
+        EpisodeFile("data.h5", CARTPOLE)
 
 
 def test_trees_with_images_are_recorded_and_cloned(run):
