@@ -59,6 +59,11 @@ class Game(ABC):
         self.returns, self.truncated = np.zeros((len(self.seats), self.spec.reward_channels)), False
 
 
+def require_option(key: str, value: Any, options: Sequence[Any]) -> None:
+    if value not in options:
+        raise InputError(f"env.kwargs.{key} is {value!r}. It must be {' or '.join(map(repr, options))}.")
+
+
 def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
     """Returns, for each seat, the seats of its team. The default is the game's teams, or each seat alone."""
     teams = teams or game.teams or [[seat] for seat in game.seats]

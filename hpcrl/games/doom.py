@@ -3,7 +3,9 @@
 The two have the same spaces, so that a deathmatch can start from a navigator's weights.
 """
 
+import cmath
 import contextlib
+import math
 import socket
 import tempfile
 from collections.abc import Mapping
@@ -16,7 +18,7 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.core.errors import InputError, require
-from hpcrl.games.base import Game
+from hpcrl.games.base import Game, require_option
 from hpcrl.spaces.spec import Spec
 
 _BUTTONS = ("TURN_LEFT", "TURN_RIGHT", "MOVE_FORWARD", "MOVE_LEFT", "MOVE_RIGHT", "ATTACK")
@@ -62,6 +64,13 @@ class _Engine:
     def read(self, *names: str) -> list[float]:
         return [self.game.get_game_variable(getattr(self._library.GameVariable, name)) for name in names]
 
+    def motion(self) -> tuple[complex, complex, complex, float]:
+        """Returns the player's place, velocity and direction of view, as complex numbers, and its health."""
+        x, y, dx, dy, angle, health = self.read(
+            "POSITION_X", "POSITION_Y", "VELOCITY_X", "VELOCITY_Y", "ANGLE", "HEALTH"
+        )
+        return complex(x, y), complex(dx, dy), cmath.rect(1, math.radians(angle)), max(0.0, health)
+
     def close(self) -> None:
         self.game.close()
         self._folder.cleanup()
@@ -98,11 +107,19 @@ class Navigation(gymnasium.Env):
 
 
 class Deathmatch(Game):
-    """A free-for-all over the loopback network. The reward's two channels are frags and damage dealt."""
+    """A free-for-all over the loopback network. The reward's two channels are frags and damage dealt.
 
-    def __init__(self, players: int = 2, scenario: str = "cig", seconds: float = 60.0) -> None:
+    `observation` is "pixels", or "positions" of the player and its nearest rival, even behind a wall.
+    """
+
+    def __init__(
+        self, players: int = 2, scenario: str = "cig", seconds: float = 60.0, observation: str = "pixels"
+    ) -> None:
+        require_option("observation", observation, ("pixels", "positions"))
+        self._has_pixels = observation == "pixels"
         self.seats = [f"player_{seat}" for seat in range(players)]
-        self.spec = Spec.of(_SCREEN, spaces.Discrete(len(_MOVES)), reward_channels=2)
+        space = _SCREEN if self._has_pixels else spaces.Box(-np.inf, np.inf, (13,))
+        self.spec = Spec.of(space, spaces.Discrete(len(_MOVES)), reward_channels=2)
         self._steps, self._scenario = round(seconds * 35 / _SKIP), scenario
         self._engines: list[_Engine] = []
         self._rng = np.random.default_rng()
@@ -132,7 +149,14 @@ class Deathmatch(Game):
         return np.array([engine.read("FRAGCOUNT", "DAMAGECOUNT") for engine in self._engines])
 
     def observe(self, seat: int) -> tuple[Any, Any]:
-        return self._engines[seat].look(), None
+        if self._has_pixels:
+            return self._engines[seat].look(), None
+        others = [engine.motion() for engine in self._engines]
+        place, velocity, facing, health = others.pop(seat)
+        rival = min(others, key=lambda other: abs(other[0] - place))
+        offset = (rival[0] - place) / facing  # dividing by a direction turns into the player's frame
+        vectors = np.array([place, facing, velocity / facing, offset, rival[1] / facing])
+        return [*vectors.real, *vectors.imag, np.angle(offset), health, rival[3]], None
 
     def play(self, moves: Mapping[int, Any]) -> None:
         def advance(seat: int, draw: bool) -> None:
@@ -147,6 +171,7 @@ class Deathmatch(Game):
             self.to_move = []
 
     def render(self) -> Any:
+        self._engines[0].look()
         return self._engines[0].screen
 
     def _disconnect(self) -> None:

@@ -16,14 +16,17 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.core.errors import InputError
-from hpcrl.games.base import Game
+from hpcrl.games.base import Game, require_option
 from hpcrl.spaces.spec import Spec
 
 _ALIAS = "_pommerman_rules"
 _INSTALL = (
     "pip install jsonmerge gym, and pip install --no-deps a clone of github.com/MultiAgentLearning/playground"
 )
-_SIDE, _VIEW, _KINDS, _FIRST_AGENT = 11, 4, 9, 10  # board size, view radius, cell kinds, agent 0's code
+_VIEW, _KINDS, _FIRST_AGENT = 4, 9, 10  # view radius, cell kinds, agent 0's code
+_RIGID, _WOOD, _BOMB, _FLAMES, _FIRST_POWER_UP = 1, 2, 3, 4, 6  # kinds of cell
+_BOARDS = {11: (36, 36, 20), 8: (8, 8, 6)}  # by side: the numbers of rigid walls, wooden walls and power-ups
+_NEAR, _NEAR_PLANES = 3, 8  # the radius and the planes of a centred view
 
 
 class _SetRandom(random.Random):
@@ -52,28 +55,33 @@ class Teams(Game):
     """Pommerman for two teams of two, in which each agent sees only the cells near it.
 
     The reward's channels are the result (1, 0 or -1), power-ups, dead enemies and the agent's own death.
+    `observation` is the "board", or the cells around the agent, "centred" on it, with the bombs' blasts.
     """
 
     seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012
     teams = [seats[::2], seats[1::2]]  # noqa: RUF012
 
-    def __init__(self, max_steps: int = 800) -> None:
+    def __init__(self, max_steps: int = 800, side: int = 11, observation: str = "board") -> None:
+        require_option("side", side, list(_BOARDS))
+        require_option("observation", observation, ("board", "centred"))
+        self._side, self._is_centred = side, observation == "centred"
         self._constants, self._utility = _rules("constants"), _rules("utility")
         self._model, self._bomber = _rules("forward_model").ForwardModel, _rules("characters").Bomber
         self._max_steps, self._dice = max_steps, _SetRandom(0)
+        near = spaces.Box(0, 1, (2 * _NEAR + 1, 2 * _NEAR + 1, _NEAR_PLANES))
         space: dict[str, spaces.Space] = {
-            "board": spaces.Box(0, 255, (_SIDE, _SIDE, _KINDS + 6), np.uint8),
+            "board": near if self._is_centred else spaces.Box(0, 255, (side, side, _KINDS + 6), np.uint8),
             "abilities": spaces.Box(0, np.inf, (4,)),
         }
         self.spec = Spec.of(spaces.Dict(space), spaces.Discrete(6), reward_channels=4)
 
     def reset(self, seed: int | None) -> None:
-        constants, utility = self._constants, self._utility
+        constants, utility, (rigid, wood, items) = self._constants, self._utility, _BOARDS[self._side]
         if seed is not None:
             self._dice.seed(seed)
         utility.random = self._dice
-        self._board = utility.make_board(_SIDE, constants.NUM_RIGID, constants.NUM_WOOD, 4)
-        self._items = utility.make_items(self._board, constants.NUM_ITEMS)
+        self._board = utility.make_board(self._side, rigid, wood, 4)
+        self._items = utility.make_items(self._board, items)
         self._agents = [self._bomber(seat, constants.GameType.Team) for seat in range(4)]
         for seat, agent in enumerate(self._agents):
             agent.set_start_position(tuple(np.argwhere(self._board == _FIRST_AGENT + seat)[0]))
@@ -82,28 +90,52 @@ class Teams(Game):
         self._flames: list[Any] = []
         self._steps, self.to_move = 0, [0, 1, 2, 3]
         self._start_returns()
+        self._padded: np.ndarray | None = None
 
     def observe(self, seat: int) -> tuple[Any, Any]:
-        agent, planes = self._agents[seat], np.zeros((_SIDE, _SIDE, _KINDS + 6), np.uint8)
+        agent, mate = self._agents[seat], self._agents[(seat + 2) % 4]
+        return {
+            "board": self._around(seat) if self._is_centred else self._whole_board(seat),
+            "abilities": [agent.ammo / 4, agent.blast_strength / 4, agent.can_kick, mate.is_alive],
+        }, None
+
+    def _whole_board(self, seat: int) -> np.ndarray:
+        planes = np.zeros((self._side, self._side, _KINDS + 6), np.uint8)
         planes[..., :_KINDS] = 255 * (self._board[..., None] == np.arange(_KINDS))
         for other, mover in enumerate(self._agents):
-            if mover.is_alive:
-                planes[(*mover.position, _KINDS + (0, 2, 1, 2)[(other - seat) % 4])] = (
-                    255  # self, mate, enemy
-                )
+            if mover.is_alive:  # the planes are for itself, its mate and its enemies
+                planes[(*mover.position, _KINDS + (0, 2, 1, 2)[(other - seat) % 4])] = 255
         for bomb in self._bombs:
             planes[bomb.position][_KINDS + 3 : _KINDS + 5] = 25 * bomb.life, 25 * min(bomb.blast_strength, 10)
         for flame in self._flames:
             planes[(*flame.position, _KINDS + 5)] = 80 * (flame.life + 1)
-        far = [np.abs(np.arange(_SIDE) - centre) > _VIEW for centre in agent.position]
+        far = [np.abs(np.arange(self._side) - centre) > _VIEW for centre in self._agents[seat].position]
         planes[far[0][:, None] | far[1]] = 255 * (np.arange(_KINDS + 6) == self._constants.Item.Fog.value)
-        abilities = [
-            agent.ammo / 4,
-            agent.blast_strength / 4,
-            agent.can_kick,
-            self._agents[(seat + 2) % 4].is_alive,
-        ]
-        return {"board": planes, "abilities": abilities}, None
+        return planes
+
+    def _around(self, seat: int) -> np.ndarray:
+        """Returns planes for walls, wood, bombs, flames, power-ups, blasts, its own team and the enemy."""
+        self._padded = self._padded_planes() if self._padded is None else self._padded
+        row, column = self._agents[seat].position
+        near = self._padded[row : row + 2 * _NEAR + 1, column : column + 2 * _NEAR + 1]
+        return near[..., [0, 1, 2, 3, 4, 5, 6 + seat % 2, 7 - seat % 2]]
+
+    def _padded_planes(self) -> np.ndarray:
+        board = np.full((self._side + 2 * _NEAR,) * 2, _RIGID)
+        board[_NEAR:-_NEAR, _NEAR:-_NEAR] = self._board
+        planes = np.zeros((*board.shape, _NEAR_PLANES), np.float32)
+        planes[..., :4] = board[..., None] == [_RIGID, _WOOD, _BOMB, _FLAMES]
+        planes[..., 4] = (board >= _FIRST_POWER_UP) & (board < _KINDS)
+        for bomb in sorted(self._bombs, key=lambda bomb: -bomb.life):  # the soonest blast is written last
+            planes[bomb.position[0] + _NEAR, bomb.position[1] + _NEAR, 2] = 1  # an agent may stand on it
+            for ray in bomb.explode().values():
+                for row, column in ray:
+                    planes[row + _NEAR, column + _NEAR, 5] = 1 - bomb.life / 12
+                    if board[row + _NEAR, column + _NEAR] in (_RIGID, _WOOD):
+                        break
+        for seat, agent in enumerate(self._agents):
+            planes[agent.position[0] + _NEAR, agent.position[1] + _NEAR, 6 + seat % 2] += agent.is_alive
+        return planes
 
     def play(self, moves: Mapping[int, Any]) -> None:
         before = self._board.copy()
@@ -111,7 +143,7 @@ class Teams(Game):
             [moves.get(seat, 0) for seat in range(4)],
             self._board, self._agents, self._bombs, self._items, self._flames, max_blast_strength=_VIEW,
         )  # fmt: skip
-        self._steps += 1
+        self._steps, self._padded = self._steps + 1, None
         alive = np.array([agent.is_alive for agent in self._agents])
         stands = alive | np.roll(alive, 2)  # whether each seat's team has a living agent
         self.returns[:, 0] = stands.astype(int) - np.roll(stands, 1)
