@@ -12,6 +12,7 @@ from hpcrl.algos.trainer import Batch, Trainer
 from hpcrl.core.errors import RunError
 from hpcrl.models import Tensors
 from hpcrl.models.layers import Trunk
+from hpcrl.models.teams import TeamTrunk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +46,9 @@ class BuiltIn(Algorithm):
     def feature_size(self) -> int:
         return self._trunk().size
 
-    def _trunk(self) -> Trunk:
+    def _trunk(self) -> Trunk | TeamTrunk:
         """Returns the policy's trunk, which each built-in network makes first."""
-        trunk = next((one for one in self.model.modules() if isinstance(one, Trunk)), None)
+        trunk = next((one for one in self.model.modules() if isinstance(one, Trunk | TeamTrunk)), None)
         if trunk is None:
             raise RunError("Extra losses need a built-in network. Give your own layers as model.factory.")
         return trunk

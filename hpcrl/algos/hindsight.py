@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from hpcrl.config import Config
-from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, HindsightConfig
+from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, HindsightConfig, with_hindsight
 from hpcrl.core.seeds import stream
 from hpcrl.envs.goals import GoalRules
 from hpcrl.replay import Transitions, Unrolls
@@ -41,7 +41,7 @@ class Hindsight:
 
 
 def make_hindsight(config: Config) -> Hindsight | None:
-    if not (isinstance(config.algo, HindsightConfig) and config.algo.hindsight):
+    if not (algo := with_hindsight(config.algo)):
         return None
     run_frozen_config()
-    return Hindsight(config.algo, GoalRules(config.env), config.seed)
+    return Hindsight(algo, GoalRules(config.env), config.seed)

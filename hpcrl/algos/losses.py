@@ -1,5 +1,6 @@
 """Holds the algorithms' losses and targets as pure functions. Losses are per sample, not averaged."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -104,8 +105,14 @@ def q_learning_error(
     `rescale`, the networks predict `rescaled` values.
     """
     bootstrap = next_q.gather(1, next_selector.argmax(1, keepdim=True)).squeeze(1)
-    target = rescaled(reward + discount * unscaled(bootstrap)) if rescale else reward + discount * bootstrap
-    return target.detach() - q.gather(1, action[:, None]).squeeze(1)
+    value = q.gather(1, action[:, None]).squeeze(1)
+    return td_error(value=value, reward=reward, discount=discount, next_value=bootstrap, rescale=rescale)
+
+
+def td_error(*, value: Tensor, reward: Tensor, discount: Tensor, next_value: Tensor, rescale: bool) -> Tensor:
+    """Returns the target minus `value`, [N]. With `rescale`, both values are `rescaled` ones."""
+    target = rescaled(reward + discount * unscaled(next_value)) if rescale else reward + discount * next_value
+    return target.detach() - value
 
 
 def munchausen_target(
@@ -182,8 +189,10 @@ def huber(error: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def policy_change(*, log_prob: Tensor, acting_log_prob: Tensor, clip: float) -> dict[str, Tensor]:
+def policy_change(
+    *, log_prob: Tensor, acting_log_prob: Tensor, clip: float, mean: Callable[[Tensor], Tensor] = torch.mean
+) -> dict[str, Tensor]:
     """Returns the metrics `approx_kl`, the mean of r - 1 - log r for the ratio r, and `clip_fraction`."""
     log_ratio = log_prob - acting_log_prob
     change = log_ratio.expm1()
-    return {"approx_kl": (change - log_ratio).mean(), "clip_fraction": change.abs_().gt_(clip).mean()}
+    return {"approx_kl": mean(change - log_ratio), "clip_fraction": mean(change.abs_().gt_(clip))}

@@ -1,5 +1,7 @@
 """Defines `PolicyGradient`, the base of PPO and A2C."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ class PolicyGradient(BuiltIn):
 
     config: PolicyGradientConfig
     model: ActorCritic
-    learner_only = ("critic", "critic_encoder")
+    learner_only: ClassVar[tuple[str, ...]] = ("critic", "critic_encoder")
 
     def build(self, model: ModelConfig) -> ActorCritic:
         values = self.spec.reward_channels if self.config.value_per_channel else 1
@@ -96,14 +98,17 @@ class PolicyGradient(BuiltIn):
             discount=config.discount,
             trace_decay=config.gae_lambda,
         )
-        advantage = trainer.weigh(by_channel) if config.value_per_channel else by_channel[..., 0]
-        total = trainer.weigh(value) if config.value_per_channel else value[..., 0]
+        advantage, total = self._for_policy(by_channel, trainer), self._for_policy(value, trainer)
         trainer.log(**trainer.explained_variance(total, total + advantage))
         returns = by_channel + value
         if config.normalize_returns:
             self.model.value_scale.update(returns.flatten(0, 1), trainer.ranks.sum)
         recorded = {name: steps[name] for name in ("action", "log_prob", "teacher_outputs") if name in steps}
         return recorded | {"advantage": advantage, "return": self.model.value_scale(returns)}
+
+    def _for_policy(self, values: Tensor, trainer: Trainer) -> Tensor:
+        """Combines values or advantages, [B, T, the critic's outputs], into one for each log-probability."""
+        return trainer.weigh(values) if self.config.value_per_channel else values[..., 0]
 
     def _added_loss(
         self, batch: Minibatch, outputs: Tensor, metrics: Metrics, trainer: Trainer

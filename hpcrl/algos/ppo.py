@@ -1,11 +1,14 @@
 """Implements proximal policy optimisation (Schulman et al., 2017)."""
 
+import functools
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from hpcrl.algos import Metrics, Minibatch, Trainer, Unrolls
+from hpcrl.algos import Metrics, Minibatch, Tensors, Trainer, Unrolls
 from hpcrl.algos.losses import clipped_surrogate, policy_change
 from hpcrl.algos.policy_gradient import PolicyGradient
 from hpcrl.config.algos import PPOConfig
@@ -14,7 +17,7 @@ from hpcrl.config.algos import PPOConfig
 class PPO(PolicyGradient):
     """PPO with a clipped surrogate and GAE, and optionally a critic warm-up and a KL penalty to a teacher."""
 
-    Config = PPOConfig
+    Config: ClassVar[type[PPOConfig]] = PPOConfig
     config: PPOConfig
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
@@ -51,6 +54,9 @@ class PPO(PolicyGradient):
         scheduled = self._learning_rate(trainer), self.config.clip, self.config.entropy_weight
         return trainer.compiled(self._update, batch, self._is_warming_up(trainer), trainer, *scheduled)
 
+    def _policy_mean(self, values: Tensor, targets: Tensors) -> Tensor:
+        return values.mean()
+
     def _update(
         self,
         batch: Minibatch,
@@ -66,10 +72,11 @@ class PPO(PolicyGradient):
         loss = config.value_weight * metrics["value_loss"]
         if not warming_up:
             log_prob, entropy = self.model.distribution(outputs, targets["action"])
-            metrics["entropy"] = entropy.mean()
+            mean = functools.partial(self._policy_mean, targets=targets)
+            metrics["entropy"] = mean(entropy)
             ratio: dict = dict(log_prob=log_prob, acting_log_prob=targets["log_prob"], clip=clip)
-            metrics["policy_loss"] = clipped_surrogate(advantage=targets["advantage"], **ratio).mean()
-            metrics |= policy_change(**ratio)
+            metrics["policy_loss"] = mean(clipped_surrogate(advantage=targets["advantage"], **ratio))
+            metrics |= policy_change(**ratio, mean=mean)
             loss = loss + metrics["policy_loss"] - entropy_weight * metrics["entropy"]
             if config.teacher:
                 metrics["teacher_kl"] = self.model.distribution.divergence(

@@ -1,6 +1,7 @@
 """This module holds `Policy` and `load_policy`, which load a trained policy from its run directory."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -17,11 +18,13 @@ from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.core.seeds import child_seed, stream
 from hpcrl.core.user_code import absolute
-from hpcrl.envs import MASK, Episode
+from hpcrl.envs import MASK, Arrays, Episode
+from hpcrl.games.tuples import tuple_seats
 from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.rollout.episodes import play_episodes, require_variant, round_size
+from hpcrl.spaces.teams import Team
 from hpcrl.store import weights
 from hpcrl.store.code import using_frozen
 from hpcrl.store.inputs import Which, weights_at, weights_of
@@ -75,16 +78,48 @@ class Policy:
         self._state = initial_state(self._actor, 1)
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        """Returns the greedy action. Pass `action_mask` if the env gives its mask outside the observation."""
+        """Returns the greedy action. Pass `action_mask` if the env gives its mask outside the observation.
+
+        For a team, all three are dicts with an entry for each active agent, or tuples as the env has them.
+        """
         spec = self._actor.algorithm.actor_spec
-        if spec.has_outside_mask and action_mask is None:
+        if (
+            any(one.has_outside_mask for one in (spec, *(group.spec for group in spec.groups)))
+            and action_mask is None
+        ):
             raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
+        if spec.groups:
+            return self._call_team(observation, action_mask or {})
         try:
             batch = spec.batch([observation], [action_mask])
         except SpaceError:
             raise InputError(f"The policy takes {spec}. It got {observation!r:.200}.") from None
+        return self._act(batch)
+
+    def _act(self, batch: Arrays) -> Any:
         decision, self._state = self._actor.act(batch, self._state, self._acting)
-        return spec.actions.each(decision["action"])[0]
+        return self._actor.algorithm.spec.actions.each(decision["action"])[0]
+
+    def _call_team(self, observations: Any, masks: Mapping[Any, Any]) -> Any:
+        agents = self._actor.algorithm.spec.agents
+        if isinstance(observations, tuple | list):
+            return tuple(
+                self._call_team(
+                    dict(zip(tuple_seats(len(observations)), observations, strict=True)), masks
+                ).values()
+            )
+        if not (isinstance(observations, Mapping) and set(map(str, observations)) <= set(agents)):
+            raise InputError(
+                f"The policy takes a dict with an observation for each active agent, of {', '.join(agents)}. "
+                f"It got {observations!r:.200}."
+            )
+        views = {str(agent): (seen, masks.get(agent)) for agent, seen in observations.items()}
+        actions = self._act(self._team.batch([views]))
+        return {agent: actions[str(agent)] for agent in observations}
+
+    @functools.cached_property
+    def _team(self) -> Team:
+        return Team(self._actor.algorithm.actor_spec)
 
     def evaluate(
         self,

@@ -81,6 +81,8 @@ VARIANTS = {
     "qrdqn": 'name="dqn", distribution="quantile"',
     "rainbow": 'name="dqn", distribution="categorical", noisy=True, epsilon=dict(start=0, end=0), '
     "prioritized=True",
+    "ippo": 'name="mappo", critic="independent"',
+    "vdn": 'name="qmix", mixer="vdn"',
     "her": 'name="sac", hindsight="future"',
 }
 # Settings that hpcrl has no key for.

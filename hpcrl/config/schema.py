@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, SerializeAsAny, ValidationError, model_validator
 
 from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
-from hpcrl.config.algos.hindsight import HindsightConfig
+from hpcrl.config.algos.hindsight import with_hindsight
+from hpcrl.config.algos.teams import TeamConfig
 from hpcrl.config.env import EnvConfig, EvalConfig
 from hpcrl.config.fields import (
     Call,
@@ -232,6 +233,15 @@ class Config(Section):
                 f"algo.name={self.algo.name!r} needs model.recurrent={not self.model.recurrent}; "
                 "ppo and impala take either, and r2d2 is the recurrent dqn"
             )
+        if isinstance(self.algo, TeamConfig):
+            clashes = {
+                "league": self.league,
+                "learner.envs": self.learner.envs,
+                "model.critic_only": self.model.critic_only,
+                "model.shared": self.model.shared,
+            }
+            if key := next((key for key, is_set in clashes.items() if is_set), None):
+                raise ValueError(f"{self.algo.name} trains one team, which takes no {key}; leave that out")
         if self.model.critic_only and not self.algo.has_critic:
             raise ValueError(
                 f"{self.algo.name} acts by its value network, so it has no critic for model.critic_only; "
@@ -288,7 +298,7 @@ class Config(Section):
         clashes = {
             "league": self.league,
             "algo.dataset": self.algo.datasets(),
-            "algo.hindsight": isinstance(self.algo, HindsightConfig) and self.algo.hindsight,
+            "algo.hindsight": with_hindsight(self.algo),
             "inference.count": self.inference.count,
             "collector.count": self.collector.count > 1,
             "collector.nodes": self.collector.nodes,

@@ -31,7 +31,8 @@ class IsAGame(InputError):
 
     def __init__(self, label: str) -> None:
         super().__init__(
-            f"{label} is a game of several players. Add a league section, such as league=dict()."
+            f"{label} is a game of several players. If they compete, add a league section, such as "
+            'league=dict(). If they cooperate, use algo.name="mappo" or "qmix".'
         )
 
 

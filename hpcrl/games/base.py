@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from hpcrl.core.errors import InputError
 from hpcrl.spaces.spec import Spec
 
 
 class Game(ABC):
-    """A multi-player env that runs one match at a time. Seats are numbered, and all have the same spaces."""
+    """A multi-player env that runs one match at a time. Seats are numbered."""
 
     seats: list[str]
-    spec: Spec
+    spec: Spec  # of the first seat
     teams: list[list[str]] | None = None
     is_turn_based = False
     has_info = False  # whether `info` gives anything
@@ -22,6 +23,11 @@ class Game(ABC):
     to_move: Sequence[int] = ()  # the seats that must act next; empty once the match is over
     returns: np.ndarray  # [seats, channels]: the sum of the match's rewards so far
     truncated = False  # whether the match was ended by a limit
+
+    @property
+    def specs(self) -> list[Spec]:
+        """Returns each seat's spec."""
+        return [self.spec] * len(self.seats)
 
     @abstractmethod
     def reset(self, seed: int | None) -> None: ...
@@ -41,6 +47,13 @@ class Game(ABC):
     def info(self, seat: int) -> Mapping[str, Any]:
         """Returns what the env last told the seat beside its observation."""
         return {}
+
+    def state_space(self) -> spaces.Space | None:
+        """Returns the space of `state`, or None if the game gives no global state."""
+        return None
+
+    def state(self) -> Any:
+        raise NotImplementedError
 
     def close(self) -> None:
         pass
@@ -62,6 +75,16 @@ class Game(ABC):
 def require_option(key: str, value: Any, options: Sequence[Any]) -> None:
     if value not in options:
         raise InputError(f"env.kwargs.{key} is {value!r}. It must be {' or '.join(map(repr, options))}.")
+
+
+def require_same_spaces(game: Game) -> None:
+    for seat, spec in zip(game.seats, game.specs, strict=True):
+        if spec != game.spec:
+            raise InputError(
+                f"A league's players take any seat, so all need the same spaces. {game.seats[0]} has "
+                f"{game.spec}, but {seat} has {spec}. Pad them in a wrapper. If the agents cooperate, use "
+                'algo.name="mappo" and no league.'
+            )
 
 
 def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:

@@ -12,15 +12,14 @@ from hpcrl.envs.factory import for_rendering, make_one
 from hpcrl.envs.wrappers import wrapped
 from hpcrl.games import spiel
 from hpcrl.games.base import Game
+from hpcrl.games.tuples import TupleGame, has_agent_tuples
 from hpcrl.games.zoo import ParallelGame, TurnBasedGame
 
 
 def make_game(config: EnvConfig, env_index: int = 0, *, rendering: bool = False) -> Game:
     """Returns the configured env as a `Game`. Raises InputError if it is not a multi-player env."""
     if config.train_wrappers:
-        raise InputError(
-            "A game's results decide its matches, so it takes no env.train_wrappers. Use env.wrappers."
-        )
+        raise InputError("A game of several players takes no env.train_wrappers. Use env.wrappers.")
     game = _adapted(wrapped(_built(config, env_index, rendering), config.wrappers, "env.wrappers"), config)
     if (config.log_info or config.log_episode) and not game.has_info:
         game.close()
@@ -36,6 +35,8 @@ def _built(config: EnvConfig, env_index: int, rendering: bool) -> Any:
     if library != "PettingZoo":
         return None if is_atari(config.id) else make_one(config, 1, env_index, rendering=rendering)
     zoo = require("pettingzoo", "games", config.label)
+    if name.startswith("mpe/"):
+        require("mpe2", "teams", config.label)  # which registers its envs
     if name not in zoo.aec_registry:
         raise InputError(f"PettingZoo has no env {name!r}. It has: {', '.join(zoo.aec_registry)}.")
     is_classic = name.startswith("classic/")
@@ -55,9 +56,11 @@ def _adapted(made: Any, config: EnvConfig) -> Game:
         return ParallelGame(made) if isinstance(made, zoo.ParallelEnv) else TurnBasedGame(made)
     if pyspiel and isinstance(made, pyspiel.Game):
         return spiel.SpielGame(made)
+    if has_agent_tuples(made):
+        return TupleGame(made)
     with contextlib.suppress(AttributeError):
         made.close()
     raise InputError(
-        f"A league needs a game of several players, from PettingZoo or OpenSpiel, but {config.label} is "
-        "none. Choose one, or leave out the league section."
+        f"A league or a team needs a game of several players, such as PettingZoo's, but {config.label} is "
+        'none. Choose one, or train one agent, with algo.name="ppo" and no league section.'
     )

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from hpcrl.core.errors import InputError
 from hpcrl.games.base import Game
 from hpcrl.spaces.spec import MASK, Spec, reward_channels
 
@@ -19,19 +19,17 @@ class _ZooGame(Game):
         self._numbers = {agent: seat for seat, agent in enumerate(self._agents)}
         self.teams = getattr(env.unwrapped, "teams", None)
         masked, channels = self._probe(), reward_channels(env)
-        specs = [
+        self._specs = [
             Spec.of(
                 env.observation_space(one), env.action_space(one), masked=masked, reward_channels=channels
             )
             for one in self._agents
         ]
-        self.spec = specs[0]
-        for seat, spec in zip(self.seats, specs, strict=True):
-            if spec != self.spec:
-                raise InputError(
-                    f"A league's players take any seat, so all need the same spaces. {self.seats[0]} has "
-                    f"{self.spec}, but {seat} has {spec}. Pad them in a wrapper."
-                )
+        self.spec = self._specs[0]
+
+    @property
+    def specs(self) -> list[Spec]:
+        return self._specs
 
     def _probe(self) -> bool:
         """Resets the env, and returns whether it gives action masks in `info`."""
@@ -66,7 +64,19 @@ class ParallelGame(_ZooGame):
         self._start_returns()
         observations, infos = self._env.reset(seed=seed)
         self._seen, self._infos = dict(observations), dict(infos)
+        self._done: set[Any] = set()
         self.to_move = [self._numbers[agent] for agent in self._env.agents]
+
+    def state_space(self) -> spaces.Space | None:
+        try:
+            state = self._env.state()
+        except NotImplementedError:
+            return None
+        declared = getattr(self._env, "state_space", None)
+        return declared if isinstance(declared, spaces.Space) else _space_like(state)
+
+    def state(self) -> Any:
+        return self._env.state()
 
     def observe(self, seat: int) -> tuple[Any, Any]:
         return self._seen[self._agents[seat]], self.info(seat).get(MASK)
@@ -80,10 +90,20 @@ class ParallelGame(_ZooGame):
         self._seen |= observations
         self._infos |= infos
         self._pay(rewards)
-        # Some envs leave truncated agents among their `agents`.
         done = {agent for agent in actions if terminations.get(agent) or truncations.get(agent)}
-        self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in done]
+        self._done |= done  # some envs leave them among their `agents`
+        self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in self._done]
         self._cut_short |= {self._numbers[agent] for agent in done if not terminations.get(agent)}
+
+
+def _space_like(state: Any) -> spaces.Space:
+    """Returns a space for an env that gives a state but declares none."""
+    if isinstance(state, Mapping):
+        return spaces.Dict({key: _space_like(part) for key, part in state.items()})
+    array = np.asarray(state)
+    if array.dtype == np.uint8:
+        return spaces.Box(0, 255, array.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, array.shape)
 
 
 class TurnBasedGame(_ZooGame):

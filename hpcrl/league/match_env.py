@@ -12,7 +12,7 @@ from hpcrl.core.errors import InputError
 from hpcrl.envs import Arrays, Envs, Episode, Step
 from hpcrl.envs.base import Match, render_frame
 from hpcrl.envs.info import step_numbers
-from hpcrl.games.base import Game, sides
+from hpcrl.games.base import Game, require_same_spaces, sides
 from hpcrl.rollout.actors import Acting, Actor, RandomActor
 
 OpponentSampler = Callable[[np.random.Generator], tuple[str, Actor]]  # draws an opponent's name and actor
@@ -43,7 +43,8 @@ class MatchEnv(Envs):
         self, games: Sequence[Game], teams: Sequence[Sequence[str]] | None, config: EnvConfig
     ) -> None:
         super().__init__(len(games), config, unit=1)
-        self.spec = games[0].spec
+        require_same_spaces(games[0])
+        self.games, self.spec = games, games[0].spec
         self.matches, self._sides = [MatchState(game) for game in games], sides(games[0], teams)
         self.seat: int | None = None  # if set, the agent always has this seat
         # Called with each finished match, before its game is reset.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcrl.envs import Actions
+from hpcrl.envs import Actions, Spec
 
 FORBIDDEN = -1e9  # the logit of an option that cannot be taken; finite, so that 0 times it is 0
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -85,17 +85,22 @@ class Distribution(nn.Module):
 
     def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the actions' log-probabilities, [N], and the entropies, [N]."""
+        terms = [(log_prob.sum(1), entropy.sum(1)) for log_prob, entropy in self._parts(outputs, action)]
+        return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
+
+    def _parts(self, outputs: Tensor, action: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns the log-probabilities and entropies of the discrete and continuous parts, [N, K or D]."""
         actions, terms = self._actions, []
         action = action.reshape(len(action), -1)
         if actions.choices:
             log_probs = logit_table(outputs, actions).log_softmax(2)
             chosen = log_probs.gather(2, action[:, : len(actions.choices), None].long())
-            terms.append((chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))))
+            terms.append((chosen.squeeze(2), -(log_probs.exp() * log_probs).sum(2)))
         if numbers := actions.numbers:
             noise = (action[:, -numbers:] - outputs[:, -numbers:]) * (-self.log_std).exp()
-            log_prob = (-0.5 * noise.square() - self.log_std - _LOG_SQRT_2PI).sum(1)
-            terms.append((log_prob, (self.log_std + 0.5 + _LOG_SQRT_2PI).sum().expand(len(outputs))))
-        return terms[0] if len(terms) == 1 else (terms[0][0] + terms[1][0], terms[0][1] + terms[1][1])
+            log_prob = -0.5 * noise.square() - self.log_std - _LOG_SQRT_2PI
+            terms.append((log_prob, (self.log_std + 0.5 + _LOG_SQRT_2PI).expand_as(log_prob)))
+        return terms
 
     def mismatch(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the cloning loss, [N], and the fraction of discrete parts predicted correctly, [N].
@@ -122,6 +127,31 @@ class Distribution(nn.Module):
             distance = (outputs - other)[:, -numbers:] * (-self.log_std.detach()).exp()
             total = total + 0.5 * distance.square().sum(1)
         return total
+
+
+class TeamDistribution(Distribution):
+    """The distribution of a team's joint action. Its log-probabilities and entropies are [N, agents]."""
+
+    owners: Tensor  # [K + D, agents]: 1 where a part of the action is that agent's
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.actions)
+        owners = torch.zeros(len(spec.actions.choices) + spec.actions.numbers, len(spec.agents))
+        for part, columns in zip(spec.actions.parts, spec.actions.columns, strict=True):
+            owners[columns, spec.agents.index(str(part.path[0]))] = 1
+        self.register_buffer("owners", owners, persistent=False)
+
+    def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        action, _ = super().sample(outputs, rng)
+        return action, self(outputs, torch.from_numpy(action).to(outputs.device))[0].numpy(force=True)
+
+    def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs, entropies = zip(*self._parts(outputs, action), strict=True)
+        # A product of matrices would be less exact on a GPU.
+        log_prob, entropy = (
+            (torch.cat(one, 1)[..., None] * self.owners).sum(1) for one in (log_probs, entropies)
+        )
+        return log_prob, entropy
 
 
 def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -33,8 +33,10 @@ class Encoder(nn.Module):
         """Puts images in the memory order that `forward` uses, so that repeated passes need not do so."""
         return observation
 
-    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
-        """Adds a batch to the normaliser's statistics, if there is one. All ranks call it together."""
+    def observe(
+        self, observation: Tensors, sum_over_ranks: SumOverRanks, counted: Tensor | None = None
+    ) -> None:
+        """Adds a batch to the normaliser's statistics, if there is one, as `Normalizer.update` does."""
 
 
 def make_encoder(spec: Spec, config: ModelConfig, *, normalize: bool = False) -> Encoder:
@@ -100,9 +102,11 @@ class FieldEncoder(Encoder):
             name: cnn.arrange(observation[name]) for name, cnn in cnns if isinstance(cnn, CNN)
         }
 
-    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+    def observe(
+        self, observation: Tensors, sum_over_ranks: SumOverRanks, counted: Tensor | None = None
+    ) -> None:
         if self.normalizer:
-            self.normalizer.update(self._numbers(observation), sum_over_ranks)
+            self.normalizer.update(self._numbers(observation), sum_over_ranks, counted)
 
     def _numbers(self, observation: Tensors) -> Tensor:
         return _joined([observation[name][:, None].flatten(1).float() for name in self.vectors])

@@ -1,7 +1,7 @@
 """Defines the complete networks, as set by the config's `model` section. Outputs are always float32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hpcrl.config import ModelConfig
 from hpcrl.envs import MASK, Spec
 from hpcrl.models.distributions import FORBIDDEN, Distribution
-from hpcrl.models.encoder import Encoder, Tensors, UsersEncoder, make_encoder
+from hpcrl.models.encoder import Encoder, Tensors, make_encoder
 from hpcrl.models.layers import Memory, Trunk
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
@@ -161,6 +161,21 @@ def _trunk(encoder: Encoder, config: ModelConfig, more_inputs: int = 0) -> Trunk
     return Trunk(encoder.size + more_inputs, encoder.default_hidden, activation, config)
 
 
+def init_orthogonally(
+    model: nn.Module, config: ModelConfig, policy_heads: Iterable[Any], value_heads: Iterable[Any]
+) -> None:
+    """Initialises an actor-critic's layers, so that its first policy is almost uniform."""
+    gains = {head[-1]: 0.01 for head in policy_heads} | {head[-1]: 1.0 for head in value_heads}
+    # With a gain of sqrt(2), a ResNet's activations would grow with each residual block.
+    has_own_init = config.factory or config.encoder == "impala"
+    encoders = [one for one in model.modules() if isinstance(one, Encoder) and has_own_init]
+    left_alone = {layer for one in encoders for layer in one.modules()}
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None and layer not in left_alone:
+            nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+            nn.init.zeros_(layer.bias)
+
+
 class ActorCritic(nn.Module):
     """A policy and a value function on one encoder, with a shared trunk or one each.
 
@@ -190,25 +205,11 @@ class ActorCritic(nn.Module):
         self.distribution = Distribution(spec.actions)
         self.value_scale = Normalizer(values)  # for algorithms whose critic predicts standardised returns
         self.state_size = self.actor.state_size
-        gains = {self.policy_head[-1]: 0.01, self.value_head[-1]: 1.0}
-        # With a gain of sqrt(2), a ResNet's activations would grow with each residual block.
-        has_own_init = isinstance(encoder, UsersEncoder) or config.encoder == "impala"
-        left_alone = {layer for one in self._encoders() for layer in one.modules() if has_own_init}
-        for layer in self.modules():
-            if (
-                isinstance(layer, nn.Linear | nn.Conv2d)
-                and layer.bias is not None
-                and layer not in left_alone
-            ):
-                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
-                nn.init.zeros_(layer.bias)
-
-    def _encoders(self) -> list[Encoder]:
-        return [self.encoder, *filter(None, [self.critic_encoder])]
+        init_orthogonally(self, config, [self.policy_head], [self.value_head])
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
         """Adds a batch to the statistics that normalise observations. All ranks call it together."""
-        for encoder in self._encoders():
+        for encoder in filter(None, [self.encoder, self.critic_encoder]):
             encoder.observe(observation, sum_over_ranks)
 
     def policy(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:

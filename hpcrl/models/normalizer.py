@@ -25,12 +25,14 @@ class Normalizer(nn.Module):
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("std", torch.ones(size))
 
-    def update(self, values: Tensor, sum_over_ranks: SumOverRanks) -> None:
-        """Adds `values`, [N, size], to the statistics. All ranks must call it together."""
-        values = values.double()
-        local = torch.stack([torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0)])
+    def update(self, values: Tensor, sum_over_ranks: SumOverRanks, counted: Tensor | None = None) -> None:
+        """Adds `values`, [N, size], or the rows where `counted` is 1. All ranks must call it together."""
+        values, ones = values.double(), torch.ones_like(values, dtype=torch.float64)
+        if counted is not None:
+            values, ones = values * counted[:, None], ones * counted[:, None]
+        local = torch.stack([ones.sum(0), values.sum(0), values.square().sum(0)])
         self.sums += torch.from_numpy(sum_over_ranks(local.cpu().numpy())).to(self.sums.device)
-        count, total, squares = self.sums
+        count, total, squares = self.sums[0].clamp(min=1), self.sums[1], self.sums[2]
         self.mean.copy_(total / count)
         self.std.copy_(((squares / count - (total / count).square()).clamp(min=0) + 1e-8).sqrt())
 

@@ -35,9 +35,7 @@ class ReplayShard:
         self.steps = int(self._episodes.lengths.sum())
         self._start, self._stop = self.steps * rank // ranks, self.steps * (rank + 1) // ranks
         self.replay_unrolls = math.ceil(self.steps / ranks / self._cadence.unroll_steps)
-        self._chunk_steps = max(
-            1, _CHUNK_BYTES // (spec.stack * sum(one.bytes for one in spec.fields.values()))
-        )
+        self._chunk_steps = max(1, _CHUNK_BYTES // (spec.stack * spec.frame_bytes))
         self._none: Unrolls | None = None
 
     def describe(self) -> str:

@@ -3,10 +3,14 @@
 from typing import Any
 
 from hpcrl.config import Config
+from hpcrl.config.algos.teams import TeamConfig
+from hpcrl.config.validation import resolved
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import Envs, make_envs
 from hpcrl.envs.factory import IsAGame
+from hpcrl.envs.workers import EnvWorkers
 from hpcrl.games.factory import make_game
+from hpcrl.games.team_envs import TeamEnvs
 from hpcrl.league.match_env import MatchEnv
 from hpcrl.rollout.episodes import MAX_ENVS, round_size
 from hpcrl.store.code import run_frozen_config
@@ -34,8 +38,8 @@ def first_env_index(config: Config, kind: str, number: int) -> int:
 def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) -> Envs:
     """Returns a vector env of `count` envs for the run. The options are those of `make_envs`.
 
-    `seed` is for the global generators while the envs are built. A game becomes a `MatchEnv`, whose other
-    seats play at random until they are given players.
+    `seed` is for the global generators while the envs are built. A game becomes `TeamEnvs` for a team's
+    algorithm, and otherwise a `MatchEnv`, whose other seats play at random until they are given players.
     """
     with GlobalGenerators(seed):
         run_frozen_config()
@@ -47,6 +51,14 @@ def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) 
 
 def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
     env, first, rendering = config.env, options.get("first_index", 0), options.get("rendering", False)
+    if isinstance(algo := resolved(config).algo, TeamConfig):
+
+        def teams(size: int, before: int) -> Envs:
+            games = [make_game(env, first + before + i, rendering=rendering) for i in range(size)]
+            return TeamEnvs(games, env, global_state=algo.global_state)
+
+        workers = options.get("workers", 0)
+        return EnvWorkers(teams, count, workers, env) if workers else teams(count, 0)
     if not config.league:
         try:
             return make_envs(env, count, **options)

@@ -21,11 +21,6 @@ def readable(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def frame_bytes(spec: Spec) -> int:
-    """Returns the uncompressed size of what one step adds to an unroll's observations."""
-    return sum(field.bytes for field in spec.fields.values())
-
-
 def lease_unrolls(config: Config) -> int:
     """Returns the number of unrolls in the largest lease."""
     return min(config.collector.envs, math.ceil(config.cadence.unrolls / config.learner.ranks))
@@ -71,7 +66,7 @@ def require_room_for_unrolls(config: Config, spec: Spec, unrolls: int) -> None:
     """Raises InputError if this machine cannot record so many unrolls at once."""
     steps = unrolls * (config.cadence.unroll_steps + config.cadence.overlap)
     _require_memory(
-        _RECORDER_COPIES * steps * frame_bytes(spec),
+        _RECORDER_COPIES * steps * spec.frame_bytes,
         f"Recording {unrolls:,} unroll(s)",
         f"Lower {'collector.envs or ' * (unrolls > 1)}algo.unroll_steps, or make the observations smaller.",
     )
@@ -80,7 +75,7 @@ def require_room_for_unrolls(config: Config, spec: Spec, unrolls: int) -> None:
 def require_room_for_batches(config: Config, spec: Spec) -> None:
     """Raises InputError if this machine cannot hold its ranks' shares of a batch."""
     for key, steps in batches(config).items():
-        size = steps * (frame_bytes(spec) + _STEP_BYTES) / config.learner.nodes
+        size = steps * (spec.frame_bytes + _STEP_BYTES) / config.learner.nodes
         _require_memory(size, f"A batch of {steps:,} steps", f"Lower {key}, or use more learner.nodes.")
 
 

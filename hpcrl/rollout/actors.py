@@ -11,6 +11,7 @@ from hpcrl.core.errors import InputError
 from hpcrl.envs.base import Step
 from hpcrl.spaces import trees
 from hpcrl.spaces.spec import MASK, Arrays, Spec
+from hpcrl.spaces.teams import Team
 
 
 class Acting(NamedTuple):
@@ -59,27 +60,28 @@ class RandomActor:
 class ScriptedActor:
     """An actor that calls a user's function on each observation, all in the env's own formats.
 
-    If the env gives an action mask beside its observation, the function also gets it as `action_mask`.
+    If the env gives an action mask beside its observation, the function also gets it as `action_mask`. For a
+    team, each of these is a dict with an entry for each active agent.
     """
 
     state_size = 0
 
     def __init__(self, spec: Spec, reference: str, key: str) -> None:
         self._spec, self._name = spec, f"{key} ({reference})"
+        self._team = Team(spec.for_actor(())) if spec.groups else None
         self._choose: Callable[..., Any] = resolve(reference, key)
         if not callable(self._choose):
             raise InputError(f"{self._name} must be a function from an observation to an action.")
 
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
-        spec, chosen = self._spec, []
-        for row in range(len(state)):
-            seen = {name: array[row] for name, array in observation.items()}
-            chosen.append(
-                self._choose(spec.tree(seen), **({MASK: seen[MASK]} if spec.has_outside_mask else {}))
-            )
+        spec, team = self._spec, self._team
+        chosen = [self._ask(observation, row) for row in range(len(state))]
         try:
+            whole = (
+                [team.completed(one, observation, row) for row, one in enumerate(chosen)] if team else chosen
+            )
             leaves = [
-                np.array([trees.pick(one, part.path) for one in chosen], float) for part in spec.actions.parts
+                np.array([trees.pick(one, part.path) for one in whole], float) for part in spec.actions.parts
             ]
             action = spec.actions.from_env(leaves)
             if MASK in observation and not spec.actions.allows(action, observation[MASK]):
@@ -90,6 +92,16 @@ class ScriptedActor:
                 f"are {spec.actions}{', with a mask' * (MASK in observation)}."
             ) from None
         return {"action": action}, state
+
+    def _ask(self, observation: Arrays, row: int) -> Any:
+        if self._team:
+            views = self._team.views(observation, row)
+            masks = {name: mask for name, (_, mask) in views.items() if mask is not None}
+            return self._choose(
+                {name: one for name, (one, _) in views.items()}, **({MASK: masks} if masks else {})
+            )
+        spec, seen = self._spec, {name: array[row] for name, array in observation.items()}
+        return self._choose(spec.tree(seen), **({MASK: seen[MASK]} if spec.has_outside_mask else {}))
 
 
 def script_actor(script: str, spec: Spec, key: str) -> Actor:

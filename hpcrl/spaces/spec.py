@@ -20,6 +20,18 @@ Arrays = dict[str, np.ndarray]  # a tree of arrays, flattened to names
 MASK = "action_mask"  # the field that says which options are allowed: uint8, [sum(actions.choices)]
 
 
+class AgentGroup(Struct, frozen=True):
+    """Those agents of a team that have the same spaces. They share the weights of a network."""
+
+    key: str  # of their fields in the team's observation
+    agents: tuple[str, ...]
+    spec: "Spec"  # of one agent
+
+    def field_name(self, name: str) -> str:
+        """Returns the team's name for one of an agent's fields."""
+        return f"observation.{self.key}{name.removeprefix('observation')}"
+
+
 class Spec(Struct, frozen=True):
     """A description of an env's observation fields, actions and rewards that can be sent and stored."""
 
@@ -28,9 +40,8 @@ class Spec(Struct, frozen=True):
     # Above 1, each observation is the latest `stack` frames along its first axis, oldest first.
     stack: int = 1
     reward_channels: int = 1
-    critic_only: tuple[
-        str, ...
-    ] = ()  # keys that the env itself keeps from the actor, as model.critic_only does
+    critic_only: tuple[str, ...] = ()  # keys that the env keeps from the actor, as model.critic_only does
+    groups: tuple[AgentGroup, ...] = ()  # only a team has any; see hpcrl.spaces.teams
 
     @classmethod
     def of(
@@ -66,7 +77,8 @@ class Spec(Struct, frozen=True):
         return replace(self, reward_channels=count)
 
     def with_basic_images(self) -> "Spec":
-        return replace(self, fields={name: field.basic() for name, field in self.fields.items()})
+        groups = tuple(replace(one, spec=one.spec.with_basic_images()) for one in self.groups)
+        return replace(self, fields={name: one.basic() for name, one in self.fields.items()}, groups=groups)
 
     def for_actor(self, critic_only: Sequence[str]) -> "Spec":
         """Returns the spec without the fields that model.critic_only names, and those nested in them."""
@@ -93,6 +105,16 @@ class Spec(Struct, frozen=True):
     def inputs(self) -> dict[str, Field]:
         """Returns the fields that networks read, which are all but the action mask."""
         return {name: field for name, field in self.fields.items() if name != MASK}
+
+    @property
+    def agents(self) -> list[str]:
+        """Returns the names of a team's agents, in the order of its agent axis."""
+        return [name for group in self.groups for name in group.agents]
+
+    @property
+    def frame_bytes(self) -> int:
+        """Returns the uncompressed size of what one step adds to an unroll's observations."""
+        return sum(field.bytes for field in self.fields.values())
 
     @property
     def has_outside_mask(self) -> bool:

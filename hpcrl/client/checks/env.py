@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpcrl.client.checks.games import GameReturns
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
-from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, HindsightConfig
+from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, with_hindsight
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
@@ -63,7 +64,7 @@ def try_env(config: Config, steps: int, *, forgiving: bool, is_new: bool = True)
         except Exception as error:
             if isinstance(error, InputError) or not forgiving:
                 raise
-            report = EnvReport(envs.spec, 0, 0, limits.frame_bytes(envs.spec), [])
+            report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -101,7 +102,7 @@ def _waste(config: Config, envs: Envs) -> list[Problem]:
 def _require_small_unrolls(config: Config, envs: Envs) -> None:
     """Refuses observations that are too large to deliver or to record, from a block of compressed frames."""
     spec, rng, state = envs.spec, np.random.default_rng(0), np.zeros((envs.count, 0))
-    if config.collectors and limits.delivery_bytes(config, limits.frame_bytes(spec)) > MAX_DATA_BYTES:
+    if config.collectors and limits.delivery_bytes(config, spec.frame_bytes) > MAX_DATA_BYTES:
         recorder, observation = Recorder(spec, BLOCK, 0), _seeded_reset(envs, 0)
         while not recorder.full:
             action = spec.actions.random(rng, envs.count, observation.get(MASK))
@@ -147,8 +148,8 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
     ]
     warnings += [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
     episodes: list[Episode] = []
-    algo = config.algo
-    rules = GoalRules(config.env) if isinstance(algo, HindsightConfig) and algo.hindsight else None
+    rules = GoalRules(config.env) if with_hindsight(config.algo) else None
+    returns = GameReturns(envs)
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
     for _ in range(steps):
         action = spec.actions.random(rng, envs.count, observation.get(MASK))
@@ -174,6 +175,7 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
             f"An episode had {longest:,} steps, but hindsight looks only {cadence.overlap + 1:,} ahead. "
             "To take goals from the whole episode, raise algo.hindsight_steps."
         )
+    warnings += returns.warnings()
     unseen = _unseen(config.env.log_info, logged)
     if episodes:
         unseen += _unseen(config.env.log_episode, {key for one in episodes for key in one.numbers})

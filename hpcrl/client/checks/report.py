@@ -10,7 +10,7 @@ from hpcrl.client.checks.env import try_controllers, try_dataset, try_env
 from hpcrl.config import Config
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import explained
-from hpcrl.roles.limits import batches, frame_bytes, readable, require_sizes
+from hpcrl.roles.limits import batches, readable, require_sizes
 from hpcrl.store.code import freeze, using_frozen
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.segments import disk_bytes
@@ -53,7 +53,7 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     yield "updates", metrics
     yield "checkpoint", "saved and loaded"
     replay = env.step_bytes * replay_steps
-    batch = 2 * frame_bytes(env.spec) * max(batches(config).values())
+    batch = 2 * env.spec.frame_bytes * max(batches(config).values())
     base = psutil.Process().memory_info().rss
     of_replay = f", of which {readable(replay / ranks)} is a full replay" if replay else ""
     yield (

@@ -24,6 +24,7 @@ from hpcrl.core.errors import RunError
 from hpcrl.envs import Spec
 from hpcrl.models import to_arrays
 from hpcrl.models.encoder import Encoder
+from hpcrl.models.teams import TeamEncoder
 from hpcrl.offline.source import open_shard
 from hpcrl.roles.factory import make_collector, make_rank_envs
 from hpcrl.runtime.learner.checkpointer import Checkpointer
@@ -82,7 +83,7 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
     if saved != loaded:
         raise RunError("The model or its optimisers differ after saving and loading.")
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
-    encoder = next((one for one in algorithm.model.modules() if isinstance(one, Encoder)), None)
+    encoder = next((one for one in algorithm.model.modules() if isinstance(one, Encoder | TeamEncoder)), None)
     encoders = encoder.describe() if encoder else dict.fromkeys(spec.inputs, "the algorithm's own network")
     encoders |= dict.fromkeys(spec.inputs.keys() - algorithm.actor_spec.inputs.keys(), "for the critic only")
     return TrainingReport(parameters, encoders, metrics, len(saved))

@@ -5,6 +5,7 @@ from hpcrl.config.algos.continuous import IQLConfig, QActorCriticConfig, SACConf
 from hpcrl.config.algos.imitation import BCConfig
 from hpcrl.config.algos.on_policy import A2CConfig, IMPALAConfig, PolicyGradientConfig, PPOConfig, RNDConfig
 from hpcrl.config.algos.q_learning import DQNConfig, EpsilonConfig, QLearningConfig, R2D2Config
+from hpcrl.config.algos.teams import MAPPOConfig, QMIXConfig
 
 __all__ = [
     "ALGO_CONFIGS",
@@ -14,10 +15,12 @@ __all__ = [
     "EpsilonConfig",
     "IMPALAConfig",
     "IQLConfig",
+    "MAPPOConfig",
     "PPOConfig",
     "PolicyGradientConfig",
     "QActorCriticConfig",
     "QLearningConfig",
+    "QMIXConfig",
     "R2D2Config",
     "RNDConfig",
     "SACConfig",
@@ -31,7 +34,9 @@ ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
     "dqn": DQNConfig,
     "impala": IMPALAConfig,
     "iql": IQLConfig,
+    "mappo": MAPPOConfig,
     "ppo": PPOConfig,
+    "qmix": QMIXConfig,
     "r2d2": R2D2Config,
     "rnd": RNDConfig,
     "sac": SACConfig,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.algo_base import AlgoConfig, ReplayConfig
 from hpcrl.config.fields import Fraction, Size
 from hpcrl.core.errors import InputError
 
@@ -53,3 +53,8 @@ class HindsightConfig(ReplayConfig):
                 'algo.hindsight needs a goal env, whose observation is a Dict with "achieved_goal" and '
                 f'"desired_goal", two arrays of one shape. This env has {spec}.'
             )
+
+
+def with_hindsight(algo: AlgoConfig) -> HindsightConfig | None:
+    """Returns the settings if they turn hindsight on."""
+    return algo if isinstance(algo, HindsightConfig) and algo.hindsight else None

@@ -1,7 +1,7 @@
 """This module holds the settings of DQN and R2D2."""
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -116,7 +116,7 @@ class R2D2Config(QLearningConfig):
         "steps_per_update": 640.0,
     }
     fixed_keys = QLearningConfig.fixed_keys | {"burn_in_steps", "rescale_values"}
-    recurrence = (True,)
+    recurrence: ClassVar[tuple[bool, ...]] = (True,)
 
     batch_size: Size = Field(32, description="Sequences per update, over all ranks.")
     unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")

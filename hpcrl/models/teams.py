@@ -1,0 +1,228 @@
+"""Defines the networks of a team. Agents with equal spaces share weights, and are told their identity.
+
+Like a single agent's, they take N observations and return outputs, [N, outputs], for the joint action.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpcrl.config import ModelConfig
+from hpcrl.envs import Spec
+from hpcrl.models.distributions import TeamDistribution
+from hpcrl.models.encoder import Encoder, Tensors, make_encoder
+from hpcrl.models.layers import Memory, Trunk
+from hpcrl.models.networks import Prediction, init_orthogonally, masked
+from hpcrl.models.normalizer import Normalizer, SumOverRanks
+from hpcrl.spaces.teams import ACTIVE, by_group, state_spec
+
+_HIDDEN = [64]  # after a user's encoder, so that an agent's identity can do more than shift its outputs
+
+
+class TeamEncoder(nn.Module):
+    """An encoder for each group. It returns each group's features, [N, agents, size].
+
+    An agent's features end in its one-hot identity and its flag, and the rest are 0 unless it is active.
+    """
+
+    def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool) -> None:
+        super().__init__()
+        self._spec, self.agents = spec, [len(group.agents) for group in spec.groups]
+        self._encoders = [make_encoder(group.spec, config, normalize=normalize) for group in spec.groups]
+        self.groups = nn.ModuleList(self._encoders)
+        self.sizes = [one.size + agents + 1 for one, agents in zip(self._encoders, self.agents, strict=True)]
+
+    def _parts(self, observation: Tensors) -> list[tuple[Encoder, Tensors, Tensor]]:
+        """Returns each group's encoder, its fields, [N * agents, ...], and its flags, [N, agents]."""
+        fields = [
+            {name: one.flatten(0, 1) for name, one in group.items()}
+            for group in by_group(self._spec, observation)
+        ]
+        return list(zip(self._encoders, fields, observation[ACTIVE].split(self.agents, 1), strict=True))
+
+    def forward(self, observation: Tensors) -> list[Tensor]:
+        groups = []
+        for encoder, fields, active in self._parts(observation):
+            flag, agents = active[..., None], active.shape[1]
+            identity = torch.eye(agents, device=active.device).expand(active.shape[0], -1, -1)
+            groups.append(torch.cat([encoder(fields).unflatten(0, (-1, agents)) * flag, identity, flag], 2))
+        return groups
+
+    def describe(self) -> dict[str, str]:
+        return {
+            group.field_name(name): f"{how}, with weights for {', '.join(group.agents)}"
+            for group, encoder in zip(self._spec.groups, self._encoders, strict=True)
+            for name, how in encoder.describe().items()
+        }
+
+    def arrange(self, observation: Tensors) -> Tensors:
+        return observation
+
+    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+        """Adds the active agents' observations to the statistics. All ranks call it together."""
+        for encoder, fields, active in self._parts(observation):
+            encoder.observe(fields, sum_over_ranks, active.flatten())
+
+    def trunks(self, config: ModelConfig, activation: str, more: Sequence[int] | None = None) -> list[Trunk]:
+        """Returns a new trunk for each group's features and `more` inputs. A CNN is followed by ReLUs."""
+        return [
+            Trunk(
+                size + extra, one.default_hidden or _HIDDEN, "relu" if one.is_learned else activation, config
+            )
+            for one, size, extra in zip(
+                self._encoders, self.sizes, more or [0] * len(self.sizes), strict=True
+            )
+        ]
+
+
+class TeamTrunk(nn.Module):
+    """A trunk for each group. Its features and its recurrent state are those of all agents, joined."""
+
+    def __init__(self, trunks: list[Trunk], agents: list[int]) -> None:
+        super().__init__()
+        self.groups, self.trunks, self._agents = nn.ModuleList(trunks), trunks, agents
+        self._sizes = [trunk.size * count for trunk, count in zip(trunks, agents, strict=True)]
+        self._state_sizes = [trunk.state_size * count for trunk, count in zip(trunks, agents, strict=True)]
+        self.size, self.state_size = sum(self._sizes), sum(self._state_sizes)
+
+    def forward(self, groups: list[Tensor], memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        if not self.state_size:
+            joined = [trunk(one.flatten(0, 1))[0] for trunk, one in zip(self.trunks, groups, strict=True)]
+            joined = [one.reshape(-1, size) for one, size in zip(joined, self._sizes, strict=True)]
+            return torch.cat(joined, 1), memory.state if memory else None
+        assert memory, "a recurrent network needs the memory of its inputs"
+        steps, features, states = 1 if memory.starts is None else memory.starts.shape[1], [], []
+        for trunk, one, state in zip(
+            self.trunks, groups, memory.state.split(self._state_sizes, 1), strict=True
+        ):
+            # Each of the B sequences becomes one for each agent: [B, T, agents] to [B, agents, T] and back.
+            agents = one.shape[1]
+            starts = None if memory.starts is None else np.repeat(memory.starts, agents, 0)
+            rows = one.unflatten(0, (-1, steps)).transpose(1, 2).flatten(0, 2)
+            rows, after = trunk(rows, Memory(state.reshape(-1, trunk.state_size), starts, memory.burn_in))
+            features.append(rows.unflatten(0, (-1, agents, steps)).transpose(1, 2).flatten(0, 1).flatten(1))
+            states.append(after.reshape(state.shape))
+        return torch.cat(features, 1), torch.cat(states, 1)
+
+    def split(self, features: Tensor) -> list[Tensor]:
+        """Returns each group's part of the joined features, [N, agents, size]."""
+        parts = features.split(self._sizes, 1)
+        return [part.unflatten(1, (count, -1)) for part, count in zip(parts, self._agents, strict=True)]
+
+
+class TeamNetwork(nn.Module):
+    """A network in which each agent maps its own observation to its part of the masked outputs."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, activation: str, *, normalize: bool = False) -> None:
+        super().__init__()
+        self._options = [sum(group.spec.actions.choices) for group in spec.groups]
+        self.encoder = TeamEncoder(spec, config, normalize=normalize)
+        self.trunk = TeamTrunk(self.encoder.trunks(config, activation), self.encoder.agents)
+        self.heads = nn.ModuleList(
+            trunk.head(group.spec.actions.outputs)
+            for trunk, group in zip(self.trunk.trunks, spec.groups, strict=True)
+        )
+        self.state_size = self.trunk.state_size
+
+    def policy(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        features, state = self.trunk(self.encoder(observation), memory)
+        return self._outputs(features, observation), state
+
+    def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple:
+        return self.policy(observation, memory)
+
+    def _outputs(self, features: Tensor, observation: Tensors) -> Tensor:
+        """Joins the heads' outputs as `Actions` orders them: all agents' options, and then their numbers."""
+        each = [head(part) for head, part in zip(self.heads, self.trunk.split(features), strict=True)]
+        options = [one[..., :count].flatten(1) for one, count in zip(each, self._options, strict=True)]
+        numbers = [one[..., count:].flatten(1) for one, count in zip(each, self._options, strict=True)]
+        return masked(torch.cat(options + numbers, 1), observation)
+
+
+class StateEncoder(nn.Module):
+    """An encoder of the env's global state and the active flags, or else of all agents' observations."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool = False) -> None:
+        super().__init__()
+        self.encoder: Encoder | TeamEncoder
+        if state := state_spec(spec):  # model.factory is for an agent's observation
+            self.encoder = make_encoder(
+                state, config.model_copy(update={"factory": None}), normalize=normalize
+            )
+            self.size = self.encoder.size + len(spec.agents)
+        else:
+            self.encoder = TeamEncoder(spec, config, normalize=normalize)
+            self.size = int(np.dot(self.encoder.sizes, self.encoder.agents))
+
+    def forward(self, observation: Tensors) -> Tensor:
+        features = self.encoder(observation)
+        if isinstance(features, Tensor):
+            return torch.cat([features, observation[ACTIVE]], 1)
+        return torch.cat([group.flatten(1) for group in features], 1)
+
+
+class TeamActorCritic(TeamNetwork):
+    """A team's policy, and a critic that values the team's return once for each agent, [N, agents].
+
+    The critic reads the agent's observation and the output of its LSTM. A `central` one also reads the state.
+    """
+
+    def __init__(self, spec: Spec, config: ModelConfig, *, central: bool, normalize: bool) -> None:
+        super().__init__(spec, config, "tanh", normalize=normalize)
+        self.critic_encoder = TeamEncoder(spec, config, normalize=normalize)
+        self.critic_state = StateEncoder(spec, config, normalize=normalize) if central else None
+        shared = self.critic_state.size if self.critic_state else 0
+        more = [shared + trunk.size * config.recurrent for trunk in self.trunk.trunks]
+        trunks = self.critic_encoder.trunks(config.model_copy(update={"recurrent": False}), "tanh", more)
+        self.critic = nn.ModuleList(nn.Sequential(*one.layers, *one.head(1, of_value=True)) for one in trunks)
+        self.distribution, self.value_scale = TeamDistribution(spec), Normalizer(len(spec.agents))
+        init_orthogonally(self, config, self.heads, self.critic)
+
+    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+        """Adds a batch to the statistics that normalise observations. All ranks call it together."""
+        for encoder in self.encoder, self.critic_encoder, self.critic_state and self.critic_state.encoder:
+            if encoder:
+                encoder.observe(observation, sum_over_ranks)
+
+    def forward(
+        self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
+    ) -> Prediction:
+        """Runs the policy and the critic. With `hold_policy`, only the critic gets gradients."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not hold_policy):
+            features, state = self.trunk(self.encoder(observation), memory)
+            outputs = self._outputs(features, observation)
+        shared, values = [self.critic_state(observation)[:, None]] if self.critic_state else [], []
+        for critic, own, remembered in zip(
+            self.critic, self.critic_encoder(observation), self.trunk.split(features), strict=True
+        ):
+            inputs = [own, *(one.expand(-1, own.shape[1], -1) for one in shared)]
+            inputs += [remembered] if self.state_size else []
+            values.append(critic(torch.cat(inputs, 2).flatten(0, 1)).view(-1, own.shape[1]))
+        return Prediction(outputs, torch.cat(values, 1), state)
+
+
+class Mixer(nn.Module):
+    """QMIX's mixing network, whose weights come from the state and are never negative."""
+
+    def __init__(self, spec: Spec, config: ModelConfig, width: int, hypernet_width: int) -> None:
+        super().__init__()
+        self.state, self._shape = StateEncoder(spec, config), (len(spec.agents), width)
+
+        def hypernet(outputs: int) -> nn.Module:
+            first = nn.Linear(self.state.size, hypernet_width)
+            return nn.Sequential(first, nn.ReLU(), nn.Linear(hypernet_width, outputs))
+
+        self.first_weights, self.first_bias = (
+            hypernet(len(spec.agents) * width),
+            nn.Linear(self.state.size, width),
+        )
+        self.second_weights, self.second_bias = hypernet(width), hypernet(1)
+
+    def forward(self, values: Tensor, observation: Tensors) -> Tensor:
+        """Returns the team's values, [N], from the agents', [N, agents]."""
+        state = self.state(observation)
+        weights = self.first_weights(state).abs().unflatten(1, self._shape)
+        hidden = nn.functional.elu((values[..., None] * weights).sum(1) + self.first_bias(state))
+        return (hidden * self.second_weights(state).abs()).sum(1) + self.second_bias(state)[:, 0]

@@ -1,0 +1,120 @@
+"""Describes a team as one agent with an agent axis, and converts its members' observations to and fro.
+
+A team's observation has each group's fields, [agents, ...], a flag for each agent that is active, and any
+global state. Its action is a Dict of the agents' actions, and its mask is their masks joined.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from msgspec.structs import replace
+
+from hpcrl.spaces.actions import Actions
+from hpcrl.spaces.fields import Field
+from hpcrl.spaces.spec import MASK, AgentGroup, Arrays, Spec
+
+ACTIVE = "observation.active"  # [agents]: 1 for those that act on this observation, 0 for the absent or dead
+STATE = "state"  # the key of the env's global state
+
+Views = Mapping[str, tuple[Any, Any]]  # by active agent: its observation, and any separate action mask
+
+
+def team_spec(specs: Mapping[str, Spec], state_space: spaces.Space | None) -> Spec:
+    """Returns the spec of a team, given that of each agent by name. Agents with equal specs form a group."""
+    kinds = list(specs.values())
+    groups = tuple(
+        AgentGroup(f"agents_{number}", tuple(name for name in specs if specs[name] == kind), kind)
+        for number, kind in enumerate(one for at, one in enumerate(kinds) if one not in kinds[:at])
+    )
+    fields = {
+        group.field_name(name): replace(
+            field, path=(group.key, *(field.path or ())), shape=(len(group.agents), *field.shape)
+        )
+        for group in groups
+        for name, field in group.spec.inputs.items()
+    }
+    fields[ACTIVE] = Field(("active",), (len(specs),), "float32")
+    if state_space is not None:
+        fields |= Spec.of(spaces.Dict({STATE: state_space}), spaces.Discrete(1)).fields
+    actions = Actions(
+        tuple(
+            replace(part, path=(name, *part.path))
+            for group in groups
+            for name, part in itertools.product(group.agents, group.spec.actions.parts)
+        )
+    )
+    if any(MASK in group.spec.fields for group in groups):
+        fields[MASK] = Field((MASK,), (sum(actions.choices),), "uint8")
+    hidden = () if state_space is None else (STATE,)
+    return Spec(fields, actions, 1, kinds[0].reward_channels, hidden, groups)
+
+
+def state_spec(spec: Spec) -> Spec | None:
+    """Returns a team's spec with only the fields of the global state, or None if there is no such state."""
+    fields = {name: one for name, one in spec.fields.items() if one.path and one.path[0] == STATE}
+    return Spec(fields, spec.actions) if fields else None
+
+
+def by_group(spec: Spec, observation: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Splits N observations of a team, arrays or tensors, into each group's own fields, [N, agents, ...]."""
+    groups, start = [], 0
+    for group in spec.groups:
+        groups.append({name: observation[group.field_name(name)] for name in group.spec.inputs})
+        agents, options = len(group.agents), sum(group.spec.actions.choices)
+        if MASK in group.spec.fields:
+            groups[-1][MASK] = observation[MASK][:, start : start + agents * options].reshape(
+                -1, agents, options
+            )
+        start += agents * options
+    return groups
+
+
+class Team:
+    """The conversions between a team's arrays and its agents' own observations and actions."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._state = spec, state_spec(spec)
+        # What an agent that is not active sees: zeros, as far as the bounds allow. Its mask allows all.
+        self._blank = {
+            name: np.clip(int(name == MASK), *field.bounds()).astype(field.dtype)
+            for name, field in spec.fields.items()
+            if not (self._state and name in self._state.fields)
+        }
+
+    def batch(self, views: Sequence[Views], states: Sequence[Any] = ()) -> Arrays:
+        """Copies the active agents' observations in several envs, and any states, into one checked batch."""
+        batch = {name: blank[None].repeat(len(views), 0) for name, blank in self._blank.items()}
+        batch[ACTIVE][:] = [[name in one for name in self._spec.agents] for one in views]
+        for group, arrays in zip(self._spec.groups, by_group(self._spec, batch), strict=True):
+            found = [
+                (row, column, *one[name])
+                for row, one in enumerate(views)
+                for column, name in enumerate(group.agents)
+                if name in one
+            ]
+            if found:
+                rows, columns, observations, masks = zip(*found, strict=True)
+                for name, values in group.spec.batch(observations, masks).items():
+                    arrays[name][rows, columns] = values  # a view of the batch
+        return batch | (self._state.batch([{STATE: one} for one in states]) if self._state else {})
+
+    def views(self, batch: Arrays, row: int) -> Views:
+        """Returns what `batch` was given for one env."""
+        active, views = dict(zip(self._spec.agents, batch[ACTIVE][row], strict=True)), {}
+        for group, arrays in zip(self._spec.groups, by_group(self._spec, batch), strict=True):
+            for column, name in enumerate(group.agents):
+                seen = {key: array[row, column] for key, array in arrays.items()}
+                if active[name]:
+                    views[name] = group.spec.tree(seen), seen[MASK] if group.spec.has_outside_mask else None
+        return views
+
+    def completed(self, actions: Any, batch: Arrays, row: int) -> dict[str, Any]:
+        """Returns the actions of one env's active agents, with a valid one for each other agent."""
+        joint, given = self._spec.actions, {str(agent): action for agent, action in dict(actions).items()}
+        (idle,) = joint.each(joint.joined(np.zeros((1, len(joint.choices))), np.zeros((1, joint.numbers))))
+        return idle | {
+            name: given[name] for name in itertools.compress(self._spec.agents, batch[ACTIVE][row])
+        }
