@@ -49,6 +49,7 @@ TENSOR_PPO = PPO | dict(
 )
 _REPLAY = dict(batch_size=16, steps_per_update=16, warmup_steps=64, unroll_steps=8, publish_every_steps=64)
 _PENDULUM = PPO | dict(env=dict(id="Pendulum-v1"), model=dict(hidden=[32]))
+_TEAM = PPO | dict(env=dict(factory="toy_teams:Crew"))
 ALGORITHMS = {
     "ppo": PPO | dict(model=dict(recurrent=True)),
     "dqn": DQN,
@@ -61,6 +62,8 @@ ALGORITHMS = {
     "rnd": PPO | dict(algo=PPO["algo"] | dict(name="rnd", rnd_hidden=[16])),
     "td3": _PENDULUM | dict(algo=dict(name="td3", bc_alpha=2.5, normalize_observations=True, **_REPLAY)),
     "iql": _PENDULUM | dict(algo=dict(name="iql", **_REPLAY)),
+    "mappo": _TEAM | dict(algo=PPO["algo"] | dict(name="mappo")),
+    "qmix": _TEAM | dict(algo=dict(name="qmix", **_REPLAY)),
     "rainbow with hindsight": DQN
     | dict(
         env=dict(factory="hpcrl.games.bit_flipping:BitFlipping", kwargs=dict(bits=4)),

@@ -32,7 +32,7 @@ def build(config, ranks, device):
     return algorithm, trainer, collector.fill(lease)[0]
 
 
-def on_policy(ranks, device, base, env):
+def on_policy(ranks, device, base, env=None):
     config = configured(base, env=dict(id=env), algo=dict(epochs=1, max_grad_norm=None))
     algorithm, trainer, unrolls = build(config, ranks, device)
     assert len(list(algorithm.learn(unrolls.take(slice(ranks.rank, None, ranks.size)), trainer))) == 1
@@ -140,6 +140,7 @@ CASES = [
     (on_policy, PPO | WHOLE, "CartPole-v1"),
     (on_policy, ALGORITHMS["ppo"] | WHOLE, "Pendulum-v1"),
     (on_policy, ALGORITHMS["impala"], "CartPole-v1"),
+    (on_policy, ALGORITHMS["mappo"] | dict(algo=WHOLE["algo"] | dict(name="mappo"))),
     (dqn,),
     (td3_bc,),
     (torch_optimizer, lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)),

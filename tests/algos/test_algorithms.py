@@ -21,7 +21,9 @@ def test_the_shared_test_covers_every_algorithm():
     assert {base["algo"]["name"] for base in ALGORITHMS.values()} > ALGO_CONFIGS.keys()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=() if one in ("ppo", "dqn") else pytest.mark.slow) for one in ALGORITHMS]
+)
 def test_serially_and_then_resumed_on_two_ranks(run, name):
     shutil.copy(ROOT / "examples/a2c.py", run.config_file.parent)
     run.write(ALGORITHMS[name])

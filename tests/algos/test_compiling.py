@@ -39,6 +39,7 @@ CASES = {
     "iql": (ALGORITHMS["iql"], {}),
     "c51": (ALGORITHMS["dqn"], dict(prioritized=False, distribution="categorical")),
     "a2c": (ALGORITHMS["a2c"], {}),
+    "mappo": (ALGORITHMS["mappo"], {}),
     "impala": (ALGORITHMS["impala"], dict(epochs=2)),
     "bc": (ALGORITHMS["bc"], {}),
     "own": (ALGORITHMS["dqn"], dict(name="q_learning:QLearning", prioritized=False)),

@@ -19,6 +19,7 @@ CASES = {name: (name, EPOCHS if name == "impala" else {}) for name in ALGO_CONFI
     "continuous ppo": ("ppo", FEED_FORWARD | dict(env=dict(id="Pendulum-v1"))),
     "ppo on images": ("ppo", FEED_FORWARD | PONG),
     "recurrent impala": ("impala", RECURRENT | EPOCHS),
+    "recurrent mappo": ("mappo", RECURRENT | dict(env=dict(kwargs=dict(steers=True, has_state=False)))),
     "recurrent bc": ("bc", RECURRENT),
     "dqn on a tree": ("dqn", dict(env=toy("Mixed"))),
     "dqn on images": ("dqn", PONG | dict(algo=dict(replay_capacity=1024, warmup_steps=0))),

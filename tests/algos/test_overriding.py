@@ -48,6 +48,7 @@ def learned(algorithm, trainer, unrolls):
 def counting(name, **algo):
     """Its observations count the steps, so that a test can tell which follows which."""
     env = toy("Counting", length=50) | (dict(factory=CountingBox) if name in ("sac", "td3", "iql") else {})
+    env |= dict(factory="toy_teams:CountingPair") if name in ("mappo", "qmix") else {}
     return configured(ALGORITHMS[name], env=env, algo=algo | (dict(expert="random") if name == "bc" else {}))
 
 
@@ -69,12 +70,13 @@ def test_an_extra_loss_sees_true_transitions_and_trains_its_module_and_the_polic
         metrics = learned(algorithm, trainer, unrolls)
         assert (algorithm.extra.head.weight != before).any() == ("own_loss" in metrics) == bool(methods)
         assert "self.extra/head.weight" in trainer.registry.state()
-        return algorithm._trunk().layers[0].weight
+        return next(algorithm._trunk().parameters())
 
     config = counting(name)
     assert (trunk_after(extra_losses=extra_losses) != trunk_after()).any()
     batch, size = batches[0], len(batches[0].action)
-    ahead = (batch.next_observation["observation"] - batch.observation["observation"])[:, 1]
+    field = next(iter(batch.observation))
+    ahead = (batch.next_observation[field] - batch.observation[field]).flatten(1)[:, 1]
     assert ahead.tolist() == [getattr(config.algo, "n_step", 1)] * size
     assert (
         batch.reward.shape
@@ -185,6 +187,8 @@ DIAGNOSTICS = dict(
     r2d2={"q", "td_error"},
     sac={"q", "td_error", "actor_grad_norm"},
     bc=set(),
+    mappo={"approx_kl", "entropy", "explained_variance"},
+    qmix={"action_value", "td_error"},
     a2c={"entropy", "explained_variance"},
     rnd={"approx_kl", "rnd_error", "rnd_bonus"},
     td3={"q", "td_error", "actor_grad_norm"},

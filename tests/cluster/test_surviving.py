@@ -27,6 +27,18 @@ def test_preemption(run, partition, flags):
     assert (run.status.job_ids == [job]) == (not flags)
 
 
+def test_a_team_on_two_ranks_is_preempted_and_goes_on(run):
+    spread = dict(factory=None, id="PettingZoo/mpe/simple_spread-v4")
+    run.write(harness.ALGORITHMS["qmix"], env=spread, learner=TWO_NODES, checkpoint=RARE)
+    run.command("submit", "-p", "gpu")
+    steps, urgent = unsaved(run), occupy("gpu2")
+    run.until(lambda status: status.state == "pending" and f"{urgent} RUNNING wrap" in queue())
+    shell("scancel", urgent)
+    assert_continues(run, 1, steps)
+    digests = run.status.weights_digests
+    assert (len(digests), len(set(digests))) == (2, 1)
+
+
 def test_the_wall_limit(run):
     run.write(DQN, checkpoint=RARE).command("submit", "--time", "1m")
     unsaved(run)

@@ -21,6 +21,8 @@ from hpcrl.client.results.matches import play_matches
 from hpcrl.client.results.standings import standings
 from hpcrl.comm.messages import Orders
 from hpcrl.config.loading import load
+from hpcrl.games.pommerman import Teams
+from hpcrl.games.pong import TwoPlayerPong
 from hpcrl.league.controller import read_league
 from hpcrl.league.game_tree import GameTree
 from hpcrl.league.messages import Matchups, PlayerRef
@@ -93,7 +95,7 @@ def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
     ("base", "sections", "message"),
     [
         (PPO, dict(league={}), "CartPole-v1 is none"),
-        (PPO, dict(env=dict(id="OpenSpiel/kuhn_poker")), "Add a league section"),
+        (PPO, dict(env=dict(id="OpenSpiel/kuhn_poker")), "add a league section"),
         (DQN, dict(env=dict(id="OpenSpiel/kuhn_poker"), league={}), "on-policy algorithm"),
         (KUHN, dict(env=dict(id="OpenSpiel/kuhn_pokr")), "Did you mean kuhn_poker"),
         (KUHN, dict(env=dict(id="OpenSpiel/catch")), "two sides or more"),
@@ -224,19 +226,18 @@ def test_two_groups_share_three_players_and_survive_kills_in_mid_period(run):
     assert weights.read_metadata(locate(str(run.path), "")).spec.actions.is_discrete
 
 
-HAS_POMMERMAN = importlib.util.find_spec("pommerman") is not None
+needs_pommerman = pytest.mark.skipif(not importlib.util.find_spec("pommerman"), reason="no registry has it")
 
 
 @pytest.mark.parametrize(
     ("name", "kwargs"),
     [
         ("pong_league", dict(max_steps=5)),
+        ("pong_league", dict(max_steps=5, observation="pixels")),
         ("doom_deathmatch", dict(players=2, seconds=0.6)),
-        pytest.param(
-            "pommerman_league",
-            dict(max_steps=5),
-            marks=pytest.mark.skipif(not HAS_POMMERMAN, reason="no registry has it"),
-        ),
+        ("doom_duel_league", dict(seconds=0.6)),
+        pytest.param("pommerman_league", dict(max_steps=5), marks=needs_pommerman),
+        pytest.param("pommerman_small_league", dict(max_steps=5), marks=needs_pommerman),
     ],
 )
 def test_the_real_games_finish_matches(name, kwargs):
@@ -246,3 +247,27 @@ def test_the_real_games_finish_matches(name, kwargs):
         played = play_episodes(RandomActor(match_env.spec), match_env, RNG, episodes=2, max_steps=9)
         assert [(one.steps, one.match.outcome) for one in played] == [(5, 0)] * 2
         assert all(array.any() for array in match_env.reset([0]).values())
+
+
+def test_both_pong_seats_see_the_ball_come_from_the_left_before_they_miss_it():
+    game, missed = TwoPlayerPong(observation="positions"), {}
+    game.reset(0)
+    while len(missed) < 2:
+        seen, before = [game.observe(seat)[0] for seat in (0, 1)], game.returns[:, 0].copy()
+        assert (seen[0][0], seen[0][4]) == (seen[1][1], -seen[1][4])
+        game.play({0: 1, 1: 1} if not missed else dict(enumerate(RNG.integers(6, size=2))))
+        gained = game.returns[:, 0] - before
+        if gained.max() > 0 and seen[gained.argmin()][3]:
+            missed[gained.argmin()] = seen[gained.argmin()]
+        game.to_move or game.reset(None)
+    assert all(seen[4] > 0.8 and seen[7] > 0 for seen in missed.values())
+
+
+@needs_pommerman
+def test_pommermans_centred_view_shows_the_agents_own_bomb_and_its_blast():
+    game = Teams(side=8, observation="centred")
+    game.reset(0)
+    game.play({0: 0, 1: 5, 2: 0, 3: 0})
+    planes = game.observe(1)[0]["board"]
+    assert np.argwhere(planes[..., 5]).tolist() == [[2, 3], [3, 2], [3, 3], [3, 4], [4, 3]]
+    assert (planes[3, 3, [2, 6, 7]].tolist(), planes[:, 0, 0].all()) == ([1, 1, 0], True)
