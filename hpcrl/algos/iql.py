@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcrl.algos import Batch, Critics, Memory, Metrics, ModelConfig, Network, Tensors, Trainer, Unrolls
+from hpcrl.algos import Batch, Critics, Metrics, ModelConfig, Network, Tensors, Trainer, Unrolls
 from hpcrl.algos.losses import advantage_weighted_loss, expectile_loss
 from hpcrl.algos.q_actor_critic import HIDDEN, QActorCritic
 from hpcrl.config.algos import IQLConfig
@@ -28,9 +28,6 @@ class IQL(QActorCritic):
         critics = Critics(spec, model, 2, HIDDEN, normalize_observations=normalize)
         value = Critics(spec, model, 1, HIDDEN, normalize_observations=normalize, takes_action=False)
         return nn.ModuleDict(dict(actor=actor, critics=critics, critic_of_states=value))
-
-    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, None]:
-        return self.model.actor(observation)[0].tanh(), None
 
     def _std(self) -> Tensor:
         return self.model.actor.log_std.clamp(*_LOG_STD_RANGE).exp()

@@ -35,6 +35,9 @@ class QActorCritic(BuiltIn):
     # returns the metrics, and the size of each transition's error.
     _update: Callable[..., tuple[Metrics, Tensor]]
 
+    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, None]:
+        return self.model.actor(observation)[0].tanh(), None
+
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
         if acting.env_steps < self.config.warmup_steps:
             return {"action": self.random_actions(observation, acting.rng)}, None

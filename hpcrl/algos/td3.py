@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcrl.algos import Batch, Critics, Memory, Metrics, ModelConfig, Network, Tensors, Trainer, Unrolls
+from hpcrl.algos import Batch, Critics, Metrics, ModelConfig, Network, Tensors, Trainer, Unrolls
 from hpcrl.algos.losses import smoothed_action, td3_bc_loss
 from hpcrl.algos.q_actor_critic import HIDDEN, QActorCritic
 from hpcrl.config.algos import TD3Config
@@ -24,9 +24,6 @@ class TD3(QActorCritic):
         actor = Network(spec, model, spec.actions.numbers, HIDDEN, normalize_observations=normalize)
         critics = Critics(spec, model, self.config.critics, HIDDEN, normalize_observations=normalize)
         return nn.ModuleDict(dict(actor=actor, critics=critics))
-
-    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, None]:
-        return self.model.actor(observation)[0].tanh(), None
 
     def _sample(self, observation: Tensors, noise: Tensor) -> Tensor:
         return (self.model.actor(observation)[0].tanh() + self.config.exploration_noise * noise).clamp(-1, 1)

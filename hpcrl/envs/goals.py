@@ -19,7 +19,7 @@ class GoalRules:
 
     def __init__(self, config: EnvConfig) -> None:
         with GlobalGenerators(0):
-            self.env = env = wrapped(make_one(config), config.wrappers, "env.wrappers")
+            env = wrapped(make_one(config), config.wrappers, "env.wrappers")
         bare = layers(env)[-1]
         owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
         self._reward, self._terminated = (
