@@ -24,9 +24,8 @@ def mean_and_error(returns: list[float]) -> tuple[float, float]:
 
 def compare(name: str, seed: int, folder: Path) -> bool:
     run, overrides = folder / "run", {"checkpoint.keep_every_steps": 10**9, "eval.every_steps": None}
-    status = hpcrl.run(
-        ROOT / f"configs/{name}.py", run_dir=run, overrides=overrides | {"seed": seed}, serial=True
-    )
+    overrides |= {"seed": seed, "learner.compile": False}
+    status = hpcrl.run(ROOT / f"configs/{name}.py", run_dir=run, overrides=overrides, serial=True)
     results = [
         mean_and_error(
             record(run, folder / "random.h5", EPISODES, script="random", seed=seed, sample=False).returns
