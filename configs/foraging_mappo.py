@@ -10,5 +10,5 @@ config = EasyDict(
     env=dict(id="lbforaging:Foraging-5x5-2p-1f-coop-v3"),
     algo=dict(name="mappo", learning_rate=2e-3, discount=0.95, epochs=6),
     eval=dict(every_steps=50_000, episodes=32),
-    stop=dict(env_steps=300_000),
+    stop=dict(env_steps=200_000),
 )
