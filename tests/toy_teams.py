@@ -15,7 +15,6 @@ class Crew(ParallelEnv):
     """
 
     possible_agents = ["early", "pilot", "late"]  # noqa: RUF012
-    metadata = {}  # noqa: RUF012
 
     def __init__(self, length=4, steers=False, has_state=True, render_mode=None):
         self.length, self.steers, self.has_state = length, steers, has_state

@@ -89,7 +89,7 @@ class Policy:
         ):
             raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
         if spec.groups:
-            return self._call_team(observation, action_mask or {})
+            return self._call_team(observation, action_mask)
         try:
             batch = spec.batch([observation], [action_mask])
         except SpaceError:
@@ -100,22 +100,23 @@ class Policy:
         decision, self._state = self._actor.act(batch, self._state, self._acting)
         return self._actor.algorithm.spec.actions.each(decision["action"])[0]
 
-    def _call_team(self, observations: Any, masks: Mapping[Any, Any]) -> Any:
-        agents = self._actor.algorithm.spec.agents
-        if isinstance(observations, tuple | list):
-            return tuple(
-                self._call_team(
-                    dict(zip(tuple_seats(len(observations)), observations, strict=True)), masks
-                ).values()
-            )
-        if not (isinstance(observations, Mapping) and set(map(str, observations)) <= set(agents)):
+    def _call_team(self, given: Any, masks: Mapping[Any, Any] | None) -> Any:
+        agents, is_tuple = self._actor.algorithm.spec.agents, isinstance(given, tuple | list)
+        observations = dict(zip(tuple_seats(len(given)), given, strict=True)) if is_tuple else given
+        is_whole = not is_tuple or len(given) == len(agents)
+        if not (
+            is_whole and isinstance(observations, Mapping) and set(map(str, observations)) <= set(agents)
+        ):
             raise InputError(
                 f"The policy takes a dict with an observation for each active agent, of {', '.join(agents)}. "
-                f"It got {observations!r:.200}."
+                f"It got {given!r:.200}."
             )
-        views = {str(agent): (seen, masks.get(agent)) for agent, seen in observations.items()}
+        if masks is not None and not (isinstance(masks, Mapping) and observations.keys() <= masks.keys()):
+            raise InputError(f"{MASK} must be a dict with a mask, or None, for each of {list(observations)}.")
+        views = {str(agent): (seen, masks and masks[agent]) for agent, seen in observations.items()}
         actions = self._act(self._team.batch([views]))
-        return {agent: actions[str(agent)] for agent in observations}
+        chosen = {agent: actions[str(agent)] for agent in observations}
+        return tuple(chosen.values()) if is_tuple else chosen
 
     @functools.cached_property
     def _team(self) -> Team:

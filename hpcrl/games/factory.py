@@ -61,6 +61,7 @@ def _adapted(made: Any, config: EnvConfig) -> Game:
     with contextlib.suppress(AttributeError):
         made.close()
     raise InputError(
-        f"A league or a team needs a game of several players, such as PettingZoo's, but {config.label} is "
-        'none. Choose one, or train one agent, with algo.name="ppo" and no league section.'
+        "A league or a team needs a game of several players, such as a subclass of PettingZoo's "
+        f"ParallelEnv, but {config.label} is none. Choose one, or train a single agent, with "
+        'algo.name="ppo" and no league section.'
     )

@@ -1,11 +1,13 @@
 """This module adapts PettingZoo's parallel and turn-based (AEC) envs to the `Game` interface."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from hpcrl.core.errors import SpaceError
 from hpcrl.games.base import Game
 from hpcrl.spaces.spec import MASK, Spec, reward_channels
 
@@ -58,22 +60,44 @@ class ParallelGame(_ZooGame):
     """A PettingZoo `ParallelEnv`, in which all live agents act at once."""
 
     def _probe(self) -> bool:
-        return any(MASK in info for info in self._env.reset(seed=0)[1].values())
+        self._reset(0)
+        return any(MASK in info for info in self._infos.values())
 
     def reset(self, seed: int | None) -> None:
         self._start_returns()
-        observations, infos = self._env.reset(seed=seed)
-        self._seen, self._infos = dict(observations), dict(infos)
-        self._done: set[Any] = set()
-        self.to_move = [self._numbers[agent] for agent in self._env.agents]
+        self._reset(seed)
+
+    def _reset(self, seed: int | None) -> None:
+        with self._reading("reset() must return (observations, infos)", result := self._env.reset(seed=seed)):
+            self._seen, self._infos = map(dict, result)
+            self._done: set[Any] = set()
+            self.to_move = [self._numbers[agent] for agent in self._env.agents]
+
+    @contextlib.contextmanager
+    def _reading(self, rule: str, result: Any) -> Iterator[None]:
+        """Explains the errors that come of a result which does not follow PettingZoo's API."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise SpaceError(
+                f"The env's {rule}, each a dict by agent, and all agents must be among its possible_agents, "
+                f"{self._agents}. It returned {result!r:.300}, and its `agents` are "
+                f"{getattr(self._env, 'agents', 'missing')}."
+            ) from None
 
     def state_space(self) -> spaces.Space | None:
         try:
             state = self._env.state()
         except NotImplementedError:
             return None
+        except AttributeError as error:  # PettingZoo's own message reads the env's `metadata`
+            if error.name != "metadata":
+                raise
+            return None
         declared = getattr(self._env, "state_space", None)
-        return declared if isinstance(declared, spaces.Space) else _space_like(state)
+        if isinstance(declared, spaces.Space):
+            return declared
+        return None if state is None else _space_like(state)
 
     def state(self) -> Any:
         return self._env.state()
@@ -86,14 +110,24 @@ class ParallelGame(_ZooGame):
 
     def play(self, moves: Mapping[int, Any]) -> None:
         actions = {self._agents[seat]: action for seat, action in moves.items()}
-        observations, rewards, terminations, truncations, infos = self._env.step(actions)
-        self._seen |= observations
-        self._infos |= infos
-        self._pay(rewards)
-        done = {agent for agent in actions if terminations.get(agent) or truncations.get(agent)}
-        self._done |= done  # some envs leave them among their `agents`
-        self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in self._done]
-        self._cut_short |= {self._numbers[agent] for agent in done if not terminations.get(agent)}
+        result = self._env.step(actions)
+        with self._reading(
+            "step() must return (observations, rewards, terminations, truncations, infos)", result
+        ):
+            observations, rewards, terminations, truncations, infos = result
+            self._seen |= observations
+            self._infos |= infos
+            self._pay(rewards)
+            terminated, truncated = self._flagged(terminations), self._flagged(truncations)
+            # Some envs leave finished agents among their `agents`. One that is observed again has come back.
+            self._done = (self._done - observations.keys()) | terminated | truncated
+            self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in self._done]
+        cut_short = {self._numbers[agent] for agent in actions.keys() & (truncated - terminated)}
+        self._cut_short = (self._cut_short - moves.keys()) | cut_short
+
+    def _flagged(self, flags: Mapping[Any, Any]) -> set[Any]:
+        """Returns the agents whose flag is set. Envs that were written for RLlib have one flag for all."""
+        return {agent for agent in self._agents if flags.get(agent) or flags.get("__all__")}
 
 
 def _space_like(state: Any) -> spaces.Space:

@@ -90,6 +90,8 @@ class ScriptedActor:
             raise InputError(
                 f"{self._name} returned {chosen!r:.100}, and not all of these are allowed. The env's actions "
                 f"are {spec.actions}{', with a mask' * (MASK in observation)}."
+                + " Return a dict with an action for each agent that the function was given."
+                * bool(team)
             ) from None
         return {"action": action}, state
 

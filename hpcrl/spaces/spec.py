@@ -146,7 +146,8 @@ class Spec(Struct, frozen=True):
             + (f" with pixels up to {field.scale:g}" if field.is_image else "")
             for name, field in self.fields.items()
         )
-        return f"{fields}; actions: {self.actions}"
+        agents = f"; agents: {', '.join(self.agents)}" if self.groups else ""
+        return f"{fields}; actions: {self.actions}{agents}"
 
     def tree(self, leaves: Mapping[str, Any]) -> Any:
         """Nests the named fields in dicts and tuples as the env's own observation does."""

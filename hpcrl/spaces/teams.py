@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from msgspec.structs import replace
 
+from hpcrl.core.errors import HpcrlError, SpaceError
 from hpcrl.spaces.actions import Actions
 from hpcrl.spaces.fields import Field
 from hpcrl.spaces.spec import MASK, AgentGroup, Arrays, Spec
@@ -97,9 +98,15 @@ class Team:
             ]
             if found:
                 rows, columns, observations, masks = zip(*found, strict=True)
-                for name, values in group.spec.batch(observations, masks).items():
+                for name, values in _checked(group, columns, observations, masks).items():
                     arrays[name][rows, columns] = values  # a view of the batch
-        return batch | (self._state.batch([{STATE: one} for one in states]) if self._state else {})
+        try:
+            return batch | (self._state.batch([{STATE: one} for one in states]) if self._state else {})
+        except HpcrlError as error:
+            raise SpaceError(
+                f"{error} That is the env's state(), which must keep the shape of its state_space, or else "
+                "of its first result. To do without it, set algo.global_state=False."
+            ) from None
 
     def views(self, batch: Arrays, row: int) -> Views:
         """Returns what `batch` was given for one env."""
@@ -118,3 +125,25 @@ class Team:
         return idle | {
             name: given[name] for name in itertools.compress(self._spec.agents, batch[ACTIVE][row])
         }
+
+
+def _checked(
+    group: AgentGroup, columns: Sequence[int], observations: Sequence[Any], masks: Sequence[Any]
+) -> Arrays:
+    """Batches observations of the group's agents at `columns`. An error names the agent."""
+    spec = group.spec
+    masked = [column for column, mask in zip(columns, masks, strict=True) if mask is not None]
+    if masked and spec.actions.choices and MASK not in spec.fields:
+        raise SpaceError(
+            f"Agent {group.agents[masked[0]]} has an {MASK}, but no agent had one when the env was reset, "
+            "so the policy takes none. Give one in the infos of reset() too, even if it allows everything."
+        )
+    try:
+        return spec.batch(observations, masks)
+    except SpaceError:
+        for column, observation, mask in zip(columns, observations, masks, strict=True):
+            try:
+                spec.batch([observation], [mask])
+            except SpaceError as error:
+                raise SpaceError(f"Agent {group.agents[column]}: {error}") from None
+        raise

@@ -18,6 +18,7 @@ from hpcrl.algos.factory import make_algorithm
 from hpcrl.client.checks.env import try_env
 from hpcrl.comm.collective import Collective
 from hpcrl.config.loading import load
+from hpcrl.core.errors import HpcrlError
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.spaces.teams import ACTIVE
 from toy_teams import OPTIONS, Crew
@@ -165,6 +166,8 @@ def test_a_team_is_played_filmed_recorded_and_exported():
         policy(observations)
     with pytest.raises(InputError, match="each active agent, of early, late, pilot"):
         policy({"nobody": 0}, {})
+    with pytest.raises(InputError, match="a mask, or None, for each"):
+        policy(observations, {"Early": OPTIONS, "pilot": None})
     while env.agents:
         masks = {agent: info.get("action_mask") for agent, info in infos.items()}
         played.append(policy({agent: observations[agent] for agent in env.agents}, masks))
@@ -228,3 +231,50 @@ def test_the_check_warns_of_rivals_that_cooperate_and_of_a_team_that_competes(ba
 def test_what_does_not_suit_a_team(base, sections, message):
     with pytest.raises(InputError, match=message):
         try_env(configured(base, **sections), 1, forgiving=False)
+
+
+def changed(monkeypatch, change):
+    """One env of a Crew whose step's result, as a list, passes through `change(env, result)`."""
+
+    def step(env, actions, original=Crew.step):
+        change(env, result := list(original(env, actions)))
+        return result
+
+    monkeypatch.setattr(Crew, "step", step)
+    envs = make_run_envs(configured(QMIX, env=dict(kwargs=dict(length=9))), 1)
+    envs.reset([0])
+    return lambda: envs.step(np.zeros((1, 3), int))
+
+
+def test_an_agent_comes_back_and_one_flag_can_end_all(monkeypatch):
+    def change(env, result):
+        if env.steps == 3:
+            env.agents.append("early")
+            result[0]["early"] = np.ones(2)
+        result[3]["__all__"] = env.steps == 4
+
+    step = changed(monkeypatch, change)
+    _, dead, back, last = (step() for _ in range(4))
+    assert [one.observation[ACTIVE][0, 0] for one in (dead, back)] == [0, 1]
+    assert (last.reward[0, 0], last.truncated[0]) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda env, result: result.pop(), r"step\(\) must return"),
+        (lambda env, result: result.__setitem__(1, 1.0), "each a dict by agent"),
+        (lambda env, result: env.agents.append("new"), "among its possible_agents"),
+        (lambda env, result: result[0].update(early=[1]), "Agent early: "),
+        (lambda env, result: setattr(env, "state", lambda: [1]), "algo.global_state=False"),
+    ],
+)
+def test_a_parallel_env_that_breaks_the_api(monkeypatch, change, message):
+    with pytest.raises(HpcrlError, match=message):
+        changed(monkeypatch, change)()
+
+
+def test_masks_that_begin_after_the_reset_are_not_ignored(monkeypatch):
+    monkeypatch.setattr(Crew, "reset", lambda env, seed, original=Crew.reset: (original(env, seed)[0], {}))
+    with pytest.raises(HpcrlError, match="Agent early has an action_mask, but no agent had one"):
+        changed(monkeypatch, lambda env, result: None)()
