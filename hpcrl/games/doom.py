@@ -5,11 +5,12 @@ The two have the same spaces, so that a deathmatch can start from a navigator's 
 
 import cmath
 import contextlib
+import functools
 import math
 import socket
 import tempfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _MOVES = np.array(  # the buttons that each action holds down
 ).tolist()  # fmt: skip
 _SCREEN = spaces.Box(0, 255, (60, 80, 3), np.uint8)
 _SKIP = 4  # the number of tics in a step; Doom runs at 35 tics a second
+_CONNECT_SECONDS, _CONNECT_ATTEMPTS = 15, 3  # all attempts together stay within coordinator.hang_seconds
 
 
 class _Engine:
@@ -54,6 +56,9 @@ class _Engine:
         game.set_available_buttons([getattr(library.Button, name) for name in _BUTTONS])
         game.add_game_args(arguments)
         self.screen = np.zeros((120, 160, 3), np.uint8)
+
+    def start(self) -> None:
+        self.game.init()
 
     def look(self) -> np.ndarray:
         """Returns the screen at half size. After an episode's end, it returns the last screen again."""
@@ -85,7 +90,7 @@ class Navigation(gymnasium.Env):
 
     def __init__(self, scenario: str = "health_gathering") -> None:
         self._engine = _Engine(scenario)
-        self._engine.game.init()
+        self._engine.start()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -123,19 +128,31 @@ class Deathmatch(Game):
         self._steps, self._scenario = round(seconds * 35 / _SKIP), scenario
         self._engines: list[_Engine] = []
         self._rng = np.random.default_rng()
-        self._threads = ThreadPoolExecutor(players)  # no player's call returns until all have made theirs
+        # No player's call returns until all have made theirs. These threads do not hold up the exit.
+        self._threads = ThreadPool(players)
 
     def _connect(self) -> None:
+        """Starts the players' processes. Now and then one never joins, and the host gives up waiting."""
+        timed_out = require("vizdoom", "doom", "ViZDoom").ViZDoomUnexpectedExitException
+        for _ in range(_CONNECT_ATTEMPTS - 1):
+            with contextlib.suppress(timed_out):
+                return self._try_to_connect()
+            self.close()
+            self._threads = ThreadPool(len(self.seats))
+        return self._try_to_connect()
+
+    def _try_to_connect(self) -> None:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:  # Doom cannot be asked which port it has got
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         rules = "+sv_forcerespawn 1 +sv_noautoaim 1 +sv_respawnprotect 1 +sv_spawnfarthest 1 +sv_nocrouch 1"
         host = f"-host {len(self.seats)} -port {port} -netmode 0 -deathmatch {rules} +viz_respawn_delay 0"
+        host += f" +viz_connect_timeout {_CONNECT_SECONDS}"
         for seat in range(len(self.seats)):
             self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))
             self._engines[-1].game.set_episode_timeout(0)
             self._engines[-1].game.set_seed(int(self._rng.integers(2**31)))
-        list(self._threads.map(lambda engine: engine.game.init(), self._engines))
+        list(self._threads.imap(_Engine.start, self._engines))
 
     def reset(self, seed: int | None) -> None:
         self._disconnect()  # a network game cannot start a new episode before its own has ended
@@ -164,7 +181,7 @@ class Deathmatch(Game):
             self._engines[seat].game.advance_action(1, draw)
 
         for tic in range(_SKIP):  # one by one, as the players must stay in step
-            list(self._threads.map(advance, moves, [tic == _SKIP - 1] * len(moves)))
+            list(self._threads.imap(functools.partial(advance, draw=tic == _SKIP - 1), moves))
         self.returns, self._left = self._counts() - self._before, self._left - 1
         self.truncated = not self._left
         if self.truncated or any(engine.game.is_episode_finished() for engine in self._engines):
@@ -175,9 +192,9 @@ class Deathmatch(Game):
         return self._engines[0].screen
 
     def _disconnect(self) -> None:
-        list(self._threads.map(_Engine.close, self._engines))
+        list(self._threads.imap(_Engine.close, self._engines))
         self._engines = []
 
     def close(self) -> None:
         self._disconnect()
-        self._threads.shutdown(wait=False)  # a player whose host has failed never returns
+        self._threads.close()  # without waiting, as a player whose host has failed never returns

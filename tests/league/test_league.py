@@ -21,6 +21,7 @@ from hpcrl.client.results.matches import play_matches
 from hpcrl.client.results.standings import standings
 from hpcrl.comm.messages import Orders
 from hpcrl.config.loading import load
+from hpcrl.games import doom
 from hpcrl.games.pommerman import Teams
 from hpcrl.games.pong import TwoPlayerPong
 from hpcrl.league.controller import read_league
@@ -271,3 +272,22 @@ def test_pommermans_centred_view_shows_the_agents_own_bomb_and_its_blast():
     planes = game.observe(1)[0]["board"]
     assert np.argwhere(planes[..., 5]).tolist() == [[2, 3], [3, 2], [3, 3], [3, 4], [4, 3]]
     assert (planes[3, 3, [2, 6, 7]].tolist(), planes[:, 0, 0].all()) == ([1, 1, 0], True)
+
+
+def test_a_deathmatch_starts_again_if_a_player_never_joins(monkeypatch):
+    game, start, absent = doom.Deathmatch(scenario="multi_duel"), doom._Engine.start, []
+
+    def start_all_but_one(engine):
+        if absent or engine is game._engines[0]:
+            start(engine)
+        else:
+            absent.append(engine)
+            doom._CONNECT_SECONDS = 60
+
+    monkeypatch.setattr(doom, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(doom._Engine, "start", start_all_but_one)
+    with contextlib.closing(game):
+        game.reset(0)
+        game.play({0: 0, 1: 0})
+        assert len(absent) == 1
+        assert game.observe(1)[0].any()
