@@ -8,7 +8,7 @@ import numpy as np
 
 from hpcrl.config import EnvConfig
 from hpcrl.envs.base import Envs, Step
-from hpcrl.spaces.spec import Arrays
+from hpcrl.spaces.spec import Arrays, concatenated
 
 
 class JoinedEnvs(Envs):
@@ -29,7 +29,9 @@ class JoinedEnvs(Envs):
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         shares = np.split(np.asarray(seeds), self._firsts[1:-1])
-        return _joined(self._call("reset", {part: (share.tolist(),) for part, share in enumerate(shares)}))
+        return concatenated(
+            self._call("reset", {part: (share.tolist(),) for part, share in enumerate(shares)})
+        )
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
         cuts = self._firsts if rows is None else rows.searchsorted(self._firsts)
@@ -48,8 +50,8 @@ class JoinedEnvs(Envs):
             )
 
         return Step(
-            observation=_joined([one.observation for one in steps]),
-            final=_joined([one.final for one in steps if one.final]),
+            observation=concatenated([one.observation for one in steps]),
+            final=concatenated([one.final for one in steps if one.final]),
             episodes=[
                 episode._replace(env=episode.env + int(self._firsts[part]))
                 for part, one in zip(arguments, steps, strict=True)
@@ -70,7 +72,3 @@ class JoinedEnvs(Envs):
 def summary(part: Envs) -> tuple[Any, ...]:
     """Returns what a `JoinedEnvs` must know of a part, as plain data."""
     return part.spec, part.count, part.unit, part.problems
-
-
-def _joined(parts: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}

@@ -14,6 +14,7 @@ from hpcrl.offline.reader import EpisodeFile
 from hpcrl.offline.shard import Episodes, episode_places
 from hpcrl.replay import Unrolls
 from hpcrl.rollout.recorder import Recorder
+from hpcrl.spaces.spec import concatenated
 
 _CHUNK_BYTES = 32 << 20  # of uncompressed observations that are read at a time
 _NOW, _NEXT = "now/", "next/"  # prefixes of the observation fields among a step's arrays
@@ -63,16 +64,16 @@ class ReplayShard:
             held.append(window)
             size += len(window["action"])
             if size >= (count * steps if count else max(steps, self._chunk_steps)) + overlap:
-                whole, rows = _joined(held), count or (size - overlap) // steps
+                whole, rows = concatenated(held), count or (size - overlap) // steps
                 first = first or _rows(whole, np.arange(steps + overlap))
                 yield self._recorded(whole, rows, state_size)
                 if count:
                     return
                 held, size = [_rows(whole, np.arange(rows * steps, size))], size - rows * steps
         if size:
-            whole = _joined(held)
+            whole = concatenated(held)
             first = first or _rows(whole, np.arange(steps + overlap) % size)
-            yield self._recorded(_joined([whole, first]), math.ceil(size / steps), state_size)
+            yield self._recorded(concatenated([whole, first]), math.ceil(size / steps), state_size)
         elif first is None:
             raise InputError(
                 f"algo.dataset: {self._files[0].path} has too few steps with a next observation for each "
@@ -123,10 +124,6 @@ def _transitions(file: EpisodeFile, episode: int, start: int, stop: int, *, is_l
     steps |= {_NOW + name: array[:-1] for name, array in observation.items()}
     steps |= {_NEXT + name: array[1:] for name, array in observation.items()}
     return {name: array[:count] for name, array in steps.items()}
-
-
-def _joined(parts: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([one[name] for one in parts]) for name in parts[0]}
 
 
 def _rows(arrays: Arrays, index: np.ndarray) -> Arrays:

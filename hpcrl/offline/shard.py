@@ -11,6 +11,7 @@ from hpcrl.envs import Spec
 from hpcrl.offline.reader import EpisodeFile, Window
 from hpcrl.replay import Unrolls
 from hpcrl.replay.frames import PlainFrames
+from hpcrl.spaces.spec import concatenated
 
 
 def episode_places(files: list[EpisodeFile]) -> np.ndarray:
@@ -104,12 +105,7 @@ class DatasetShard:
                 0  # a window from mid-episode starts without its recurrent state
             )
             left -= len(parts[-1].steps["action"])
-        return Window(
-            *(
-                {name: np.concatenate([one[name] for one in each]) for name in each[0]}
-                for each in zip(*parts, strict=True)
-            )
-        )
+        return Window(*map(concatenated, zip(*parts, strict=True)))
 
     def _windows(self, episodes: Episodes, rng: np.random.Generator, *, whole: bool) -> Iterator[list[int]]:
         """Yields random windows as [episode, start, stop] that cover all steps equally often.

@@ -263,6 +263,11 @@ def _field(path: trees.Path, space: spaces.Space, whole: spaces.Space) -> Field:
         raise InputError(f"{error} This one leaves it out: {wrapper}" if can_filter else str(error)) from None
 
 
+def concatenated(parts: Sequence[Arrays]) -> Arrays:
+    """Joins batches that have the same names along their first axis."""
+    return {name: np.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
+
+
 def reward_channels(env: Any) -> int:
     space = getattr(getattr(env, "unwrapped", env), "reward_space", None)
     return math.prod(space.shape) if isinstance(space, spaces.Box) else 1
