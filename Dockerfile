@@ -2,7 +2,7 @@
 #   docker build -t REGISTRY/hpcrl:TAG --build-arg EXTRAS=mpich,k8s,atari .
 FROM python:3.11-slim-bookworm
 
-ARG EXTRAS=mpich,k8s
+ARG EXTRAS=mpich,k8s,tune
 COPY pyproject.toml constraints.txt README.md /src/
 COPY hpcrl /src/hpcrl
 COPY k8s_adapter /src/k8s_adapter

@@ -9,4 +9,4 @@ dependencies:
   - pip:
       - -c constraints.txt
       # To use your site's MPI, drop `mpich` here and load its module.
-      - -e .[mpich,atari,plot,video]
+      - -e .[mpich,atari,tune,plot,video]

@@ -9,7 +9,7 @@ from hpcrl.forwarding import MovedModules
 
 if TYPE_CHECKING:
     from hpcrl.callbacks.callback import Callback
-    from hpcrl.client.api import metrics, resume, run, status, stop, submit, wait
+    from hpcrl.client.api import metrics, resume, run, status, stop, submit, tune, wait
     from hpcrl.client.policy import Policy, load_policy
     from hpcrl.platforms.run_status import Status
 
@@ -27,6 +27,7 @@ __all__ = [
     "status",
     "stop",
     "submit",
+    "tune",
     "wait",
 ]
 
@@ -34,7 +35,9 @@ sys.meta_path.insert(0, MovedModules())
 
 # These are imported on first use, so that commands on a login node need not load torch.
 _MODULES = {
-    **dict.fromkeys(["run", "submit", "resume", "status", "wait", "stop", "metrics", "Status"], "client.api"),
+    **dict.fromkeys(
+        ["run", "submit", "tune", "resume", "status", "wait", "stop", "metrics", "Status"], "client.api"
+    ),
     **dict.fromkeys(["Policy", "load_policy"], "client.policy"),
     "Callback": "callbacks.callback",
 }

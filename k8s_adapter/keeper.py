@@ -17,10 +17,9 @@ from hpcrl.store.rundir import RunDir
 from k8s_adapter.api import Api, Refused
 from k8s_adapter.bundle import Bundle
 from k8s_adapter.launcher import KubernetesLauncher, remove_workers
-from k8s_adapter.manifests import BUNDLE, CLAIM, ONLY_NODE
+from k8s_adapter.manifests import BUNDLE, CLAIM, GOES_ON, ONLY_NODE
 from k8s_adapter.mirror import mirror, publish
 
-_GOES_ON = 75  # the exit status that makes the Job start another pod
 _BACKOFF_LIMIT = 10_000
 _BEAT_SECONDS = 10.0  # within which a coordinator that is still saving has written its record
 
@@ -73,7 +72,7 @@ class CoordinatorPod(CoordinatorWatchdog):
             ended.set()
             mirroring.join(60)
             mirroring.kill()
-        return _GOES_ON if self._is_live() else int(self._run.record().state == "failed")
+        return GOES_ON if self._is_live() else int(self._run.record().state == "failed")
 
     def _is_live(self) -> bool:
         return self._run.patiently(self._run.record).state in LIVE_STATES and bool(self._launch.kubernetes)
@@ -96,7 +95,7 @@ def main() -> int:
         )
         print(reason, file=sys.stderr)
         if cause_of(error) == "site":
-            return _GOES_ON
+            return GOES_ON
         publish(_api(), bundle.label.name, Record(state="failed", reason=reason), fault=reason)
         status = 1
     if status == 1:

@@ -1,6 +1,7 @@
 """Holds the code that builds a run's Kubernetes objects, as dicts, from its config and plan."""
 
 import base64
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ from k8s_adapter.api import Object
 RUN_LABEL = "hpcrl/run"
 KIND_LABEL = "hpcrl/kind"
 START_LABEL = "hpcrl/start"  # names one attempt of a unit
+PACKING_LABEL = "hpcrl/packing"  # names the Jobs that the runs of a sweep or a search share
+GOES_ON = 75  # the exit status that makes a Job start another pod
 
 CLAIM = "/hpcrl/claim"
 BUNDLE = "/hpcrl/bundle/run.tar.gz"
@@ -113,6 +116,29 @@ class Manifests:
         }
         return self._object("Job", self.name, {KIND_LABEL: "coordinator"}, spec=spec)
 
+    def shared_job(self, packing: str, arguments: Sequence[object]) -> Object:
+        """Returns a Job whose one pod trains several runs. The pod is a learner's, with no API token."""
+        labels = {RUN_LABEL: self.name, KIND_LABEL: "coordinator", PACKING_LABEL: packing}
+        pod = self._pod([self.plan.slot("learner-0")], "k8s_adapter.shared_pod", arguments, secret=False)
+        if self.needs_one_node:
+            near = {
+                "labelSelector": {"matchLabels": {PACKING_LABEL: packing}},
+                "topologyKey": "kubernetes.io/hostname",
+            }
+            pod["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [near]}}
+        ended_from_outside = [GOES_ON, 128 + signal.SIGKILL, 128 + signal.SIGTERM]
+        rules = [
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": ended_from_outside}},
+        ]
+        spec = {
+            "backoffLimit": _FIRST_BACKOFF_LIMIT,
+            "podFailurePolicy": {"rules": rules},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+            **({"ttlSecondsAfterFinished": 0} if self.config.kubernetes.cleanup == "all" else {}),
+        }
+        return self._object("Job", self.name, labels, spec=spec)
+
     def start_name(self, unit: Unit, generation: int, attempt: int) -> str:
         """Returns the name of the objects of one attempt, which is also their `START_LABEL`."""
         return f"{self.name}-{unit.group if unit.kind == 'learner' else unit.name}-{generation}-{attempt}"
@@ -162,8 +188,13 @@ class Manifests:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": dict(labels)}
         return self._object("Service", name, labels, spec=spec)
 
-    def _pod(self, slots: Sequence[Slot], module: str, arguments: Sequence[object]) -> Object:
-        """Returns the spec of a pod that holds the slots and runs `python -m module`."""
+    def _pod(
+        self, slots: Sequence[Slot], module: str, arguments: Sequence[object], *, secret: bool = True
+    ) -> Object:
+        """Returns the spec of a pod that holds the slots and runs `python -m module`.
+
+        Without `secret`, it gets no Secret, and reads that of each run from the claim.
+        """
         common, first = self.config.kubernetes, slots[0]
         settings = common.pod(first.kind)
         planned = next(node.gpus for node in self.plan.nodes if node.name == first.host)
@@ -178,14 +209,19 @@ class Manifests:
                 "mountPath": CLAIM,
                 "persistentVolumeClaim": {"claimName": common.volume_claim},
             },
-            {"name": "hpcrl-secret", "mountPath": _SECRET, "secret": {"secretName": self.name}},
+            *(
+                [{"name": "hpcrl-secret", "mountPath": _SECRET, "secret": {"secretName": self.name}}]
+                if secret
+                else []
+            ),
             *(settings.volumes or ()),
         ]
         if not any(volume["mountPath"] == "/dev/shm" for volume in volumes):  # MPI needs more than 64 MiB
             volumes.append({"name": "hpcrl-shm", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}})
         user = common.run_as_user
         # Libraries look up the user's name and home, which the image lacks for an arbitrary user id.
-        env = {SECRET_VARIABLE: f"{_SECRET}/secret", **({"USER": "hpcrl", "HOME": "/tmp"} if user else {})}
+        env = {"USER": "hpcrl", "HOME": "/tmp"} if user else {}
+        env |= {SECRET_VARIABLE: f"{_SECRET}/secret"} if secret else {}
         container = {
             "name": first.kind,
             "image": settings.image,

@@ -9,16 +9,17 @@ import msgspec
 
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError, SiteError
+from hpcrl.platforms.packing import is_shared
 from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import KubernetesPlace
+from hpcrl.store.identity import KubernetesPlace, Launch
 from hpcrl.store.logs import continued, split_by_role
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir
-from k8s_adapter import pods, submission
+from k8s_adapter import pods, shared_jobs, submission
 from k8s_adapter.api import Api, Object, Refused
 from k8s_adapter.launcher import remove_workers
-from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, status_name
+from k8s_adapter.manifests import KIND_LABEL, PACKING_LABEL, RUN_LABEL, status_name
 
 _ANSWER_SECONDS = 1.0  # the longest that an answer is reused; an API server, unlike Slurm, copes with polling
 _BEAT_SECONDS = 30.0  # within which a live coordinator has written its record
@@ -40,17 +41,20 @@ class Kubernetes(Scheduler):
         self._expiry = 0.0
 
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
-        return submission.submit(submissions)
+        return (shared_jobs if is_shared(submissions, is_sweep=is_sweep) else submission).submit(submissions)
 
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-        return submission.dry_run(submissions)
+        return (shared_jobs if is_shared(submissions, is_sweep=is_sweep) else submission).dry_run(submissions)
 
     def _reach(self, run: RunDir) -> tuple[Api, str]:
         """Returns a client for the run's cluster and namespace, and the name of the run's objects."""
         place = _place(run)
+        return self._api(place), place.name
+
+    def _api(self, place: KubernetesPlace) -> Api:
         if (place.namespace, place.context) not in self._apis:
             self._apis[place.namespace, place.context] = Api(place.namespace, place.context)
-        return self._apis[place.namespace, place.context], place.name
+        return self._apis[place.namespace, place.context]
 
     def refresh(self, runs: Sequence[RunDir]) -> None:
         is_old = time.monotonic() >= self._expiry
@@ -95,10 +99,7 @@ class Kubernetes(Scheduler):
             return RunState(record.state, record.reason)  # it is saving, or this is another cluster
         if answer.job is None:
             return RunState("stopped", f"Job {name} was deleted")
-        conditions = {
-            one["type"] for one in answer.job["status"].get("conditions", ()) if one["status"] == "True"
-        }
-        if conditions & {"Failed", "Complete"}:
+        if _has_ended(answer.job):
             ending = pods.ending(answer.pods[-1]) if answer.pods else "is gone"
             return RunState(
                 "failed",
@@ -152,18 +153,41 @@ class Kubernetes(Scheduler):
                     path.write_bytes(whole)
 
     def cancel(self, run: RunDir, record: Record) -> None:
-        api, name = self._reach(run)
-        api.delete("Job", name)
+        if not run.identity().launch.packing:
+            api, name = self._reach(run)
+            api.delete("Job", name)
+
+    def _shared(self, launch: Launch, kind: str) -> list[Object]:
+        assert launch.kubernetes
+        assert launch.packing
+        return self._api(launch.kubernetes).list(kind, f"{PACKING_LABEL}={launch.packing.name}")
+
+    def holds_shared(self, launch: Launch) -> bool:
+        has_ended = [
+            *map(_has_ended, self._shared(launch, "Job")),
+            *map(pods.has_ended, self._shared(launch, "Pod")),
+        ]
+        return not all(has_ended)
+
+    def cancel_shared(self, launch: Launch) -> None:
+        assert launch.kubernetes
+        for job in self._shared(launch, "Job"):
+            self._api(launch.kubernetes).delete("Job", pods.name(job))
 
     def clean_up(self, run: RunDir) -> None:
         with contextlib.suppress(HpcrlError):  # such as on a machine that only mounts the claim
             remove_workers(*self._reach(run), spared=set(), keep_ended=True)
 
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
-        for api, name in map(self._reach, runs):
+        for api, name in (self._reach(run) for run in runs if not run.identity().launch.packing):
             if not all(map(pods.has_ended, api.list("Pod", f"{RUN_LABEL}={name}"))):
                 return True
         return False
+
+
+def _has_ended(job: Object) -> bool:
+    conditions = job["status"].get("conditions", ())
+    return any(one["type"] in ("Failed", "Complete") and one["status"] == "True" for one in conditions)
 
 
 def _place(run: RunDir) -> KubernetesPlace:

@@ -40,8 +40,8 @@ def dry_run(requests: Sequence[Submission]) -> str:
 def submit(requests: Sequence[Submission]) -> list[str]:
     """Creates the runs' objects and returns their Jobs' names. All are checked before any is created."""
     with contextlib.ExitStack() as stack:
-        apis = [_connected(request) for request in requests]
-        modes = [_needs_one_node(api, request) for api, request in zip(apis, requests, strict=True)]
+        apis = [connected(request) for request in requests]
+        modes = [needs_one_node(api, request) for api, request in zip(apis, requests, strict=True)]
         codes = [stack.enter_context(request.checked())[0] for request in requests]
         claims = [
             stack.enter_context(_claimed(request, code, api.namespace, api.context))
@@ -67,11 +67,11 @@ def submit(requests: Sequence[Submission]) -> list[str]:
             for api, one in reversed(created):
                 with contextlib.suppress(Refused):
                     api.delete(one["kind"], one["metadata"]["name"])
-            raise (_explained(error) if isinstance(error, Refused) else error) from None
+            raise (explained(error) if isinstance(error, Refused) else error) from None
     return [manifests.name for _, manifests in claims]
 
 
-def _explained(error: Refused) -> InputError:
+def explained(error: Refused) -> InputError:
     if error.needs_login:
         fix = "Log in to the cluster again, so that `kubectl get pods` works."
     elif error.status == 0:
@@ -85,7 +85,7 @@ def _explained(error: Refused) -> InputError:
     return InputError(f"{error}\n{fix}")
 
 
-def _require_settings(request: Submission) -> None:
+def require_settings(request: Submission) -> None:
     settings = request.config.kubernetes
     kinds = {slot.kind for slot in transform_for_kubernetes(request.config, "run").roles}
     if not all(settings.pod(kind).image for kind in kinds):
@@ -96,15 +96,15 @@ def _require_settings(request: Submission) -> None:
         )
 
 
-def _connected(request: Submission) -> Api:
+def connected(request: Submission) -> Api:
     """Returns a client for the run's cluster."""
-    _require_settings(request)
+    require_settings(request)
     namespace = request.config.kubernetes.namespace
     earlier = request.run.identity().launch.kubernetes if request.run.exists() else None
     return Api(namespace or earlier.namespace, earlier.context) if earlier else Api(namespace)
 
 
-def _needs_one_node(api: Api, request: Submission) -> bool:
+def needs_one_node(api: Api, request: Submission) -> bool:
     """Returns whether only one node can mount the run's claim. Raises InputError if pods cannot share it."""
     name = str(request.config.kubernetes.volume_claim)
     try:
@@ -115,7 +115,7 @@ def _needs_one_node(api: Api, request: Submission) -> bool:
                 f"{others}. Correct --volume-claim or --namespace."
             )
     except Refused as error:
-        raise _explained(error) from None
+        raise explained(error) from None
     modes = (
         claim["status"].get("accessModes") or claim["spec"]["accessModes"]
     )  # the volume's, once it is bound
@@ -134,7 +134,7 @@ def _needs_one_node(api: Api, request: Submission) -> bool:
 def _claimed(
     request: Submission, code: Path, namespace: str | None, context: str | None
 ) -> Iterator[tuple[Owner, Manifests]]:
-    _require_settings(request)
+    require_settings(request)
     config, run_id = request.config, request.run.identity().id if request.run.exists() else new_id()
     name = object_name(config.name, run_id)
     launch = Launch(
@@ -151,7 +151,11 @@ def _objects(manifests: Manifests, ready: RunDir, run: RunDir) -> list[Object]:
 def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> None:
     """Has the API server validate the run's objects, those the coordinator will create, and their pods."""
     units = {unit.kind: unit for unit in manifests.plan.units()}.values()
-    for one in [*objects, *(one for unit in units for one in manifests.of_unit(unit, CLAIM, 0, 0))]:
+    try_on_server(api, [*objects, *(one for unit in units for one in manifests.of_unit(unit, CLAIM, 0, 0))])
+
+
+def try_on_server(api: Api, objects: list[Object]) -> None:
+    for one in objects:
         trials = [one]
         if one["kind"] == "Job":  # a Job is admitted even if none of its pods would be
             spec = {

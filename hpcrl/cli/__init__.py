@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import typer
 
-from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training
+from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.user_code import without_arguments
 
@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [project.init, project.check, project.convert],
-    "Train": [training.run, training.submit, training.resume, training.stop, training.scale],
+    "Train": [training.run, training.submit, tuning.tune, training.resume, training.stop, training.scale],
     "Look": [status.plan, status.status, status.logs, status.wait],
     "Results": [results.eval, comparing.plot, comparing.table, results.export, results.record],
     "Leagues": [league.league, league.play],

@@ -11,7 +11,10 @@ import typer
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.client.results.output import require_kind, write_text
+from hpcrl.client.search_status import read_search
+from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 if TYPE_CHECKING:
     from hpcrl.client.results.curves import Curve
@@ -62,12 +65,23 @@ def plot(
     math: Math = False,
     columns: Annotated[int | None, typer.Option(min=1, help="Panels in a row.")] = None,
 ) -> None:
-    """Draw learning curves: a panel for each task, and for each method its seeds' mean and 95% interval."""
+    """Draw learning curves: a panel for each task, and for each method its seeds' mean and 95% interval.
+
+    For a search's folder without --metric, draw each trial's score against each parameter.
+    """
     from hpcrl.client.results import figures
     from hpcrl.client.results.comparison import compare
     from hpcrl.client.results.curves import smoothed, title_of
 
     require_kind(output, (".png", ".pdf", ".svg"))
+    if len(runs) == 1 and not metric and SearchDir(runs[0]).exists():
+        from hpcrl.client.results.search_figure import plot_search
+
+        if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
+            raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
+        plot_search(read_search(SearchDir(runs[0])), output, columns)
+        print(f"Wrote {output}.")
+        return
     metric, curves, notes = _read(runs, metric, x.value)
     comparison = compare(list(curves), labels or [], task_keys or [])
     curves = {run: smoothed(curve, smooth) for run, curve in curves.items()}

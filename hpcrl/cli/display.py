@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import typer
 
 from hpcrl.config import Config
+from hpcrl.core.errors import error_line
 from hpcrl.placement import Plan
 from hpcrl.platforms.run_status import Status
 from hpcrl.store.files import to_json
@@ -216,9 +217,7 @@ def _print_matches(result: dict[str, Any]) -> None:
 
 
 def short_reason(reason: str) -> str:
-    """Returns the first line of `reason`, cut to 80 characters. For a traceback, that is the error's line."""
-    lines = [line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))]
-    return lines[0][:80] if lines else ""
+    return error_line(reason)[:80]
 
 
 def summary(status: Status) -> str:

@@ -59,8 +59,16 @@ CollectorSbatch = Annotated[
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print the sbatch script or the manifests, and queue nothing.")
 ]
-Runs = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory, or a sweep's folder.")]
+Runs = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run directory, or the folder of a sweep or a search.")
+]
 Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="Run at most N of a sweep's runs at once.")]
+
+
+RunsPerJob = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="Train up to N runs at once in each job, on the same GPU."),
+]
 
 
 class Scheduler(enum.StrEnum):

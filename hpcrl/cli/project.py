@@ -10,7 +10,7 @@ import typer
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.client.results.output import replacing, require_kind
-from hpcrl.config.loading import parse_overrides, read_source
+from hpcrl.config.loading import load, parse_overrides, plain_config, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile
 
@@ -37,11 +37,16 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder 
 def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     """Test a config: step the env, make a few updates, save and load, and estimate memory and disk use."""
     from hpcrl.client.checks import report
-    from hpcrl.compat.loading import load_any
+    from hpcrl.client.checks.search import checked_space
+    from hpcrl.compat.loading import read_any
 
-    loaded = load_any(config, parse_overrides(settings), load_profile().config_defaults)
-    output = sys.stdout
+    overrides = parse_overrides(settings)
+    data = plain_config(read_any(config, overrides), overrides, load_profile().config_defaults)
+    loaded, output = load(data), sys.stdout
     _report_keys(config, settings)
+    if loaded.tune:
+        checked_space(data, ())
+        print(f"ok  {'tune':10}  {loaded.tune.trials} trials over {', '.join(loaded.tune.space)}")
     with contextlib.redirect_stdout(sys.stderr):  # keeps the user's prints out of the report
         for step, finding in report.check(loaded, config):
             label = "WARNING:" if step == report.WARNING else f"ok  {step:10} "

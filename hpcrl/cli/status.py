@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from hpcrl.cli import display
+from hpcrl.cli import display, search_display
 from hpcrl.cli import parameters as p
 from hpcrl.client import control
+from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
 from hpcrl.placement import transform
@@ -19,6 +20,7 @@ from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.logs import LogReader
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.searches import SearchDir
 
 
 class Platform(enum.StrEnum):
@@ -81,10 +83,12 @@ def status(
     if watch and runs:
         from hpcrl.cli.watch import watch as follow
 
-        follow(runs)
+        follow(run or RUNS)
     elif run and RunDir(run).exists():
         (one,) = read_statuses(runs)
         display.print_json(one) if json else display.print_status(one)
+    elif run and not json and SearchDir(run).exists():
+        search_display.print_search(read_search(SearchDir(run)))
     else:
         display.print_json(read_statuses(runs)) if json else display.print_statuses(read_statuses(runs))
 
@@ -122,5 +126,9 @@ def logs(
 
 
 def wait(run: p.Runs) -> None:
-    """Wait until a run or a sweep has ended. The exit status is 0 if every run completed."""
-    display.report_and_exit(control.wait(RunDir.find_all(run)), success=("completed",))
+    """Wait until a run, a sweep or a search has ended. The exit status is 0 if it has completed."""
+    statuses = control.wait(run)
+    if SearchDir(run).exists():
+        search_display.report_and_exit(read_search(SearchDir(run)), ("completed",))
+    else:
+        display.report_and_exit(statuses, success=("completed",))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hpcrl.cli import display
+from hpcrl.cli import display, tuning
 from hpcrl.cli import parameters as p
 from hpcrl.client import control
 from hpcrl.config.loading import parse_overrides
@@ -19,6 +19,7 @@ from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import commands
 from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.searches import SearchDir
 
 if TYPE_CHECKING:
     from hpcrl.client.foreground import How
@@ -96,6 +97,7 @@ def submit(
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
     parallel: p.Parallel = None,
+    runs_per_job: p.RunsPerJob = None,
     platform: p.Platform = None,
     image: p.Image = None,
     volume_claim: p.VolumeClaim = None,
@@ -114,7 +116,8 @@ def submit(
         found = requests(config, run_dir, overrides, axes, profile, check=check)
     else:
         found = [Request.from_config(config[0], run_dir, overrides, profile, check=check)]
-    _queue(scheduler, [replace(one, slurm=options) for one in found], is_sweep=is_sweep, dry_run=dry_run)
+    found = [replace(one, slurm=options, runs_per_job=runs_per_job or 1) for one in found]
+    _queue(scheduler, found, is_sweep=is_sweep, dry_run=dry_run)
 
 
 def resume(
@@ -135,23 +138,36 @@ def resume(
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
     parallel: p.Parallel = None,
+    runs_per_job: p.RunsPerJob = None,
     platform: p.Platform = None,
     image: p.Image = None,
     volume_claim: p.VolumeClaim = None,
     namespace: p.Namespace = None,
     dry_run: p.DryRun = False,
 ) -> None:
-    """Continue a run or a sweep with its saved code, in the way that it was last started.
+    """Continue a run, a sweep or a search with its saved code, in the way that it was last started.
 
     Give any of the flags of `hpcrl submit` to move it to another partition or platform.
     """
     began = now()
-    from hpcrl.client import resuming
+    from hpcrl.client import resuming, searching
 
     flags, kubernetes = p.SlurmFlags.of(context), p.kubernetes_overrides(image, volume_claim, namespace)
-    if dry_run and local:
-        raise InputError("--dry-run shows a job's script, and --local makes no job. Leave one out.")
+    if (as_job := bool(dry_run or runs_per_job)) and local:
+        raise InputError(
+            "--dry-run and --runs-per-job are for jobs, and --local makes no job. Leave one out."
+        )
     overrides, profile = parse_overrides(settings) | kubernetes, load_profile()
+    if (search := SearchDir(run)).exists():
+        flags, overrides = flags._replace(parallel=None), overrides | tuning.parallel_override(parallel)
+        options, chosen = (
+            functools.partial(flags.options, profile),
+            p.chosen_platform(platform, flags, kubernetes),
+        )
+        where = searching.Where(options, chosen, runs_per_job)
+        start = searching.resuming(search, overrides, profile, where, local=local, check=check, as_job=as_job)
+        tuning.carry_out(start, dry_run=dry_run)
+        return
     scheduler, requests, hows = resuming.plan(
         run,
         overrides,
@@ -160,7 +176,8 @@ def resume(
         scheduler=p.chosen_platform(platform, flags, kubernetes),
         local=local,
         check=check,
-        as_job=dry_run,
+        as_job=as_job,
+        runs_per_job=runs_per_job,
         began=began,
     )
     if scheduler:
@@ -230,8 +247,8 @@ def _queue(scheduler: str, requests: Sequence["Request"], *, is_sweep: bool, dry
 
 
 def stop(run: p.Runs) -> None:
-    """Save and stop a run or a sweep, and wait until all its processes and jobs have ended."""
-    for status in control.stop(RunDir.open_all(run)):
+    """Save and stop a run, a sweep or a search, and wait until all its processes and jobs have ended."""
+    for status in control.stop_all(run):
         print(display.summary(status))
 
 

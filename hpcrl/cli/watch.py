@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 from rich.console import Console
@@ -11,11 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from hpcrl.cli.display import duration, number, short_reason
-from hpcrl.client.control import follow, have_ended
+from hpcrl.cli.search_display import print_search
+from hpcrl.client.control import follow_folder, have_ended
+from hpcrl.client.search_status import read_search
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 _BARS = "▁▂▃▄▅▆▇█"
 _COLOURS = {
@@ -44,8 +48,7 @@ def sparkline(values: Sequence[float], width: int = 12) -> str:
 class StatusTable:
     """A status table has one row for each run, and caches each run's learning curve."""
 
-    def __init__(self, runs: Sequence[RunDir]) -> None:
-        self._runs = runs
+    def __init__(self) -> None:
         # Run directory -> (when the metrics were read, the progress at that time, the sparkline).
         self._curves: dict[str, tuple[float, object, str]] = {}
 
@@ -63,7 +66,7 @@ class StatusTable:
 
     def table(self, statuses: Sequence[Status], width: int) -> Table:
         """Returns the table, fitted to a terminal of `width` characters."""
-        rows = [self._cells(run, status) for run, status in zip(self._runs, statuses, strict=True)]
+        rows = [self._cells(RunDir(Path(status.run_dir)), status) for status in statuses]
         widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
         widths["REASON"] = min(widths["REASON"], _REASON_WIDTH)
         for title in "RESTARTS", "SAVED", "STEPS/S", "CURVE":  # dropped in this order if too wide
@@ -95,16 +98,17 @@ class StatusTable:
         }
 
 
-def watch(runs: Sequence[RunDir]) -> None:
-    """Keeps the table up to date until all the runs have ended."""
-    console, board, due = Console(), StatusTable(runs), 0.0
+def watch(path: Path) -> None:
+    """Keeps the table up to date until all the runs at or below `path` have ended."""
+    console, board, due = Console(), StatusTable(), 0.0
     if not console.is_terminal:
         console.width = 200
     with Live(console=console, auto_refresh=False) as live:
-        for statuses in follow(runs, 1.0):
+        for statuses in follow_folder(path, 1.0):
             live.update(board.table(statuses, console.width), refresh=True)
-            if have_ended(statuses):
-                return
-            if not console.is_terminal and time.monotonic() > due:
+            if not console.is_terminal and not have_ended(statuses) and time.monotonic() > due:
                 due = time.monotonic() + _LOG_SECONDS
                 console.print(board.table(statuses, console.width), "")
+    if SearchDir(path).exists():
+        print()
+        print_search(read_search(SearchDir(path)))

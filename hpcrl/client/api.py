@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcrl.client import control, foreground, foreground_sweep, resuming, submission
+from hpcrl.client import control, foreground, foreground_sweep, resuming, searching, submission
 from hpcrl.client.request import Request
 from hpcrl.client.results.metrics import labelled_rows
 from hpcrl.core.errors import InputError, RunError
@@ -14,7 +14,9 @@ from hpcrl.core.user_code import restoring_env_ids
 from hpcrl.platforms.run_status import Status, read_statuses
 from hpcrl.platforms.site_profile import Profile, load_profile
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
+from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 AnyPath = str | os.PathLike[str]
 ConfigSource = AnyPath | Mapping[str, Any]
@@ -72,6 +74,58 @@ def submit(
         return submission.submit(platform, [request], is_sweep=False)[0][0]
 
 
+def tune(
+    config: ConfigSource,
+    *,
+    run_dir: AnyPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    platform: str | None = None,
+    partition: str | None = None,
+    time: str | int | None = None,
+    sbatch: Mapping[str, str | int | bool | None] | None = None,
+    runs_per_job: int | None = None,
+    serial: bool = False,
+    check: bool = True,
+) -> list[Status]:
+    """Searches the config's `tune` section, and returns the status of each run so far.
+
+    With `platform` or a Slurm argument, it queues the search and returns at once. Otherwise it returns when
+    the search has ended here, and raises RunError if that has failed.
+    """
+    profile = load_profile()
+    scheduler = platform or ("slurm" if partition or time or sbatch or runs_per_job else None)
+    if serial and scheduler:
+        raise InputError("serial=True trains on this machine, so it takes no arguments for a cluster.")
+    if runs_per_job is not None and runs_per_job < 1:
+        raise InputError(f"runs_per_job must be 1 or more, not {runs_per_job}.")
+    where = searching.Where(_options(profile, partition, time, sbatch), scheduler, runs_per_job, serial)
+    folder = Path(run_dir) if run_dir else None
+    with (
+        restoring_env_ids(),
+        searching.starting(_source(config), folder, overrides or {}, profile, where, check=check) as start,
+    ):
+        return _searched(start)
+
+
+def _searched(start: searching.SearchStart) -> list[Status]:
+    if start.where.scheduler:
+        start.queue()
+        return read_statuses(start.search.runs())
+    if (result := start.train()).state == "failed":
+        raise RunError(result.reason)
+    return result.statuses
+
+
+def _options(
+    profile: Profile, partition: str | None, time: str | int | None, sbatch: Any
+) -> Callable[[SlurmOptions | None], SlurmOptions]:
+    """Returns the function that applies the arguments to earlier options, or else to the profile's."""
+    named = {"partition": partition, "time": time}
+    return lambda earlier: slurm_options(
+        named, sbatch or {}, None, {}, earlier or profile.slurm_options(None)
+    )
+
+
 def resume(
     run_dir: AnyPath,
     *,
@@ -82,23 +136,24 @@ def resume(
     sbatch: Mapping[str, str | int | bool | None] | None = None,
     check: bool = True,
 ) -> Any:
-    """Continues a run or a sweep as it was last started, and returns what `status` does.
+    """Continues a run, a sweep or a search as it was last started, and returns what `status` does.
 
     On a cluster it returns at once, and otherwise when training has ended. The Slurm arguments move the run
     to Slurm, and `local` trains it here. Raises RunError if a single run fails here.
     """
-    path, profile, named = Path(run_dir), load_profile(), {"partition": partition, "time": time}
+    path, profile = Path(run_dir), load_profile()
+    options, scheduler = (
+        _options(profile, partition, time, sbatch),
+        "slurm" if partition or time or sbatch else None,
+    )
     with restoring_env_ids():
+        if (search := SearchDir(path)).exists():
+            where = searching.Where(options, scheduler)
+            return _searched(
+                searching.resuming(search, overrides or {}, profile, where, local=local, check=check)
+            )
         scheduler, requests, hows = resuming.plan(
-            path,
-            overrides or {},
-            profile,
-            lambda earlier: slurm_options(
-                named, sbatch or {}, None, {}, earlier or profile.slurm_options(None)
-            ),
-            scheduler="slurm" if partition or time or sbatch else None,
-            local=local,
-            check=check,
+            path, overrides or {}, profile, options, scheduler=scheduler, local=local, check=check
         )
         if scheduler:
             return _per_run(
@@ -120,12 +175,12 @@ def wait(run_dir: AnyPath, *, timeout: float | None = None) -> Any:
     Raises TimeoutError after `timeout` seconds, and the runs then go on.
     """
     seconds = math.inf if timeout is None else timeout
-    return _per_run(Path(run_dir), control.wait(RunDir.find_all(Path(run_dir)), seconds))
+    return _per_run(Path(run_dir), control.wait(Path(run_dir), seconds))
 
 
 def stop(run_dir: AnyPath) -> Any:
-    """Saves and stops a run or a sweep, and returns what `status` does once its processes have ended."""
-    return _per_run(Path(run_dir), control.stop(RunDir.open_all(Path(run_dir))))
+    """Saves and stops a run, a sweep or a search, and returns what `status` does once it has ended."""
+    return _per_run(Path(run_dir), control.stop_all(Path(run_dir)))
 
 
 def metrics(run_dir: AnyPath, kind: str | None = None) -> list[dict[str, Any]]:
@@ -145,9 +200,12 @@ def _per_run(path: Path, statuses: list[Status]) -> Status | list[Status]:
 def _request(
     config: ConfigSource, run_dir: AnyPath | None, overrides: Any, profile: Profile, check: bool
 ) -> Request:
+    return Request.from_config(
+        _source(config), Path(run_dir) if run_dir else None, overrides or {}, profile, check=check
+    )
+
+
+def _source(config: ConfigSource) -> Path | Mapping[str, Any]:
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a file's path or a dict, not {config!r:.60}.")
-    source = config if isinstance(config, Mapping) else Path(config)
-    return Request.from_config(
-        source, Path(run_dir) if run_dir else None, overrides or {}, profile, check=check
-    )
+    return config if isinstance(config, Mapping) else Path(config)

@@ -9,6 +9,7 @@ from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import names_in
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import snapshot_folder
 
 
 class Cleaning(NamedTuple):
@@ -34,6 +35,7 @@ def plan(run: RunDir, status: Status, generation: int) -> Cleaning:
             if name.removesuffix(".damaged").isdecimal() and not (latest and name == f"{latest.number:06d}"):
                 checkpoints.append(store.folder / name)
         replay += [store.folder / "replay" / name for name in names_in(store.folder / "replay")]
+    checkpoints += [path for path in [snapshot_folder(run)] if path.exists()]
     return Cleaning(run, status, generation, sorted(checkpoints), replay)
 
 

@@ -5,15 +5,19 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from hpcrl.client.search_status import has_jobs, shared_jobs
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError, InputError, RunError, SiteError
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.run_status import Schedulers, Status, read_status, read_statuses
-from hpcrl.platforms.scheduler import scheduler_of
+from hpcrl.platforms.scheduler import IS_ENDING, Scheduler, scheduler_of
+from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +39,78 @@ def have_ended(statuses: Sequence[Status]) -> bool:
     return all(status.state not in LIVE_STATES for status in statuses)
 
 
-def wait(runs: Sequence[RunDir], seconds: float = math.inf) -> list[Status]:
+def follow_folder(path: Path, seconds: float = _POLL_SECONDS) -> Iterator[list[Status]]:
+    """Like `follow`, but for the runs at or below `path`, and only until they have ended.
+
+    A search has ended once no job is left to start another trial.
+    """
+    runs, schedulers, pause = RunDir.find_all(path), Schedulers(_SCHEDULER_SECONDS), seconds
+    searches = [] if RunDir(path).exists() else SearchDir.of(runs)
+    while True:
+        yield (statuses := read_statuses(runs, schedulers))
+        goes_on = not have_ended(statuses) or any(map(has_jobs, searches))
+        before, runs = runs, RunDir.find_all(path) if searches else runs
+        if not goes_on and len(runs) == len(before):
+            return
+        pause = min(2 * pause, _SCHEDULER_SECONDS) if have_ended(statuses) else seconds
+        time.sleep(max(pause, len(runs) / 100))
+
+
+def wait(path: Path, seconds: float = math.inf) -> list[Status]:
     """Waits until the runs have ended and their jobs have left the queue, and returns their statuses.
 
     Raises TimeoutError if a run is still live after `seconds`.
     """
     deadline = time.monotonic() + seconds
-    for statuses in follow(runs):
-        if have_ended(statuses):
-            break
-        if time.monotonic() > deadline:
-            live = next(status for status in statuses if status.state in LIVE_STATES)
-            raise TimeoutError(f"{live.run_dir} is still {live.state} after {seconds:g} s.")
-    _await_empty_queue(runs)
+    for statuses in follow_folder(path):
+        live = next((status for status in statuses if status.state in LIVE_STATES), None)
+        if time.monotonic() > deadline and (live or has_jobs(SearchDir(path))):
+            what = f"{live.run_dir} is still {live.state}" if live else f"{path} still waits for a job"
+            raise TimeoutError(f"{what} after {seconds:g} s.")
+    _await_empty_queue([RunDir(Path(status.run_dir)) for status in statuses])
+    if (search := SearchDir(path)).exists():
+        refresh_best(search)
     return statuses
+
+
+def refresh_best(search: SearchDir) -> None:
+    """Updates best.py, which the search's jobs do not if they were killed, or if a run was resumed alone."""
+    from hpcrl.search.best_config import update_best
+
+    with contextlib.suppress(OSError, SiteError):  # such as in someone else's folder
+        update_best(search)
+
+
+def stop_all(path: Path) -> list[Status]:
+    """Stops a run, a sweep or a search, as `stop` does."""
+    if not (search := SearchDir(path)).exists():
+        return stop(RunDir.open_all(path))
+    search.request_stop()
+    stop(search.runs())
+    end_jobs(search)
+    stop(runs := search.runs())  # one may have been created meanwhile
+    refresh_best(search)
+    return read_statuses(runs)
+
+
+def end_jobs(search: SearchDir) -> None:
+    """Ends the jobs that would start the search's next trials, and waits a limited time for that."""
+    if has_jobs(search):
+        search.request_stop()
+        for scheduler, launch in shared_jobs(search.runs(), of_search=True):
+            scheduler.cancel_shared(launch)
+        for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
+            if not has_jobs(search):
+                return
+
+
+def await_ending_jobs(runs: Sequence[RunDir]) -> None:
+    """Waits a limited time while a run seems live only because its job has not quite left the queue."""
+    for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
+        if not any(
+            one.state in LIVE_STATES and one.reason.endswith(IS_ENDING) for one in read_statuses(runs)
+        ):
+            return
 
 
 def stop(runs: Sequence[RunDir]) -> list[Status]:
@@ -75,8 +137,20 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
     for scheduler, its_runs in Schedulers().of(runs):
         for run in its_runs:
             scheduler.clean_up(run)
+    for scheduler, launch in _idle_shared_jobs(runs):
+        scheduler.cancel_shared(launch)
     _await_empty_queue(runs)
     return read_statuses(runs)
+
+
+def _idle_shared_jobs(runs: Sequence[RunDir]) -> list[tuple[Scheduler, Launch]]:
+    """Returns the shared jobs of a sweep's runs, unless another of its runs still needs them."""
+    if not (jobs := shared_jobs(runs, of_search=False)):
+        return []
+    folders = dict.fromkeys(run.path.parent for run in runs)
+    live = [run for folder in folders for run in RunDir.within(folder) if run.record().state in LIVE_STATES]
+    needed = {launch.packing and launch.packing.name for _, launch in shared_jobs(live, of_search=False)}
+    return [one for one in jobs if one[1].packing and one[1].packing.name not in needed]
 
 
 def _send_request(run: RunDir, request: str, text: str) -> None:
@@ -111,7 +185,9 @@ def _await_empty_queue(runs: Sequence[RunDir]) -> None:
         for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
             ended = [run for run in runs if run.record().state not in LIVE_STATES]
             with contextlib.suppress(SiteError):
-                if not any(scheduler.holds_any(its_runs) for scheduler, its_runs in schedulers.of(ended)):
+                own = (scheduler.holds_any(its_runs) for scheduler, its_runs in schedulers.of(ended))
+                shared = (scheduler.holds_shared(launch) for scheduler, launch in _idle_shared_jobs(ended))
+                if not (any(own) or any(shared)):
                     return
             if time.monotonic() > explain_at:
                 log.warning("The run has ended. Waiting for the scheduler to release its job.")

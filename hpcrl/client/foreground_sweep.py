@@ -60,11 +60,11 @@ def _queue(sweep: Sequence[tuple[Request, How]]) -> list[tuple[Start, Owner]]:
             return foreground.requeued(request.run.path) is not None
         return not request.is_done(status)
 
-    results, queued = sweep[0][0].results, []
+    shared, queued = sweep[0][0].shared, []
     with contextlib.ExitStack() as stack:
         starts = [
             stack.enter_context(
-                foreground.checked(replace(request, results=results), how._replace(in_sweep=True))
+                foreground.checked(replace(request, shared=shared), how._replace(in_sweep=True))
             )
             for request, how in sweep
             if is_wanted(request)

@@ -1,13 +1,16 @@
 """This module holds `Request`, which checks a start against the run directory before anything changes."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from hpcrl.client.preflight import PreflightResult, preflight
 from hpcrl.client.provenance import origin
@@ -25,10 +28,27 @@ from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
 from hpcrl.store.digests import code_digest, data_digest
-from hpcrl.store.identity import Identity, Launch, Site, SlurmOptions, new_id
+from hpcrl.store.files import to_json
+from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions, new_id
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
+from hpcrl.store.searches import TrialRecord, trial_path
+
+
+class Frozen(NamedTuple):
+    """Code that has been frozen for new runs, and where it came from."""
+
+    code: Path
+    origin: Origin
+
+
+@dataclass
+class Shared:
+    """What the requests of one command work out only once, as it is the same for most."""
+
+    preflights: dict[str, PreflightResult] = field(default_factory=dict)
+    frozen: dict[str, Frozen] = field(default_factory=dict)  # while the request that made it is `checked`
 
 
 @dataclass
@@ -48,8 +68,11 @@ class Request:
     check: bool
     generation: int  # the run's latest generation when the request was made
     slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
-    # Caches the preflight results of `checked`. The requests of a sweep share one cache.
-    results: dict[str, PreflightResult] = field(default_factory=dict)
+    runs_per_job: int = 1  # in a sweep
+    starts_trials: bool = False  # its job goes on with further trials of its search
+    trial: TrialRecord | None = None  # of a search's new run
+    frozen: Frozen | None = None  # in place of the current code
+    shared: Shared = field(default_factory=Shared)
     began: float = field(default_factory=time.time)  # an `hpcrl stop` after this Unix time is meant for it
 
     @classmethod
@@ -100,7 +123,8 @@ class Request:
         require_changeable(changes, old.algo.fixed_keys)
         launch = run.identity().launch
         site = launch.site if profile.site == Site() else profile.site  # the site's modules may have changed
-        return cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())
+        request = cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())
+        return replace(request, runs_per_job=launch.runs_per_job)
 
     def is_done(self, status: Status | None = None) -> bool:
         """Returns whether the run has completed and its stop rules are unchanged.
@@ -133,11 +157,8 @@ class Request:
             )
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
             make_matchmaker(league)
-        with tempfile.TemporaryDirectory() as folder:
-            code = self.run.code if self.keeps_code else Path(folder)
-            if not self.keeps_code:
-                freeze(self.config, self.config_file, code)
-                freeze_inputs(self.config, code, self.run.code)
+        with contextlib.ExitStack() as stack:
+            code = self.run.code if self.keeps_code else (self.frozen or self._freeze(stack)).code
             if not self.check:
                 yield code, 0
                 return
@@ -153,13 +174,33 @@ class Request:
             )
             envs = config.env, config.eval.envs, sizes
             key = repr((envs, config.model, config.league, inputs, algo, self.cwd, sources, is_new))
-            if key not in self.results:
-                self.results[key] = preflight(
+            if key not in self.shared.preflights:
+                self.shared.preflights[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up), is_new=is_new
                 )
             # The fixed keys of a user's algorithm are known only after the check has imported it.
-            require_changeable(self.changes, self.results[key].fixed_keys)
-            yield code, self.results[key].replay_bytes
+            require_changeable(self.changes, self.shared.preflights[key].fixed_keys)
+            yield code, self.shared.preflights[key].replay_bytes
+
+    def _freeze(self, stack: contextlib.ExitStack) -> Frozen:
+        """Returns the current code, which stays frozen until the stack closes."""
+        if self._frozen_key not in self.shared.frozen:
+            code = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            freeze(self.config, self.config_file, code)
+            freeze_inputs(self.config, code, self.run.code)
+            folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
+            self.shared.frozen[self._frozen_key] = Frozen(code, self._origin(code, folder))
+            stack.callback(self.shared.frozen.pop, self._frozen_key)
+        return self.shared.frozen[self._frozen_key]
+
+    @functools.cached_property
+    def _frozen_key(self) -> str:
+        config = self.config
+        own_inputs = self.run.path if config.inputs and self.run.exists() else None
+        return repr((self.config_file, config.references, config.inputs, own_inputs, config.algo.datasets()))
+
+    def _origin(self, code: Path, source: Path | Origin) -> Origin:
+        return origin(source, code_digest(code, self.config), data_digest(code, self.config, Path(self.cwd)))
 
     def copied_to(self, folder: Path) -> Self:
         """Returns the same request for a copy of the run's small files, so that a dry run changes nothing."""
@@ -191,11 +232,16 @@ class Request:
                 draft.chmod(owner.fence.folder.stat().st_mode)  # a temporary folder is private
                 old_code = owner.fence.move_in(run.code) if run.code.exists() else None
                 draft.rename(run.code)
-        folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
-        source = run.identity().origins[-1] if self.keeps_code else folder
         identity = Identity(id=run_id or new_id(), launch=launch) if is_new else run.identity()
-        digests = code_digest(run.code, self.config), data_digest(run.code, self.config, Path(self.cwd))
-        identity.launch, identity.origins = launch, [*identity.origins, origin(source, *digests)]
+        if frozen := self.frozen or next(
+            (one for one in self.shared.frozen.values() if one.code == code), None
+        ):
+            start = msgspec.structs.replace(frozen.origin, time=time.time())
+        else:
+            start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
+        identity.launch, identity.origins = launch, [*identity.origins, start]
+        if self.trial:
+            owner.fence.write(trial_path(run), to_json(self.trial))
         owner.set_up(self.config, identity, self.changes, reason, self.began)
         try:
             yield owner

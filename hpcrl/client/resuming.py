@@ -24,6 +24,13 @@ class Resumption(NamedTuple):
     hows: list[How]
 
 
+def require_one_place(local: bool, scheduler: str | None) -> None:
+    if local and scheduler:
+        raise InputError(
+            "--local stays on this machine, so it takes no Slurm or Kubernetes flags. Leave one out."
+        )
+
+
 def plan(
     path: Path,
     overrides: Mapping[str, Any],
@@ -34,6 +41,7 @@ def plan(
     local: bool,
     check: bool,
     as_job: bool = False,
+    runs_per_job: int | None = None,
     began: float | None = None,
 ) -> Resumption:
     """Returns how the runs go on, which is as they were last started unless `scheduler` or `local` is given.
@@ -42,13 +50,11 @@ def plan(
     gets Slurm. An `hpcrl stop` after the Unix time `began` is meant for this start.
     """
     began = began or time.time()
-    if local and scheduler:
-        raise InputError(
-            "--local stays on this machine, so it takes no Slurm or Kubernetes flags. Leave one out."
-        )
+    require_one_place(local, scheduler)
     runs = RunDir.open_all(path)
     read_statuses(runs)  # updates the local copy of a run that is on Kubernetes
     requests = [replace(Request.from_run(one, overrides, profile, check=check), began=began) for one in runs]
+    requests = [replace(one, runs_per_job=runs_per_job or one.runs_per_job) for one in requests]
     launches = [one.identity().launch for one in runs]
     if not local and (as_job or any(launch.kubernetes or launch.slurm for launch in launches)):
         scheduler = scheduler or ("k8s" if any(launch.kubernetes for launch in launches) else "slurm")

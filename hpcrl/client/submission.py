@@ -35,5 +35,4 @@ def _missing(requests: Sequence[Request], is_sweep: bool) -> list[Request]:
         busy = status is not None and status.state in LIVE_STATES and is_sweep
         return not busy and not request.is_done(status)
 
-    # The requests share one cache of preflight results, as most results would be the same.
-    return [replace(request, results=requests[0].results) for request in filter(is_wanted, requests)]
+    return [replace(request, shared=requests[0].shared) for request in filter(is_wanted, requests)]

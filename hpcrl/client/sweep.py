@@ -13,11 +13,10 @@ from hpcrl.client.request import Request
 from hpcrl.compat.loading import load_any
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
+from hpcrl.config.tune import MAX_RUNS
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.rundir import RUNS, RunDir
-
-MAX_RUNS = 1000  # Slurm's default limit on an array
 
 Axes = dict[str, list[Any]]  # dotted key -> its values
 

@@ -1,5 +1,6 @@
 """Defines all messages that roles send to each other, and their MessagePack encoding."""
 
+import json
 from typing import Any, Literal
 
 import msgspec
@@ -39,6 +40,18 @@ class Settings(Struct, frozen=True):
     revision: int = 0  # grows with each change, within one attempt of the learner group
     algo: str = "{}"  # values for keys of the config's `algo` section
     env: str = "{}"  # attributes of the training envs
+
+    @classmethod
+    def merged(cls, parts: list["Settings"]) -> "Settings":
+        """Returns the settings of several controllers together. For a key that two set, the later wins."""
+        if len(parts) < 2:
+            return parts[0] if parts else cls()
+
+        def joined(texts: list[str]) -> str:
+            return json.dumps({key: value for text in texts for key, value in json.loads(text).items()})
+
+        revision = sum(one.revision for one in parts)
+        return cls(revision, joined([one.algo for one in parts]), joined([one.env for one in parts]))
 
 
 # Roles to the coordinator.

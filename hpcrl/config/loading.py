@@ -33,13 +33,29 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Returns the validated config from a file or a mapping.
+    """Returns the validated config from a file or a mapping. The arguments are those of `plain_config`."""
+    return validate(plain_config(source, overrides, defaults))
+
+
+def read_config(path: Path, *, sections: Sequence[str] = ()) -> dict[str, Any]:
+    """Runs a config file, and returns its `config`. The `sections` may also be variables beside that."""
+    variables = _execute(read_source(path), path)
+    beside = {name: variables[name] for name in sections if isinstance(variables.get(name), Mapping)}
+    return {"name": path.stem.lstrip("."), **beside, **variables["config"]}
+
+
+def plain_config(
+    source: Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Returns the config as JSON's types, neither validated nor filled in.
 
     `overrides` has dotted keys and takes precedence over the source. `defaults` is nested, and fills in what
     the source leaves out.
     """
     if isinstance(source, Path):
-        source = {"name": source.stem.lstrip("."), **_execute(read_source(source), source)}
+        source = read_config(source)
     overrides = overrides or {}
     for tree in source, overrides:
         require_finite_tree(tree)
@@ -49,7 +65,7 @@ def load(
             _apply(data, other, None)
     for key, value in overrides.items():
         _apply(data, key, value)
-    return validate(data)
+    return data
 
 
 def on_one_rank(config: Config) -> Config:
@@ -74,7 +90,7 @@ def read_source(path: Path, kind: str = "config") -> bytes:
 
 
 def _execute(source: bytes, path: Path) -> Mapping[str, Any]:
-    """Runs a config file, and returns the mapping that it names `config`."""
+    """Runs a config file, and returns its variables, of which `config` is a mapping."""
     module = types.ModuleType(CONFIG_MODULE)
     module.__file__ = str(path.absolute())
     sys.modules[CONFIG_MODULE] = module  # dataclasses look their module up
@@ -90,13 +106,12 @@ def _execute(source: bytes, path: Path) -> Mapping[str, Any]:
         raise InputError(f"{user_traceback(error)}\nThe config {path} raised this; correct it.") from None
     finally:
         del sys.modules[CONFIG_MODULE]
-    config = getattr(module, "config", None)
-    if not isinstance(config, Mapping):
+    if not isinstance(getattr(module, "config", None), Mapping):
         raise InputError(
             f"{path} must define a dict or EasyDict named `config`, such as\n"
             '  config = dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo"))'
         )
-    return config
+    return vars(module)
 
 
 @contextlib.contextmanager
@@ -119,7 +134,7 @@ def _plain(value: Any, key: str) -> Any:
         return [_plain(item, key) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if callable(value) and _CODE_KEYS.fullmatch(key):
+    if callable(value) and _CODE_KEYS.fullmatch(key.removeprefix("tune.space.")):
         name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '<unnamed>')}"
         if "<" in name or name.startswith("__main__:"):
             raise InputError(

@@ -23,6 +23,7 @@ from hpcrl.config.fields import (
 )
 from hpcrl.config.kubernetes import KubernetesConfig
 from hpcrl.config.league import LeagueConfig
+from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import InputError
 
 MAIN_GROUP = "main"
@@ -223,6 +224,7 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     stop: StopConfig = StopConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    tune: TuneConfig | None = None
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -339,6 +341,10 @@ class Config(Section):
 
     def with_env(self, env: EnvConfig) -> Self:
         return self.model_copy(update={"env": env})
+
+    @property
+    def is_trial(self) -> bool:
+        return self.tune is not None and self.tune.trial is not None
 
     @property
     def cadence(self) -> Cadence:

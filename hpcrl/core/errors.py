@@ -81,6 +81,11 @@ def explained() -> Iterator[None]:
         raise RunError(explain(error)) from None
 
 
+def error_line(reason: str) -> str:
+    """Returns the first line of a run's reason or, if that is a traceback, the line that names the error."""
+    return next((line for line in reason.splitlines() if not line.startswith((" ", "Traceback"))), "")
+
+
 def user_traceback(error: BaseException) -> str:
     """Returns the error's traceback without the frames that led from hpcrl to the user's code."""
     return "".join(traceback.format_exception(type(error), error, _users_frames(error))).rstrip()

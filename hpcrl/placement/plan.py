@@ -80,17 +80,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     nodes: list[Node]
     groups: list[Group]
     roles: list[Slot]
+    gpu_share: float = 1.0  # of each GPU, which is less if other runs of the job use it too
 
     def slot(self, name: str) -> Slot:
         return next(slot for slot in self.roles if slot.name == name)
 
-    def resources(self, live: Collection[str]) -> tuple[int, int]:
+    def resources(self, live: Collection[str]) -> tuple[int, float]:
         """Returns the numbers of cores and GPUs that the run holds while the roles in `live` are running."""
         if self.platform == "slurm":  # the allocation is paid for, used or not
             elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)
             return sum(node.cpus for node in self.nodes) + elastic, sum(node.gpus for node in self.nodes)
         cpus = min(sum(slot.cpus for slot in self.roles), sum(node.cpus for node in self.nodes))
-        return cpus, len({(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None})
+        gpus = {(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None}
+        return cpus, len(gpus) * self.gpu_share
 
     def unit(self, name: str) -> Unit:
         """Returns the named unit. A collector need not be in the plan, as collectors can be added later."""

@@ -51,7 +51,7 @@ class CoordinatorWatchdog(ABC):
             restarts.note_start()
             owner = self._run.patiently(self._run.claim)
             owner.fence.be_patient()
-            owner.record.job_ids = [self._job_id]
+            owner.record.job_ids = [self._job_id] if self._job_id else []
             child = self._context.Process(target=self._coordinate, args=(owner,))
             child.start()
             self._watch(child)

@@ -17,7 +17,7 @@ from hpcrl.store.rundir import RunDir
 
 
 def this_machine() -> Node:
-    return Node(host_name(), cpu_count(), _gpu_count())
+    return Node(host_name(), cpu_count(), len(visible_gpus()))
 
 
 def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
@@ -27,14 +27,15 @@ def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
     return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
 
 
-def _gpu_count() -> int:
+def visible_gpus() -> list[str]:
+    """Returns the GPUs that this process may use, by their names in CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
-        return sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1", "NoDevFiles")]
     if not shutil.which("nvidia-smi"):
-        return 0
+        return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+    return list(map(str, range(sum(line.startswith("GPU ") for line in listing.splitlines()))))
 
 
 class LocalLauncher(Launcher):

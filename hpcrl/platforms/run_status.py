@@ -20,6 +20,7 @@ from hpcrl.platforms.scheduler import (
 )
 from hpcrl.store.record import LIVE_STATES, Incident, Record, State
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import TrialRecord, read_trial
 
 
 class Role(Struct, frozen=True):
@@ -71,6 +72,7 @@ class Status(Struct, frozen=True, kw_only=True):
     gpu_hours: float
     incidents: list[Incident] = []
     unresponsive: bool = False  # live, but its coordinator is paused or hangs
+    trial: TrialRecord | None = None
 
     @classmethod
     def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
@@ -89,6 +91,7 @@ class Status(Struct, frozen=True, kw_only=True):
             cpu_hours=round(record.cpu_hours, 4),
             gpu_hours=round(record.gpu_hours, 4),
             unresponsive=unresponsive,
+            trial=read_trial(run),
         )
         return convert(fields, cls)
 

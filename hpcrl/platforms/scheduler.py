@@ -17,6 +17,7 @@ from hpcrl.store.rundir import Owner, RunDir
 # The age at which a record counts as stale. It is well above NFS's delay and the skew of two hosts' clocks.
 STALE_SECONDS = 180.0
 AGAIN = "Continue with `hpcrl resume`."
+IS_ENDING = "is ending"  # how the reason of a live run ends while its job does
 
 
 class Submission(Protocol):
@@ -27,6 +28,8 @@ class Submission(Protocol):
     cwd: str
     site: Site
     slurm: SlurmOptions
+    runs_per_job: int
+    starts_trials: bool
 
     def checked(self, *, set_up: bool = False) -> AbstractContextManager[tuple[Path, int]]: ...
 
@@ -70,11 +73,19 @@ class Scheduler(ABC):
 
     @abstractmethod
     def cancel(self, run: RunDir, record: Record) -> None:
-        """Ends the run's jobs at once."""
+        """Ends the run's own jobs at once, but none that it shares."""
 
     @abstractmethod
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
-        """Says whether any job of these ended runs still holds resources or waits for them."""
+        """Says whether any own job of these ended runs still holds resources or waits for them."""
+
+    @abstractmethod
+    def holds_shared(self, launch: Launch) -> bool:
+        """Says whether any shared job of the launch's packing holds resources or waits for them."""
+
+    @abstractmethod
+    def cancel_shared(self, launch: Launch) -> None:
+        """Ends all shared jobs of the launch's packing."""
 
     def clean_up(self, run: RunDir) -> None:
         """Ends what may have outlived a run that has stopped."""

@@ -15,6 +15,7 @@ from hpcrl.runtime.coordinator.controller import Controller, ReturnGoal
 from hpcrl.runtime.coordinator.coordinator import Coordinator
 from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, run_and_record
+from hpcrl.search.controller import TrialController
 from hpcrl.store.code import using_frozen
 from hpcrl.store.rundir import Owner
 
@@ -27,6 +28,7 @@ def make_controllers(config: Config, owner: Owner | None = None) -> list[Control
         ReturnGoal(config.stop.eval_return),
         *([LeagueController(config, owner)] if config.league else []),
         *([CallbackController(config, owner)] if config.callbacks else []),
+        *([TrialController(config, owner)] if config.is_trial else []),  # last, to score what callbacks log
     ]
 
 

@@ -37,6 +37,7 @@ from hpcrl.runtime.evaluator import Evaluator
 from hpcrl.runtime.learner.env_sources import CollectorSource, DeviceSource
 from hpcrl.runtime.learner.learner import Learner
 from hpcrl.runtime.learner.source import Source
+from hpcrl.search.learner import TrialLearner
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
 
@@ -83,7 +84,7 @@ def make_learner(
     spec = envs.spec if envs else spec or shared_spec(config, ranks, slot)
     seed_role(config, slot, restarts)
     require_room_for_batches(config, spec)
-    algorithm, kind = initial(config, spec, code), LeagueLearner if config.league else Learner
+    algorithm, kind = initial(config, spec, code), _learner_type(config)
     replay_unrolls = 0
     if envs:
         source = make_env_source(config, envs, algorithm, ranks.rank, rng, code, coordinator.tell)
@@ -94,6 +95,12 @@ def make_learner(
         require_room_for_dataset(config, spec, replay_unrolls)
         source = DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm))
     return kind(config, algorithm, ranks, device, coordinator, source, offer, signals, replay_unrolls)
+
+
+def _learner_type(config: Config) -> type[Learner]:
+    if config.is_trial and config.tune and config.tune.scheduler:
+        return TrialLearner
+    return LeagueLearner if config.league else Learner
 
 
 def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> TensorEnvs:

@@ -32,20 +32,28 @@ MAX_FILES = 5_000
 MAX_BYTES = 100 << 20
 
 
-class _Origins(msgspec.Struct):
+class Origins(msgspec.Struct):
+    """The contents of origins.json, which says where the frozen code came from."""
+
     format: int
     roots: list[str]  # where to look for modules that are imported by a computed name
     paths: dict[str, str]  # top-level name -> the file or folder that it was copied from
 
 
-def freeze(config: Config, config_file: Path | None, target: Path) -> None:
+def read_origins(folder: Path) -> Origins:
+    return read_json(folder / "origins.json", Origins)
+
+
+def freeze(config: Config, config_file: Path | None, target: Path, variants: Sequence[Config] = ()) -> None:
     """Copies the config file, and the user's modules that the config names or imports, into `target`.
 
-    `import` statements are followed from file to file. Only Python files are copied.
+    `import` statements are followed from file to file. Only Python files are copied. The copy also serves the
+    `variants` of the config.
     """
     roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
-    origins = _Origins(FORMAT, [str(root) for root in roots], {})
-    wanted = {name.partition(":")[0].partition(".")[0] for name in config.references}
+    origins = Origins(FORMAT, [str(root) for root in roots], {})
+    references = [name for one in (config, *variants) for name in one.references]
+    wanted = {name.partition(":")[0].partition(".")[0] for name in references}
     if config_file:
         source = read_source(config_file)
         (target / f"{CONFIG_MODULE}.py").write_bytes(source)
@@ -123,7 +131,7 @@ def using_frozen(folder: Path) -> Iterator[None]:
     That code sees an empty command line. Afterwards, the working folder and any Gymnasium id that it has
     registered anew are as before.
     """
-    origins = read_json(folder / "origins.json", _Origins)
+    origins = read_origins(folder)
     finder = _Finder(folder, origins)
     sys.meta_path.insert(0, finder)
     try:
@@ -136,6 +144,12 @@ def using_frozen(folder: Path) -> Iterator[None]:
             sys.modules.pop(name, None)
 
 
+def may_register_envs(source: bytes) -> bool:
+    """Returns whether a config file may do more than fill in its config, and can run without DI-engine."""
+    imports = _imports(source)
+    return not (imports <= _INERT_MODULES or imports & {"ding", "dizoo"})
+
+
 def run_frozen_config() -> None:
     """Runs the frozen config file once, if it may register an env. Call it inside `using_frozen`.
 
@@ -143,10 +157,7 @@ def run_frozen_config() -> None:
     code registers something.
     """
     found = None if CONFIG_MODULE in sys.modules else importlib.util.find_spec(CONFIG_MODULE)
-    if not (found and found.origin):
-        return
-    imports = _imports(Path(found.origin).read_bytes())
-    if imports <= _INERT_MODULES or imports & {"ding", "dizoo"}:
+    if not (found and found.origin and may_register_envs(Path(found.origin).read_bytes())):
         return
     try:
         with warnings.catch_warnings():
@@ -164,7 +175,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     A module still finds its data files and compiled extensions beside the original.
     """
 
-    def __init__(self, folder: Path, origins: _Origins) -> None:
+    def __init__(self, folder: Path, origins: Origins) -> None:
         self._folder = folder
         self._origins = origins
         self.found: list[str] = []

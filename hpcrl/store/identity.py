@@ -41,6 +41,16 @@ class KubernetesPlace(Struct, frozen=True, kw_only=True):
     context: str | None  # of the kubeconfig
 
 
+class Packing(Struct, frozen=True, kw_only=True):
+    """A run's place in a set of shared jobs, each of which trains several runs at once or in turn."""
+
+    name: str  # of the jobs
+    runs_at_once: int  # in each job
+    position: int = 0  # of J jobs, number `position % J` takes the run
+    is_search: bool = False  # then the jobs also start new trials
+    directives: Directives = {}  # of each job on Slurm, for those that the jobs submit
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """The way in which the run was last started."""
 
@@ -52,15 +62,21 @@ class Launch(Struct, frozen=True, kw_only=True):
     kubernetes: KubernetesPlace | None = None
     borrowed_job: str | None = None  # a batch job that also serves something else, such as a notebook
     stops_with_job: bool = False  # no new job follows the borrowed one
+    packing: Packing | None = None
 
     def owns(self, job_id: str) -> bool:
         """Returns whether the job exists for this run alone, so that hpcrl may requeue or cancel it."""
-        return self.slurm is not None and job_id != self.borrowed_job
+        return self.slurm is not None and job_id != self.borrowed_job and not self.packing
 
     @property
     def outlives_job(self) -> bool:
-        """Returns whether the run continues by itself when its Slurm job ends."""
-        return self.slurm is not None and not self.stops_with_job
+        """Returns whether the run itself arranges to continue when its Slurm job ends."""
+        return self.slurm is not None and not self.stops_with_job and not self.packing
+
+    @property
+    def runs_per_job(self) -> int:
+        """Returns how many runs trained at once in each of a scheduler's jobs."""
+        return self.packing.runs_at_once if self.packing and (self.slurm or self.kubernetes) else 1
 
     @property
     def cluster(self) -> str | None:

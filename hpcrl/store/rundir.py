@@ -133,7 +133,7 @@ class RunDir:
 
     def erase(self, made: Sequence[Path]) -> None:
         """Deletes a run that never started. `made` lists the folders made for it, deepest first."""
-        for path in (self.path / name for name in _NAMES if name != "logs"):
+        for path in (self.path / name for name in (*_NAMES, "trial.json") if name != "logs"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for folder in self.logs, *made:
             with contextlib.suppress(OSError):
@@ -372,7 +372,7 @@ class Owner:
         self.save_plan(plan)
         cwd, restarts = self.run.identity().launch.cwd, self.record.main.restarts_once_resumed
         start = Start(coordinator, address, config.model_dump(), plan, cwd, restarts)
-        self.record.state, self.record.warnings = "running", []
+        self.record.state, self.record.warnings, self.record.queued_in = "running", [], None
         self.fence.write(self.fence.folder.parent / "start.json", to_json(start))
 
     def drop_request(self, name: str) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hpcrl.client.results.experiments import HISTORY, history
+from hpcrl.client.results.experiments import HISTORY, history, settings_of
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import defines_experiment, flat
 from hpcrl.config.loading import CONFIG_MODULE
@@ -87,7 +87,7 @@ def _is_within(key: str, sections: Sequence[str]) -> bool:
 
 def _settings(run: RunDir) -> dict[str, str]:
     """Returns the run's config keys and history, with values as short text."""
-    data = run.config().model_dump()
+    data = settings_of(run)
     for key, value in data["algo"].items():
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
@@ -199,7 +199,7 @@ def _told_apart(groups: list[_Group], so_far: dict[str, str]) -> list[tuple[dict
         parts = _by(groups, key).values()
         left = sum(map(_clashes, parts))
         # A grid is named by its axes, and not by a key that follows from them, such as the name.
-        return left == _clashes(groups), key in ("name", *HISTORY), len(parts), left
+        return left == _clashes(groups), key in ("name", "tune.trial", *HISTORY), len(parts), left
 
     key = min(_varying([group.settings for group in groups]), key=merit)
     parts = sorted(_by(groups, key).items(), key=lambda part: _numerically(part[0]))

@@ -7,6 +7,7 @@ from typing import Any
 from hpcrl.config.changes import defines_experiment, flat
 from hpcrl.store.digests import code_digest
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import read_trial
 
 # What a run depends on beside its config: the digests of its code and data, and its changes in mid-run.
 HISTORY = ("code", "data", "changes")
@@ -20,10 +21,16 @@ def run_names(runs: Sequence[RunDir]) -> list[str]:
 
 def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
     """Returns each run's values of the config keys, and of `HISTORY`, on which the runs do not all agree."""
-    configs = [flat(run.config().model_dump()) | history(run) for run in runs]
+    configs = [flat(settings_of(run)) | history(run) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     varied = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
     return [{key: config[key] for key in varied if key in config} for config in configs]
+
+
+def settings_of(run: RunDir) -> dict[str, Any]:
+    """Returns the run's config. Of its `tune` section, only a trial's number says anything about the run."""
+    data = run.config().model_dump()
+    return data | {"tune": {"trial": (data["tune"] or {}).get("trial")}}
 
 
 def history(run: RunDir) -> dict[str, str]:
@@ -38,5 +45,7 @@ def history(run: RunDir) -> dict[str, str]:
         for key, (old, _) in change.keys.items()
         if defines_experiment(key) and change.env_steps
     ]
+    trial = read_trial(run)
+    changes += [f"trial {one.parent} at {one.env_steps} steps" for one in trial.exploits] if trial else []
     parts = ["+".join(dict.fromkeys(one)) or "none" for one in (code, data, changes)]
     return dict(zip(HISTORY, parts, strict=True))

@@ -14,10 +14,10 @@ from hpcrl.store.rundir import RunDir
 MAX_PANELS = 100
 _AXES = {"env_steps": "Env steps", "updates": "Updates", "seconds": "Seconds of training"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _DASHES = ["-", "--", "-.", ":"]  # for print in grey, and for curves that lie on each other
 # Publishers ask for TrueType fonts (type 42).
-_STYLE: Any = {"pdf.fonttype": 42, "font.size": 8, "axes.titlesize": 9}
+STYLE: Any = {"pdf.fonttype": 42, "font.size": 8, "axes.titlesize": 9}
 _PAGE_INCHES, _PANEL_INCHES = 6.75, 2.25  # the width of a page's text, and the least of a panel
 
 
@@ -40,7 +40,7 @@ def plot(
         raise InputError(f"That is {len(tasks)} tasks, and a figure may have {MAX_PANELS}. Plot fewer runs.")
     columns = min(len(tasks), columns or (2 if len(tasks) == 4 else max(3, math.isqrt(len(tasks)))))
     rows = math.ceil(len(tasks) / columns)
-    width = max(_PAGE_INCHES, columns * _PANEL_INCHES) if columns > 1 else 4.5
+    width = figure_width(columns)
     labels = [
         _legend_label(method, [cell.runs for cell in cells if cell.method == method]) for method in methods
     ]
@@ -48,7 +48,7 @@ def plot(
     labels = [_wrapped(label, (width - 0.7) / 0.065) for label in labels]
     across = max(1, min(len(labels), int(width / (0.5 + 0.065 * max(map(len, labels))))))
     legend_height = 0.17 * math.ceil(sum(label.count("\n") + 1 for label in labels) / across)
-    with rc_context(_STYLE | {"text.parse_math": math_mode}):
+    with rc_context(STYLE | {"text.parse_math": math_mode}):
         height = rows * (0.4 + 0.65 * width / columns) + 0.2 + legend_height
         figure, lines = Figure(figsize=(width, height), dpi=200, layout="constrained"), {}
         for index, task in enumerate(tasks):
@@ -57,7 +57,7 @@ def plot(
                 lines[cell.method] = _draw(
                     axes, [curves[run] for run in cell.runs], methods.index(cell.method)
                 )
-            _decorate(axes, _wrapped(task, width / columns / 0.08))
+            decorate(axes, _wrapped(task, width / columns / 0.08))
             axes.set(xlabel=_AXES[x] * (index + columns >= len(tasks)), ylabel=y * (index % columns == 0))
         handles = [lines[method] for method in methods]
         figure.legend(handles, labels, loc="outside lower center", ncols=across, frameon=False)
@@ -70,19 +70,23 @@ def plot(
                 raise InputError(f"--math cannot set a label: {error}") from None
 
 
+def figure_width(columns: int) -> float:
+    return max(_PAGE_INCHES, columns * _PANEL_INCHES) if columns > 1 else 4.5
+
+
 def _wrapped(text: str, characters: float) -> str:
     return text if "$" in text else textwrap.fill(text, int(characters))  # a formula cannot be broken
 
 
 def _draw(axes: Any, curves: list[Curve], number: int) -> Any:
     """Draws the band of the method with this number, and returns its line."""
-    one, colour, dashes = band(curves), _COLOURS[number % len(_COLOURS)], _DASHES[number % len(_DASHES)]
+    one, colour, dashes = band(curves), COLOURS[number % len(COLOURS)], _DASHES[number % len(_DASHES)]
     style = dict(color=colour, linestyle=dashes, linewidth=1.4)
     axes.fill_between(one.x, one.low, one.high, color=colour, alpha=0.2, linewidth=0)
     return axes.plot(one.x, one.mean, marker="o" if len(one.x) == 1 else None, **style)[0]
 
 
-def _decorate(axes: Any, title: str) -> None:
+def decorate(axes: Any, title: str) -> None:
     from matplotlib import ticker
 
     axes.set_title(title)

@@ -55,12 +55,11 @@ def finished(curves: dict[RunDir, Curve], at: int | None) -> tuple[dict[RunDir, 
     kept, notes = {}, []
     for (run, curve), status in zip(curves.items(), read_statuses(list(curves)), strict=True):
         stop = len(curve.x) if at is None else int(np.searchsorted(curve.x, at)) + 1
-        if status.state == "completed" if at is None else stop <= len(curve.x) or curve.met_goal:
+        state = "pruned" if status.trial and status.trial.pruned else status.state
+        if state == "completed" if at is None else stop <= len(curve.x) or curve.met_goal:
             kept[run] = Curve(curve.x[:stop], curve.y[:stop], curve.met_goal and stop >= len(curve.x))
         else:
-            notes.append(
-                f"Left out {run.path.name}, which is {status.state} at {status.env_steps:,} env steps."
-            )
+            notes.append(f"Left out {run.path.name}, which is {state} at {status.env_steps:,} env steps.")
     if not kept:
         most = max(int(curve.x[-1]) for curve in curves.values())
         raise InputError(

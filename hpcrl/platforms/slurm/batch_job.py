@@ -4,22 +4,19 @@ import logging
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpcrl.core.errors import HpcrlError, RunDirGone, RunError, Superseded
+from hpcrl.core.errors import HpcrlError, RunDirGone, Superseded
 from hpcrl.core.failures import PATIENCE
 from hpcrl.core.processes import handling, log_to_output
-from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.coordinator_watchdog import CoordinatorWatchdog
 from hpcrl.platforms.scheduler import AGAIN
-from hpcrl.platforms.slurm import calls, commands, job_builders
-from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
+from hpcrl.platforms.slurm import calls, commands, job_builders, job_end
+from hpcrl.platforms.slurm.calls import NoAnswer
 from hpcrl.platforms.slurm.collector_array import CollectorArray
-from hpcrl.platforms.slurm.commands import Job
 from hpcrl.platforms.slurm.launcher import SlurmLauncher
 from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS
 from hpcrl.store.files import await_path
@@ -28,15 +25,9 @@ from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger("hpcrl.batch_job")
 
-_AGAIN_SECONDS = 20.0
-_BRIEF_SECONDS = 5.0  # for a question that holds up the watchdog
-
 
 class BatchJob(CoordinatorWatchdog):
     """The watchdog in a Slurm job. It also decides how the run continues when the job ends."""
-
-    _save_at: float | None = None
-    _margin: int | None = None
 
     def _launcher(self) -> SlurmLauncher:
         return SlurmLauncher(
@@ -44,10 +35,11 @@ class BatchJob(CoordinatorWatchdog):
         )
 
     def _is_time_up(self) -> bool:
-        return bool(self._save_at and time.monotonic() > self._save_at and self._check_time())
+        return self._wall_limit.is_near()
 
     def supervise(self) -> None:
         """Keeps a coordinator alive until the run ends or is interrupted, then arranges what follows."""
+        self._wall_limit = job_end.WallLimit(self._job_id)
         self._array_name = self._run.patiently(lambda: job_builders.array_name(self._run))
         with handling(self._signals.append, *STOP_SIGNALS):
             record = self._run.patiently(self._run.record)
@@ -56,7 +48,7 @@ class BatchJob(CoordinatorWatchdog):
                     "The run is %s in job %s, so this job has nothing to do.", record.state, record.job_ids
                 )
                 return
-            self._check_time()
+            self._wall_limit.check()
             try:
                 owner = self._supervise()
                 kill_leftovers(self._run, owner.record)
@@ -74,25 +66,6 @@ class BatchJob(CoordinatorWatchdog):
         if self._launch.is_elastic:
             commands.cancel_named(self._array_name)
 
-    def _check_time(self) -> bool:
-        """Says whether it is time to save before the wall limit, and sets the time of the next check.
-
-        Slurm's own warning signal does not come in every kind of allocation, nor from a busy controller.
-        """
-        try:
-            job = commands.job(self._job_id, seconds=_BRIEF_SECONDS)
-        except RunError:
-            job = None
-        if job is None:  # then the limit that Slurm last gave holds
-            is_due = self._margin is not None
-            self._save_at = None if is_due else time.monotonic() + _AGAIN_SECONDS
-            return is_due
-        left = job.seconds_left
-        self._margin = self._margin or job_builders.warning_seconds(left)
-        is_due = left is not None and left <= self._margin + 1
-        self._save_at = None if left is None or is_due else time.monotonic() + left - self._margin
-        return is_due
-
     def _on_interruption(self, owner: Owner) -> None:
         """Arranges what follows, as soon as Slurm answers. The run stays pending until then."""
 
@@ -106,7 +79,7 @@ class BatchJob(CoordinatorWatchdog):
 
         owner.set_state("pending", f"job {self._job_id} is ending")
         try:
-            calls.until_answered(decide, PATIENCE if self._launch.outlives_job else _AGAIN_SECONDS)
+            calls.until_answered(decide, PATIENCE if self._launch.outlives_job else job_end.AGAIN_SECONDS)
         except Superseded:
             raise
         except HpcrlError as error:
@@ -115,7 +88,7 @@ class BatchJob(CoordinatorWatchdog):
     def _decide(self, owner: Owner) -> None:
         """Decides whether an interrupted run is requeued, continues in a new job, or stays stopped."""
         job, ended = commands.job(self._job_id), signal.SIGTERM in self._signals
-        cause = _cause(job, ended)
+        cause = job_end.cause_of_end(job, ended)
         is_running = not ended and job is not None and job.state == "RUNNING"
         must_move = is_running and not self._signals and bool(owner.record.bad_nodes)
         if job and job.restarts > commands.own_restarts() and self._launch.outlives_job:
@@ -142,16 +115,7 @@ class BatchJob(CoordinatorWatchdog):
     def _requeue(self) -> bool:
         """Requeues this job if it is the run's own and the site allows it. Returns whether it did."""
         assert self._launch.slurm
-        if not self._launch.owns(self._job_id) or self._launch.slurm.directives.get("no-requeue"):
-            return False
-        try:
-            calls.run("scontrol", "requeue", self._job_id)
-        except NoAnswer:
-            raise
-        except RunError as error:
-            log.info("Requeue is refused: %s", error)
-            return False
-        return True
+        return self._launch.owns(self._job_id) and job_end.requeue(self._job_id, self._launch.slurm)
 
     def _submit_successor(self, owner: Owner) -> str:
         options = self._launch.slurm
@@ -161,20 +125,8 @@ class BatchJob(CoordinatorWatchdog):
         directives = {**options.directives, "dependency": after, "begin": None, "hold": None}
         launch = replace(self._launch, slurm=replace(options, directives=directives))
         successor = job_builders.main_job(self._run, self._run.config(), launch, owner.record.bad_nodes)
-        for _ in Retry(1.0).attempts(_AGAIN_SECONDS):
-            try:
-                return successor.submit(PATIENCE)
-            except LimitReached as error:
-                refusal = error
-                self._cancel_array()  # its tasks count against the limit, and the next job submits them again
-        raise refusal
-
-
-def _cause(job: Job | None, ended: bool) -> str | None:
-    """Returns why the cluster is ending the job, or None if a person has cancelled it."""
-    if job and job.site_cause:
-        return job.site_cause
-    return "the wall limit" if not ended and (job is None or job.state == "RUNNING") else None
+        # The array's tasks count against the limit on queued jobs, and the next job submits them again.
+        return job_end.submit_successor(successor, self._cancel_array)
 
 
 def _main(*paths: str) -> None:

@@ -1,10 +1,11 @@
 """Runs Slurm's commands, and tells a controller that refuses from one that does not answer."""
 
+import contextlib
 import logging
 import os
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from hpcrl.core.errors import RunError, SiteError
@@ -24,6 +25,9 @@ _NO_ANSWER = re.compile(
     re.IGNORECASE,
 )
 _LIMIT = re.compile(r"(Max|Grp)SubmitJob|MaxJobCount|job queue full|Resource temporarily unavailable")
+
+
+_answers: dict[tuple, subprocess.CompletedProcess[str]] | None = None  # inside `asking_once`
 
 
 class NoAnswer(SiteError):
@@ -51,6 +55,9 @@ def run(
     *command: str, cluster: str | None = None, seconds: float = CALL_SECONDS, script: str = ""
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command, with `script` as its input. Raises `NoAnswer`, `LimitReached` or `RunError`."""
+    key = command, cluster, script
+    if _answers is not None and key in _answers:
+        return _answers[key]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_PREFERENCES)}
     try:
         done = subprocess.run(
@@ -70,7 +77,20 @@ def run(
         raise RunError(f"{command[0]} failed: {error}") from None
     if done.returncode:
         raise failure(command[0], done.returncode, done.stderr)
+    if _answers is not None:
+        _answers[key] = done
     return done
+
+
+@contextlib.contextmanager
+def asking_once() -> Iterator[None]:
+    """Makes `run` reuse its answers during the block, whose commands must therefore change nothing."""
+    global _answers
+    before, _answers = _answers, {}
+    try:
+        yield
+    finally:
+        _answers = before
 
 
 def lines(*command: str, cluster: str | None = None, seconds: float = CALL_SECONDS) -> list[str]:

@@ -144,8 +144,8 @@ def settings(job_id: str) -> dict[str, str | None]:
     return dict(zip(("partition", "time", "account", "qos", "constraint"), values, strict=False))
 
 
-def jobs_named(name: str) -> list[Job]:
-    return _queue(f"--name={name}", f"--user={os.getuid()}")
+def jobs_named(name: str, cluster: str | None = None) -> list[Job]:
+    return _queue(f"--name={name}", f"--user={os.getuid()}", cluster=cluster)
 
 
 def job_of_script(folder: str, cluster: str | None) -> str | None:
@@ -167,7 +167,7 @@ def cancel(ids: Sequence[str], *options: str, cluster: str | None = None) -> Non
 
 
 def cancel_named(name: str, *options: str, cluster: str | None = None) -> None:
-    """Tries once to cancel the collectors' array of that name. Tasks that it misses end by themselves."""
+    """Tries once to cancel the jobs of that name. Those that it misses end by themselves."""
     with contextlib.suppress(RunError):
         calls.run("scancel", f"--name={name}", f"--user={os.getuid()}", *options, cluster=cluster)
 

@@ -124,16 +124,21 @@ def sweep_array(
     runs: Sequence[RunDir], jobs: Sequence[Script], parallel: int | None, after: str | None
 ) -> Script:
     """Returns a job array whose task i is the main job of run i. The jobs must have the same `shape()`."""
-    folder = runs[0].path.parent
-    memory = [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")]
-    directives: Directives = {
-        **jobs[0].directives,
+    directives = for_any_of(jobs, runs[0].path.parent) | {
         "array": f"0-{len(runs) - 1}" + (f"%{parallel}" if parallel else ""),
-        "mem": max(memory, key=parse_megabytes, default=None),
-        "output": _pattern(folder / "job.log"),  # until each task switches to its own run's log
         **({"dependency": f"afterany:{after}"} if after else {}),
     }
     return Script(directives, jobs[0].setup, python_module(_BATCH_JOB, *(run.path for run in runs)))
+
+
+def for_any_of(jobs: Sequence[Script], folder: Path) -> Directives:
+    """Returns directives that suit each of the jobs, which have the same `shape()` and are for one folder."""
+    memory = [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")]
+    return {
+        **jobs[0].directives,
+        "mem": max(memory, key=parse_megabytes, default=None),
+        "output": _pattern(folder / "job.log"),  # each run's watchdog switches to that run's own log
+    }
 
 
 def interactive(config: Config, options: SlurmOptions) -> Directives:

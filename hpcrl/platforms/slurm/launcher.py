@@ -10,7 +10,7 @@ from hpcrl.core.retry import Retry
 from hpcrl.placement import Node, Plan, Unit, transform
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, python_of, reap
-from hpcrl.platforms.slurm import calls, commands, job_builders
+from hpcrl.platforms.slurm import calls, commands, job_builders, job_end
 from hpcrl.platforms.slurm.collector_array import CollectorArray
 from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.platforms.slurm.steps import NodeStep, Step
@@ -112,11 +112,7 @@ class SlurmLauncher(Launcher):
         return [self._job_id, *(self._array.job_ids if self._array else [])]
 
     def is_ending(self) -> bool:
-        try:
-            job = commands.job(self._job_id, seconds=_BRIEF_SECONDS)
-        except RunError:
-            return False
-        return job is None or job.state != "RUNNING" or job.preempted
+        return job_end.is_ending(self._job_id)
 
     def interruption(self, cause: signal.Signals | None) -> tuple[State, str]:
         """Returns "pending" unless the user interrupted the run. `BatchJob` then decides if it goes on."""

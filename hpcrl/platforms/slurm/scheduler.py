@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hpcrl.core.errors import RunError
-from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
+from hpcrl.platforms.scheduler import AGAIN, IS_ENDING, STALE_SECONDS, RunState, Scheduler, Submission
 from hpcrl.platforms.slurm import calls, commands, job_builders, submission
+from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
 
@@ -84,12 +85,14 @@ class Slurm(Scheduler):
         job = answer.get(job_id)
         if job and job.state == "RUNNING":
             if record.state == "pending":
+                if run.identity().launch.packing:
+                    return RunState("pending", f"starting, or waiting for its turn in job {job_id}")
                 return RunState("pending", f"job {job_id} is starting or saving")
             if record.silence > STALE_SECONDS:
                 return RunState("running", f"job {job_id} runs, but its coordinator is silent", True)
             return RunState("running", record.reason)
         if job and job.state == "COMPLETING":
-            return RunState(record.state, f"job {job_id} is ending")
+            return RunState(record.state, f"job {job_id} {IS_ENDING}")
         if job and job.is_live:
             return RunState("pending", job.reason or job.state.lower())
         if job is None and record.state == "pending":
@@ -112,6 +115,14 @@ class Slurm(Scheduler):
         launch = run.identity().launch
         own = list(filter(launch.owns, record.job_ids[:1]))
         calls.until_answered(lambda: commands.cancel(own, cluster=launch.cluster))
+
+    def holds_shared(self, launch: Launch) -> bool:
+        assert launch.packing
+        return any(job.is_live for job in commands.jobs_named(launch.packing.name, launch.cluster))
+
+    def cancel_shared(self, launch: Launch) -> None:
+        assert launch.packing
+        commands.cancel_named(launch.packing.name, cluster=launch.cluster)
 
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
         launches = [(run.identity().launch, run.record().job_ids) for run in runs]

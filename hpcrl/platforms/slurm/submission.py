@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,16 +11,19 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpcrl.core.errors import InputError, RunError, Superseded
-from hpcrl.platforms import mpi_library
+from hpcrl.platforms import mpi_library, packing
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.scheduler import Submission
-from hpcrl.platforms.slurm import calls, commands, job_builders
+from hpcrl.platforms.shared_job import Share
+from hpcrl.platforms.slurm import calls, commands, job_builders, shared_scripts
 from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
-from hpcrl.store.identity import Launch
+from hpcrl.store.identity import Launch, Packing, SlurmOptions
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
+
+log = logging.getLogger(__name__)
 
 _FIXES: dict[type, str] = {
     LimitReached: "Wait until some of your jobs have ended, or submit fewer runs at a time.",
@@ -46,27 +50,95 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
     groups: dict[tuple, list[_Entry]] = defaultdict(list)
     for request in submissions:
         code, replay_bytes = stack.enter_context(request.checked(set_up=True))
-        options = replace(request.slurm, replay_bytes=replay_bytes or request.slurm.replay_bytes)
+        # A search's jobs must also hold its later trials, so the request's own estimate may be the larger.
+        least = request.slurm.replay_bytes if request.starts_trials or not replay_bytes else 0
+        options = replace(request.slurm, replay_bytes=max(replay_bytes, least))
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
         job = calls.until_answered(functools.partial(_main_job, request, launch))
-        groups[job.shape()].append(_Entry(request, launch, code, job))
+        groups[() if request.starts_trials else job.shape()].append(_Entry(request, launch, code, job))
     return list(groups.values())
 
 
-def _script(group: Sequence[_Entry], *, alone: bool, after: str | None = None) -> Script:
-    if alone:
-        return group[0].job
-    options = group[0].request.slurm
-    runs, jobs = [entry.request.run for entry in group], [entry.job for entry in group]
-    # Slurm applies the `parallel` limit to each array apart, so limited arrays run one after another.
-    return job_builders.sweep_array(runs, jobs, options.parallel, after if options.parallel else None)
+class _Batch:
+    """The runs that one sbatch call queues: each in a job or array task of its own, or in shared jobs."""
+
+    def __init__(self, entries: Sequence[_Entry], *, is_sweep: bool) -> None:
+        self.entries, self._is_sweep = entries, is_sweep
+        self._parallel = None if entries[0].request.starts_trials else entries[0].request.slurm.parallel
+        self.jobs = len(entries)
+        self._packing: Packing | None = None
+        if packing.is_shared([one.request for one in entries], is_sweep=is_sweep):
+            self._pack()
+
+    def _pack(self) -> None:
+        division = packing.divide([one.request for one in self.entries], self._parallel)
+        request, launch, *_ = max(
+            self.entries, key=lambda one: (one.launch.slurm or SlurmOptions()).replay_bytes
+        )
+        jobs, folder = [one.job for one in self.entries], request.run.path.parent
+        directives = shared_scripts.directives_for(jobs, request.config, launch, division.packing, folder)
+        self.jobs, self._packing = division.jobs, replace(division.packing, directives=directives)
+
+    def launch(self, position: int) -> Launch:
+        place = self._packing and replace(self._packing, position=position)
+        return replace(self.entries[position].launch, packing=place)
+
+    @property
+    def runs_at_once(self) -> int:
+        return self._packing.runs_at_once if self._packing else 1
+
+    @property
+    def jobs_at_once(self) -> int:
+        return min(self.jobs, (self._parallel or len(self.entries) * self.runs_at_once) // self.runs_at_once)
+
+    def _share(self) -> Share:
+        assert self._packing
+        return Share(self.entries[0].request.run.path.parent, self._packing.name, self.jobs, None)
+
+    def script(self, after: str | None = None) -> Script:
+        if not self._is_sweep:
+            return self.entries[0].job
+        # Slurm applies the `parallel` limit to each array apart, so limited arrays run one after another.
+        after = after if self._parallel else None
+        if self._packing:
+            limit = self._parallel and self.jobs_at_once
+            return shared_scripts.first_jobs(self.launch(0), self._share(), limit, after)
+        runs, jobs = [one.request.run for one in self.entries], [one.job for one in self.entries]
+        return job_builders.sweep_array(runs, jobs, self._parallel, after)
+
+    def submit(self, owners: Sequence[Owner], after: str | None) -> str:
+        """Returns the id of the job or array. Past the site's limit, fewer jobs train the runs in turn."""
+        while True:
+            try:
+                return self.script(after).submit()
+            except LimitReached:
+                if (fewer := self.jobs * 3 // 4) < 1:
+                    raise
+            if not self._packing:
+                self._pack()
+                for position, owner in enumerate(owners):
+                    owner.save_identity(replace(owner.run.identity(), launch=self.launch(position)))
+            self.jobs = fewer
+
+    def job_id(self, queued: str, position: int) -> str:
+        return f"{queued}_{position % self.jobs}" if self._is_sweep else queued
+
+    def submit_spare(self, queued: str) -> None:
+        """Queues the job that takes the place of the first of a search's jobs to be cancelled or lost."""
+        if self._packing and self._packing.is_search:
+            tasks = [self.job_id(queued, position) for position in range(self.jobs)]
+            try:
+                shared_scripts.later_job(self.launch(0), self._share(), tasks, is_spare=True).submit()
+            except RunError as error:
+                log.warning("A job that the search loses will not be replaced. %s", error)
 
 
 def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
     """Returns the scripts that `submit` would queue, with their cost in comments."""
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, calls.asking_once():
         groups = _checked(submissions, stack)
-    texts = [_script(group, alone=not is_sweep).text() + _cost(group) for group in groups]
+        batches = [_Batch(group, is_sweep=is_sweep) for group in groups]
+    texts = [batch.script().text() + _cost(batch) for batch in batches]
     for request, launch, *_ in groups[0][:1] if groups else []:
         if launch.is_elastic:
             texts.append(
@@ -77,17 +149,19 @@ def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
     return "\n".join(texts)
 
 
-def _cost(group: Sequence[_Entry]) -> str:
-    (request, launch, _, job), runs = group[0], len(group)
+def _cost(batch: _Batch) -> str:
+    (request, launch, *_), job, runs = batch.entries[0], batch.script(), len(batch.entries)
     nodes, cpus, gpus = job.size()
     if launch.is_elastic:
         cpus += request.config.collectors * request.config.collector.cpus
-    at_once = min(runs, request.slurm.parallel or runs)
+    runs = request.config.tune.runs if request.starts_trials and request.config.tune else runs
+    at_once = min(runs, batch.jobs_at_once * batch.runs_at_once)
+    each = "each" if batch.runs_at_once == 1 else f"each {batch.runs_at_once} in a job"
     lines = [
-        f"{runs} run(s), {at_once} at a time, each with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
+        f"{runs} run(s), {at_once} at a time, {each} with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
     ]
     seconds = parse_time(str(job.directives.get("time") or 0))
-    hours = runs * (seconds or 3600) / 3600
+    hours = runs / batch.runs_at_once * (seconds or 3600) / 3600
     span = f"{format_time(seconds)}, the limit of a job" if seconds else "an hour"
     lines.append(
         f"If each trains for {span}: {hours * cpus:,.1f} CPU hours and {hours * gpus:,.1f} GPU hours."
@@ -103,29 +177,35 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
             mpi_library.family(python_of(request.site, set_up=True))
     unwanted = [job for request in wanted for job in _own_job(request.run)]  # of runs that are unresponsive
     with contextlib.ExitStack() as stack:
-        groups = _checked(wanted, stack)
+        with calls.asking_once():
+            batches = [_Batch(group, is_sweep=is_sweep) for group in _checked(wanted, stack)]
         owners = [
-            [stack.enter_context(one.request.claimed(one.code, one.launch, "submitting")) for one in group]
-            for group in groups
+            [
+                stack.enter_context(one.request.claimed(one.code, batch.launch(position), "submitting"))
+                for position, one in enumerate(batch.entries)
+            ]
+            for batch in batches
         ]
         queued: list[tuple[str | None, str]] = []
         job_ids = []
-        for group, members in zip(groups, owners, strict=True):
-            script = _script(group, alone=not is_sweep, after=queued[-1][1] if queued else None)
+        for batch, members in zip(batches, owners, strict=True):
+            cluster = batch.launch(0).cluster
             try:
-                queued.append((script.cluster, script.submit()))
+                queued.append((cluster, batch.submit(members, queued[-1][1] if queued else None)))
             except RunError as error:
                 _cancel(queued)
                 fix = _FIXES.get(type(error), "Change that with a flag, or with --sbatch KEY=VALUE or KEY=.")
                 raise InputError(f"{error}\n{fix}") from None
-            for index, owner in enumerate(members):
-                job_ids.append(f"{queued[-1][1]}_{index}" if is_sweep else queued[-1][1])
+            for position, owner in enumerate(members):
+                job_ids.append(batch.job_id(queued[-1][1], position))
                 owner.record.job_ids = job_ids[-1:]
                 try:
                     owner.set_state("pending", "queued")
                 except Superseded:  # the job has started already, or `hpcrl stop` came in between
-                    if not owner.run.record().job_ids and "stop" in owner.run.requests():
-                        unwanted.append((script.cluster, job_ids[-1]))
+                    is_stopped = not owner.run.record().job_ids and "stop" in owner.run.requests()
+                    if is_stopped and batch.launch(position).owns(job_ids[-1]):
+                        unwanted.append((cluster, job_ids[-1]))
+            batch.submit_spare(queued[-1][1])
     _cancel(unwanted)
     return job_ids
 

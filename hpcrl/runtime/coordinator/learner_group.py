@@ -113,7 +113,7 @@ class LearnerGroup:
         return replace(
             self._common_for(kind),
             handled=self._handled,
-            settings=next((one.settings for one in self._controllers if one.settings), Settings()),
+            settings=Settings.merged([one.settings for one in self._controllers if one.settings]),
             states={one.name: one.state for one in self._controllers if one.state},
         )
 

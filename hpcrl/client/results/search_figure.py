@@ -1,0 +1,85 @@
+"""This module draws a search: each trial's score against each parameter, and the trials' curves."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from hpcrl.client.results import figures
+from hpcrl.client.results.curves import Curve, band, read_curves, title_of
+from hpcrl.client.results.output import replacing
+from hpcrl.client.search_status import SearchStatus
+from hpcrl.config.tune import Dimension, Range
+from hpcrl.core.errors import InputError, require
+from hpcrl.search.trials import Trial
+from hpcrl.store.rundir import RunDir
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "pruned": dict(color="#999999", marker="x"),
+    "unfinished": dict(color=figures.COLOURS[4], marker="^"),
+    "completed": dict(color=figures.COLOURS[0], marker="o"),
+    "leader": dict(color=figures.COLOURS[1], marker="*", markersize=11),
+}
+_LABEL_CHARACTERS = 14
+
+
+def plot_search(status: SearchStatus, path: Path, columns: int | None = None) -> None:
+    """Draws the trials that have a score. A pruned one is drawn at the score that it had then."""
+    require("matplotlib", "plot", "A figure")
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if not status.leader:
+        raise InputError(f"No trial of {status.search.path} has a score yet. Let them train first.")
+    kinds = {kind: [one for one in status.trials if _kind(one, status) == kind] for kind in _STYLES}
+    space = status.tune.space
+    columns = min(len(space) + 1, columns or (2 if len(space) == 3 else 3))
+    rows, width = math.ceil((len(space) + 1) / columns), figures.figure_width(columns)
+    with rc_context(figures.STYLE | {"text.parse_math": False}):
+        figure = Figure(
+            figsize=(width, rows * (0.4 + 0.7 * width / columns) + 0.3), dpi=200, layout="constrained"
+        )
+        first = figure.add_subplot(rows, columns, 1)
+        _draw_curves(first, kinds, read_curves(status.search.runs(), status.metric, "env_steps")[1])
+        first.set(xlabel="Env steps", ylabel=title_of(status.metric))
+        for index, (key, dimension) in enumerate(space.items(), 2):
+            axes = figure.add_subplot(rows, columns, index, sharey=first)
+            _draw_scores(axes, kinds, key, dimension)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        with replacing(path) as draft:
+            figure.savefig(draft)
+
+
+def _kind(trial: Trial, status: SearchStatus) -> str | None:
+    if trial.score is None or trial.state == "failed":
+        return None
+    return "leader" if trial is status.leader else trial.state if trial.state in _STYLES else "unfinished"
+
+
+def _draw_curves(axes: Any, kinds: dict[str, list[Trial]], curves: dict[RunDir, Curve]) -> None:
+    by_path = {run.path: curve for run, curve in curves.items()}
+    for kind, trials in kinds.items():
+        for trial in trials:
+            if seeds := [by_path[one.run.path] for one in trial.runs if one.run.path in by_path]:
+                mean, width = band(seeds), 1.6 if kind == "leader" else 0.7
+                marker = "." if len(mean.x) == 1 else None
+                axes.plot(mean.x, mean.mean, color=_STYLES[kind]["color"], linewidth=width, marker=marker)
+    figures.decorate(axes, "")
+
+
+def _draw_scores(axes: Any, kinds: dict[str, list[Trial]], key: str, dimension: Dimension) -> None:
+    for kind, trials in kinds.items():
+        values = [trial.values[key] for trial in trials]
+        places = values if isinstance(dimension, Range) else list(map(dimension.index, values))
+        if trials:
+            style = {"markersize": 4, "linestyle": "none", "label": kind} | _STYLES[kind]
+            axes.plot(places, [trial.score for trial in trials], **style)
+    if isinstance(dimension, Range):
+        axes.set_xscale("log" if dimension.log else "linear")
+    else:
+        labels = [str(choice)[-_LABEL_CHARACTERS:] for choice in dimension]
+        slant = dict(rotation=30, ha="right") if sum(map(len, labels)) > 2 * _LABEL_CHARACTERS else {}
+        axes.set_xticks(range(len(dimension)), labels, **slant)
+        axes.set_xlim(-0.5, len(dimension) - 0.5)
+    axes.set_xlabel(key)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)

@@ -1,0 +1,259 @@
+"""This module holds the code that checks a search, and queues or trains its first or its remaining runs."""
+
+import contextlib
+import itertools
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hpcrl.client import control, submission
+from hpcrl.client.checks.search import checked_space
+from hpcrl.client.provenance import origin
+from hpcrl.client.request import Frozen, Request, Shared
+from hpcrl.client.resuming import require_one_place
+from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
+from hpcrl.compat.loading import read_any
+from hpcrl.config.changes import defines_experiment, describe, differences
+from hpcrl.config.loading import load, plain_config
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import this_process
+from hpcrl.platforms import mpi_library, packing
+from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.run_status import read_statuses
+from hpcrl.platforms.shared_job import Share, SharedJob
+from hpcrl.platforms.site_profile import Profile
+from hpcrl.search.supply import missing_runs
+from hpcrl.search.trials import read_trials
+from hpcrl.store.code import freeze
+from hpcrl.store.digests import code_digest, data_digest
+from hpcrl.store.identity import Launch, Site, SlurmOptions
+from hpcrl.store.inputs import freeze_inputs
+from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.searches import SearchDir, SearchRecord
+
+_CHANGEABLE = ("tune.trials", "tune.parallel")
+
+
+@dataclass
+class Where:
+    """Says where a search is to run. What is None stays as it was last, or else has its default."""
+
+    options: Callable[[SlurmOptions | None], SlurmOptions]  # makes the Slurm options from the earlier ones
+    scheduler: str | None = None  # None: in the foreground
+    runs_per_job: int | None = None
+    serial: bool = False
+
+
+@dataclass
+class SearchStart:
+    """The runs with which a search starts or goes on, which have passed the checks of its space."""
+
+    search: SearchDir
+    record: SearchRecord
+    code: Path
+    requests: list[Request]
+    where: Where
+
+    def dry_run(self) -> str:
+        assert self.where.scheduler
+        return submission.dry_run(self.where.scheduler, self.requests, is_sweep=True)
+
+    def queue(self) -> list[str]:
+        """Returns the job id of each run that it has queued."""
+        assert self.where.scheduler
+        if not self.requests:
+            return []
+        with self._written():
+            return submission.submit(self.where.scheduler, self.requests, is_sweep=True)[1]
+
+    def train(self, observer: Callable[[], None] = lambda: None) -> SearchStatus:
+        """Trains in the foreground, until the search ends or is interrupted."""
+        if self.requests:
+            requests = [replace(one, runs_per_job=len(self.requests)) for one in self.requests]
+            first, place = requests[0], packing.divide(requests).packing
+            if not self.where.serial and first.config.learner.ranks > 1:
+                mpi_library.mpiexec(first.config.learner.ranks, python=python_of(first.site))
+            if not self.where.serial and place.runs_at_once > 1:
+                packing.require_free_ports(first.config)
+            launch = Launch(cwd=first.cwd, site=first.site, serial=self.where.serial, packing=place)
+            with self._written(), contextlib.ExitStack() as stack:
+                codes = [stack.enter_context(one.checked())[0] for one in requests]
+                for request, code in zip(requests, codes, strict=True):
+                    owner = stack.enter_context(
+                        request.claimed(code, launch, "starting, or waiting for its turn")
+                    )
+                    owner.record.queued_in = this_process("search", "sweep")
+                    owner.save_record()
+            with self.search.in_foreground():
+                SharedJob(Share(self.search.path, place.name, 1, 0)).serve(observer)
+        return read_search(self.search)
+
+    @contextlib.contextmanager
+    def _written(self) -> Iterator[None]:
+        """Writes the search's own files. An InputError or Ctrl-C in the block puts them back."""
+        search = self.search
+        before = search.record() if search.runs() else None
+        made = [path for path in (search.path, *search.path.parents) if not path.exists()]
+        try:
+            search.save_record(self.record)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {search.path}: {error.strerror}. Choose another --run-dir."
+            ) from None
+        if not before:
+            shutil.rmtree(search.code, ignore_errors=True)
+            shutil.copytree(self.code, search.code, copy_function=shutil.copyfile)
+            search.code.chmod(search.drafts.stat().st_mode)  # a temporary folder is private
+        for request in self.requests:
+            if not request.run.exists():  # what a killed command has left
+                shutil.rmtree(request.run.path, ignore_errors=True)
+        if any(one.starts_trials for one in self.requests):
+            control.end_jobs(search)  # such as a spare that is still queued
+            search.drop_stop_request()
+        try:
+            yield
+        except (InputError, KeyboardInterrupt):
+            search.save_record(before) if before else search.erase(made)
+            raise
+
+
+@contextlib.contextmanager
+def starting(
+    source: Path | Mapping[str, Any],
+    folder: Path | None,
+    overrides: Mapping[str, Any],
+    profile: Profile,
+    where: Where,
+    *,
+    check: bool,
+) -> Iterator[SearchStart]:
+    """Checks a config's search, and yields its start. If the folder holds that search, it goes on."""
+    data = plain_config(read_any(source, overrides, ["tune"]), overrides, profile.config_defaults)
+    data, variants = checked_space(data, overrides)
+    config, file = load(data), source if isinstance(source, Path) else None
+    search, cwd = SearchDir(folder or RUNS / f"{config.name}-search"), Path.cwd()
+    with tempfile.TemporaryDirectory() as temporary:
+        freeze(config, file, code := Path(temporary), variants)
+        freeze_inputs(config, code, search.code if search.runs() else None)
+        digests = code_digest(code, config), data_digest(code, config, cwd)
+        record = SearchRecord(config=data, origin=origin(file.absolute().parent if file else cwd, *digests))
+        if search.exists() and search.runs():
+            earlier = search.record()
+            if (earlier.origin.code_digest, earlier.origin.data_digest) != digests:
+                raise InputError(
+                    f"{search.path} holds a search with other code or data. Choose another --run-dir, or "
+                    "go on with its own by `hpcrl resume`."
+                )
+            yield _continued(search, data, profile, where, check=check)
+            return
+        search.require_unused()
+        frozen, shared, replay_bytes = Frozen(code, record.origin), Shared(), 0
+        for variant in variants:
+            probe = Request(
+                RunDir(code / "probe"), variant, {}, str(cwd), profile.site, None, False, check, 0
+            )
+            with replace(probe, frozen=frozen, shared=shared).checked(
+                set_up=where.scheduler == "slurm"
+            ) as found:
+                replay_bytes = max(replay_bytes, found[1])
+        start = SearchStart(search, record, code, [], where)
+        options = msgspec.structs.replace(where.options(None), replay_bytes=replay_bytes)
+        yield _completed(start, str(cwd), profile.site, options, where.runs_per_job or 1)
+
+
+def resuming(
+    search: SearchDir,
+    overrides: Mapping[str, Any],
+    profile: Profile,
+    where: Where,
+    *,
+    local: bool,
+    check: bool,
+    as_job: bool = False,
+) -> SearchStart:
+    """Returns the start with which a search goes on, as it last ran unless `where` or `local` says otherwise.
+
+    With `as_job`, a search that had no scheduler gets Slurm.
+    """
+    require_one_place(local, where.scheduler)
+    if not (runs := search.runs()):
+        raise InputError(f"{search.path} has no trial yet. Start it again with `hpcrl tune`.")
+    launch = _last_launch(runs)
+    if not (local or where.scheduler):
+        where = replace(
+            where, scheduler="k8s" if launch.kubernetes else "slurm" if launch.slurm or as_job else None
+        )
+        where.serial = launch.serial
+    return _continued(search, plain_config(search.record().config, overrides), profile, where, check=check)
+
+
+def _last_launch(runs: list[RunDir]) -> Launch:
+    """Returns how the search was last started. A run may have been resumed alone since."""
+    identities = [run.identity() for run in runs]
+    return max(
+        identities,
+        key=lambda one: (bool(one.launch.packing and one.launch.packing.is_search), one.origins[-1].time),
+    ).launch
+
+
+def _continued(
+    search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, *, check: bool
+) -> SearchStart:
+    record = search.record()
+    changes = differences(load(record.config), load(data))
+    if fixed := {key: change for key, change in changes.items() if _is_fixed(key)}:
+        raise InputError(
+            f"This cannot change in the search {search.path}, as its trials would no longer compare: "
+            f"{describe(fixed)}. Start a new search in another --run-dir."
+        )
+    record = msgspec.structs.replace(record, config=data)
+    if record.tune.trials < len(read_trials(search, record.tune)):
+        raise InputError(f"{search.path} has more trials already. Raise tune.trials, or use `hpcrl stop`.")
+    control.await_ending_jobs(search.runs())
+    runs = search.runs()
+    statuses, launch = read_statuses(runs), _last_launch(runs)
+    is_live = any(one.state in LIVE_STATES for one in statuses) and has_jobs(search)
+    if is_live and (changes or not where.scheduler or search.has_foreground):
+        raise InputError(
+            f"{search.path} is live. Watch it with `hpcrl status`, or end it first with `hpcrl stop`."
+        )
+    settings = {key: new for key, (_, new) in changes.items()}
+    requests = [
+        Request.from_run(run, settings, profile, check=check)
+        for run, status in zip(runs, statuses, strict=True)
+        if status.state not in ("completed", *LIVE_STATES) or status.unresponsive
+    ]
+    start = SearchStart(search, record, search.code, requests, where)
+    site = launch.site if profile.site == Site() else profile.site
+    per_job = where.runs_per_job or launch.runs_per_job
+    return _completed(start, launch.cwd, site, where.options(launch.slurm), per_job, is_live=is_live)
+
+
+def _is_fixed(key: str) -> bool:
+    is_about_scores = key.startswith(("stop.", "eval.", "tune.")) and key not in _CHANGEABLE
+    return is_about_scores or defines_experiment(key)
+
+
+def _completed(
+    start: SearchStart, cwd: str, site: Site, options: SlurmOptions, per_job: int, *, is_live: bool = False
+) -> SearchStart:
+    """Adds new runs until all slots have one. If the search `is_live`, its jobs start those themselves."""
+    search, record = start.search, start.record
+    room = 0 if is_live else max(0, record.tune.runs_at_once - len(start.requests))
+    for run, config, trial in itertools.islice(
+        missing_runs(search, record, read_trials(search, record.tune)), room
+    ):
+        request = Request(run, config, {}, cwd, site, None, False, False, 0)
+        start.requests.append(replace(request, frozen=Frozen(start.code, record.origin), trial=trial))
+    shared = Shared()
+    start.requests = [
+        replace(one, slurm=options, runs_per_job=per_job, starts_trials=not is_live, shared=shared)
+        for one in start.requests
+    ]
+    return start

@@ -1,0 +1,50 @@
+"""Decides how many shared jobs a set of runs gets, and how many runs each job trains at once."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hpcrl.config import Config
+from hpcrl.core.errors import InputError
+from hpcrl.placement import hosts_wanted
+from hpcrl.placement.kubernetes import object_name
+from hpcrl.platforms.scheduler import Submission
+from hpcrl.store.identity import Packing, new_id
+
+
+class Division(NamedTuple):
+    """A set of shared jobs that is about to be queued."""
+
+    packing: Packing
+    jobs: int
+
+
+def is_shared(submissions: Sequence[Submission], *, is_sweep: bool) -> bool:
+    """Returns whether the runs go into shared jobs, whatever the site's limits are."""
+    return is_sweep and any(one.runs_per_job > 1 or one.starts_trials for one in submissions)
+
+
+def divide(submissions: Sequence[Submission], parallel: int | None = None) -> Division:
+    """Returns the fewest jobs that can train the runs at once, or as many of them as a search allows."""
+    config, most, runs = submissions[0].config, submissions[0].runs_per_job, len(submissions)
+    if (is_search := submissions[0].starts_trials) and config.tune:
+        runs = min(runs, config.tune.runs_at_once)
+        jobs = math.ceil(runs / most)
+        at_once = runs // jobs
+    else:
+        jobs = math.ceil(runs / min(most, parallel or most))
+        at_once = math.ceil(runs / jobs)
+    name = object_name(config.name, new_id())
+    return Division(Packing(name=name, runs_at_once=at_once, is_search=is_search), jobs)
+
+
+def require_one_node(config: Config, why: str) -> None:
+    if len(hosts_wanted(config)) > 1:
+        raise InputError(f"{why}, so a run must fit on one. Set learner.nodes=1 and collector.nodes=0.")
+
+
+def require_free_ports(config: Config) -> None:
+    if config.coordinator.port != "auto" or config.learner.port != "auto":
+        raise InputError(
+            'Runs on one node cannot share a port. Set coordinator.port and learner.port to "auto".'
+        )

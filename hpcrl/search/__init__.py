@@ -1,0 +1,1 @@
+"""Searches for good settings: draws trials, scores and compares their runs, and keeps the best config."""

@@ -1,0 +1,148 @@
+"""Creates a search's next run for the job that has room for it."""
+
+import contextlib
+import errno
+import logging
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hpcrl.config import Config
+from hpcrl.config.loading import load
+from hpcrl.core.errors import HpcrlError
+from hpcrl.core.processes import host_name, this_process
+from hpcrl.core.retry import Retry
+from hpcrl.search.best_config import update_best
+from hpcrl.search.space import draw
+from hpcrl.search.trials import Trial, TrialRun, common_failure, read_trials
+from hpcrl.store.files import to_json
+from hpcrl.store.identity import Identity, Launch, new_id
+from hpcrl.store.record import Record
+from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, trial_path
+
+log = logging.getLogger(__name__)
+
+_HOLD_SECONDS = 2.0  # between tries while no run may be created
+_TRIES = 3
+_SILENT_SECONDS = 180.0  # after which a run that says it is live may have been killed
+
+
+def missing_runs(
+    search: SearchDir, record: SearchRecord, trials: Sequence[Trial]
+) -> Iterator[tuple[RunDir, Config, TrialRecord]]:
+    """Yields each run that the search lacks, in order. A new trial is drawn as if the earlier ones ran."""
+    tune, first = record.tune, record.config.get("seed", 0)
+    known = {trial.number: trial for trial in trials}
+    taken = {one.run.path for trial in trials for one in trial.runs}
+    for number in range(tune.trials):
+        for seed in range(int(first), int(first) + tune.seeds):
+            if (run := search.run(number, seed)).path in taken:
+                continue
+            if number in known:
+                values = known[number].runs[0].trial.values
+            else:
+                values = draw(record.config, number, list(known.values()))
+            config = load(record.config, values | {"seed": seed, "tune.trial": number})
+            trial = TrialRecord(number=number, values=values, stop=config.stop.model_dump())
+            known.setdefault(number, Trial(number, [TrialRun(run, trial, Record())], tune.seeds))
+            yield run, config, trial
+
+
+class TrialSupply:
+    """The source of new runs for one shared job.
+
+    A run is drafted in private and renamed into place, which fails if another job was first. So no kill can
+    leave half a trial, and no trial exists twice.
+    """
+
+    def __init__(self, search: SearchDir, launch: Launch, job_id: str) -> None:
+        self._search, self._launch, self._job_id = search, launch, job_id
+        self._patiently = RunDir(search.path).patiently
+        self._holds = Retry(_HOLD_SECONDS)
+        self.is_exhausted = False
+
+    def next_run(self) -> RunDir | None:
+        """Returns a new pending run, or None. `is_exhausted` then says whether there will be another."""
+        if self.is_exhausted or not self._holds.is_due():
+            return None
+        try:
+            run = self._patiently(self._create_next)
+        except HpcrlError as error:  # the job's other runs go on
+            log.error("No further trial can start. %s", error)
+            self.is_exhausted, run = True, None
+        if run:
+            self._holds.reset()
+        return run
+
+    def _create_next(self) -> RunDir | None:
+        search = self._search
+        for _ in range(_TRIES):
+            if search.is_stopped:
+                break
+            record = search.record()
+            trials = read_trials(search, record.tune)
+            if common_failure(trials, record.tune):
+                if self._is_undecided(trials):
+                    return None
+                self._stop_pending(trials)
+                break
+            if not (missing := next(missing_runs(search, record, trials), None)):
+                break
+            if self._create(*missing, record):
+                return missing[0]
+        else:  # other jobs are quicker, or NFS does not show their runs yet
+            return None
+        self.is_exhausted = True
+        return None
+
+    def _is_undecided(self, trials: Sequence[Trial]) -> bool:
+        """Returns whether a run is under way that may yet get past the point at which the others failed."""
+        records = [one.record for trial in trials for one in trial.runs]
+        mine = [self._job_id] if self._job_id else []
+        return any(
+            one.silence < _SILENT_SECONDS
+            and (one.state == "running" or (one.state == "pending" and one.job_ids[:1] == mine))
+            for one in records
+        )
+
+    def _stop_pending(self, trials: Sequence[Trial]) -> None:
+        for one in [one for trial in trials for one in trial.runs if one.record.state == "pending"]:
+            one.run.request_stop()
+            with contextlib.suppress(HpcrlError):  # its job has started it, and will see the request
+                owner = one.run.claim(after=one.record.generation)
+                owner.set_state("stopped", "its search stopped, as the first trials all failed")
+
+    def _create(self, run: RunDir, config: Config, trial: TrialRecord, record: SearchRecord) -> bool:
+        """Returns False if another job has created the run first."""
+        draft = RunDir(self._search.new_draft())
+        origin = replace(record.origin, time=time.time(), host=host_name())
+        try:
+            owner = draft.claim()
+            shutil.copytree(self._search.code, draft.code, copy_function=shutil.copyfile)
+            owner.fence.write(trial_path(draft), to_json(trial))
+            owner.set_up(config, Identity(id=new_id(), launch=self._launch, origins=[origin]), {}, "starting")
+            owner.record.job_ids = [self._job_id] if self._job_id else []
+            owner.record.queued_in = None if self._job_id else this_process("search", "sweep")
+            owner.fence.write(
+                draft.path / "status.json", to_json(owner.record)
+            )  # durably, unlike a heartbeat
+            draft.path.rename(run.path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+        if self._search.is_stopped:  # `hpcrl stop` may have listed the runs just before
+            run.request_stop()
+        log.info("Created %s with %s.", run.path.name, trial.values)
+        return True
+
+    def update_best(self) -> None:
+        try:
+            update_best(self._search)
+        except (HpcrlError, OSError) as error:
+            log.warning("best.py could not be updated. %s", error)

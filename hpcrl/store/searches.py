@@ -1,0 +1,190 @@
+"""Holds the files of a search: search.json in its folder, and trial.json in each of its runs.
+
+No file has two writers that depend on each other, so a search needs no lock, and a kill leaves none behind.
+"""
+
+import contextlib
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from hpcrl.config.tune import TuneConfig
+from hpcrl.core.errors import InputError
+from hpcrl.core.processes import Process, find, this_process
+from hpcrl.store.files import FORMAT, Fence, names_in, read_json, to_json
+from hpcrl.store.identity import Origin
+from hpcrl.store.rundir import RunDir
+
+Values = dict[str, Any]  # dotted key -> value
+
+_RUN_NAME = re.compile(r"trial=([0-9]+),seed=([0-9]+)")
+
+
+class Exploit(Struct, frozen=True):
+    """One step of a lineage: a run took the weights that its parent had at a comparison, and new values."""
+
+    comparison: int
+    env_steps: int
+    parent: int
+    parent_comparison: int
+    values: Values
+
+
+class TrialRecord(Struct, kw_only=True):
+    """The contents of trial.json. After the run's creation, only its coordinator writes them."""
+
+    format: int = FORMAT
+    number: int
+    values: Values  # as they were drawn
+    stop: dict[str, Any]  # the search's stop rules; a run that goes on under others is no longer scored
+    score: float | None = None  # the latest
+    scores: list[float | None] = []  # at comparison 1, 2 and so on
+    judged: int = 0  # the last comparison on which the scheduler has decided
+    pruned: str | None = None  # the reason
+    exploits: list[Exploit] = []
+
+    def values_before(self, comparison: float = float("inf")) -> Values:
+        """Returns the values with which the run trained up to that comparison, by default the latest."""
+        return [self.values, *(one.values for one in self.exploits if one.comparison < comparison)][-1]
+
+
+def trial_path(run: RunDir) -> Path:
+    return run.path / "trial.json"
+
+
+def read_trial(run: RunDir) -> TrialRecord | None:
+    """Returns the run's trial.json, or None if the run is no trial."""
+    try:
+        return read_json(trial_path(run), TrialRecord)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise InputError(f"{trial_path(run)} is damaged ({error}). Restore it, or delete its run.") from None
+
+
+def snapshot_folder(run: RunDir) -> Path:
+    return run.path / "population"
+
+
+def snapshot_path(run: RunDir, comparison: int) -> Path:
+    """Returns the file with the weights and optimisers that a member of a population had at a comparison."""
+    return snapshot_folder(run) / f"{comparison}.safetensors"
+
+
+class SearchRecord(Struct, kw_only=True):
+    """The contents of search.json. Only commands write them."""
+
+    format: int = FORMAT
+    config: dict[str, Any]  # as the user wrote it, because a default may depend on a key that is searched
+    origin: Origin  # of the frozen code
+
+    @property
+    def tune(self) -> TuneConfig:
+        return TuneConfig.model_validate(self.config["tune"])
+
+
+class _Foreground(Struct):
+    process: Process
+    format: int = FORMAT
+
+
+class SearchDir:
+    """The folder of a search, which is also a sweep's folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.file = self.path / "search.json"
+        self.code = self.path / "code"
+        self.best = self.path / "best.py"
+        self.drafts = self.path / ".drafts"
+        self._stop, self._foreground = self.path / "stop", self.path / "process.json"
+
+    @classmethod
+    def of(cls, runs: list[RunDir]) -> list["SearchDir"]:
+        """Returns the searches that any of the runs belong to."""
+        folders = dict.fromkeys(run.path.parent for run in runs if _RUN_NAME.fullmatch(run.path.name))
+        return [search for search in map(cls, folders) if search.exists()]
+
+    def exists(self) -> bool:
+        return self.file.is_file()
+
+    def require_unused(self) -> None:
+        """Raises `InputError` if a new search in this folder would overwrite something, or mix with it."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Choose another --run-dir.")
+        if RunDir(self.path).exists() or RunDir.within(self.path):
+            raise InputError(f"{self.path} holds a run or a sweep. Choose another --run-dir.")
+        own = self.code, self.best, self._stop, self._foreground, *(run.path for run in self.folders())
+        if not self.exists() and (taken := [path.name for path in own if path.exists()]):
+            raise InputError(f"{self.path} already has {', '.join(taken)}. Choose another --run-dir.")
+
+    def erase(self, made: Sequence[Path]) -> None:
+        """Deletes a search that never started. `made` lists the folders made for it, deepest first."""
+        for folder in self.code, self.drafts:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.file.unlink(missing_ok=True)
+        for folder in made:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def record(self) -> SearchRecord:
+        try:
+            return read_json(self.file, SearchRecord)
+        except msgspec.DecodeError as error:
+            raise InputError(f"{self.file} is damaged ({error}). Restore it.") from None
+
+    def save_record(self, record: SearchRecord) -> None:
+        self.write(self.file, to_json(record))
+
+    def write(self, path: Path, data: bytes) -> None:
+        self.drafts.mkdir(parents=True, exist_ok=True)
+        Fence(self.drafts).write(path, data)
+
+    def new_draft(self) -> Path:
+        return self.drafts / uuid.uuid4().hex
+
+    def run(self, trial: int, seed: int) -> RunDir:
+        return RunDir(self.path / f"trial={trial:03d},seed={seed}")
+
+    def folders(self) -> list[RunDir]:
+        """Returns the runs' folders, by trial and seed. A killed command may have left one empty."""
+        found = filter(None, map(_RUN_NAME.fullmatch, names_in(self.path)))
+        return [self.run(*key) for key in sorted((int(one[1]), int(one[2])) for one in found)]
+
+    def runs(self) -> list[RunDir]:
+        return [run for run in self.folders() if run.exists()]
+
+    @contextlib.contextmanager
+    def in_foreground(self) -> Iterator[None]:
+        """Records for the length of the block that this process starts the search's trials."""
+        self.write(self._foreground, to_json(_Foreground(this_process("search", "sweep"))))
+        try:
+            yield
+        finally:
+            self._foreground.unlink(missing_ok=True)
+
+    @property
+    def has_foreground(self) -> bool:
+        """Returns whether a process on this host is in `in_foreground`."""
+        try:
+            return find(read_json(self._foreground, _Foreground).process) is not None
+        except FileNotFoundError:
+            return False
+
+    @property
+    def is_stopped(self) -> bool:
+        """Returns whether `hpcrl stop` has forbidden new trials."""
+        return self._stop.name in names_in(self.path)  # listing gets past NFS's cache
+
+    def request_stop(self) -> None:
+        self._stop.write_text(str(time.time()))
+
+    def drop_stop_request(self) -> None:
+        self._stop.unlink(missing_ok=True)
