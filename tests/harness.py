@@ -160,7 +160,9 @@ class Run:
         return self
 
     def command(self, name, *arguments, **options):
-        given = [self.config_file, "--run-dir", self.path] if name in ("run", "submit") else [self.path]
+        given = (
+            [self.config_file, "--run-dir", self.path] if name in ("run", "submit", "tune") else [self.path]
+        )
         return hpcrl(name, *given, *arguments, **options)
 
     def start(self, *arguments, **options):

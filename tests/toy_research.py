@@ -79,3 +79,14 @@ class Scripted(hpcrl.Callback):
 class FromElsewhere(hpcrl.Callback):
     def _on_step(self):
         return True
+
+
+class Merit(hpcrl.Callback):
+    """Makes the first trial of a search the best, and the others differ from it in weights and updates."""
+
+    def on_start(self, run):
+        if run.get("tune.trial"):
+            run.set("algo.epochs", 1)
+
+    def on_evaluation(self, run, result):
+        run.log(merit=-run.get("tune.trial"))

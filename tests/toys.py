@@ -59,6 +59,25 @@ class Slow(gymnasium.Wrapper):
         return super().step(action)
 
 
+class Paid(Counting):
+    """Pays `reward` at each of four steps. After 100 steps it waits until the file `gate` exists.
+
+    While it waits, it raises if there is a file of that name followed by the reward.
+    """
+
+    def __init__(self, reward=0, gate=None):
+        super().__init__(length=4)
+        self.reward, self.gate, self.steps = reward, gate, 0
+
+    def step(self, action):
+        self.steps += 1
+        while self.gate and self.steps > 100 and not Path(self.gate).exists():
+            assert not Path(f"{self.gate}{self.reward}").exists(), "the simulator fell over"
+            time.sleep(0.1)
+        observation, _, *rest = super().step(action)
+        return observation, float(self.reward), *rest
+
+
 class Simulated(gymnasium.Wrapper):
     """CartPole with a simulator in a session of its own, whose command line has `label`."""
 

@@ -19,6 +19,7 @@ from hpcrl.store.searches import Values
 _NOT_SEARCHED = ("name", "seed", "init_from")
 _ALSO_SEARCHED = ("collector.envs", "learner.envs")
 _DRAWS = 100  # for a valid combination
+_LEAST_VALID = 0.15  # share of the draws
 _DIGITS = 6
 _RESAMPLE_CHANCE = 0.25
 _FACTOR, _SHIFT = 1.25, 0.1  # of a perturbation on a log scale, and as a share of any other range
@@ -55,6 +56,21 @@ def probes(base: Mapping[str, Any]) -> list[tuple[Values, Config]]:
     return found
 
 
+def require_mostly_valid(base: Mapping[str, Any]) -> None:
+    """Raises InputError if so few draws are valid that a search could run out of tries."""
+    tune = TuneConfig.model_validate(base["tune"])
+    study, faults = optuna().create_study(sampler=optuna().samplers.RandomSampler(seed=0)), []
+    for _ in range(_DRAWS):
+        try:
+            load(base, _ask_study(tune, study))
+        except InputError as error:
+            faults.append(str(error))
+    if len(faults) > (1 - _LEAST_VALID) * _DRAWS:
+        raise InputError(
+            f"{min(faults, key=len)}\n(in tune.space, where {len(faults)} of {_DRAWS} draws are not valid)"
+        )
+
+
 def _extremes(dimension: Dimension) -> list[Any]:
     return [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension
 
@@ -66,7 +82,7 @@ def _first_valid(base: Mapping[str, Any], candidates: Sequence[Values], what: st
             return values, load(base, values)
         except InputError as error:
             faults.append(str(error))
-    raise InputError(f"{min(faults, key=len)}\n(in tune.space, where no combination with {what} is valid)")
+    raise InputError(f"{min(faults, key=len)}\n(in tune.space, while looking for a valid trial with {what})")
 
 
 def typed_space(tune: TuneConfig, configs: Sequence[Config]) -> dict[str, Any]:
@@ -138,13 +154,20 @@ def _seed(rng: np.random.Generator) -> int:
 def _ask(tune: TuneConfig, sampler: Any, trials: Sequence[Trial] = ()) -> Values:
     """Asks a study that is built for this one question, as the run directories are the only state."""
     study = optuna().create_study(direction=tune.direction, sampler=sampler)
-    distributions = {key: _distribution(dimension) for key, dimension in tune.space.items()}
-    study.add_trials(_history(tune, trials, distributions))
-    drawn = study.ask(distributions).params
+    study.add_trials(_history(tune, trials))
+    return _ask_study(tune, study)
+
+
+def _ask_study(tune: TuneConfig, study: Any) -> Values:
+    drawn = study.ask(_distributions(tune)).params
     return {
         key: _within(one, drawn[key]) if isinstance(one, Range) else one[drawn[key]]
         for key, one in tune.space.items()
     }
+
+
+def _distributions(tune: TuneConfig) -> dict[str, Any]:
+    return {key: _distribution(dimension) for key, dimension in tune.space.items()}
 
 
 def _distribution(dimension: Dimension) -> Any:
@@ -155,9 +178,9 @@ def _distribution(dimension: Dimension) -> Any:
     return kind(dimension.low, dimension.high, log=dimension.log)
 
 
-def _history(tune: TuneConfig, trials: Sequence[Trial], distributions: dict[str, Any]) -> Iterator[Any]:
+def _history(tune: TuneConfig, trials: Sequence[Trial]) -> Iterator[Any]:
     """Yields the trials as Optuna's. A failed one counts as pruned at once, so its like is avoided."""
-    library = optuna().trial
+    library, distributions = optuna().trial, _distributions(tune)
     for trial in trials:
         params = {
             key: value if isinstance(one := tune.space[key], Range) else one.index(value)

@@ -76,6 +76,17 @@ def test_a_run_trains_with_the_collectors_that_a_job_limit_admits(run, request):
     assert run.status.restarts == 0
 
 
+def test_a_sweep_past_the_job_limit_trains_in_turn_in_the_jobs_that_fit(run, request):
+    limit_jobs(2)
+    request.addfinalizer(lambda: limit_jobs(-1))
+    run.write(harness.PPO, stop=dict(updates=4)).command(
+        "submit", "-p", "cpu", "--seeds", "0-2", "--no-check"
+    )
+    assert len(queue()) == 2
+    assert run.command("wait").stdout.count("completed at") == 3
+    assert queue() == []
+
+
 def test_a_run_in_someone_elses_batch_job_leaves_that_job_alone(run):
     """As under Jupyter, which Open OnDemand starts in a batch job."""
     command = shlex.join(map(str, [*HPCRL, "run", run.write(DQN).config_file, "--run-dir", run.path]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import hpcrl as library
 from harness import DQN, KUHN, PPO, ROOT, TENSOR_PPO, Run, configured, hpcrl, toy, until
 from hpcrl.client.results.standings import standings
 from hpcrl.placement.kubernetes import transform_for_kubernetes
@@ -253,6 +254,27 @@ def test_a_league_of_two_groups(shared):
     assert [player["name"] for player in table["players"]] == ["main", "main_exploiter", "main-1", "main-2"]
     assert (table["periods"], pods()) == (4, [])
     assert any(payoff["matches"] for payoff in table["payoffs"] if payoff["player"] == "main_exploiter")
+
+
+@pytest.mark.timeout(400)
+def test_a_search_goes_on_after_its_pod_is_deleted_and_must_be_on_the_claim(shared, run):
+    gate = Path(shared.path.parent, "gate")
+    in_pod = Path("/hpcrl/claim", gate.relative_to(os.environ["HPCRL_K8S_SHARED"]))
+    tune = dict(space={"env.kwargs.reward": [1, 2, 3]}, trials=3, parallel=2, scheduler="asha")
+    for one in run, shared:
+        one.write(PPO, env=toy("Paid", gate=str(in_pod)), stop=dict(env_steps=1152), tune=tune)
+        one.command("tune", *flags(), "--runs-per-job", 2, "--no-check")
+    until(lambda: any((one.checkpoint_env_steps or 0) > 128 for one in library.status(shared.path)))
+    assert "is not on the claim" in until(
+        lambda: (one := library.status(run.path)[0]).state == "failed" and one.reason
+    )
+    (pod,) = pods()
+    shell("kubectl", "delete", "pod", pod)
+    gate.touch()
+    assert "train/return 12: env.kwargs.reward=3" in shared.command("wait").stdout
+    statuses = library.status(shared.path)
+    assert ([one.state for one in statuses], pods()) == (["completed"] * 3, [])
+    assert any(one.restarts for one in statuses)
 
 
 def apply(*objects):

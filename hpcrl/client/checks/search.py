@@ -8,7 +8,7 @@ from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
 from hpcrl.search.schedulers import comparison_steps
-from hpcrl.search.space import optuna, probes, require_perturbable, typed_space
+from hpcrl.search.space import optuna, probes, require_mostly_valid, require_perturbable, typed_space
 from hpcrl.search.trials import metric_of
 
 
@@ -33,6 +33,7 @@ def checked_space(data: dict[str, Any], set_keys: Collection[str]) -> tuple[dict
             "tune.space: all trials start from the same weights and datasets. Leave those keys out."
         )
     data = data | {"tune": data["tune"] | {"space": typed_space(tune, variants), "trial": None}}
+    require_mostly_valid(data)
     if tune.scheduler == "pbt" and not isinstance(
         config.algo, UnresolvedAlgoConfig
     ):  # else the preflight does
