@@ -1,5 +1,6 @@
 """Searches and packed sweeps, whose runs share Slurm jobs."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -17,6 +18,11 @@ from slurm import occupy, queue, shell
 
 REWARD = "env.kwargs.reward"
 ENDLESS_WAIT = dict(hang_seconds=600)  # the env waits for its gate
+
+
+def processes(run):
+    found = psutil.process_iter(["cmdline"])
+    return [one for one in found if str(run.path) in " ".join(one.info["cmdline"] or [])]
 
 
 def training(run):
@@ -39,12 +45,7 @@ def test_a_search_completes_through_a_preemption_a_cancelled_trial_and_a_kill_of
     assert "Submitted 2 run(s)" in done.stdout, done.stderr
     assert not {"torch", "mpi4py"} & set(done.stderr.split())
     until(lambda: len(training(run)) == 2)
-    here = [
-        one
-        for one in psutil.process_iter(["cmdline"])
-        if str(run.path) in " ".join(one.info["cmdline"] or [])
-    ]
-    assert here and all("SLURM_JOB_ID" in one.environ() for one in here)  # none is on the login node
+    assert {"SLURM_JOB_ID" in one.environ() for one in processes(run)} == {True}  # none on the login node
 
     urgent = occupy("cpu1", "cpu2")
     until(lambda: f"{urgent} RUNNING wrap" in queue())
@@ -58,7 +59,10 @@ def test_a_search_completes_through_a_preemption_a_cancelled_trial_and_a_kill_of
     until(lambda: {one.job_ids[0] for one in training(run)} - {cancelled.job_ids[0], other.job_ids[0]})
     until(lambda: Counter(line.split()[1] for line in queue()) == {"RUNNING": 2, "PENDING": 1})
 
-    shell("scancel", "--user=root", "--signal=KILL", "--full")
+    shell("scancel", "--user=root", "--state=PENDING")
+    for process in processes(run):  # with no time to save
+        with contextlib.suppress(psutil.Error):
+            process.kill()
     assert "The search is stopped" in run.command("wait", expect=1).stdout
     before = {one.run_dir: one.trial.values for one in library.status(run.path)}
     gate.touch()
@@ -75,7 +79,7 @@ def test_a_search_completes_through_a_preemption_a_cancelled_trial_and_a_kill_of
     assert load(run.path / "best.py").env.kwargs["reward"] == max(
         one.trial.values[REWARD] for one in statuses
     )
-    assert queue() == run.processes() == []
+    assert queue() == processes(run) == []
 
 
 def test_four_packed_runs_share_a_gpu_outlive_the_wall_limit_and_end_alone(run, tmp_path):
@@ -84,7 +88,8 @@ def test_four_packed_runs_share_a_gpu_outlive_the_wall_limit_and_end_alone(run, 
     flags = ["-p", "gpu", "--time", "1m", "--runs-per-job", 4, "--no-check"]
     run.command("submit", "--sweep", f"{REWARD}=1,2,3,4", *flags)
     assert shell("squeue", "--noheader", "--format=%C %b") == "8 gres:gpu:1"
-    (job,) = {one.job_ids[0] for one in until(lambda: len(found := training(run)) == 4 and found)}
+    until(lambda: len(training(run)) == 4)
+    (job,) = {one.job_ids[0] for one in library.status(run.path)}
 
     (tmp_path / "gate2").touch()
     assert "the simulator fell over" in until(
