@@ -16,7 +16,14 @@ from hpcrl.client.preflight import PreflightResult, preflight
 from hpcrl.client.provenance import origin
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
-from hpcrl.config.changes import Changes, defines_experiment, describe, differences, require_changeable
+from hpcrl.config.changes import (
+    Changes,
+    changes_scores,
+    defines_experiment,
+    describe,
+    differences,
+    require_changeable,
+)
 from hpcrl.config.fields import is_reference
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
@@ -33,7 +40,17 @@ from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions, n
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
-from hpcrl.store.searches import TrialRecord, trial_path
+from hpcrl.store.searches import TrialRecord, read_trial, trial_path
+
+
+def _require_comparable(run: RunDir, changes: Changes) -> None:
+    """Raises InputError if the changes would give a search a score that its values did not earn."""
+    trial, keys = read_trial(run), {key: one for key, one in changes.items() if changes_scores(key)}
+    if trial and keys and not trial.has_left and run.record().state != "completed":
+        raise InputError(
+            f"{run.path} is an unfinished trial, whose score would no longer compare after this change: "
+            f"{describe(keys)}. Let it finish first, or start a new run with init_from."
+        )
 
 
 class Frozen(NamedTuple):
@@ -99,6 +116,7 @@ class Request:
                     f"{run.path} holds another run ({describe(other)}). Choose another --run-dir or name, "
                     "or change this run with `hpcrl resume --set`."
                 )
+            _require_comparable(run, changes)
         else:
             run.require_unused()
         file = source if isinstance(source, Path) else None
@@ -121,6 +139,7 @@ class Request:
             config = load(config.model_dump(), {"algo.replay_capacity": capacity})
         changes = differences(old, config)
         require_changeable(changes, old.algo.fixed_keys)
+        _require_comparable(run, changes)
         launch = run.identity().launch
         site = launch.site if profile.site == Site() else profile.site  # the site's modules may have changed
         request = cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())

@@ -64,7 +64,9 @@ def _state(search: SearchDir, tune: TuneConfig, trials: list[Trial]) -> tuple[St
         return "running" if "running" in states else "pending", ""
     # A killed run also counts as failed, but its record does not say so.
     lost = sum(
-        one.run.record().state not in ("completed", "failed") for trial in trials for one in trial.runs
+        one.record.state != "completed" and one.run.record().state != "failed"
+        for trial in trials
+        for one in trial.runs
     )
     failure = common_failure(read_trials(search, tune), tune)
     if failure:

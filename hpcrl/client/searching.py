@@ -18,7 +18,7 @@ from hpcrl.client.request import Frozen, Request, Shared
 from hpcrl.client.resuming import require_one_place
 from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.compat.loading import read_any
-from hpcrl.config.changes import defines_experiment, describe, differences
+from hpcrl.config.changes import changes_scores, describe, differences
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import this_process
@@ -36,8 +36,6 @@ from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.searches import SearchDir, SearchRecord
-
-_CHANGEABLE = ("tune.trials", "tune.parallel")
 
 
 @dataclass
@@ -207,7 +205,7 @@ def _continued(
 ) -> SearchStart:
     record = search.record()
     changes = differences(load(record.config), load(data))
-    if fixed := {key: change for key, change in changes.items() if _is_fixed(key)}:
+    if fixed := {key: change for key, change in changes.items() if changes_scores(key)}:
         raise InputError(
             f"This cannot change in the search {search.path}, as its trials would no longer compare: "
             f"{describe(fixed)}. Start a new search in another --run-dir."
@@ -227,17 +225,13 @@ def _continued(
     requests = [
         Request.from_run(run, settings, profile, check=check)
         for run, status in zip(runs, statuses, strict=True)
-        if status.state not in ("completed", *LIVE_STATES) or status.unresponsive
+        if (status.state not in ("completed", *LIVE_STATES) or status.unresponsive)
+        and not (status.trial and status.trial.has_left)
     ]
     start = SearchStart(search, record, search.code, requests, where)
     site = launch.site if profile.site == Site() else profile.site
     per_job = where.runs_per_job or launch.runs_per_job
     return _completed(start, launch.cwd, site, where.options(launch.slurm), per_job, is_live=is_live)
-
-
-def _is_fixed(key: str) -> bool:
-    is_about_scores = key.startswith(("stop.", "eval.", "tune.")) and key not in _CHANGEABLE
-    return is_about_scores or defines_experiment(key)
 
 
 def _completed(

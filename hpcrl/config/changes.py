@@ -26,6 +26,15 @@ def defines_experiment(key: str) -> bool:
     return key.partition(".")[0] in sections and key not in _ALWAYS_CHANGEABLE
 
 
+def changes_scores(key: str) -> bool:
+    """Returns whether trials of a search no longer compare if they differ in this key."""
+    is_about_scores = key.startswith(("stop.", "eval.", "tune.")) and key not in (
+        "tune.trials",
+        "tune.parallel",
+    )
+    return is_about_scores or defines_experiment(key)
+
+
 def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> None:
     """Raises InputError for changed keys that checkpoints depend on. `resume --set` cannot change them."""
 

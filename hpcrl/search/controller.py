@@ -9,6 +9,7 @@ import msgspec
 
 from hpcrl.comm.messages import ControllerEvent, Evaluated, Event, Finished, Resumed, Saved, Settings
 from hpcrl.config import Config
+from hpcrl.config.changes import changes_scores
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.envs.info import is_success
@@ -47,7 +48,11 @@ class TrialController(Controller):
         if owner:
             self._search = SearchDir(owner.run.path.parent)
             self._trial = owner.run.patiently(lambda: read_trial(owner.run)) or _no_trial()
-            self._is_scored = self._trial.stop == config.stop.model_dump()
+            changed = [key for one in owner.run.patiently(owner.run.identity).changes for key in one.keys]
+            if not self._trial.has_left and any(map(changes_scores, changed)):
+                self._trial.has_left = True
+                self._save_trial()
+            self._is_scored = not self._trial.has_left
             self.goal_met = self._trial.pruned if self._is_scored else None
             if self._tune.scheduler:
                 optuna()  # now, as the import could later hold up the heartbeats
@@ -171,4 +176,4 @@ class TrialController(Controller):
 
 def _no_trial() -> TrialRecord:
     """Returns the record of a run that has a trial's config but belongs to no search, and is never scored."""
-    return TrialRecord(number=0, values={}, stop={})
+    return TrialRecord(number=0, values={}, has_left=True)

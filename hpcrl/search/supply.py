@@ -46,7 +46,7 @@ def missing_runs(
             else:
                 values = draw(record.config, number, list(known.values()))
             config = load(record.config, values | {"seed": seed, "tune.trial": number})
-            trial = TrialRecord(number=number, values=values, stop=config.stop.model_dump())
+            trial = TrialRecord(number=number, values=values)
             known.setdefault(number, Trial(number, [TrialRun(run, trial, Record())], tune.seeds))
             yield run, config, trial
 

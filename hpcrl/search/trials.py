@@ -88,6 +88,7 @@ def read_trials(
         if true := (states or {}).get(str(run.path)):
             record.state, record.reason = true
         if trial := read_trial(run):
+            record.state = "completed" if trial.has_left else record.state
             runs.append(TrialRun(run, trial, record))
     by_number = itertools.groupby(runs, lambda one: one.trial.number)
     return [Trial(number, list(its), tune.seeds) for number, its in by_number]

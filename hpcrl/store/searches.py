@@ -43,12 +43,12 @@ class TrialRecord(Struct, kw_only=True):
     format: int = FORMAT
     number: int
     values: Values  # as they were drawn
-    stop: dict[str, Any]  # the search's stop rules; a run that goes on under others is no longer scored
     score: float | None = None  # the latest
     scores: list[float | None] = []  # at comparison 1, 2 and so on
     judged: int = 0  # the last comparison on which the scheduler has decided
     pruned: str | None = None  # the reason
     exploits: list[Exploit] = []
+    has_left: bool = False  # it ended, and was then resumed with other settings, which the search ignores
 
     def values_before(self, comparison: float = float("inf")) -> Values:
         """Returns the values with which the run trained up to that comparison, by default the latest."""

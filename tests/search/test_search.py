@@ -179,6 +179,8 @@ def test_a_search_here_is_stopped_killed_and_resumed_with_each_trial_once(run, t
     assert not set(cores[0]) & set(cores[1])
     assert "is live" in run.command("resume", expect=2).stderr
     run.command("stop")
+    with pytest.raises(InputError, match="unfinished trial"):
+        library.resume(search.runs()[0].path, overrides={"algo.clip": 0.3})
     assert (process.wait(), read_search(search).state, len(search.runs())) == (0, "stopped", 2)
 
     process = started("resume", run.path)

@@ -38,7 +38,7 @@ def run_of(number, state="completed", values=None, reason="", seconds=1.0, **tri
     record = Record(
         state=state, reason=reason, groups={"main": GroupRecord(progress=Progress(1, 1, seconds))}
     )
-    scored = TrialRecord(number=number, values=values or {}, stop={}, **trial)
+    scored = TrialRecord(number=number, values=values or {}, **trial)
     return TrialRun(RunDir(Path(str(number))), scored, record)
 
 

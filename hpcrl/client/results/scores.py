@@ -55,7 +55,9 @@ def finished(curves: dict[RunDir, Curve], at: int | None) -> tuple[dict[RunDir, 
     kept, notes = {}, []
     for (run, curve), status in zip(curves.items(), read_statuses(list(curves)), strict=True):
         stop = len(curve.x) if at is None else int(np.searchsorted(curve.x, at)) + 1
-        state = "pruned" if status.trial and status.trial.pruned else status.state
+        state = (
+            "pruned" if status.trial and status.trial.pruned and not status.trial.has_left else status.state
+        )
         if state == "completed" if at is None else stop <= len(curve.x) or curve.met_goal:
             kept[run] = Curve(curve.x[:stop], curve.y[:stop], curve.met_goal and stop >= len(curve.x))
         else:

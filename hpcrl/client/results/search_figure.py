@@ -74,7 +74,11 @@ def _draw_scores(axes: Any, kinds: dict[str, list[Trial]], key: str, dimension: 
             style = {"markersize": 4, "linestyle": "none", "label": kind} | _STYLES[kind]
             axes.plot(places, [trial.score for trial in trials], **style)
     if isinstance(dimension, Range):
-        axes.set_xscale("log" if dimension.log else "linear")
+        if dimension.log:  # with plain labels, as formulas are off for the sake of the user's text
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            is_narrow = dimension.high < 10 * dimension.low  # then there may be no power of ten to label
+            axes.xaxis.set_minor_formatter("{x:g}" if is_narrow else "")
     else:
         labels = [str(choice)[-_LABEL_CHARACTERS:] for choice in dimension]
         slant = dict(rotation=30, ha="right") if sum(map(len, labels)) > 2 * _LABEL_CHARACTERS else {}
