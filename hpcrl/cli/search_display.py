@@ -48,15 +48,28 @@ def print_search(status: SearchStatus) -> None:
         )
         for trial in status.trials
     ]
-    print_table([("TRIAL", "STATE", "SCORE", "ENV STEPS", *names.values(), "REASON"), *rows])
+    print_table(
+        [
+            (
+                "TRIAL",
+                "STATE",
+                "SCORE",
+                "ENV STEPS" + ", ALL SEEDS" * (status.tune.seeds > 1),
+                *names.values(),
+                "REASON",
+            ),
+            *rows,
+        ]
+    )
     counts = Counter(trial.state for trial in status.trials)
     tally = ", ".join(f"{count} {state}" for state, count in counts.items())
-    print(f"\nThe search is {status.state}. Of {status.tune.trials} trials: {tally or 'none has begun'}.")
+    state = "has failed" if status.state == "failed" else f"is {status.state}"
+    print(f"\nThe search {state}. Of {status.tune.trials} trials: {tally or 'none has begun'}.")
     if leader:
-        how = "" if leader.state == "completed" else " so far"
+        how = {"completed": "", "pruned": " when it was pruned"}.get(leader.state, " so far")
         score = f"{status.metric} {number(leader.score)}{how}"
         print(f"The leader is trial {leader.number}, with {score}: {_settings(leader)}.")
-    if status.search.best.exists():
+    if status.search.best.exists() and status.state != "failed":
         print(f"  hpcrl run {quoted(str(status.search.best))}")
     if status.reason:
         print(status.reason, file=sys.stderr if status.state == "failed" else sys.stdout)

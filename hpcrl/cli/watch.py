@@ -26,6 +26,7 @@ _COLOURS = {
     "pending": "yellow",
     "running": "cyan",
     "stopped": "dim",
+    "pruned": "dim",
     "completed": "green",
     "failed": "bold red",
 }
@@ -87,7 +88,7 @@ class StatusTable:
     def _cells(self, run: RunDir, one: Status) -> dict[str, str]:
         return {
             "RUN": run.path.name,
-            "STATE": one.state,
+            "STATE": "pruned" if one.is_pruned else one.state,
             "STEPS": f"{one.env_steps:,}",
             "RETURN": number(one.train_return if one.eval_return is None else one.eval_return),
             "CURVE": self._curve(run, one),

@@ -14,6 +14,11 @@ from hpcrl.store.record import LIVE_STATES, State
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir
 
+_ALL_FAILED = (
+    "The first trials all failed in this way, so the search has stopped. `hpcrl resume` tries them again "
+    "with the same code. If you correct that or the config, start a new search in another --run-dir."
+)
+
 
 class SearchStatus(NamedTuple):
     """A search's state, with its trials by number and the status of each of its runs."""
@@ -70,11 +75,11 @@ def _state(search: SearchDir, tune: TuneConfig, trials: list[Trial]) -> tuple[St
     )
     failure = common_failure(read_trials(search, tune), tune)
     if failure:
-        return "failed", f"{failure}\nThe first trials all failed in this way, so the search has stopped."
+        return "failed", f"{failure}\n{_ALL_FAILED}"
     if len(states) < tune.runs and has_jobs(search):
         return "pending", "waiting for a job"
     if lost or len(states) < tune.runs:
         return "stopped", f"{lost + tune.runs - len(states)} of {tune.runs} runs are left. {AGAIN}"
-    if not ranked(trials, tune):
-        return "failed", "No trial has a score. See `hpcrl status` of a trial's run."
+    if not any(trial.state == "completed" and trial.score is not None for trial in trials):
+        return "failed", "No trial has trained to its end with a score. See `hpcrl status` of a failed run."
     return "completed", ""

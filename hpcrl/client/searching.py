@@ -211,8 +211,11 @@ def _continued(
             f"{describe(fixed)}. Start a new search in another --run-dir."
         )
     record = msgspec.structs.replace(record, config=data)
-    if record.tune.trials < len(read_trials(search, record.tune)):
-        raise InputError(f"{search.path} has more trials already. Raise tune.trials, or use `hpcrl stop`.")
+    if record.tune.trials < (begun := len(read_trials(search, record.tune))):
+        raise InputError(
+            f"{search.path} has {begun} trials already, and tune.trials is {record.tune.trials}. Raise "
+            "that, or go on with `hpcrl resume`."
+        )
     control.await_ending_jobs(search.runs())
     runs = search.runs()
     statuses, launch = read_statuses(runs), _last_launch(runs)

@@ -74,6 +74,10 @@ class Status(Struct, frozen=True, kw_only=True):
     unresponsive: bool = False  # live, but its coordinator is paused or hangs
     trial: TrialRecord | None = None
 
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.trial and self.trial.pruned and not self.trial.has_left)
+
     @classmethod
     def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
         """Builds a status. Most fields are copied from the record or from its main group."""

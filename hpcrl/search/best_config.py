@@ -43,6 +43,7 @@ def _own_code(code: Path, config: Config) -> str:
     if not (source or modules):
         return ""
     setup = [
+        "# Like your own config, this imports your modules as they are now, and not those in code/.",
         "import sys",
         f"sys.path[:0] = {literal(list(dict.fromkeys(origins.roots)), 1)}",
         *([f"__file__ = {literal(path)}"] if source else []),

@@ -120,7 +120,7 @@ class TrialController(Controller):
         trial.scores = trial.scores[: trial.judged] + [trial.score] * (comparison - trial.judged)
         self._save_trial()
         trials = self._owner.run.patiently(lambda: read_trials(self._search, self._tune))
-        others = [one for one in trials if one.number != trial.number]
+        others = [one for one in trials if one.number != trial.number and one.state != "failed"]
         if self._tune.scheduler == "pbt":
             self._exploit(reached, others)
         elif own := next((one for one in trials if one.number == trial.number), None):

@@ -62,7 +62,7 @@ def choose_parent(
     waits, and no run gets weights that have trained for longer than its own counter says.
     """
     members = []
-    for one in [trial.runs[0] for trial in others if trial.state != "failed"]:
+    for one in [trial.runs[0] for trial in others]:
         at = min(comparison, len(one.trial.scores))
         if at and (its := one.score_at(at)) is not None:
             members.append(Parent(one, at, tune.sign * its))

@@ -40,8 +40,8 @@ def probes(base: Mapping[str, Any]) -> list[tuple[Values, Config]]:
     for key in tune.space:
         if key in _NOT_SEARCHED or not (defines_experiment(key) or key in _ALSO_SEARCHED):
             raise InputError(
-                f"tune.space: {key} cannot be searched. Choose keys of algo, model, env or league, such as "
-                '"algo.learning_rate". For several seeds, set tune.seeds.'
+                f"tune.space: {key} cannot be searched. Choose keys of algo, model, env, league or "
+                "callbacks, or collector.envs or learner.envs. For several seeds, set tune.seeds."
             )
     rng = np.random.default_rng(0)
     found: list[tuple[Values, Config]] = []

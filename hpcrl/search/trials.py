@@ -110,12 +110,13 @@ def ranked(trials: Sequence[Trial], tune: TuneConfig) -> list[Trial]:
 
 def common_failure(trials: Sequence[Trial], tune: TuneConfig) -> str | None:
     """Returns the reason for which the first trials have all failed, unless a run has got past that point."""
-    records = [one.record for trial in trials for one in trial.runs]
-    failed = [record for record in records if record.state == "failed"]
+    runs = [one for trial in trials for one in trial.runs]
+    failed = [one.record for one in runs if one.record.state == "failed"]
     if sum(trial.state == "failed" for trial in trials) < min(_FAILURES_TO_STOP, tune.trials):
         return None
     point = 2 * max(record.main.progress.seconds for record in failed) + _MARGIN_SECONDS
-    if any(record.state == "completed" or record.main.progress.seconds > point for record in records):
+    has_finished = any(one.record.state == "completed" and not one.trial.pruned for one in runs)
+    if has_finished or any(one.record.main.progress.seconds > point for one in runs):
         return None
     kinds = {re.sub(r"[-+0-9.,]+", "", error_line(record.reason)) for record in failed}  # numbers may differ
     return failed[0].reason if len(kinds) == 1 else None

@@ -50,7 +50,9 @@ def test_asha_prunes_by_the_mean_of_the_seeds_and_the_leaders_config_runs_from_a
     assert {one["state"] for one in statuses} == {"completed"}
     assert any("pruned at 128 env steps" in one["reason"] for one in statuses)
     assert "The search is completed" in in_process("wait", run.path).stdout
-    assert "which is pruned" in in_process("table", run.path).stdout
+    table = in_process("table", run.path).stdout
+    assert ("which is pruned" in table, f"| trial {rewards.index(3)}, reward = 3 " in table) == (True, True)
+    assert "is scored at 128 env steps" in in_process("table", run.path, "--at", 10).stdout
     in_process("plot", run.path, "-o", "scores.svg")
     assert REWARD in Path("scores.svg").read_text()
     best = library.run(run.path / "best.py", run_dir="best", serial=True)
@@ -151,6 +153,8 @@ def test_a_lagging_member_takes_weights_optimiser_and_values_and_keeps_them_thro
     run.command("resume")
     assert library.status(follower.run.path).trial.exploits == [first, second]
     assert rates_used() == pytest.approx(wanted, rel=1e-4, abs=0)
+    last = f"trial 1, at the end learning_rate = {second.values['algo.learning_rate']}"
+    assert last in in_process("table", run.path).stdout
     assert load(run.path / "best.py").algo.learning_rate == leader.trial.values["algo.learning_rate"]
 
 

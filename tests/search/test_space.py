@@ -181,6 +181,7 @@ def test_three_like_failures_stop_a_search_unless_a_run_has_got_further():
         for n in range(3)
     ]
     assert "KeyError: 0.5" in common_failure([*failed, trial_of(3, "running")], tune())
+    assert common_failure([*failed, trial_of(3, pruned="pruned")], tune())
     assert not common_failure(failed[:2], tune())
     for other in trial_of(3), trial_of(3, "running", seconds=60), trial_of(3, "failed", reason="Diverged"):
         assert not common_failure([*failed, other], tune())

@@ -14,6 +14,7 @@ from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import read_trial
 
 T = TypeVar("T")
 
@@ -64,7 +65,8 @@ def compare(runs: Sequence[RunDir], labels: Sequence[str] = (), task_keys: Seque
         runs, tasks, [{key: value for key, value in one.items() if not is_task(key)} for one in settings]
     )
     cells, notes = [], []
-    for method, members in _methods(groups):
+    trials = [group for group in groups if group.settings["tune.trial"] != "None"]
+    for method, members in [*_trials(trials), *_methods([one for one in groups if one not in trials])]:
         for group in members:
             seeds = _split(group.runs, lambda run: run.config().seed).values()
             kept = [max(same, key=lambda run: run.record().main.progress.env_steps) for same in seeds]
@@ -146,7 +148,7 @@ def _groups(runs: Sequence[RunDir], tasks: list[str], settings: list[dict[str, s
 
     # A run that was resumed with a longer budget or on other nodes is still one of its group. Only if a seed
     # repeats were such keys swept.
-    parts = split(lambda key: defines_experiment(key) or key in HISTORY)
+    parts = split(lambda key: defines_experiment(key) or key in (*HISTORY, "tune.trial"))
     if any(len({settings[index].get("seed") for index in part}) < len(part) for part in parts.values()):
         parts = split(lambda _: True)
     return [_Group(task, dict(own), [runs[index] for index in part]) for (task, own), part in parts.items()]
@@ -159,6 +161,20 @@ def _clashes(groups: Sequence[_Group]) -> int:
 
 def _by(groups: Sequence[_Group], key: str) -> dict[str, list[_Group]]:
     return _split(groups, lambda group: group.settings.get(key, _MISSING))
+
+
+def _trials(groups: list[_Group]) -> list[tuple[str, list[_Group]]]:
+    """Names each trial of a search by its number and all its values, as no single key sets it apart."""
+    has_several = len({group.runs[0].path.parent for group in groups}) > 1
+    methods = []
+    for group in groups:
+        trial = read_trial(run := group.runs[0])
+        assert trial
+        values = trial.values_before()
+        short = {name: values[key] for key, name in short_names(list(values)).items()}
+        name = f"{run.path.parent.name} " * has_several + f"trial {trial.number}"
+        methods.append((f"{name}, {'at the end ' * bool(trial.exploits)}{_pairs(short)}", [group]))
+    return methods
 
 
 def _methods(groups: list[_Group]) -> list[tuple[str, list[_Group]]]:
@@ -199,7 +215,7 @@ def _told_apart(groups: list[_Group], so_far: dict[str, str]) -> list[tuple[dict
         parts = _by(groups, key).values()
         left = sum(map(_clashes, parts))
         # A grid is named by its axes, and not by a key that follows from them, such as the name.
-        return left == _clashes(groups), key in ("name", "tune.trial", *HISTORY), len(parts), left
+        return left == _clashes(groups), key in ("name", *HISTORY), len(parts), left
 
     key = min(_varying([group.settings for group in groups]), key=merit)
     parts = sorted(_by(groups, key).items(), key=lambda part: _numerically(part[0]))

@@ -29,8 +29,10 @@ def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
 
 def settings_of(run: RunDir) -> dict[str, Any]:
     """Returns the run's config. Of its `tune` section, only a trial's number says anything about the run."""
-    data = run.config().model_dump()
-    return data | {"tune": {"trial": (data["tune"] or {}).get("trial")}}
+    trial = read_trial(run)
+    return run.config().model_dump() | {
+        "tune": {"trial": trial.number if trial and not trial.has_left else None}
+    }
 
 
 def history(run: RunDir) -> dict[str, str]:

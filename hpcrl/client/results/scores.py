@@ -55,11 +55,13 @@ def finished(curves: dict[RunDir, Curve], at: int | None) -> tuple[dict[RunDir, 
     kept, notes = {}, []
     for (run, curve), status in zip(curves.items(), read_statuses(list(curves)), strict=True):
         stop = len(curve.x) if at is None else int(np.searchsorted(curve.x, at)) + 1
-        state = (
-            "pruned" if status.trial and status.trial.pruned and not status.trial.has_left else status.state
-        )
+        state = "pruned" if status.is_pruned else status.state
         if state == "completed" if at is None else stop <= len(curve.x) or curve.met_goal:
             kept[run] = Curve(curve.x[:stop], curve.y[:stop], curve.met_goal and stop >= len(curve.x))
+            if at and (steps := int(kept[run].x[-1])) > SIMILAR_LENGTH * at:
+                notes.append(
+                    f"{run.path.name} is scored at {steps:,} env steps, its first point from there on."
+                )
         else:
             notes.append(f"Left out {run.path.name}, which is {state} at {status.env_steps:,} env steps.")
     if not kept:
