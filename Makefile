@@ -11,9 +11,9 @@ test: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster -m "not slow"
 
 # Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
+# Slurm's tests take longest, so the other worker runs the slow local ones after those of Kubernetes.
 test-cluster: bytecode
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
-	$(BIN)/pytest tests/cluster -n 2 --dist loadgroup -m "not (slurm and kubernetes)"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or slurm or kubernetes) and not (slurm and kubernetes)"
 	$(BIN)/pytest tests/cluster -m "slurm and kubernetes"
 
 # Fails without a GPU.
