@@ -61,14 +61,14 @@ def wait(path: Path, seconds: float = math.inf) -> list[Status]:
 
     Raises TimeoutError if a run is still live after `seconds`.
     """
-    deadline = time.monotonic() + seconds
+    deadline, search = time.monotonic() + seconds, SearchDir(path)
     for statuses in follow_folder(path):
         live = next((status for status in statuses if status.state in LIVE_STATES), None)
-        if time.monotonic() > deadline and (live or has_jobs(SearchDir(path))):
+        if time.monotonic() > deadline and (live or (search.exists() and has_jobs(search))):
             what = f"{live.run_dir} is still {live.state}" if live else f"{path} still waits for a job"
             raise TimeoutError(f"{what} after {seconds:g} s.")
     _await_empty_queue([RunDir(Path(status.run_dir)) for status in statuses])
-    if (search := SearchDir(path)).exists():
+    if search.exists():
         refresh_best(search)
     return statuses
 

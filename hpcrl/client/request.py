@@ -265,6 +265,8 @@ class Request:
         try:
             yield owner
         except (InputError, KeyboardInterrupt):
+            if self.trial:
+                trial_path(run).unlink()
             if is_new:
                 run.erase(made)
                 raise

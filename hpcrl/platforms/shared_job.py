@@ -182,7 +182,7 @@ class SharedJob:
                 continue
             self._waiting.insert(0, run)
             if not self._signals and self._is_ending():
-                self._signals.append(signal.SIGTERM)
+                self._signals.append(signal.SIGUSR2)
         return bool(ended)
 
     def _finish(self) -> None:

@@ -133,7 +133,7 @@ class RunDir:
 
     def erase(self, made: Sequence[Path]) -> None:
         """Deletes a run that never started. `made` lists the folders made for it, deepest first."""
-        for path in (self.path / name for name in (*_NAMES, "trial.json") if name != "logs"):
+        for path in (self.path / name for name in _NAMES if name != "logs"):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for folder in self.logs, *made:
             with contextlib.suppress(OSError):

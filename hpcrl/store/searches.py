@@ -60,9 +60,9 @@ def trial_path(run: RunDir) -> Path:
 
 
 def read_trial(run: RunDir) -> TrialRecord | None:
-    """Returns the run's trial.json, or None if the run is no trial."""
+    """Returns the run's trial.json, or None if the run is not in a search's folder."""
     try:
-        return read_json(trial_path(run), TrialRecord)
+        return read_json(trial_path(run), TrialRecord) if SearchDir.of([run]) else None
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
@@ -113,7 +113,8 @@ class SearchDir:
         return [search for search in map(cls, folders) if search.exists()]
 
     def exists(self) -> bool:
-        return self.file.is_file()
+        """Returns whether the folder is a search's. In a sweep's, search.json could be the user's own."""
+        return self.file.is_file() and (self.drafts.is_dir() or (self.code / "origins.json").is_file())
 
     def require_unused(self) -> None:
         """Raises `InputError` if a new search in this folder would overwrite something, or mix with it."""
@@ -121,7 +122,14 @@ class SearchDir:
             raise InputError(f"{self.path} is a file. Choose another --run-dir.")
         if RunDir(self.path).exists() or RunDir.within(self.path):
             raise InputError(f"{self.path} holds a run or a sweep. Choose another --run-dir.")
-        own = self.code, self.best, self._stop, self._foreground, *(run.path for run in self.folders())
+        own = (
+            self.file,
+            self.code,
+            self.best,
+            self._stop,
+            self._foreground,
+            *(run.path for run in self.folders()),
+        )
         if not self.exists() and (taken := [path.name for path in own if path.exists()]):
             raise InputError(f"{self.path} already has {', '.join(taken)}. Choose another --run-dir.")
 

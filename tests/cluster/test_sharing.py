@@ -121,6 +121,12 @@ def test_a_stopped_search_leaves_no_job_and_one_that_cannot_be_requeued_gets_a_s
     assert ([one.state for one in library.status(run.path)], queue()) == (["stopped"], [])
 
 
+def test_a_search_that_slurm_refuses_leaves_nothing(run):
+    run.write(PPO, stop=dict(updates=1), tune=dict(space={"algo.epochs": [1, 2]}))
+    assert "Invalid feature" in run.command("tune", "--constraint", "nothing", "--no-check", expect=2).stderr
+    assert (run.path.exists(), queue()) == (False, [])
+
+
 def test_a_sweep_asks_slurm_and_freezes_the_code_as_often_for_many_runs_as_for_two(run, monkeypatch):
     calls = []
 

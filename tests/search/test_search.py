@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import hpcrl as library
-from harness import HPCRL, PPO, hpcrl, in_process, toy, until
+from harness import HPCRL, PPO, hpcrl, in_process, serial, toy, until
 from hpcrl import InputError, RunError
 from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import load
@@ -107,6 +107,13 @@ def test_jobs_that_take_trials_at_the_same_time_double_none():
     assert all(run.path.name in taken[run.record().job_ids[0]] for run in search.runs()[2:])
     clips = [run.config().algo.clip for run in search.runs()]
     assert (len(clips), len(set(clips)), clips[::2]) == (20, 10, clips[1::2])
+
+
+def test_a_users_own_files_of_those_names_make_no_search():
+    serial(PPO, run_dir="sweep/trial=1,seed=0", stop=dict(updates=1))
+    for name in "search.json", "trial=1,seed=0/trial.json":
+        Path("sweep", name).write_text("[]")
+    assert [(one.state, one.trial) for one in library.wait("sweep")] == [("completed", None)]
 
 
 def test_each_run_of_a_job_has_its_own_cores():
