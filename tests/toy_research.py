@@ -87,6 +87,7 @@ class Merit(hpcrl.Callback):
     def on_start(self, run):
         if run.get("tune.trial"):
             run.set("algo.epochs", 1)
+            run.set("algo.learning_rate", 0.01)
 
     def on_evaluation(self, run, result):
         run.log(merit=-run.get("tune.trial"))

@@ -141,7 +141,7 @@ def test_a_lagging_member_takes_weights_optimiser_and_values_and_keeps_them_thro
         weights.decode(snapshot_path(one.run, at).read_bytes())
         for one, at in [(leader, 1), (follower, 2), (follower, 1)]
     )
-    # The callback has put the follower out of step before the first comparison, by giving it one epoch.
+    # The callback gives the follower one epoch, and a high rate that holds until the first exploit.
     steps = [name for name in parent if name.startswith("trainer/") and "step" in name]
     assert [{int(one[name].max()) for name in steps} for one in (before, parent, own)] == [{4}, {8}, {12}]
     layers = [name for name in parent if name.endswith(".weight")]
