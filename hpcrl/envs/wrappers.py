@@ -67,6 +67,12 @@ def _require_kind(wrap: Any, env: Any, name: str) -> None:
             f"{name} is for a {theirs} env, but this is a {ours} env. Gymnasium has the wrappers for vector "
             "envs in gymnasium.wrappers.vector, and the others in gymnasium.wrappers."
         )
+    is_gymnasiums = isinstance(wrap, type) and issubclass(wrap, gymnasium.Wrapper)
+    if is_gymnasiums and hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env):
+        raise InputError(
+            f"{name} is for a Gymnasium env, but this is a PettingZoo env. Use a wrapper that is made for "
+            "those, such as a subclass of one in pettingzoo.utils.wrappers."
+        )
 
 
 def layers(env: Any) -> list[Any]:

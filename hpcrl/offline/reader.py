@@ -53,9 +53,11 @@ class EpisodeFile:
         made = _recorded_actions(self.path, file)
         if made and not made.matches(spec.actions):
             of_env = f", of {file.attrs['env']}" if "env" in file.attrs else ""
-            raise self._fault(
-                "actions", f"are {made}{of_env}. The env's are {spec.actions}, or have other bounds"
-            )
+            theirs, ours = (", ".join(map(layout.of_action, one.parts)) for one in (made, spec.actions))
+            text = f"are {made}{of_env}. The env's are {spec.actions}, or have other bounds"
+            if theirs != ours:
+                text = f"are stored as {theirs}{of_env}. The env's need {ours}. Use the dataset's own env"
+            raise self._fault("actions", text)
         is_robomimic = isinstance(file.get("data"), h5py.Group)
         prefix, folder = ("demo_", file["data"]) if is_robomimic else ("episode_", file)
         try:

@@ -19,6 +19,7 @@ from hpcrl.client.checks.env import try_env
 from hpcrl.comm.collective import Collective
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError
+from hpcrl.offline.reader import EpisodeFile
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.spaces.teams import ACTIVE
 from toy_teams import OPTIONS, Crew
@@ -193,6 +194,8 @@ def test_a_team_is_played_filmed_recorded_and_exported():
     with h5py.File("script.h5") as file:
         assert file["episode_0/actions/late"][:].tolist() == [0, 0, 2, 2]
     assert serial(QMIX, "offline", algo=dict(dataset="script.h5"), stop=dict(updates=2)).updates == 2
+    with pytest.raises(InputError, match=r"stored as actions/early, .* need actions/agent_0, "):
+        EpisodeFile("script.h5", make_run_envs(configured(MAPPO | dict(env=PAIR)), 1).spec)
 
 
 @pytest.mark.parametrize(("name", "agents"), [("spread_qmix", 3), ("foraging_mappo", 2)])
@@ -225,6 +228,7 @@ def test_the_check_warns_of_rivals_that_cooperate_and_of_a_team_that_competes(ba
         (MAPPO | dict(env=dict(id="PettingZoo/classic/connect_four-v3")), {}, "parallel_env"),
         (MAPPO, dict(league={}), "takes no league"),
         (MAPPO, dict(model=dict(critic_only=["radar"])), "takes no model.critic_only"),
+        (MAPPO, dict(env=dict(wrappers=["gymnasium.wrappers:ClipAction"])), "this is a PettingZoo env"),
         (QMIX, dict(env=dict(kwargs=dict(steers=True))), "those of pilot are 2 continuous"),
     ],
 )
