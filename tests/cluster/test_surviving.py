@@ -3,6 +3,9 @@ import pytest
 import harness
 from harness import KUHN, toy, until
 from hpcrl.league.controller import read_league
+from hpcrl.platforms.slurm import calls
+from hpcrl.platforms.slurm.launcher import SlurmLauncher
+from hpcrl.store.record import Record
 from slurm import TESTBED, assert_continues, kill, occupy, queue, shell, unsaved
 
 DQN = harness.DQN | dict(env=toy("Slow"))
@@ -98,6 +101,23 @@ def test_dead_and_hung_roles_are_replaced_within_the_allocation(run):
         assert_continues(run, restarts, steps)
     assert "Restarts=0" in shell("scontrol", "show", "job", run.status.job_ids[0])
     assert len(shell("squeue", "--steps", "--noheader").splitlines()) == 3  # batch, learners, collector
+
+
+def test_leftover_steps_are_killed_without_the_option_that_can_drain_a_node(run, monkeypatch):
+    run.write(DQN).command("submit", "--sbatch", "hold")
+    step = "srun --overlap --job-name={} bash -c 'trap \"\" TERM; sleep 600' &"
+    script = " ".join([step.format(f"hpcrl-{run.dir.identity().id}-old"), step.format("own"), "wait"])
+    job = shell("sbatch", "--parsable", "--output=/dev/null", "--wrap", script)
+
+    def steps():
+        return sorted(shell("squeue", "--steps", "--noheader", f"--jobs={job}", "--format=%j").split())
+
+    until(lambda: len(steps()) == 3)
+    made, original = [], calls.run
+    monkeypatch.setattr(calls, "run", lambda *words, **rest: made.append(words) or original(*words, **rest))
+    SlurmLauncher(run.dir, job, None).clear(Record())
+    until(lambda: steps() == ["batch", "own"])
+    assert [words for words in made if words[0] == "scancel"] in [[("scancel", f"{job}.{n}")] for n in (0, 1)]
 
 
 def test_a_crash_loop_ends_as_failed(run):

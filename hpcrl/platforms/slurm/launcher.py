@@ -46,7 +46,9 @@ class SlurmLauncher(Launcher):
     def clear(self, earlier: Record) -> None:
         kill_leftovers(self._run, earlier)
         with contextlib.suppress(RunError):  # without their coordinator, they also end by themselves
-            commands.cancel(commands.steps_named(self._job_id, self._prefix), "--signal=KILL")
+            # This sends SIGKILL. With --signal=KILL, Slurm before 25.05.1 may drain a node if the step is
+            # ending anyway: that request races with slurmstepd's own end, which then times out.
+            commands.cancel(commands.steps_named(self._job_id, self._prefix))
 
     def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
         if self._array and unit.elastic:
