@@ -15,13 +15,17 @@ from hpcrl.config.validation import known_keys
 from hpcrl.league.matchmakers import BUILT_IN
 
 LOSSES = (
-    "generalized_advantages clipped_surrogate vtrace soft_q_target rescaled unscaled q_learning_error huber"
+    "generalized_advantages clipped_surrogate vtrace soft_q_target rescaled unscaled q_learning_error huber "
+    "categorical_loss quantile_loss munchausen_target smoothed_action td3_bc_loss expectile_loss "
+    "advantage_weighted_loss policy_gradient_loss"
 )
 GAMES = (
-    "doom:Navigation doom:Deathmatch football:make football:run_and_shoot pommerman:Teams pong:TwoPlayerPong"
+    "doom:Navigation doom:Deathmatch football:make football:run_and_shoot pommerman:Teams pong:TwoPlayerPong "
+    "bit_flipping:BitFlipping"
 )
 MEMBERS = {
     "hpcrl:Policy": "__call__ reset evaluate film export",
+    "hpcrl:Callback": "on_start on_iteration on_evaluation",
     "hpcrl.algos:Algorithm": "build prepare learn outputs explore random_actions",
     "hpcrl.algos:Trainer": "make_optimizer make_target move_target make_replay updates_due draw forward "
     "tensor tensors fetch ahead learning_rate scheduled weigh standardized share player_steps",

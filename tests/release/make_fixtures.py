@@ -16,6 +16,8 @@ from pathlib import Path
 import msgspec
 
 import hpcrl
+from hpcrl.platforms.run_status import read_status
+from hpcrl.store.rundir import RunDir
 from interface import describe_interface
 
 HERE = Path(__file__).resolve().parent
@@ -41,7 +43,39 @@ CONFIGS = {
         stop=dict(env_steps=640),  # in the middle of the third period
     ),
     "bc": PPO | dict(algo=dict(name="bc", dataset="episodes.h5", batch_steps=128, batch_size=64)),
+    "offline": PPO | dict(algo=dict(name="dqn", dataset="episodes.h5", **REPLAY)),
+    "mappo": PPO | dict(env=dict(factory="toy_teams:Crew"), algo=PPO["algo"] | dict(name="mappo")),
+    "qmix": PPO | dict(env=dict(factory="toy_teams:Crew"), algo=dict(name="qmix", **REPLAY)),
+    "tensor": PPO | dict(env=dict(factory="toy_tensors:Aim"), learner=dict(envs=8)),
+    "callbacks": PPO
+    | dict(
+        callbacks=["counting:Counting"],
+        algo=PPO["algo"] | dict(optimizer="rmsprop"),
+        checkpoint=dict(keep_every_steps=256),
+    ),
+    "goal": PPO | dict(stop=dict(env_steps=512, eval_return=1), deterministic=True),
 }
+SPACE = {"algo.learning_rate": dict(low=1e-4, high=1e-2, log=True)}
+SEARCHES = {
+    "asha": PPO | dict(tune=dict(space=SPACE, trials=3, parallel=1, scheduler="asha")),
+    "pbt": PPO | dict(tune=dict(space=SPACE, trials=2, parallel=2, scheduler="pbt", every_steps=256)),
+}
+CALLBACK = """import hpcrl
+
+
+class Counting(hpcrl.Callback):
+    def on_start(self, run):
+        run.state.update(iterations=0, evaluations=0)
+        run.set("algo.entropy_weight", 0.125)
+
+    def on_iteration(self, run):
+        run.state["iterations"] += 1
+        run.log(iterations=run.state["iterations"])
+
+    def on_evaluation(self, run, result):
+        run.state["evaluations"] += 1
+        run.log(evaluations=run.state["evaluations"])
+"""
 SUBCLASS = """from hpcrl.algos.ppo import PPO
 from hpcrl.config.algos import PPOConfig
 
@@ -85,13 +119,15 @@ def command(*arguments):
 
 
 def observed(path):
-    status = json.loads(command("status", path, "--json"))
+    status = msgspec.to_builtins(read_status(RunDir.open(path)))
     del status["run_dir"]
     return dict(status=status, returns=hpcrl.load_policy(path).evaluate(episodes=8, seed=1))
 
 
 def make():
-    shutil.copy(HERE.parent.parent / "examples/a2c.py", ".")
+    for module in "examples/a2c.py", "tests/toy_teams.py", "tests/toy_tensors.py":
+        shutil.copy(HERE.parent.parent / module, ".")
+    Path("counting.py").write_text(CALLBACK)
     Path("subclass.py").write_text(SUBCLASS)
     Path("profile.toml").write_text(PROFILE)
     for name, config in CONFIGS.items():
@@ -101,12 +137,16 @@ def make():
         command("run", f"{name}_config.py", "--run-dir", f"runs/{name}")
     for seed in 0, 1:
         hpcrl.run(PPO, run_dir=f"sweep/seed={seed}", overrides={"seed": seed}, serial=True)
+    for name, config in SEARCHES.items():
+        Path(f"{name}_config.py").write_text(f"config = {config!r}\n")
+        command("tune", f"{name}_config.py", "--run-dir", name)
+    searches = {name: json.loads(command("status", name, "--json")) for name in SEARCHES}
     paths = sorted(str(path.parent) for path in Path().glob("*/*/run.json"))
     runs = {path: observed(path) for path in paths}
     for pattern in "*/*/secret", "*/*/.reserve", "*/*/logs/*", "a2c.py", "subclass.py":
         for path in Path().glob(pattern):
             path.unlink()
-    return dict(runs=runs, league=json.loads(command("league", "runs/league", "--json")))
+    return dict(runs=runs, searches=searches, league=json.loads(command("league", "runs/league", "--json")))
 
 
 def anonymous(entry):
