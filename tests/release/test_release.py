@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import hpcrl as library
-from harness import hpcrl
+from harness import hpcrl, in_process
 from hpcrl.client import foreground
 from hpcrl.client.request import Request
 from hpcrl.client.results.standings import standings
@@ -25,14 +25,25 @@ from hpcrl.store.rundir import RunDir
 from interface import describe_interface, parameters
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "8d682b5.json").read_text())
-RUNS = [path for path in RELEASED["runs"] if path.startswith("runs/")]
+RELEASES = {name: json.loads((HERE / f"{name}.json").read_text()) for name in ("8d682b5", "b515117")}
+STORED = [(release, path) for release in RELEASES for path in RELEASES[release]["runs"]]
+RESUMED = [(release, path) for release, path in STORED if path.startswith("runs/") and path != "runs/goal"]
+NAMES = [(release, name) for release in RELEASES for name in RELEASES[release]["interface"]["names"]]
+
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
 @pytest.fixture
-def stored(tmp_path):
-    with tarfile.open(HERE / "8d682b5.tar.gz") as archive:
+def release():
+    return "b515117"
+
+
+@pytest.fixture
+def stored(tmp_path, release):
+    """Unpacks the release's files into the test's folder, and returns what the release read from them."""
+    with tarfile.open(HERE / f"{release}.tar.gz") as archive:
         archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    return RELEASES[release]
 
 
 def resume(path, *settings):
@@ -45,42 +56,77 @@ def latest_optimizer_state(path):
     return safetensors.numpy.load_file(max(Path(path).glob("checkpoints/main/*/trainer.safetensors")))
 
 
-@pytest.mark.parametrize("path", RELEASED["runs"])
+@pytest.mark.parametrize(("release", "path"), STORED)
 def test_a_run_opens_with_every_status_field_and_evaluates_to_the_same_returns(stored, path):
-    expected = RELEASED["runs"][path]
+    expected = stored["runs"][path]
     status = msgspec.to_builtins(read_status(RunDir.open(path)))
     assert {field: status[field] for field in expected["status"]} == expected["status"]
     returns = library.load_policy(path).evaluate(episodes=8, seed=1)
     assert returns == pytest.approx(expected["returns"], rel=1e-3)  # CPUs round differently
 
 
-@pytest.mark.parametrize("path", RUNS)
+@pytest.mark.parametrize(("release", "path"), RESUMED)
 def test_a_run_resumes_with_its_replay_optimisers_and_curve(stored, path):
-    before, rows = RELEASED["runs"][path]["status"], read_rows(Path(path, "metrics"), "main")
+    before, rows = stored["runs"][path]["status"], read_rows(Path(path, "metrics"), "main")
     moments, steps = latest_optimizer_state(path), before["env_steps"] + 256
     status = resume(path, f"stop.env_steps={steps}")
     assert (status.state, status.restarts, status.env_steps, status.warnings) == ("completed", 1, steps, [])
-    assert status.replay_size == (before["replay_size"] and steps)
+    assert status.replay_size == (
+        before["replay_size"] if path == "runs/offline" else before["replay_size"] and steps
+    )
     assert read_rows(Path(path, "metrics"), "main")[: len(rows)] == rows
     if path != "runs/league":  # whose next player starts with a new optimiser
         for name in [name for name in moments if name.endswith("/steps")]:
-            assert latest_optimizer_state(path)[name].max() == status.updates > moments[name] > 0
+            assert latest_optimizer_state(path)[name].max() == status.updates > moments[name].max() > 0
 
 
+def test_callbacks_go_on_with_their_state_and_kept_weights_are_found(stored):
+    resume("runs/callbacks", "stop.env_steps=768")
+    rows = read_rows(Path("runs/callbacks/metrics"), "main")
+    assert [row["evaluations"] for row in rows if row["kind"] == "eval"] == [1, 2, 3]
+    assert [row["iterations"] for row in rows if row["kind"] == "train"][-1] == 6
+    assert [library.load_policy("runs/callbacks", at=at).env_steps for at in (256, 768)] == [256, 768]
+
+
+def test_the_best_weights_stay_until_better_ones_come(stored):
+    assert library.load_policy("runs/goal").weights == "best"
+    resume("runs/goal", "stop.eval_return=none", "stop.env_steps=768")
+    rows = [row for row in read_rows(Path("runs/goal/metrics"), "main") if row["kind"] == "eval"]
+    _, steps = max((row["return"], row["env_steps"]) for row in rows)
+    assert (len(rows), library.load_policy("runs/goal", "best").env_steps) == (3, steps)
+
+
+@pytest.mark.parametrize("name", ["asha", "pbt"])
+def test_a_search_has_its_trials_and_its_leader(stored, name):
+    def same(released, now):
+        """Compares all but the paths. Later releases may add fields."""
+        if isinstance(released, dict):
+            return all(same(value, now[key]) for key, value in released.items())
+        if isinstance(released, list):
+            return len(released) == len(now) and all(map(same, released, now))
+        return released == now or str(released).startswith("/")
+
+    now = json.loads(in_process("status", name, "--json").stdout)
+    assert same(stored["searches"][name], now), now
+
+
+@each_release
 def test_two_ranks_resume_as_two_ranks(stored):
     hpcrl("resume", "runs/dqn", "--no-check", "--set", "stop.env_steps=768")
     status = read_status(RunDir.open("runs/dqn"))
     assert (status.replay_size, len(status.weights_digests), status.warnings) == (768, 2, [])
 
 
+@each_release
 def test_a_league_has_its_table_and_finishes_the_period_that_it_was_in(stored):
-    table, expected = standings(RunDir.open("runs/league")), dict(RELEASED["league"])
+    table, expected = standings(RunDir.open("runs/league")), dict(stored["league"])
     assert table.pop("exploitability") == pytest.approx(expected.pop("exploitability"), abs=1e-4)
     assert {field: table[field] for field in expected} == expected
     status = resume("runs/league", "stop.env_steps=none", "stop.periods=3")
     assert (status.reason, status.env_steps) == ("reached stop.periods (3)", 3 * 256)
 
 
+@each_release
 def test_a_sweep_is_read_as_one(stored):
     assert [one["state"] for one in json.loads(hpcrl("status", "sweep", "--json").stdout)] == [
         "completed"
@@ -90,6 +136,7 @@ def test_a_sweep_is_read_as_one(stored):
     assert resume("sweep/seed=1", "stop.env_steps=640").restarts == 1
 
 
+@each_release
 def test_a_config_file_continues_its_own_run(stored):
     overrides = {"stop.env_steps": 640}
     status = library.run("sac_config.py", run_dir="runs/sac", overrides=overrides, serial=True, check=False)
@@ -134,19 +181,20 @@ def test_the_modules_that_queued_jobs_name_still_start(stored, command, output):
     assert output in done.stdout + done.stderr + "".join(map(Path.read_text, Path().glob("runs/dqn/logs/*")))
 
 
-def test_every_command_flag_and_key_still_exists():
+@each_release
+def test_every_command_flag_and_key_still_exists(release):
     now = describe_interface()
     for part in "commands", "keys", "matchmakers":
-        for name, released in RELEASED["interface"][part].items():
+        for name, released in RELEASES[release]["interface"][part].items():
             assert set(released) <= set(now[part][name]), name
 
 
-@pytest.mark.parametrize("name", RELEASED["interface"]["names"])
-def test_every_name_takes_the_arguments_that_it_took(name):
+@pytest.mark.parametrize(("release", "name"), NAMES)
+def test_every_name_takes_the_arguments_that_it_took(release, name):
     pkgutil.resolve_name(name)
     if name in ("hpcrl.league:League", "hpcrl.league:Player"):  # users read these, and never build them
         return
-    released, now = RELEASED["interface"]["names"][name], parameters(name)
+    released, now = RELEASES[release]["interface"]["names"][name], parameters(name)
     positional = [one[:2] for one in released if one[1].startswith("POSITIONAL")]
     assert [one[:2] for one in now[: len(positional)]] == positional
     assert {one[0] for one in released} <= {one[0] for one in now}
