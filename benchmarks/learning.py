@@ -13,7 +13,7 @@ import hpcrl
 from common import ROOT, header, machine, row
 from common import hpcrl as command
 from hpcrl.config.loading import load, parse_overrides
-from hpcrl.store import weights
+from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
 SEEDS = {
@@ -46,9 +46,10 @@ def train(name: str, overrides: dict[str, Any]) -> tuple[bool, str]:
     stop = load(path, overrides).stop
     with tempfile.TemporaryDirectory() as folder:
         hpcrl.run(path, run_dir=folder, overrides=overrides)
-        best = weights.read_metadata(RunDir.open(folder).best_weights("main"))
-    met = best.eval_return >= stop.eval_return and best.progress.env_steps <= stop.env_steps
-    result = f"{best.eval_return:,.4g} at {best.progress.env_steps:,} ({time.monotonic() - started:.0f} s)"
+        rows = read_rows(RunDir.open(folder).metrics, "main")
+    last, retest = ([row for row in rows if row["kind"] == kind][-1] for kind in ("eval", "retest"))
+    met = last["return"] >= stop.eval_return and last["env_steps"] <= stop.env_steps
+    result = f"{retest['return']:,.4g} at {last['env_steps']:,} ({time.monotonic() - started:.0f} s)"
     return met, result
 
 

@@ -66,6 +66,8 @@ def advice(status: Status) -> str | None:
         return None
     if any("discarded_share" in text for text in status.warnings):
         return "collectors throw steps away: see the warning"
+    if shares.get("evaluating", 0.0) > 0.2:
+        return "the learners wait for the evaluator: raise eval.every_steps, or lower eval.episodes"
     if shares["waiting"] > 0.2:
         if status.policy_lag is None:  # the run has no collectors
             return "the learners wait for the dataset: add ranks, or raise algo.epochs or algo.unroll_steps"
@@ -98,7 +100,7 @@ def print_status(status: Status) -> None:
         shares = status.time_shares
         learners = ", ".join(
             f"{shares[name]:.0%} {name}"
-            for name in ("learning", "stepping", "allreduce", "waiting", "saving")
+            for name in ("learning", "stepping", "allreduce", "waiting", "evaluating", "saving")
             if name in shares
         )
         collectors = f"; collectors: {shares['collecting']:.0%} collecting" * ("stepping" not in shares)

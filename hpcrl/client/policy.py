@@ -125,7 +125,7 @@ class Policy:
     def evaluate(
         self,
         episodes: int = 10,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         env: str | None = None,
         overrides: Mapping[str, Any] | None = None,
@@ -133,6 +133,7 @@ class Policy:
     ) -> list[float]:
         """Plays `episodes` episodes on seeds that training did not use, and gives the return of each.
 
+        `seed` picks the episodes. By default it is the run's, so runs of other seeds play other episodes.
         `env` names one of eval.envs, and `overrides` changes the env further, with dotted keys such as
         "env.kwargs.level". With `sample`, the policy explores as it did in training.
         """
@@ -141,7 +142,7 @@ class Policy:
     def film(
         self,
         path: str | os.PathLike[str],
-        seed: int = 0,
+        seed: int | None = None,
         *,
         env: str | None = None,
         overrides: Mapping[str, Any] | None = None,
@@ -151,9 +152,10 @@ class Policy:
         self.play(1, seed, Variant(env, overrides or {}, sample), video_path=absolute(Path(path)))
 
     def play(
-        self, episodes: int, seed: int, variant: Variant, video_path: Path | None = None
+        self, episodes: int, seed: int | None, variant: Variant, video_path: Path | None = None
     ) -> list[Episode]:
         """Plays and returns episodes. With `video_path`, the first env is filmed."""
+        seed = self._config.seed if seed is None else seed
         if episodes < 1 or seed < 0:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
         config, code, rng = variant.applied_to(self._config), self._run.code, stream(seed, "test")

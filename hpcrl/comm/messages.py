@@ -79,6 +79,7 @@ class Report(Message, frozen=True):
     replay_size: int | None
     stats: dict[str, tuple[float, float]]
     player: str = ""  # whose weights the group trains, if a controller has named one
+    ends_row: bool = False  # whether the training curve gets a row here
 
 
 class Saved(Message, frozen=True):
@@ -90,17 +91,31 @@ class Saved(Message, frozen=True):
 
 
 class Finished(Message, frozen=True):
-    """The learner group has made its last save and stopped training."""
+    """The learner group has stopped training, and has saved unless it had to abandon an iteration."""
 
     cause: Literal["budget", "ordered", "signal"]  # a stop rule, `Orders.stop` or SIGTERM
     reason: str
-    evaluating: bool  # whether its last weights await evaluation
+    is_saved: bool = True
+
+
+class EvaluationDue(Message, frozen=True):
+    """The learner group has stored the weights of that many env steps, for the evaluator."""
+
+    env_steps: int
+
+
+class Evaluation(Struct, frozen=True):
+    """An order to evaluate stored weights."""
+
+    attempt: int  # of the learner group that made them
+    env_steps: int
+    is_retest: bool = False  # they have been evaluated, and now get other episodes
 
 
 class Evaluated(Message, frozen=True):
     """The result of one evaluation. `progress` is that of the evaluated weights."""
 
-    attempt: int  # of the learner group that made the weights
+    order: Evaluation
     progress: Progress
     mean_return: float
     return_std: float
@@ -147,6 +162,7 @@ Event = (
     | Report
     | Saved
     | Finished
+    | EvaluationDue
     | Evaluated
     | Warned
     | Failed
@@ -184,17 +200,19 @@ class Orders(Message, frozen=True, kw_only=True):
     homes: list[int] | None = None  # for a collector: the ranks that it feeds, or None for all
     in_order: bool = False  # the run is deterministic, and no collector has come or gone
     evaluated_steps: int = -1  # env steps of the weights that were evaluated last
+    evaluation: Evaluation | None = None  # for the evaluator
     inference: list[str] = []  # the addresses of the group's inference servers
     controllers: dict[str, Any] = {}  # each controller's own order for this kind of role
     handled: str = ""  # for ranks: the ticket of the last `Iterated` that the controllers have heard
     settings: Settings = Settings()  # for ranks, which apply them before their next iteration
     states: dict[str, str] = {}  # for ranks: each controller's state, to be saved with the next checkpoint
     stack_requests: int = 0  # how often the stacks have been asked for
-    stop: bool = False  # save and finish
+    stop: bool = False  # save and finish, after the current iteration
+    hurry: bool = False  # with `stop`: the job is ending or a person waits, so a long iteration is abandoned
     dismissed: bool = False  # exit
 
 
-# Collectors and the evaluator to learner ranks.
+# Collectors to learner ranks.
 
 
 class Hello(Message, frozen=True):
@@ -231,13 +249,7 @@ class WantSnapshot(Message, frozen=True):
     name: str
 
 
-class WantEvalWeights(Message, frozen=True):
-    """The evaluator's request for weights. A rank answers once it has some past `after_steps` env steps."""
-
-    after_steps: int
-
-
-# Learner ranks to collectors and the evaluator.
+# Learner ranks to collectors.
 
 
 class Lease(Message, frozen=True, kw_only=True):
@@ -260,13 +272,6 @@ class Weights(Message, frozen=True):
     data: bytes
     player_version: int = 0  # changes when a controller has replaced the weights, which voids all leases
     settings: Settings = Settings()
-
-
-class EvalWeights(Message, frozen=True):
-    """The whole encoded model, for the evaluator."""
-
-    progress: Progress
-    data: bytes
 
 
 class Snapshot(Message, frozen=True):
@@ -296,8 +301,8 @@ class Acted(Message, frozen=True):
     arrays: Packed
 
 
-_Request = Hello | Goodbye | WantWeights | Delivery | WantEvalWeights | WantSnapshot | Act
-_Answer = Lease | Weights | EvalWeights | Snapshot | Acted
+_Request = Hello | Goodbye | WantWeights | Delivery | WantSnapshot | Act
+_Answer = Lease | Weights | Snapshot | Acted
 _decoder: msgspec.msgpack.Decoder = msgspec.msgpack.Decoder(Heartbeat | Orders | Ack | _Request | _Answer)
 
 

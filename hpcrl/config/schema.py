@@ -347,6 +347,11 @@ class Config(Section):
         return self.tune is not None and self.tune.trial is not None
 
     @property
+    def evaluations_can_steer(self) -> bool:
+        """Returns whether an evaluation's result can end the run, or get it chosen over others."""
+        return self.stop.eval_return is not None or bool(self.callbacks) or self.is_trial
+
+    @property
     def cadence(self) -> Cadence:
         return self.algo.cadence(self.learner.ranks)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from hpcrl.comm.messages import ControllerEvent, Event, Orders
+from hpcrl.comm.messages import ControllerEvent, Evaluation, Event, Orders
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs
 from hpcrl.league.game_tree import GameTree
@@ -22,12 +22,13 @@ class LeagueEvaluator(Evaluator):
     envs: MatchEnv
     _settled: frozenset[Duel] = frozenset()  # already played, but still listed in the orders
 
-    def _measure(self, envs: Envs, env_steps: int) -> dict[str, float]:
+    def _measure(self, envs: Envs, order: Evaluation) -> dict[str, float]:
         set_eval_opponent(envs, self._config, self._actor, self._run.code)
-        return super()._measure(envs, env_steps)
+        return super()._measure(envs, order)
 
     def apply_orders(self, orders: Orders) -> Iterator[Event]:
-        """Plays each ordered duel once, and yields its result."""
+        """Makes the ordered evaluation, plays each ordered duel once, and yields the results."""
+        yield from super().apply_orders(orders)
         wanted = msgspec.convert(orders.controllers.get(LEAGUE, []), list[Duel])
         self._settled = self._settled.intersection(wanted)
         for one, other in [duel for duel in wanted if duel not in self._settled]:

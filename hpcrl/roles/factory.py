@@ -12,7 +12,7 @@ from hpcrl.algos import Algorithm
 from hpcrl.algos.factory import state_size
 from hpcrl.algos.loading import initial
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import EvalWeights, Event
+from hpcrl.comm.messages import Event
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import child_seed, seed_globals, stream
@@ -70,7 +70,6 @@ def make_learner(
     device: torch.device,
     coordinator: CoordinatorClient,
     source: Source,
-    offer: Callable[[EvalWeights], None],
     signals: Sized = (),
     spec: Spec | None = None,
 ) -> Learner:
@@ -94,7 +93,7 @@ def make_learner(
         replay_unrolls = shard.replay_unrolls
         require_room_for_dataset(config, spec, replay_unrolls)
         source = DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm))
-    return kind(config, algorithm, ranks, device, coordinator, source, offer, signals, replay_unrolls)
+    return kind(config, algorithm, ranks, device, coordinator, source, signals, replay_unrolls)
 
 
 def _learner_type(config: Config) -> type[Learner]:

@@ -11,13 +11,12 @@ from collections.abc import Iterator
 
 from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import EvalWeights, Failed, WantEvalWeights
+from hpcrl.comm.messages import Failed
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.core.errors import Crashed, explain
 from hpcrl.core.failures import cause_of, first_line, patiently
 from hpcrl.core.processes import handling, log_to_output, tune_allocator, without_launcher_variables
-from hpcrl.core.retry import Retry
 from hpcrl.core.seeds import stream
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
 from hpcrl.runtime.learner.lease_table import LeaseTable
@@ -27,8 +26,6 @@ from hpcrl.store.files import Fence, await_path
 from hpcrl.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
-
-_ASK_SECONDS = 10.0
 
 
 class RoleProcess:
@@ -130,9 +127,7 @@ class RoleProcess:
             cache = functools.lru_cache(config.league.cache_size if config.league else 0)
             source = RankServer(server, leases, coordinator, cache(self._run.read_weights))
             restarts, code = self._start.restarts, self._run.code
-            learner = make_learner(
-                config, slot, restarts, code, ranks, device, coordinator, source, source.offer, signals
-            )
+            learner = make_learner(config, slot, restarts, code, ranks, device, coordinator, source, signals)
             peers = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
             threads = use_learning_threads(config, slot.cpus, learner.algorithm.model, learner.trainer, peers)
             log.info(
@@ -140,7 +135,7 @@ class RoleProcess:
             )
             learner.restore(self._run, slot.group, self._fence())
             learner.train()
-            coordinator.await_dismissal()  # the evaluator may still want the last weights
+            coordinator.await_dismissal()  # an exit would count as a crash
             ranks.close()
 
     def _collect(self) -> None:
@@ -194,20 +189,11 @@ class RoleProcess:
         evaluator = make_evaluator(self._config, self._run, self._fence())
         evaluator.envs.keep_alive = coordinator.keep_alive
         with contextlib.closing(evaluator):
-            for aggregator, attempt in self._learner_attempts(slice(1)):
-                done, questions = coordinator.orders.evaluated_steps, Retry(_ASK_SECONDS)
-                while coordinator.serves(attempt):
-                    coordinator.keep_alive()
-                    for event in evaluator.apply_orders(coordinator.orders):
-                        coordinator.made_progress = True
-                        coordinator.tell(event)
-                    if questions.is_due():  # repeated, because a reconnection loses the request
-                        aggregator.send(0, WantEvalWeights(done))
-                    for _, new in aggregator.receive(0.1):
-                        if isinstance(new, EvalWeights) and new.progress.env_steps > done:
-                            coordinator.tell(evaluator.evaluate(new, attempt))
-                            coordinator.made_progress, done = True, new.progress.env_steps
-                            questions.reset()
+            while not coordinator.orders.dismissed:
+                for event in evaluator.apply_orders(coordinator.orders):
+                    coordinator.made_progress = True
+                    coordinator.tell(event)
+                coordinator.idle()
 
     def _learner_attempts(self, which: slice) -> Iterator[tuple[Clients, int]]:
         """Yields (connections, attempt) for each attempt of the learner group, until the role is dismissed.

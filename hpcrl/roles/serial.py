@@ -1,7 +1,7 @@
 """Runs all roles in one process and one thread, where `breakpoint()` works.
 
-The learner's loop drives everything. It steps the collectors when it waits for data, the evaluator when it
-offers weights, and the coordinator whenever a role has an event.
+The learner's loop drives everything. It steps the collectors when it waits for data, and the coordinator and
+the evaluator whenever it has an event.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from bdb import BdbQuit
 from typing import NamedTuple, NoReturn
 
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import EvalWeights, Stats, Weights
+from hpcrl.comm.messages import Stats, Weights
 from hpcrl.comm.transport import MemoryTransport
 from hpcrl.config import Config
 from hpcrl.config.loading import on_one_rank
@@ -98,8 +98,7 @@ class _InProcessSource:
                 collector.load(self._leases.weights(lease.version))
             with generators:
                 unrolls, stats = collector.fill(lease)
-            self._leases.deliver(index, lease.number, unrolls, 0.0)
-            self._leases.stats.merge(stats)
+            self._leases.deliver(index, lease.number, unrolls, 0.0, stats)
             for event in collector.take_events():
                 client.tell(event)
         return self._leases.is_ready()
@@ -140,15 +139,11 @@ class _SerialRun(Launcher):
         self._observer(self._owner.record)
 
     def _step_all(self) -> None:
-        """Steps the coordinator, and then lets the evaluator carry out the controllers' orders."""
+        """Steps the coordinator, and then lets the evaluator carry out its orders."""
         self._exchange()
         if self._evaluator:
             for event in self._evaluator.apply_orders(self._clients["evaluator"].orders):
                 self._clients["evaluator"].tell(event)
-
-    def _evaluate(self, weights: EvalWeights) -> None:
-        assert self._evaluator
-        self._clients["evaluator"].tell(self._evaluator.evaluate(weights, attempt=1))
 
     def run(self, signals: list[signal.Signals], stack: contextlib.ExitStack) -> NoReturn:
         """Builds the roles and trains, until the coordinator ends the run through `_Ended`."""
@@ -176,7 +171,7 @@ class _SerialRun(Launcher):
         spec = collectors[0].collector.envs.spec if collectors else None
         source, restarts = _InProcessSource(config, collectors), owner.record.main.restarts_once_resumed
         learner = factory.make_learner(
-            config, slot, restarts, owner.run.code, ranks, device, client, source, self._evaluate, spec=spec
+            config, slot, restarts, owner.run.code, ranks, device, client, source, spec=spec
         )
         stack.callback(learner.close)
         cpu_threads.use_learning_threads(

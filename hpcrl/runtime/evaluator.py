@@ -1,28 +1,25 @@
-"""Holds the evaluator, which measures the policy during training."""
+"""Plays the weights that the coordinator names, to measure the policy during training."""
 
-import contextlib
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
-from hpcrl.comm.messages import Evaluated, EvalWeights, Event, Orders
+from hpcrl.comm.messages import Evaluated, Evaluation, Event, Orders
 from hpcrl.config import Config
-from hpcrl.core.errors import RunError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs, Episode
-from hpcrl.placement import MAIN_GROUP
 from hpcrl.rollout.actors import Actor
 from hpcrl.rollout.episodes import play_episodes, require_variant, summarize
 from hpcrl.store import weights
-from hpcrl.store.files import Fence
+from hpcrl.store.evaluations import EvaluationFiles
+from hpcrl.store.files import Fence, await_path
 from hpcrl.store.rundir import RunDir
 
 
 class Evaluator:
-    """The role that plays whole episodes with greedy actions, and saves the weights that score highest."""
+    """The role that plays whole episodes with greedy actions."""
 
     def __init__(
         self, config: Config, envs: Envs, variants: dict[str, Envs], run: RunDir, fence: Fence
@@ -33,13 +30,14 @@ class Evaluator:
             require_variant(envs.spec, variant.spec, f"eval.envs.{name}")
             variant.keep_alive = lambda: self.envs.keep_alive()
         self._actor = NetworkActor(make_algorithm(config, envs.spec), greedy=True)
-        self._best, self._best_path = -math.inf, run.best_weights(MAIN_GROUP)
-        with contextlib.suppress(FileNotFoundError, RunError):  # a damaged file is replaced
-            self._best = weights.read_metadata(self._best_path).eval_return or 0.0
+        self._files = EvaluationFiles(run, fence)
+        self._done: Evaluation | None = None  # the orders name it until the coordinator has the result
 
     def apply_orders(self, orders: Orders) -> Iterator[Event]:
-        """Carries out the controllers' orders and yields the resulting events. Subclasses override it."""
-        yield from ()
+        """Carries out the orders, and yields the resulting events."""
+        if orders.evaluation and orders.evaluation != self._done:
+            self._done = orders.evaluation
+            yield self._evaluate(orders.evaluation)
 
     def close(self) -> None:
         for envs in self.envs, *self._variants.values():
@@ -50,23 +48,17 @@ class Evaluator:
             actor, envs, rng, episodes=episodes, max_steps=self._config.eval.max_episode_steps
         )
 
-    def _measure(self, envs: Envs, env_steps: int) -> dict[str, float]:
-        rng = stream(self._config.seed, "evaluation", env_steps)
+    def _measure(self, envs: Envs, order: Evaluation) -> dict[str, float]:
+        rng = stream(self._config.seed, "retest" if order.is_retest else "evaluation", order.env_steps)
         return summarize(self._play(self._actor, envs, self._config.eval.episodes, rng))
 
-    def evaluate(self, new: EvalWeights, attempt: int) -> Evaluated:
-        """Plays eval.episodes episodes with the weights, and saves them if none have scored higher.
-
-        `attempt` is the attempt of the learner group that made the weights.
-        """
-        self._actor.load(new.data)
-        values = self._measure(self.envs, new.progress.env_steps)
-        if values["return"] >= self._best:
-            self._best = values["return"]
-            metadata = weights.Metadata(self.envs.spec, self._config.model_dump(), new.progress, self._best)
-            self._fence.write(self._best_path, weights.encode(weights.decode(new.data), metadata))
+    def _evaluate(self, order: Evaluation) -> Evaluated:
+        """Plays eval.episodes episodes of the env, and of each of eval.envs."""
+        path = self._files.path(order.env_steps)
+        data = self._fence.do(path, await_path(path).read_bytes)
+        self._actor.load(data)
+        values = self._measure(self.envs, order)
         for name, envs in self._variants.items():
-            values |= {
-                f"{name}/{key}": one for key, one in self._measure(envs, new.progress.env_steps).items()
-            }
-        return Evaluated(attempt, new.progress, values.pop("return"), values.pop("return_std"), values)
+            values |= {f"{name}/{key}": value for key, value in self._measure(envs, order).items()}
+        progress = weights.metadata(data).progress
+        return Evaluated(order, progress, values.pop("return"), values.pop("return_std"), values)

@@ -20,8 +20,6 @@ class TrialLearner(Learner):
     It saves before it asks, so a restart asks again and gets the same verdict.
     """
 
-    _offered_steps = -1
-
     @property
     def _is_in_population(self) -> bool:
         return bool(self._config.tune and self._config.tune.scheduler == "pbt")
@@ -32,17 +30,17 @@ class TrialLearner(Learner):
 
     def _before_iteration(self) -> None:
         super()._before_iteration()
-        steps, every = self.trainer.env_steps, comparison_steps(self._config)
+        every = comparison_steps(self._config)
         assert every
-        if steps // every > max(0, steps - self._config.cadence.iteration_steps) // every:
-            self._compare(steps // every)
+        if self._has_just_passed(every):
+            self._compare(self.trainer.env_steps // every)
 
     def _compare(self, comparison: int) -> None:
+        self._report(ends_row=True)
         self._save()
         if self._is_in_population:
             self._write_snapshot(comparison)
-        if self._is_evaluated:
-            self._offer_weights()
+        self._request_evaluation()
         self._aggregator.tell(ControllerEvent(SEARCH, Reached(comparison, self.trainer.env_steps)))
         while True:
             verdict = self._ranks.broadcast(self._coordinator.orders.controllers.get(SEARCH), Verdict | None)
@@ -52,11 +50,6 @@ class TrialLearner(Learner):
         if verdict.snapshot:
             self._load_snapshot(Path(verdict.snapshot))
             self._await_controllers()
-
-    def _offer_weights(self) -> None:
-        if self._offered_steps != self.trainer.env_steps:  # a regular evaluation may be due here too
-            self._offered_steps = self.trainer.env_steps
-            super()._offer_weights()
 
     def _write_snapshot(self, comparison: int) -> None:
         parts = {_MODEL: self._checkpointer.model_arrays(), _TRAINER: self.trainer.registry.state()}

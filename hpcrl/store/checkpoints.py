@@ -81,6 +81,13 @@ class _Envelope(Struct):
     checkpoint: msgspec.Raw  # a Manifest. The checksum is of its JSON without white space.
 
 
+def weights_by_steps(folder: Path) -> dict[int, Path]:
+    """Returns the folder's files that are named STEPS.safetensors, by those env steps and oldest first."""
+    stems = [name.removesuffix(".safetensors") for name in names_in(folder)]
+    steps = sorted(int(stem) for stem in stems if stem.isdecimal())
+    return {count: folder / f"{count}.safetensors" for count in steps}
+
+
 class Checkpoints:
     """The checkpoint folder of one learner group."""
 
@@ -95,6 +102,10 @@ class Checkpoints:
             (int(one) for one in names if "manifest.json" in names_in(self.folder / one)), reverse=True
         )
 
+    def env_steps(self) -> list[int]:
+        """Returns the env steps of the checkpoints whose manifests are intact."""
+        return [manifest.progress.env_steps for manifest in self._readable(self.numbers())]
+
     def next_number(self) -> int:
         return 1 + max((int(name) for name in names_in(self.folder) if name.isdigit()), default=0)
 
@@ -104,10 +115,7 @@ class Checkpoints:
 
     def kept(self) -> dict[int, Path]:
         """Returns the weights files of checkpoint.keep_every_steps by their env steps, oldest first."""
-        stems = [name.removesuffix(".safetensors") for name in names_in(self.folder / "kept")]
-        return {
-            steps: self.kept_path(steps) for steps in sorted(int(one) for one in stems if one.isdecimal())
-        }
+        return weights_by_steps(self.folder / "kept")
 
     def kept_path(self, env_steps: int) -> Path:
         return self.folder / "kept" / f"{env_steps}.safetensors"

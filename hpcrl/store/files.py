@@ -107,6 +107,19 @@ class Fence:
                 draft.unlink()
             raise
 
+    def copy(self, source: Path, path: Path) -> None:
+        """Replaces the file atomically with a copy of `source`, which is never in memory as a whole."""
+
+        def copy() -> None:
+            draft = self.folder / "copy"
+            shutil.copyfile(source, draft)
+            with draft.open("ab") as file:
+                os.fsync(file.fileno())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(path)
+
+        self.do(path, copy)
+
     def move_in(self, path: Path) -> Path:
         """Moves a file or folder into the fence's private folder, and returns its new path."""
         return self.do(path, lambda: path.rename(self.folder / uuid.uuid4().hex))

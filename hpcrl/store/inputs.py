@@ -1,6 +1,7 @@
 """Holds the code that finds a run's weights, and copies the weights that a config names into a new run."""
 
 import contextlib
+import math
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,7 @@ from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir, input_path
 
 Which = Literal["auto", "best", "latest"]
@@ -25,11 +27,10 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
     best, goal = run.best_weights(MAIN_GROUP), run.config().stop.eval_return
     if which not in ("auto", "best", "latest"):
         raise InputError(f'weights must be "auto", "best" or "latest", not {which!r}.')
-    if which != "latest" and best.exists():
-        # Training goes on while the evaluator plays, so the weights that met the goal are not the latest.
-        met_goal = goal is not None and (weights.read_metadata(best).eval_return or 0.0) >= goal
-        if which == "best" or met_goal:
-            return "best", best
+    # Training goes on while the evaluator plays, so the weights that met the goal are not the latest.
+    met_goal = which == "auto" and goal is not None and best.exists() and _return_of(run, best) >= goal
+    if met_goal or (which == "best" and best.exists()):
+        return "best", best
     if which == "best":
         raise InputError(f"{run.path} has had no evaluation, so no weights are best. Use the latest.")
     store = Checkpoints(run.checkpoints(MAIN_GROUP))
@@ -42,6 +43,15 @@ def weights_of(run: RunDir, which: Which) -> tuple[str, Path]:
         snapshots = run.snapshot(first).parent.glob(f"{first}-*.safetensors")
         return "latest", max(snapshots, key=lambda path: int(path.stem.rpartition("-")[2]))
     return "latest", store.folder / manifest.model.path
+
+
+def _return_of(run: RunDir, path: Path) -> float:
+    """Returns what the evaluation curve shows for a weights file, or minus infinity if it has no such row."""
+    env_steps = weights.read_metadata(path).progress.env_steps
+    for row in read_rows(run.metrics, MAIN_GROUP):
+        if (row["kind"], row["env_steps"]) == ("eval", env_steps) and row["return"] is not None:
+            return row["return"]
+    return -math.inf
 
 
 def weights_at(run: RunDir, env_steps: int) -> Path:

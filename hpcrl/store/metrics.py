@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import time
 import uuid
@@ -13,7 +14,7 @@ import msgspec
 from hpcrl.store.files import FORMAT, Fence, names_in, require_known_format
 from hpcrl.store.record import Progress
 
-Row = dict[str, Any]  # format, kind ("train" or "eval"), time, the fields of Progress, and the values
+Row = dict[str, Any]  # format, kind ("train", "eval" or "retest"), time, the counters, and the values
 _MEASURED = re.compile(
     "format|kind|time|env_steps|updates|seconds|return|return_std|episode_steps|reward_per_step|policy_lag|"
     "discarded_share|steps_per_second|(episode|info|seconds)/.*"
@@ -93,6 +94,8 @@ class MetricsWriter:
                 for file, data in zip(self._files, (b"".join(map(_line, new)), _events(new)), strict=True):
                     file.write(data)
                     file.flush()
+                if any(row["kind"] != "train" for row in new):  # its weights are deleted next
+                    os.fsync(self._files[0].fileno())
             self._written = len(self.rows)
         except BaseException:
             self.close()  # a row may be cut short and the handles stale, so the next try starts afresh

@@ -104,7 +104,7 @@ def test_a_run_outlives_its_pods_and_scales_stops_and_resumes_from_afar(run):
         shell("kubectl", "delete", "pod", "--wait=false", *victims)
         until(lambda: not {pod["metadata"]["name"] for pod in Api(None).list("Pod")} & set(victims))  # noqa: B023
         run.until(lambda status: status.restarts == before.restarts + (kind != "collector"), 180)  # noqa: B023
-    assert "The learners were sent SIGTERM, and saved" in run.command("logs", "coordinator").stdout
+    assert "The learners were sent SIGTERM, and stopped" in run.command("logs", "coordinator").stdout
 
     run.command("scale", "--collectors", 2)
     run.role("collector-1")

@@ -215,7 +215,7 @@ def test_a_group_that_has_spent_its_budget_hands_its_period_on():
             group, ControllerEvent("league", PeriodEnded(controller.league.periods[group].number))
         )
     assert list(controller.league.periods) == ["main"]
-    controller.on_event("main", Finished("budget", "", False))
+    controller.on_event("main", Finished("budget", ""))
     assert list(controller.league.periods) == ["group2"]
     assert controller.league.periods["group2"].player != "main"
 

@@ -139,11 +139,11 @@ class Learner(Role):
                 self.updates += 1
                 assert len(set(self.model)) == self.updates * CONFIG.cadence.unrolls, "a step counted twice"
                 self.table.request(m.Weights(self.updates, b""), self.progress.env_steps)
-                self.client.tell(m.Report(self.progress, None, {}))
+                self.client.tell(m.Report(self.progress, None, {}, ends_row=True))
                 if self.world.random.random() < 0.5:
                     yield from self._save()
         yield from self._save()
-        self.client.tell(m.Finished("ordered", "", False))
+        self.client.tell(m.Finished("ordered", ""))
 
     def _restore(self):
         store = self.world.store

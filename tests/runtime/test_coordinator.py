@@ -5,102 +5,12 @@ import signal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
-from harness import PPO, configured
+from fake_cluster import HANG, START, Cluster
 from hpcrl import RunError
 from hpcrl.comm import messages as m
-from hpcrl.comm.transport import MemoryTransport
-from hpcrl.placement import Node, transform
-from hpcrl.roles.coordinator_main import make_controllers
 from hpcrl.runtime.coordinator.controller import Controller
-from hpcrl.runtime.coordinator.coordinator import Coordinator
-from hpcrl.runtime.coordinator.launcher import Handle, Launcher
-from hpcrl.runtime.coordinator_client import CoordinatorClient
-from hpcrl.store.identity import Identity, Launch
-from hpcrl.store.metrics import read_rows
 from hpcrl.store.record import Progress
-from hpcrl.store.rundir import RunDir
-
-HANG, START = 10, 100
-
-
-class Role(CoordinatorClient):
-    """A real client, of a process that does not exist."""
-
-    stuck_seconds, is_silent = 0.0, False
-
-    def __init__(self, slot, attempt, by_hand=False):
-        super().__init__(slot, attempt, lambda: None)
-        process = replace(self._identity.process, host="elsewhere", pid=attempt)
-        self._identity = replace(self._identity, process=process, by_hand=by_hand)
-        self.announce(f"tcp://{slot.name}", 1)
-        self.peer, self.attempt = f"{slot.name} {attempt}".encode(), attempt
-
-
-class Cluster(Launcher):
-    def __init__(self, folder, controllers=(), external=(), **sections):
-        self.now, self.roles, self.handles, self.signals = 0.0, {}, {}, []
-        self.external, self.is_taken_back, self.loses = external, False, lambda: False
-        self.transport, self.run = MemoryTransport(), RunDir(folder)
-        limits = dict(hang_seconds=HANG, start_seconds=START, max_fruitless_starts=3)
-        self.config = configured(PPO | dict(coordinator=limits), **sections)
-        self.owner = owner = self.run.claim()
-        if not self.run.exists():
-            owner.set_up(self.config, Identity(id="x", launch=Launch(cwd=".")), {}, "")
-        controllers = [*make_controllers(self.config, owner), *controllers]
-        arguments = self.config, self, self.transport, lambda: self.now, controllers, self.signals
-        self.coordinator, self.outcome = Coordinator(owner, *arguments), None
-        self.advance(1)
-
-    def plan(self, config):
-        self.planned = transform(config, [Node("here", 8)], "local")
-        return self.planned
-
-    def start(self, unit, generation, attempt):
-        self.handles[unit.name] = Handle(is_external=unit.kind in self.external)
-        for slot in () if unit.kind in self.external else unit.slots:
-            self.join(slot.name, attempt)
-        return self.handles[unit.name]
-
-    def is_ending(self):
-        return self.is_taken_back
-
-    def join(self, name, attempt, by_hand=False):
-        self.roles[name] = role = Role(self.planned.slot(name), attempt, by_hand)
-        self.transport.peers[role.peer] = lambda message: self.loses() or role.receive(wire(message))
-        return role
-
-    def advance(self, seconds):
-        for _ in range(round(2 * seconds)):
-            self.now += 0.5
-            for role in self.roles.values():
-                if not (role.is_silent or role.orders.dismissed or self.loses()):
-                    self.transport.inbox.append((role.peer, wire(role.heartbeat(role.stuck_seconds))))
-            self.outcome = self.outcome or self.coordinator.step(0)
-
-    def tell(self, name, *events):
-        for event in events:
-            self.roles[name].tell(event)
-        self.advance(1)
-
-    def train(self, steps=128):
-        self.tell("learner-0", m.Resumed(None), m.Report(Progress(steps, 1, 1.0), None, {}))
-
-    def crash(self, unit):
-        self.handles[unit].ending = "exited with status 3"
-        self.advance(7)  # more than the longest pause
-
-    def attempts(self):
-        return {name: role.attempt for name, role in self.roles.items()}
-
-
-def wire(message):
-    return m.decode(m.encode(message))
-
-
-def evaluated(attempt, steps, score):
-    return m.Evaluated(attempt, Progress(steps, 1, 1.0), score, 0.0)
 
 
 def test_collectors_learn_where_the_ranks_are_once_those_have_resumed(tmp_path):
@@ -215,7 +125,7 @@ def test_each_event_counts_once_and_in_order_though_most_messages_are_lost(tmp_p
     told = [
         m.Resumed(saved),
         *(m.ControllerEvent("x", n) for n in range(50)),
-        m.Finished("budget", "done", False),
+        m.Finished("budget", "done"),
     ]
     cluster.loses = lambda: random.random() < 0.6
     cluster.tell("learner-0", *told)
@@ -226,31 +136,6 @@ def test_each_event_counts_once_and_in_order_though_most_messages_are_lost(tmp_p
         ("completed", "done"),
         1,
     )
-
-
-def test_a_return_goal_stops_the_ranks_and_ignores_weights_that_were_rolled_back(tmp_path):
-    cluster = Cluster(tmp_path, eval=dict(every_steps=1), stop=dict(eval_return=10))
-    cluster.crash("learners-main")
-    cluster.train()
-    cluster.tell("evaluator", evaluated(1, 64, 99), evaluated(2, 64, 9), evaluated(2, 64, 99))
-    assert not cluster.roles["learner-0"].orders.stop
-    cluster.tell("evaluator", evaluated(2, 128, 10))
-    assert (cluster.roles["learner-0"].orders.stop, cluster.outcome) == (True, None)
-    cluster.tell("learner-0", m.Finished("ordered", "", False))
-    assert cluster.outcome[:2] == ("completed", "reached stop.eval_return (10) with 10 at 128 env steps")
-    assert [row["return"] for row in read_rows(cluster.run.metrics, "main") if row["kind"] == "eval"] == [
-        9,
-        10,
-    ]
-
-
-def test_a_run_that_has_spent_its_budget_waits_for_its_last_evaluation(tmp_path):
-    cluster = Cluster(tmp_path, eval=dict(every_steps=1))
-    cluster.train()
-    cluster.tell("learner-0", m.Finished("budget", "done", True))
-    assert (cluster.outcome, cluster.run.record().reason) == (None, "evaluating the last weights")
-    cluster.tell("evaluator", evaluated(1, 128, 0))
-    assert cluster.outcome[:2] == ("completed", "done")
 
 
 @pytest.mark.parametrize(
@@ -267,7 +152,7 @@ def test_a_stop_waits_for_the_last_save_and_starts_nothing(tmp_path, how, reason
         None,
         1,
     )
-    cluster.tell("learner-0", m.Finished("ordered", "", False))
+    cluster.tell("learner-0", m.Finished("ordered", ""))
     assert cluster.outcome[:2] == ("stopped", reason)
 
 
@@ -276,7 +161,7 @@ def test_ranks_that_saved_on_a_signal_restart_unless_the_job_is_ending(tmp_path,
     cluster = Cluster(tmp_path)
     cluster.train()
     cluster.is_taken_back = is_taken_back
-    cluster.tell("learner-0", m.Finished("signal", "", False))
+    cluster.tell("learner-0", m.Finished("signal", ""))
     cluster.advance(3)
     assert (cluster.attempts()["learner-0"], bool(cluster.outcome)) == (2 - is_taken_back, is_taken_back)
 
@@ -343,7 +228,7 @@ def test_a_controller_orders_pauses_saves_and_ends_the_run(tmp_path):
     ]
     assert (counter.saved, cluster.run.record().reason) == (1, "counting")
     cluster.tell("collector-0", m.ControllerEvent("counter", None))
-    cluster.tell("learner-0", m.Finished("ordered", "", False))
+    cluster.tell("learner-0", m.Finished("ordered", ""))
     assert cluster.outcome[:2] == ("completed", "counted")
 
 

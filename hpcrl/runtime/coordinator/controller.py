@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from hpcrl.comm.messages import Evaluated, Event, Settings
+from hpcrl.comm.messages import Evaluated, Event, Resumed, Settings
+from hpcrl.placement import MAIN_GROUP
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 
 
@@ -40,9 +41,18 @@ class ReturnGoal(Controller):
     def __init__(self, goal: float | None) -> None:
         self._goal = goal
 
+    def begin(self, log: ProgressLog) -> None:
+        self._log = log
+
     def on_event(self, group: str, event: Event) -> None:
-        if isinstance(event, Evaluated) and self._goal is not None and event.mean_return >= self._goal:
-            self.goal_met = self.goal_met or (
-                f"reached stop.eval_return ({self._goal:g}) with {event.mean_return:.6g} "
-                f"at {event.progress.env_steps:,} env steps"
+        if self._goal is None or group != MAIN_GROUP or not isinstance(event, Resumed | Evaluated):
+            return
+        self.goal_met = None  # a restart may have rolled back the evaluation that met it
+        if self._log.is_retested:  # there is none, or the run had completed and the user wants more
+            return
+        last = self._log.rows("eval")[-1]
+        if last["return"] is not None and last["return"] >= self._goal:
+            self.goal_met = (
+                f"reached stop.eval_return ({self._goal:g}) with {last['return']:.6g} "
+                f"at {last['env_steps']:,} env steps"
             )

@@ -6,7 +6,17 @@ import logging
 import signal
 from collections.abc import Sequence
 
-from hpcrl.comm.messages import ControllerEvent, Failed, Heartbeat, Iterated, Orders, Report, Stacks
+from hpcrl.comm.messages import (
+    ControllerEvent,
+    EvaluationDue,
+    Failed,
+    Finished,
+    Heartbeat,
+    Iterated,
+    Orders,
+    Report,
+    Stacks,
+)
 from hpcrl.comm.transport import ServerTransport
 from hpcrl.config import Config
 from hpcrl.config.changes import differences
@@ -66,10 +76,8 @@ class Coordinator:
         self._supervisor = Supervisor(owner, config.coordinator, launcher, transport, clock, self._on_attempt)
         self._supervisor.set_plan(self._plan)
         owner.record.keep_groups(config.groups)
-        envs = config.collectors // len(config.groups) * config.collector.envs
-        envs += config.learner.envs * config.learner.ranks
         self._groups = {
-            name: LearnerGroup(owner, name, self._supervisor, controllers, envs) for name in config.groups
+            name: LearnerGroup(owner, config, name, self._supervisor, controllers) for name in config.groups
         }
         for controller in controllers:
             controller.begin(self._groups[MAIN_GROUP].log)
@@ -121,7 +129,7 @@ class Coordinator:
         state = self._supervisor.by_role[name]
         group, is_first = self._groups[state.unit.group], state.contacts[name].is_first
         # Save the record early for a new role, the first update or a rare event, so `status` shows it.
-        frequent = ControllerEvent | Iterated
+        frequent = ControllerEvent | Iterated | EvaluationDue
         routine = Report | frequent if group.log.record.progress.updates else frequent
         if is_first or not all(isinstance(event, routine) for event in events):
             self._records.reset()
@@ -134,7 +142,7 @@ class Coordinator:
             group.on_event(event)
         if events and not self._writes.lasts:
             with self._writes.tolerated(), self._owner.fence.at_once():
-                group.log.flush()
+                group.flush()
         if events or is_first:  # not for every heartbeat, as it takes longer with more ranks
             self._update_orders()
         self._transport.send(peer, group.orders_for(state.unit))
@@ -155,20 +163,20 @@ class Coordinator:
 
     def _on_attempt(self, state: UnitState) -> None:
         if state.unit.kind == "learner":
-            self._groups[state.unit.group].log.reset()
+            self._groups[state.unit.group].begin_attempt()
             self._records.reset()
 
     @property
     def _goal_met(self) -> str | None:
-        return next((one.goal_met for one in self._controllers if one.goal_met), None)
+        return self._groups[MAIN_GROUP].goal_met
 
     def _update_orders(self) -> None:
         in_order = self._config.deterministic and self._supervisor.undisturbed
-        stop = bool(self._stopping or self._goal_met)
+        hurry = self._stopping is not None
+        stop = hurry or bool(self._goal_met)
+        orders = Orders(in_order=in_order, stack_requests=self._stack_requests, stop=stop, hurry=hurry)
         for group in self._groups.values():
-            group.update(
-                Orders(in_order=in_order, stack_requests=self._stack_requests, stop=stop), self._transport
-            )
+            group.update(orders, self._transport)
 
     def _outcome(self) -> Outcome | None:
         """Returns the run's outcome if it is over. It also reacts to signals, and raises if no data comes."""
@@ -180,24 +188,29 @@ class Coordinator:
         if self._stopping and self._signals.count(signal.SIGINT) > 1:
             return Outcome(self._stopping.state, "interrupted twice, so without a last checkpoint")
         for group in groups:
-            finished = group.log.finished
-            if finished and finished.cause == "signal" and not self._stopping and group.learners.contacts:
-                if self._launcher.is_ending():
-                    self._begin_stopping(*self._launcher.interruption(None))
-                else:
-                    self._supervisor.replace(group.learners, "The learners were sent SIGTERM, and saved.")
+            if group.log.finished and group.learners.contacts and not self._stopping:
+                self._on_finished(group, group.log.finished)
         at_rest = all(group.is_at_rest for group in groups)
         spent = main.log.spent_budget if all(group.log.spent_budget for group in groups) else None
-        if (completion := self._goal_met or spent) and at_rest:
-            waits = main.log.awaits_evaluation and main.learners.is_live and not self._stopping
-            return None if waits else Outcome("completed", completion)
+        # Only ranks that have resumed can say which evaluations are still due.
+        is_evaluated = not self._config.eval.every_steps or (main.log.finished and not main.next_evaluation)
+        if (completion := self._goal_met or spent) and at_rest and is_evaluated:
+            return Outcome("completed", completion)
         if self._stopping:
             return self._stopping if at_rest else None
-        # Collectors may queue for any time, and a deterministic run also waits for each evaluation.
-        excused = bool(self._absent() or self._supervisor.pending()) or self._config.deterministic
+        excused = bool(self._absent() or self._supervisor.pending())  # collectors may queue for any time
         for group in groups:
             group.require_data(self._clock(), self._config.coordinator.start_seconds, excused=excused)
         return None
+
+    def _on_finished(self, group: LearnerGroup, finished: Finished) -> None:
+        """Restarts ranks that have stopped although the run goes on."""
+        if finished.cause == "signal" and self._launcher.is_ending():
+            self._begin_stopping(*self._launcher.interruption(None))
+        elif finished.cause == "signal":
+            self._supervisor.replace(group.learners, "The learners were sent SIGTERM, and stopped.")
+        elif finished.cause == "ordered" and not self._goal_met:
+            self._supervisor.replace(group.learners, "The learners stopped for a goal that was rolled back.")
 
     def _absent(self) -> list[UnitState]:
         return [state for state in self._supervisor.units.values() if state.is_absent]
@@ -218,7 +231,7 @@ class Coordinator:
             self._note(text)
         self._owner.add_usage(self._plan)
         for group in self._groups.values():
-            group.log.flush()
+            group.flush()
         self._owner.save_record()
 
     def _activity(self) -> str:
@@ -226,7 +239,7 @@ class Coordinator:
         main = self._groups[MAIN_GROUP]
         if self._stopping:
             return f"saving: {self._stopping.reason}"
-        if main.log.awaits_evaluation:
+        if main.log.finished and main.next_evaluation:
             return "evaluating the last weights"
         if self._plan.platform == "hosts" and (absent := self._absent()):
             unit, more = absent[0].unit, f", and {len(absent) - 1} more" if absent[1:] else ""
@@ -271,12 +284,12 @@ class Coordinator:
 
     def close(self) -> None:
         """Saves the controllers and dismisses all roles. Those that it started and that linger are killed."""
-        logs = [group.log for group in self._groups.values()]
-        for save in [one.flush for one in logs] + [one.save for one in self._controllers]:
+        groups = self._groups.values()
+        for save in [group.flush for group in groups] + [controller.save for controller in self._controllers]:
             with contextlib.suppress(RunError):  # the outcome says what is wrong
                 save()
-        for one in logs:
-            one.close()
+        for group in groups:
+            group.log.close()
         self._owner.add_usage(self._plan)
         handles = [one.handle for one in self._supervisor.units.values() if one.handle]
         for contact in self._supervisor.contacts():

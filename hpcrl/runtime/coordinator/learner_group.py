@@ -4,12 +4,24 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hpcrl.comm.messages import Evaluated, Event, Iterated, Orders, Settings
+from hpcrl.comm.messages import (
+    Evaluated,
+    Evaluation,
+    EvaluationDue,
+    Event,
+    Iterated,
+    Orders,
+    Resumed,
+    Settings,
+)
 from hpcrl.comm.transport import ServerTransport
+from hpcrl.config import Config
 from hpcrl.core.errors import RunError
 from hpcrl.placement import MAIN_GROUP, Unit
 from hpcrl.placement.home_ranks import HOME_RANKS, home_ranks
+from hpcrl.runtime.coordinator.best_weights import BestWeights
 from hpcrl.runtime.coordinator.controller import Controller
+from hpcrl.runtime.coordinator.evaluation_queue import EvaluationQueue
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
 from hpcrl.store.rundir import Owner
@@ -19,9 +31,18 @@ class LearnerGroup:
     """The state of one learner group, and the orders for its ranks and the roles that work for them."""
 
     def __init__(
-        self, owner: Owner, name: str, supervisor: Supervisor, controllers: Sequence[Controller], envs: int
+        self,
+        owner: Owner,
+        config: Config,
+        name: str,
+        supervisor: Supervisor,
+        controllers: Sequence[Controller],
     ) -> None:
         self.name, self._supervisor, self._controllers = name, supervisor, controllers
+        self._owner = owner
+        self._retests = config.evaluations_can_steer
+        envs = config.collectors // len(config.groups) * config.collector.envs
+        envs += config.learner.envs * config.learner.ranks
         self.log = ProgressLog(owner, name, envs)
         self.learners = supervisor.units[f"learners-{name}"]
         # The count is stored across generations, so that a crash loop of requeued jobs ends too.
@@ -35,6 +56,14 @@ class LearnerGroup:
         self._homes: dict[str, list[int]] | None = None  # by live collector; None while each feeds all ranks
         # The latest env steps, and the time since which the ranks have waited there.
         self._progressed = -1, 0.0
+        self.begin_attempt()
+
+    def begin_attempt(self) -> None:
+        """Forgets what belonged to the last attempt of the ranks."""
+        self.log.reset()
+        self._evaluations = EvaluationQueue(self.log, self.learners.attempt, retests=self._retests)
+        self._best = BestWeights(self._owner)
+        self._has_new_evaluations = False
 
     def _units(self) -> list[UnitState]:
         return [state for state in self._supervisor.units.values() if state.unit.group == self.name]
@@ -52,21 +81,40 @@ class LearnerGroup:
     def pause_reason(self) -> str | None:
         return next(filter(None, (one.pause_reason(self.name) for one in self._controllers)), None)
 
-    def on_event(self, event: Event) -> None:
-        """Passes an event to the progress log and the controllers.
+    @property
+    def goal_met(self) -> str | None:
+        return next((controller.goal_met for controller in self._controllers if controller.goal_met), None)
 
-        An evaluation is dropped if a restart has rolled its weights back, or if they are no newer than the
-        last that were evaluated.
-        """
-        if isinstance(event, Evaluated) and (
-            event.attempt != self.learners.attempt or event.progress.env_steps <= self.log.evaluated_steps
-        ):
+    @property
+    def next_evaluation(self) -> Evaluation | None:
+        is_ending = self.log.finished is not None and bool(self.goal_met or self.log.spent_budget)
+        return self._evaluations.next(is_ending=is_ending)
+
+    def on_event(self, event: Event) -> None:
+        """Passes an event to the progress log and the controllers. Those must not steer by a retest."""
+        if isinstance(event, Evaluated) and not self._evaluations.expects(event):
             return
         self.log.on_event(event)
+        if isinstance(event, Evaluated) and event.order.is_retest:
+            return
+        had_met_goal = self.goal_met and not isinstance(event, Resumed)
         for controller in self._controllers:
             controller.on_event(self.name, event)
         if isinstance(event, Iterated):
             self._handled = event.ticket
+        elif isinstance(event, EvaluationDue):
+            self._evaluations.add(event.env_steps)
+        elif isinstance(event, Resumed | Evaluated) and self.name == MAIN_GROUP:
+            self._has_new_evaluations = True
+            if self.goal_met and not had_met_goal:
+                self._evaluations.close()
+
+    def flush(self) -> None:
+        """Writes the new rows of metrics, and then the best weights that follow from them."""
+        self.log.flush()
+        if self._has_new_evaluations:
+            self._best.update(self.log.rows("eval"))
+            self._has_new_evaluations = False
 
     def update(self, common: Orders, transport: ServerTransport) -> None:
         """Rebuilds the group's orders, and sends them at once if they have changed.
@@ -120,7 +168,8 @@ class LearnerGroup:
     def _common_for(self, kind: str) -> Orders:
         """Returns the orders without the parts that change at every iteration, and concern only ranks."""
         own = {one.name: one.order(self.name, kind) for one in self._controllers if one.name}
-        return replace(self._orders, controllers=own)
+        evaluation = self.next_evaluation if kind == "evaluator" else None
+        return replace(self._orders, controllers=own, evaluation=evaluation)
 
     def require_data(self, now: float, limit: float, *, excused: bool) -> None:
         """Raises RunError if the ranks have waited `limit` seconds for data. `excused` restarts the timer."""

@@ -44,6 +44,7 @@ class ProgressLog:
         self.training = False
         self.finished: Finished | None = None
         self.evaluated_steps = -1
+        self._retested_steps = -1
         self._recent: deque[Report] = deque()
         self._unwritten = Stats()
         self._logged: dict[str, float] = {}  # by a controller, for the next row of the training curve
@@ -57,15 +58,13 @@ class ProgressLog:
             case Report():
                 self._reported(event)
             case Saved():
-                self._write_row(now=True)
                 self._note_checkpoint(event)
                 self.record.checkpoint_time = time.time()
                 log.info("Saved a checkpoint at %s.", event.progress)
             case Evaluated():
                 self._evaluated(event)
             case Finished():
-                self.finished = event
-                self._write_row(now=True)
+                self._finished(event)
             case Warned(text):
                 self.warn(text)
             case Survived(text):
@@ -86,14 +85,24 @@ class ProgressLog:
         self._successes = {
             (row["kind"], name) for row in self._writer.rows for name in row if is_success(name)
         }
-        evaluated = [row["env_steps"] for row in self._writer.rows if row["kind"] == "eval"]
-        self.evaluated_steps = max(evaluated, default=-1)
+        self.evaluated_steps = max((row["env_steps"] for row in self.rows("eval")), default=-1)
+        self._retested_steps = max((row["env_steps"] for row in self.rows("retest")), default=-1)
         self._note_checkpoint(checkpoint)
         record.restarts += checkpoint is not None
         self.training = True
         log.info(
             f"Continuing from the checkpoint at {self._row}." if checkpoint else "Training from the start."
         )
+
+    def _finished(self, finished: Finished) -> None:
+        self.finished = finished
+        if finished.is_saved:
+            self._write_row(is_last=True)
+        else:
+            self.record.progress = self.record.checkpoint or Progress()
+            log.info(
+                "The stop cannot wait for this iteration, so a resume goes on from %s.", self.record.progress
+            )
 
     def _note_checkpoint(self, checkpoint: Saved | None) -> None:
         self.record.checkpoint = checkpoint.progress if checkpoint else None
@@ -119,8 +128,7 @@ class ProgressLog:
         elif record.train_return is not None and _NO_EPISODE in self._owner.record.warnings:
             self._owner.record.warnings.remove(_NO_EPISODE)
         self._unwritten.merge(report.stats)
-        # Rows thin out as a run grows: one a second at first, one a minute after some hours.
-        if progress.seconds - self._row.seconds >= min(max(0.9, progress.seconds / 200), 60):
+        if report.ends_row:
             self._write_row()
 
     def _time_shares(self, stats: Stats) -> dict[str, float]:
@@ -131,7 +139,7 @@ class ProgressLog:
         if not (whole := seconds.get("all")):
             return {}
         shares = {name: seconds.get(name, 0.0) / whole for name in ("waiting", "allreduce", "saving")}
-        shares |= {"stepping": seconds["stepping"] / whole} if "stepping" in seconds else {}  # learner.envs
+        shares |= {name: seconds[name] / whole for name in ("stepping", "evaluating") if name in seconds}
         shares["learning"] = 1 - sum(shares.values())
         collectors = max(1, sum(role.kind == "collector" for role in self._owner.record.roles))
         ranks = max(1, sum(role.kind == "learner" for role in self._owner.record.roles))
@@ -152,8 +160,8 @@ class ProgressLog:
         elif self._writer and values:
             self._writer.amend(row, values)
 
-    def _write_row(self, *, now: bool = False) -> None:
-        """Writes a row if the env steps have grown. Otherwise, `now` adds what was logged to the last row."""
+    def _write_row(self, *, is_last: bool = False) -> None:
+        """Writes a row if the env steps have grown. Otherwise the last row gets what was logged since."""
         progress = self.record.progress
         if self._writer and progress.env_steps > self._row.env_steps:
             values = {
@@ -162,35 +170,41 @@ class ProgressLog:
             values |= success_rates(self._unwritten) | {"steps_per_second": _rate(self._row, progress)}
             self._add("train", progress, values | self._logged)
             self._row, self._unwritten, self._has_written_logged = progress, Stats(), True
-        elif now and self._logged and not self._has_written_logged and (rows := self.rows("train")):
+        elif is_last and self._logged and not self._has_written_logged and (rows := self.rows("train")):
             self.log(self._logged, rows[-1])
             self._has_written_logged = True
 
     def _add(self, kind: str, progress: Progress, values: dict[str, float]) -> None:
         """Writes a row. A success rate that earlier rows had is 0 if episodes ended and none gave its key."""
         assert self._writer
-        self._successes |= {(kind, name) for name in values if is_success(name)}
-        known = [name for its_kind, name in self._successes if its_kind == kind and name not in values]
+        curve = "eval" if kind == "retest" else kind
+        self._successes |= {(curve, name) for name in values if is_success(name)}
+        known = [name for its_curve, name in self._successes if its_curve == curve and name not in values]
         failures = {name: 0.0 for name in known if name.rpartition("episode/")[0] + "return" in values}
         self._writer.add(kind, progress, values | failures)
 
     def _evaluated(self, result: Evaluated) -> None:
         if not self._writer:
             return
-        self.record.eval_return, self.evaluated_steps = result.mean_return, result.progress.env_steps
-        returns = {"return": result.mean_return, "return_std": result.return_std}
-        self._add("eval", result.progress, returns | result.values)
-        log.info("Evaluation at %s: mean return %.6g.", result.progress, result.mean_return)
+        values = {"return": result.mean_return, "return_std": result.return_std} | result.values
+        if result.order.is_retest:
+            self._retested_steps = result.progress.env_steps
+            self._add("retest", result.progress, values)
+            log.info("Retest of the weights at %s: mean return %.6g.", result.progress, result.mean_return)
+        else:
+            self.record.eval_return, self.evaluated_steps = result.mean_return, result.progress.env_steps
+            self._add("eval", result.progress, values)
+            log.info("Evaluation at %s: mean return %.6g.", result.progress, result.mean_return)
+
+    @property
+    def is_retested(self) -> bool:
+        """Returns whether the weights that were evaluated last have had a retest."""
+        return self._retested_steps == self.evaluated_steps
 
     @property
     def spent_budget(self) -> str | None:
         """Returns which stop rule on steps, updates or seconds the ranks have met, or None."""
         return self.finished.reason if self.finished and self.finished.cause == "budget" else None
-
-    @property
-    def awaits_evaluation(self) -> bool:
-        evaluating = self.finished is not None and self.finished.evaluating
-        return evaluating and self.evaluated_steps < self.record.progress.env_steps
 
     def flush(self) -> None:
         """Writes the rows that the events have added."""

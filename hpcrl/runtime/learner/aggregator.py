@@ -1,5 +1,6 @@
 """Holds the aggregator, through which the ranks agree on when to report, save and stop."""
 
+import math
 import time
 from collections.abc import Sized
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from hpcrl.runtime.coordinator_client import CoordinatorClient
 _REPORT_SECONDS = 1.0
 _FIRST_SAVE_SECONDS = 10.0  # the gap then doubles, so that even a very short job saves some progress
 _VOTE_SECONDS = 0.05  # the time between votes that `Aggregator.stride` aims for
+# How long an urgent stop waits for the iteration to end. Slurm and Kubernetes kill after 30 s by default.
+GRACE_SECONDS = 15.0
 
 
 class Vote(NamedTuple):
@@ -22,6 +25,7 @@ class Vote(NamedTuple):
     waiting: bool  # the next iteration's data is not ready
     ordered: bool  # the coordinator has ordered a stop
     signalled: bool
+    overdue: bool  # an urgent stop has waited for `GRACE_SECONDS`
     out_of_time: bool
     save: bool
     report: bool
@@ -37,6 +41,7 @@ class Aggregator:
     ) -> None:
         self._config, self._ranks, self._coordinator, self._signals = config, ranks, coordinator, signals
         self.stride = 1  # updates from one vote to the next, so that quick updates do not pay for one each
+        self._hurried_at = math.inf
         self.begin(0.0)
 
     def begin(self, seconds: float) -> None:
@@ -54,10 +59,13 @@ class Aggregator:
         """Returns the flags of all ranks combined. With `after_updates`, it also adapts `stride`."""
         now, limit, leads = time.monotonic(), self._config.stop.seconds, self._ranks.rank == 0
         gap = now - self._voted
+        if self._coordinator.orders.hurry or self._signals:
+            self._hurried_at = min(self._hurried_at, now)
         mine = Vote(
             waiting=waiting,
             ordered=self._coordinator.orders.stop,
             signalled=len(self._signals) > 0,
+            overdue=now - self._hurried_at >= GRACE_SECONDS,
             out_of_time=leads and limit is not None and self.seconds >= limit,
             save=leads and now >= self._next_save,
             report=leads and now >= self._next_report,
@@ -71,6 +79,10 @@ class Aggregator:
         if vote.report:
             self._next_report = now + _REPORT_SECONDS
         return vote
+
+    def save_soon(self) -> None:
+        """Makes the next vote ask for a save."""
+        self._next_save = time.monotonic()
 
     def saved(self, *, failed: bool) -> None:
         """Schedules the next save. The gap doubles after each success, up to checkpoint.every_seconds."""

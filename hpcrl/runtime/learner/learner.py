@@ -5,7 +5,7 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 
 import torch
 
@@ -13,7 +13,7 @@ from hpcrl.algos import Algorithm, Trainer
 from hpcrl.algos.batches import DeviceUnrolls
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import (
-    EvalWeights,
+    EvaluationDue,
     Finished,
     Iterated,
     Report,
@@ -29,12 +29,13 @@ from hpcrl.core.failures import Outage
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.replay import Unrolls
 from hpcrl.runtime.coordinator_client import CoordinatorClient
-from hpcrl.runtime.learner.aggregator import Aggregator, Vote
+from hpcrl.runtime.learner.aggregator import GRACE_SECONDS, Aggregator, Vote
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.compilation import Compilation
 from hpcrl.runtime.learner.source import Source
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.evaluations import EvaluationFiles
 from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
 from hpcrl.store.rundir import RunDir
@@ -42,6 +43,16 @@ from hpcrl.store.rundir import RunDir
 _WAIT_SECONDS = 0.1
 _READ_SECONDS = 120.0  # for a fault of the file system to pass, before the group is restarted
 _UNHEARD = "iteration"  # among a checkpoint's states: the statistics that the controllers have yet to hear
+_ROWS_PER_DOUBLING = 128  # of the training curve, each time that the run's length doubles
+
+
+def ends_row(iteration: int) -> bool:
+    """Returns whether the training curve gets a row after that many iterations.
+
+    Rows thin out as a run grows. They follow the steps, not the clock, so any machine gives one curve.
+    """
+    doublings = (iteration // (2 * _ROWS_PER_DOUBLING)).bit_length()
+    return iteration > 0 and iteration % 2**doublings == 0
 
 
 class _Stop(Exception):
@@ -65,16 +76,16 @@ class Learner:
         device: torch.device,
         coordinator: CoordinatorClient,
         source: Source,
-        offer: Callable[[EvalWeights], None],
         signals: Sized,
         replay_unrolls: int = 0,
     ) -> None:
-        """`offer` hands weights to the evaluator. A signal handler adds to `signals` to ask for a stop.
+        """A signal handler adds to `signals` to ask for a stop.
 
         `replay_unrolls` is the number of the source's unrolls that a replay must be able to hold at once.
         """
         self._config, self._ranks, self._coordinator = config, ranks, coordinator
-        self._source, self._offer = source, offer
+        self._source = source
+        self._iteration_steps = config.algo.cadence(ranks.size).iteration_steps
         self.algorithm, self.trainer = algorithm, Trainer(config, ranks, device)
         self.trainer.least_replay_unrolls = replay_unrolls
         self.trainer.prepare(algorithm)
@@ -105,7 +116,19 @@ class Learner:
         if self._ranks.rank == 0:
             self._iteration_stats.merge(json.loads(resumed.states.get(_UNHEARD, "{}")))
         self._aggregator.begin(resumed.checkpoint.progress.seconds if resumed.checkpoint else 0.0)
+        self._evaluation_files = EvaluationFiles(run, fence)
+        stored = self._ranks.broadcast(self._roll_back_evaluations(), list[int])
         self._aggregator.tell(resumed)
+        self._last_due = self._previous_due = -1  # the env steps of the two latest evaluations
+        for env_steps in stored if config.eval.every_steps else []:
+            self._announce_evaluation(env_steps)
+
+    def _roll_back_evaluations(self) -> list[int]:
+        """Returns the env steps of the weights that were stored for the evaluator up to the checkpoint."""
+        if self._ranks.rank > 0 or self._group != MAIN_GROUP:
+            return []
+        self._evaluation_files.roll_back(self.trainer.env_steps)
+        return self._evaluation_files.steps()
 
     def _warn(self, text: str) -> None:
         self._coordinator.tell(Warned(text))
@@ -123,19 +146,23 @@ class Learner:
                 self._compilation.start_if_due(self._progress)
                 self._learn(self._next_unrolls())
         except _Stop as stop:
-            self._before_last_save(stop.finished)
-            self._save()
-            while self._saves.lasts:
-                self._coordinator.idle(1.0)
-                self._save()
-            if stop.finished.evaluating:
-                self._offer_weights()
+            if stop.finished.is_saved:
+                self._save_at_end(stop.finished)
             # A group that has spent its budget may restart often while others finish. That is no crash loop.
             self._coordinator.made_progress |= stop.finished.cause == "budget"
             self._compilation.close()  # first, as the process may be ended at any time after that
             self._aggregator.tell(stop.finished)
         finally:
             self._compilation.close()
+
+    def _save_at_end(self, finished: Finished) -> None:
+        self._before_last_save(finished)
+        if finished.cause == "budget":
+            self._request_evaluation()
+        self._save()
+        while self._saves.lasts:
+            self._coordinator.idle(1.0)
+            self._save()
 
     def close(self) -> None:
         self._source.close()
@@ -144,6 +171,8 @@ class Learner:
         self._checkpointer.keep_if_due(self._progress)
         if self._tells_of_iterations:
             self._await_controllers()
+        if ends_row(self.trainer.env_steps // self._iteration_steps):
+            self._report(ends_row=True)
         self._stop_at("env_steps", self.trainer.env_steps)
         self._stop_at("updates", self.trainer.updates)
 
@@ -188,19 +217,16 @@ class Learner:
         )
         published = Weights(trainer.updates, data, trainer.player_state.player_version, self._settings)
         self._source.request(published, trainer.env_steps)
-        every = self._config.eval.every_steps if self._is_evaluated else None
-        evaluating = every and trainer.env_steps // every > (trainer.env_steps - trainer.new_steps) // every
-        if evaluating:
-            self._offer_weights()
+        if self._has_just_passed(self._config.eval.every_steps):
+            self._request_evaluation()
         with self._timing("saving"):
             self._checkpointer.spill()
         while True:
-            with self._timing("waiting"):
-                ready = self._source.wait(_WAIT_SECONDS)
-                if evaluating and self._config.deterministic and self._awaits_evaluation():
+            awaits_evaluator = self._awaits_evaluator()
+            with self._timing("evaluating" if awaits_evaluator else "waiting"):
+                if awaits_evaluator:
                     self._coordinator.idle(_WAIT_SECONDS)
-                    ready = False
-                vote = self._aggregator.vote(waiting=not ready)
+                vote = self._aggregator.vote(waiting=awaits_evaluator or not self._source.wait(_WAIT_SECONDS))
             self._act_on(vote)
             if not vote.waiting:
                 break
@@ -223,16 +249,42 @@ class Learner:
     def _is_evaluated(self) -> bool:
         return self._config.eval.every_steps is not None and self._group == MAIN_GROUP
 
-    def _awaits_evaluation(self) -> bool:
-        """Returns whether the current weights have yet to be evaluated.
+    def _has_just_passed(self, every_steps: int | None) -> bool:
+        """Returns whether the last iteration reached a multiple of `every_steps`, also after a restart."""
+        now = self.trainer.env_steps
+        before = max(0, now - self._iteration_steps)
+        return every_steps is not None and now // every_steps > before // every_steps
 
-        A deterministic run waits for that, so that stop.eval_return always ends it at the same update.
+    def _request_evaluation(self) -> None:
+        """Stores the whole model for the evaluator, unless that has been done at this step."""
+        if not self._is_evaluated or self.trainer.env_steps <= self._last_due:
+            return
+        arrays, progress = self._checkpointer.model_arrays(), self._progress
+        if self._ranks.rank == 0:
+            with self._timing("saving"):
+                data = weights.encode(arrays, self._checkpointer.metadata(progress))
+                self._evaluation_files.write(progress.env_steps, data)
+        self._announce_evaluation(progress.env_steps)
+
+    def _announce_evaluation(self, env_steps: int) -> None:
+        self._previous_due, self._last_due = self._last_due, env_steps
+        self._aggregator.tell(EvaluationDue(env_steps))
+
+    def _awaits_evaluator(self) -> bool:
+        """Returns whether training must pause. It may be one evaluation ahead, so that few weights wait.
+
+        A deterministic run may not be ahead, so that stop.eval_return always ends it at the same update.
         """
-        return self._coordinator.orders.evaluated_steps < self.trainer.env_steps
+        needed = self._last_due if self._config.deterministic else self._previous_due
+        return self._coordinator.orders.evaluated_steps < needed
 
     def _learn(self, unrolls: Unrolls | DeviceUnrolls) -> None:
-        """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them."""
+        """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them.
+
+        A checkpoint cannot hold the rest of an iteration, so saves and stops wait for its end.
+        """
         trainer, aggregator = self.trainer, self._aggregator
+        started = time.monotonic()
         if "version" in unrolls.origin and self._source.needs_weights:  # a dataset's have no lag
             lag = float((trainer.updates - unrolls.origin["version"]).sum())
             self._add_stats(Stats(policy_lag=(lag, len(unrolls))))
@@ -245,18 +297,24 @@ class Learner:
             since_vote += 1
             if since_vote >= aggregator.stride:
                 since_vote = 0
-                self._act_on(aggregator.vote(after_updates=True))
+                vote = aggregator.vote(after_updates=True)
+                if vote.overdue:
+                    raise _Stop(Finished("ordered" if vote.ordered else "signal", "", is_saved=False))
+                if vote.report:
+                    self._report()
+        if time.monotonic() - started > GRACE_SECONDS * 2 / 3:  # a stop may have to abandon the next one
+            aggregator.save_soon()
 
     def _stop_at(self, rule: str, value: float) -> None:
         limit = getattr(self._config.stop, rule)
         if limit is not None and value >= limit:
-            raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})", self._is_evaluated))
+            raise _Stop(Finished("budget", f"reached stop.{rule} ({limit:,})"))
 
     def _act_on(self, vote: Vote) -> None:
-        """Stops, saves or reports, as the vote demands."""
+        """Stops, saves or reports between two iterations, as the vote demands."""
         self._coordinator.keep_alive()
         if vote.ordered or vote.signalled:
-            raise _Stop(Finished("ordered" if vote.ordered else "signal", "", False))
+            raise _Stop(Finished("ordered" if vote.ordered else "signal", ""))
         if vote.out_of_time:
             self._stop_at("seconds", math.inf)
         if vote.save:
@@ -264,18 +322,12 @@ class Learner:
         elif vote.report:
             self._report()
 
-    def _offer_weights(self) -> None:
-        """Offers the whole model to the evaluator, which needs all of it to save the best weights."""
-        arrays = self._checkpointer.model_arrays()
-        if self._ranks.rank == 0:
-            self._offer(EvalWeights(self._progress, weights.encode(arrays)))
-
     def _settle_metrics(self) -> None:
         """Moves the metrics from the device into the statistics. Raises RunError if one is not finite."""
         self.trainer.finish_fetch()
         self._add_stats(self.trainer.metrics.take(self.trainer.updates))
 
-    def _report(self, progress: Progress | None = None) -> None:
+    def _report(self, progress: Progress | None = None, *, ends_row: bool = False) -> None:
         self._settle_metrics()
         now, stats, self._stats = time.perf_counter(), self._stats, Stats()
         stats.add("seconds/all", now - self._reported_at)
@@ -283,7 +335,7 @@ class Learner:
         self._reported_at, self._allreduce_seconds = now, self._ranks.seconds
         size, merged = self._checkpointer.replay_size(), self._aggregator.merge(stats)
         self._aggregator.tell(
-            Report(progress or self._progress, size, merged, self.trainer.player_state.player)
+            Report(progress or self._progress, size, merged, self.trainer.player_state.player, ends_row)
         )
 
     def _save(self) -> None:

@@ -34,7 +34,6 @@ class LeaseTable:
 
     def __init__(self, config: Config, rank: int, ranks: int, *, in_order: bool) -> None:
         self.in_order = in_order  # may be switched off at any time, but not on
-        self.stats = Stats()
         self._cadence = cadence = config.algo.cadence(ranks)
         self._collectors, self._envs = config.collector.count, config.collector.envs
         sizes = [cadence.lease_sizes(r, ranks, self._envs) for r in range(ranks)]
@@ -44,7 +43,7 @@ class LeaseTable:
         self._requested = self._taken = 0  # the numbers of iterations requested and consumed
         self._open: dict[int, Lease] = {}
         self._ungranted: set[int] = set()
-        self._arrived: dict[int, Unrolls] = {}
+        self._arrived: dict[int, tuple[Unrolls, Stats]] = {}
         self._holders: dict[int, _Holder] = {}
         self._weights: dict[int, Weights] = {}
         self._latest = self._player_version = 0
@@ -161,8 +160,13 @@ class LeaseTable:
                 self._revoke(collector)
                 holder.suspect = True
 
-    def deliver(self, collector: int, number: int, unrolls: Unrolls, now: float) -> bool:
-        """Stores a lease's first delivery, whoever holds the lease. Returns whether it was wanted."""
+    def deliver(
+        self, collector: int, number: int, unrolls: Unrolls, now: float, stats: Stats | None = None
+    ) -> bool:
+        """Stores a lease's first delivery, whoever holds the lease. Returns whether it was wanted.
+
+        The collector's `stats` count in the iteration that learns from the unrolls, however early they come.
+        """
         sender = self._holders.setdefault(collector, _Holder())
         if number in sender.leases:
             self._learn_turnaround(now - sender.leases[number])
@@ -177,7 +181,7 @@ class LeaseTable:
         for holder in [sender] if number in sender.leases else self._holders.values():
             if holder.leases.pop(number, None) is not None:
                 holder.unrolls -= lease.unrolls
-        self._arrived[number] = unrolls
+        self._arrived[number] = unrolls, stats or Stats()
         return True
 
     def _learn_turnaround(self, seconds: float) -> None:
@@ -191,7 +195,7 @@ class LeaseTable:
             numbers = self._numbers(self._taken)
             return list(numbers) if all(number in self._arrived for number in numbers) else None
         wanted, batch = list(self._sizes), []  # data of any age will do, so a late lease holds nothing up
-        for number, unrolls in self._arrived.items():
+        for number, (unrolls, _) in self._arrived.items():
             if len(unrolls) in wanted:
                 wanted.remove(len(unrolls))
                 batch.append(number)
@@ -201,9 +205,13 @@ class LeaseTable:
         return self._batch() is not None
 
     def take(self) -> tuple[list[Unrolls], Stats]:
-        """Returns the next iteration's unrolls, and the collectors' statistics since the last call."""
+        """Returns the next iteration's unrolls, and the statistics that came with them."""
         batch = self._batch()
         assert batch is not None, "the iteration is not complete"
         self._taken += 1
-        stats, self.stats = self.stats, Stats()
-        return [self._arrived.pop(number) for number in batch], stats
+        parts, merged = [], Stats()
+        for number in batch:
+            unrolls, stats = self._arrived.pop(number)
+            parts.append(unrolls)
+            merged.merge(stats)
+        return parts, merged

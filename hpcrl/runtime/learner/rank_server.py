@@ -33,8 +33,6 @@ class RankServer:
         self._server, self._leases, self._coordinator, self._snapshot = server, leases, coordinator, snapshot
         self._changed, self._clock = threading.Condition(), AwakeClock()
         self._peers: dict[int, bytes] = {}
-        self._offered: messages.EvalWeights | None = None
-        self._evaluator: tuple[bytes, int] | None = None  # the waiting evaluator's peer and its `after_steps`
         self._error: Exception | None = None
         threading.Thread(target=self._serve, name="rank server", daemon=True).start()
 
@@ -57,11 +55,6 @@ class RankServer:
     def close(self) -> None:
         """Does nothing, as the server lasts as long as its process."""
 
-    def offer(self, weights: messages.EvalWeights) -> None:
-        """Offers weights to the evaluator, in place of any that it has not fetched yet."""
-        self._offered = weights
-        self._server.wake()
-
     def _serve(self) -> None:
         try:
             while True:
@@ -78,7 +71,6 @@ class RankServer:
                 for peer, message in received:  # outside the lock, as it may read a file
                     if isinstance(message, messages.WantSnapshot) and "/" not in message.name:
                         self._server.send(peer, messages.Snapshot(message.name, self._snapshot(message.name)))
-                self._serve_evaluator()
         except Exception as error:
             self._error = error
 
@@ -93,8 +85,6 @@ class RankServer:
                 self._leases.forget(collector)
             case messages.WantWeights(version) if self._leases.has_weights:
                 self._server.send(peer, self._leases.weights(version))
-            case messages.WantEvalWeights(after_steps):
-                self._evaluator = peer, after_steps
             case messages.Delivery(collector=collector, lease=number):
                 try:
                     unrolls = Unrolls.from_arrays(messages.unpack(message.unrolls))
@@ -102,11 +92,4 @@ class RankServer:
                     log.warning("Dropped a malformed delivery from collector-%d: %r", collector, error)
                     return
                 self._peers.setdefault(collector, peer)
-                if self._leases.deliver(collector, number, unrolls, self._clock()):
-                    self._leases.stats.merge(message.stats)
-
-    def _serve_evaluator(self) -> None:
-        offered = self._offered
-        if self._evaluator and offered and offered.progress.env_steps > self._evaluator[1]:
-            self._server.send(self._evaluator[0], offered)
-            self._evaluator = None
+                self._leases.deliver(collector, number, unrolls, self._clock(), messages.Stats(message.stats))
