@@ -1,15 +1,12 @@
 """Holds the controller that calls a config's callbacks."""
 
 import json
-import numbers
 from bdb import BdbQuit
-from collections import deque
-from collections.abc import Sized
-from typing import Any
 
 from msgspec.structs import astuple
 
-from hpcrl.callbacks.callback import Callback, make_callback
+from hpcrl.callbacks.attributes import Attributes
+from hpcrl.callbacks.callback import make_callback
 from hpcrl.callbacks.run import Run
 from hpcrl.callbacks.state import CallbackState, plain
 from hpcrl.comm.messages import Evaluated, Event, Iterated, Resumed, Settings, Stats
@@ -39,7 +36,10 @@ class CallbackController(Controller):
 
     def _build(self) -> None:
         self._callbacks = [make_callback(entry) for entry in self._config.callbacks]
-        self._attributes = list(map(_plain_attributes, self._callbacks))
+        self._attributes = {
+            f"{index} {type(callback).__name__}": Attributes(callback)
+            for index, callback in enumerate(self._callbacks)
+        }
 
     def begin(self, log: ProgressLog) -> None:
         self._log = log
@@ -55,17 +55,20 @@ class CallbackController(Controller):
             self._on_evaluations()
         saved, last = self._saved, self.settings or Settings()
         saved.own = plain(saved.own, "run.state")  # so that it has the same form with and without a restart
+        saved.attributes = {key: attributes.changed() for key, attributes in self._attributes.items()}
         self.state, self.goal_met = saved.encode(self._config), saved.stop
         if (now := (json.dumps(saved.algo), json.dumps(saved.env))) != (last.algo, last.env):
             self.settings = Settings(last.revision + 1, *now)
 
     def _resume(self, event: Resumed) -> None:
         assert self._owner
-        if self.state:  # the attributes of the instances do not roll back
+        if self.state:  # the instances have gone on since the checkpoint
             self._build()
         text, progress = event.states.get(self.name), self._log.record.progress
         fresh = CallbackState(iterated=progress.env_steps, evaluated=self._log.evaluated_steps)
         self._saved = CallbackState.decode(text, self._config) if text else fresh
+        for key, attributes in self._attributes.items():
+            attributes.restore(self._saved.attributes.get(key, {}))
         self._run = Run(self._config, self._owner.run.path, self._saved, self._add_metric)
         self._advance(progress)
         if not text:
@@ -100,7 +103,7 @@ class CallbackController(Controller):
 
     def _call(self, method: str, row: Row | None = None) -> None:
         self._logged: dict[str, float] = {}
-        for callback, attributes in zip(self._callbacks, self._attributes, strict=True):
+        for callback in self._callbacks:
             kind = type(callback).__name__
             try:
                 getattr(callback, method)(self._run, *([dict(row)] if row else []))
@@ -108,18 +111,4 @@ class CallbackController(Controller):
                 raise
             except (Exception, SystemExit) as error:
                 raise RunError(f"{without_own_frames(error)}\n(in the callback {kind}.{method})") from error
-            for name, now in _plain_attributes(callback).items():
-                if attributes.get(name) != now:
-                    self._log.warn(
-                        f"{kind} changes self.{name}, which a restart would lose. Keep it in run.state."
-                    )
         self._log.log(self._logged, row)
-
-
-def _plain_attributes(callback: Callback) -> dict[str, Any]:
-    """Returns the callback's numbers and text, and the lengths of its containers, to show what it changes."""
-    return {
-        name: len(value) if isinstance(value, Sized) and not isinstance(value, str) else repr(value)
-        for name, value in vars(callback).items()
-        if isinstance(value, numbers.Number | str | list | dict | set | deque)
-    }

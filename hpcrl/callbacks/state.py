@@ -17,6 +17,7 @@ class CallbackState:
     """All that the callbacks have stored, set and heard of."""
 
     own: dict[str, Any] = field(default_factory=dict)  # `run.state`
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # that each has changed on itself
     metrics: dict[str, float] = field(default_factory=dict)
     env: dict[str, Any] = field(default_factory=dict)  # from `run.set_env`
     algo: dict[str, Any] = field(default_factory=dict)  # from `run.set`
@@ -29,8 +30,9 @@ class CallbackState:
         text = json.dumps([asdict(self), self._overridden(config), config.stop.model_dump()])
         if len(text) > MAX_BYTES:
             raise RunError(
-                f"run.state and what callbacks have set may take {MAX_BYTES >> 10} KiB as JSON, but take "
-                f"{len(text) >> 10} KiB. Keep a window or a running mean in place of a growing list."
+                f"run.state and what callbacks have set, on themselves too, may take {MAX_BYTES >> 10} KiB "
+                f"as JSON, but take {len(text) >> 10} KiB. Keep a window or a running mean in place of a "
+                "growing list."
             )
         return text
 

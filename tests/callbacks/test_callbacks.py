@@ -50,7 +50,7 @@ def test_a_set_key_takes_effect_at_once_and_lasts_until_resume_sets_it():
     line = "run.set('algo.learning_rate', run.get('algo.learning_rate') / 2)"
     rate = dict(start=0.01, end=0, steps=256)
     serial(PPO, algo=dict(learning_rate=rate), callbacks=scripted(at_128=line), stop=dict(env_steps=256))
-    assert last()["learning_rate"] == pytest.approx((0.01 + 0.0025) / 2)
+    assert [row["learning_rate"] for row in library.metrics("run")] == pytest.approx([0.01, 0.0025])
     resume(stop__env_steps=384)
     assert last()["learning_rate"] == pytest.approx(0.0025)
     resume(stop__env_steps=512, algo__learning_rate=0.003)
@@ -69,7 +69,7 @@ def test_state_has_one_form_before_and_after_a_restart():
     read = "assert run.state == dict(best=float('-inf'), seen=[1, [1.0]]); run.log(read=run.episodes)"
     serial(GRADED, callbacks=scripted(at_128=store, at_256=read, at_384=read), stop=dict(env_steps=256))
     resume(stop__env_steps=384)
-    assert [row["read"] for row in library.metrics("run")] == [32, 32]
+    assert [row.get("read") for row in library.metrics("run")] == [None, 32, 32]
 
 
 @pytest.mark.parametrize(
@@ -113,11 +113,14 @@ def test_a_bad_callback_is_refused_before_the_run(entry, text):
         try_controllers(configured(PPO, callbacks=[entry]))
 
 
-def test_an_attribute_that_a_restart_would_lose_is_warned_of():
-    status = serial(PPO, callbacks=scripted(at_128="self.level = 1"), stop=dict(env_steps=256))
-    assert status.warnings == [
-        "Scripted changes self.level, which a restart would lose. Keep it in run.state."
-    ]
+def test_the_attributes_that_a_callback_changes_last_through_a_restart_with_their_types():
+    values = "[1.5, None, {2: (3, 'a')}, {4}, collections.deque([5], 2)]"
+    store = f"import collections, numpy; self.a = {values}; self.b = numpy.ones(2, 'int8'); self.c = print"
+    read = f"import collections; assert repr(self.a) == repr({values}); run.log(size=self.b.nbytes)"
+    serial(PPO, callbacks=scripted(at_128=store, at_384=read), stop=dict(env_steps=256))
+    assert (resume(stop__env_steps=384).warnings, last()["size"]) == ([], 2)
+    with pytest.raises(RunError, match=r"Scripted\.a is saved as JSON, which cannot hold"):
+        serial(PPO, "other", callbacks=scripted(at_128="self.a = [print]"), stop=dict(env_steps=256))
 
 
 def test_a_league_takes_callbacks_that_only_watch():
