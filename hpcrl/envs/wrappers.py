@@ -21,8 +21,10 @@ OBSERVATION_STATISTICS = Problem(
     refuses_new_run=True,
 )
 REWARD_STATISTICS = Problem(
-    "A wrapper of the env normalises rewards. Reported returns are from beneath it, but each env keeps "
-    "its own statistics, which begin anew at a restart. PPO does without it, by algo.normalize_returns=True."
+    "A wrapper of the env keeps running statistics of rewards, as NormalizeReward does. They are neither "
+    "shared nor saved, so each restart would teach rewards of another size. Remove it. For PPO, set "
+    "algo.normalize_returns=True; otherwise scale by a constant, with a wrapper in env.train_wrappers.",
+    refuses_new_run=True,
 )
 HIDDEN_REWARDS = Problem(
     "The envs of this AsyncVectorEnv normalise their rewards, so their true returns cannot be read. Return a "
@@ -106,15 +108,17 @@ def problems_of(env: Any, scored: Any) -> list[Problem]:
     """Returns what misleads in an env's wrappers. `scored` is the level whose rewards are reported."""
     wrappers, beneath = layers(env)[:-1], layers(scored)
     problems = [OBSERVATION_STATISTICS] if any(map(_normalises_observations, wrappers)) else []
-    problems += [REWARD_STATISTICS] if any(map(_normalises_rewards, wrappers)) else []
+    if any(_normalises_rewards(layer) and getattr(layer, "update_running_mean", True) for layer in wrappers):
+        problems.append(REWARD_STATISTICS)
     for depth, layer in enumerate(beneath):
         is_recorded = any(type(one).__name__ == "RecordEpisodeStatistics" for one in beneath[depth:])
         if is_recorded and isinstance(layer, gymnasium.RewardWrapper):
             text = (
-                f"Reported returns include what {type(layer).__name__} does to the rewards, unlike those "
-                "of the RecordEpisodeStatistics beneath it. To leave it out, move it to env.train_wrappers."
+                f"Reported returns would include what {type(layer).__name__} does to the rewards, unlike "
+                "those of the RecordEpisodeStatistics beneath it. If it is an aid to learning, move it to "
+                "env.train_wrappers. If it is part of the task, remove RecordEpisodeStatistics."
             )
-            problems.append(Problem(text))
+            problems.append(Problem(text, refuses_new_run=True))
     return problems
 
 

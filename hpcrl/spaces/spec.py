@@ -214,8 +214,9 @@ class Spec(Struct, frozen=True):
         array = np.array(values, np.float32 if field.dtype == "float32" else None)
         if array.dtype != field.dtype:
             given, array = array, array.astype(field.dtype)
-            # Pixels may lose a fraction, but nothing may wrap around and no category may be rounded.
-            if len(lost := given[~(np.abs(given.astype(float) - array) < (1e-6 if field.categories else 1))]):
+            # Only pixels from 0 to 255 may lose a fraction. Nothing may wrap around.
+            slack = 1 if field.is_image and given.max(initial=0) > 1 else 1e-6
+            if len(lost := given[~(np.abs(given.astype(float) - array) < slack)]):
                 raise SpaceError(
                     f"The env gave an {name} of {lost[0]}, which the type {field.dtype} of its space cannot "
                     "hold. Correct one of them."

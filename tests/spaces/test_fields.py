@@ -71,3 +71,22 @@ def test_a_tuple_of_masks_in_the_observation_is_obeyed():
         space, [one], gymnasium.vector.utils.create_empty_array(space)
     )
     assert spec.batch([one])[MASK].tolist() == spec.from_vector(vector)[MASK].tolist() == [[0, 1, 1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "value", "stored"),
+    [
+        ((36, 36), 200.5, 200),
+        ((36, 36), 1.0, 1),
+        ((36, 36), 0.9, None),
+        ((2,), 200.0, 200),
+        ((2,), 200.5, None),
+    ],
+)
+def test_floats_in_a_space_of_bytes_are_refused_if_the_cast_would_destroy_them(shape, value, stored):
+    spec = Spec.of(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2))
+    if stored is None:
+        with pytest.raises(SpaceError, match="cannot hold"):
+            spec.batch([np.full(shape, value)])
+    else:
+        assert (spec.batch([np.full(shape, value)])["observation"] == stored).all()
