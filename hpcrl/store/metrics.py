@@ -55,59 +55,78 @@ def read_rows(folder: Path, group: str) -> list[Row]:
 
 
 class MetricsWriter:
-    """The rows of one group's metrics. Changes are made in memory, and `flush` brings the files up to date.
+    """The files of one group's metrics. Changes wait in memory until `flush`, and written rows do not stay.
 
     It replaces both files when it opens them, so an earlier coordinator can only append to deleted ones.
     """
 
     def __init__(self, folder: Path, group: str, fence: Fence) -> None:
-        self._path, self._events_folder, self._fence = folder / f"{group}.jsonl", folder / group, fence
-        self.rows = fence.do(folder, lambda: read_rows(folder, group))
+        self._folder = folder
+        self._group = group
+        self._fence = fence
+        self._path = folder / f"{group}.jsonl"
         self._files: list[IO[bytes]] = []  # the lines and the events
-        self._written = 0
+        self._written: int | None = None  # how many of the file's rows count; None for all
+        self._pending: list[Row] = []
+        self._amended: dict[tuple[str, int], Row] = {}  # written rows, by their kind and env steps
 
-    def roll_back(self, checkpoint: Progress | None) -> None:
-        """Drops the rows that are newer than `checkpoint`."""
-        self.rows = [row for row in self.rows if checkpoint and has_reached(row, checkpoint)]
+    def _rows(self) -> list[Row]:
+        """Returns all rows. After a failed write, the file may end with some that are still pending."""
+        written = read_rows(self._folder, self._group)[: self._written]
+        return [self._amended.get((row["kind"], row["env_steps"]), row) for row in written] + self._pending
+
+    def roll_back(self, checkpoint: Progress | None) -> list[Row]:
+        """Drops the rows that are newer than `checkpoint`, and returns the others."""
+        rows = [
+            row
+            for row in self._fence.do(self._path, self._rows)
+            if checkpoint and has_reached(row, checkpoint)
+        ]
+        self._written, self._pending, self._amended = 0, list(rows), {}
         self.close()
+        return rows
 
-    def add(self, kind: str, progress: Progress, values: dict[str, float]) -> None:
+    def add(self, kind: str, progress: Progress, values: dict[str, float]) -> Row:
         counters = msgspec.structs.asdict(progress)
-        self.rows.append({"format": FORMAT, "kind": kind, "time": time.time(), **counters, **values})
+        self._pending.append({"format": FORMAT, "kind": kind, "time": time.time(), **counters, **values})
+        return self._pending[-1]
 
     def amend(self, row: Row, values: dict[str, float]) -> None:
-        """Adds values to one of `rows`. If that has been written, the files are written anew."""
+        """Adds values to a row. If that has been written, the files are written anew."""
         row.update(values)
-        if not any(row is one for one in self.rows[self._written :]):
+        if not any(row is pending for pending in self._pending):
+            self._amended[row["kind"], row["env_steps"]] = row
             self.close()
 
     def flush(self) -> None:
-        if not self._files or self._written < len(self.rows):
+        if not self._files or self._pending:
             self._fence.do(self._path, self._write)
 
     def _write(self) -> None:
         try:
-            if not self._files:
-                self._open()
-            else:
-                new = self.rows[self._written :]
-                for file, data in zip(self._files, (b"".join(map(_line, new)), _events(new)), strict=True):
-                    file.write(data)
-                    file.flush()
-                if any(row["kind"] != "train" for row in new):  # its weights are deleted next
-                    os.fsync(self._files[0].fileno())
-            self._written = len(self.rows)
+            self._append() if self._files else self._open()
         except BaseException:
             self.close()  # a row may be cut short and the handles stale, so the next try starts afresh
             raise
 
+    def _append(self) -> None:
+        assert self._written is not None
+        rows = self._pending
+        for file, data in zip(self._files, (b"".join(map(_line, rows)), _events(rows)), strict=True):
+            file.write(data)
+            file.flush()
+        if any(row["kind"] != "train" for row in rows):  # the evaluated weights are deleted next
+            os.fsync(self._files[0].fileno())
+        self._written, self._pending = self._written + len(rows), []
+
     def _open(self) -> None:
-        folder = self._events_folder
+        folder, rows = self._folder / self._group, self._rows()
         earlier = [name for name in names_in(folder) if name.startswith("events.out.tfevents.")]
         # TensorBoard follows the file whose name sorts last, and forgets steps that it sees again.
         events = folder / f"events.out.tfevents.{time.time():.3f}.{uuid.uuid4().hex[:6]}"
-        self._fence.write(self._path, b"".join(map(_line, self.rows)))
-        self._fence.write(events, _events(self.rows, opening=True), durable=False)
+        self._fence.write(self._path, b"".join(map(_line, rows)))
+        self._written, self._pending, self._amended = len(rows), [], {}
+        self._fence.write(events, _events(rows, opening=True), durable=False)
         for name in earlier:
             self._fence.remove(folder / name)
         for path in self._path, events:

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from fake_cluster import START, Cluster
 from hpcrl.comm import messages as m
 from hpcrl.envs import Spec
+from hpcrl.runtime.coordinator import progress_log
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints, File, Manifest
 from hpcrl.store.evaluations import EvaluationFiles
@@ -104,6 +105,22 @@ def test_the_best_weights_roll_back_to_any_checkpoint_that_is_kept(tmp_path, che
     cluster.crash("learners-main")
     cluster.resume_from(checkpoint)
     assert (cluster.best, cluster.order) == (best, None)
+
+
+def test_old_evaluations_leave_the_memory_but_neither_the_file_nor_the_choice_of_the_best(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(progress_log, "_RECENT_EVALUATIONS", 2)
+    cluster, scores = Evaluating(tmp_path), [1, 9, 2, 3, 4, 5]
+    cluster.train()
+    for steps, score in enumerate(scores, 1):
+        cluster.falls_due(steps)
+        cluster.answer(score)
+    log = cluster.coordinator._groups["main"].log
+    assert ([row["env_steps"] for row in log.rows("eval")], cluster.best) == ([2, 5, 6], 2)
+    log.log({"return": 0}, log.rows("eval")[1])  # which writes the file anew
+    cluster.advance(3)
+    assert [score for _, _, score in cluster.curve] == [1, 9, 2, 3, 0, 5]
 
 
 def test_a_result_for_weights_that_were_rolled_back_does_not_count(tmp_path):

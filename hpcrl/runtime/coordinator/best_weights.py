@@ -28,12 +28,15 @@ class BestWeights:
         self._checkpoints = Checkpoints(owner.run.checkpoints(MAIN_GROUP))
         self._published: int | None = None  # the env steps of the weights that this attempt has put there
 
-    def update(self, rows: Sequence[Row]) -> None:
-        """Publishes the best weights of these evaluations, and deletes those that can never be the best."""
+    def update(self, rows: Sequence[Row]) -> set[int]:
+        """Publishes these evaluations' best weights. Returns the env steps of all that may be the best again.
+
+        It deletes the other weights that have been evaluated, except the latest.
+        """
         best = best_steps(rows)
         if best is None:
             self._fence.remove(self._path)
-            return
+            return set()
         if best != self._published:
             self._publish(best, {row["env_steps"] for row in rows})
         # A restart may go back to any checkpoint that is kept.
@@ -41,6 +44,7 @@ class BestWeights:
         earlier = [best_steps([row for row in rows if row["env_steps"] <= steps]) for steps in checkpoints]
         wanted = {steps for steps in (best, *earlier) if steps is not None}
         self._files.prune(before=rows[-1]["env_steps"], wanted=wanted)
+        return wanted
 
     def _publish(self, best: int, evaluated: set[int]) -> None:
         if best in self._files.steps():

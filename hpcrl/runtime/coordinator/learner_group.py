@@ -113,7 +113,8 @@ class LearnerGroup:
         """Writes the new rows of metrics, and then the best weights that follow from them."""
         self.log.flush()
         if self._has_new_evaluations:
-            self._best.update(self.log.rows("eval"))
+            candidates = self._best.update(self.log.rows("eval"))
+            self.log.forget_evaluations(wanted=candidates)
             self._has_new_evaluations = False
 
     def update(self, common: Orders, transport: ServerTransport) -> None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Collection
 
 from hpcrl.comm.messages import Evaluated, Event, Finished, Report, Resumed, Saved, Stats, Survived, Warned
 from hpcrl.envs.info import is_success, success_rates
@@ -13,6 +14,7 @@ from hpcrl.store.rundir import Owner
 log = logging.getLogger(__name__)
 
 _RECENT_SECONDS = 10.0
+_RECENT_EVALUATIONS = 256
 _MAX_WARNINGS = 20
 _TIMES = "seconds/"  # the prefix of timing statistics, which are left out of the metrics
 _LONG_EPISODE = 1200  # steps; a little over the time limit of most benchmarks
@@ -36,6 +38,7 @@ class ProgressLog:
         self._owner, self._group, self._envs = owner, group, envs
         self.record = owner.record.groups[group]
         self._writer: MetricsWriter | None = None
+        self._rows: list[Row] = []
         self.reset()
 
     def reset(self) -> None:
@@ -79,12 +82,10 @@ class ProgressLog:
         record = self.record
         self._row = record.progress = checkpoint.progress if checkpoint else Progress()
         self._writer = self._writer or MetricsWriter(self._owner.run.metrics, self._group, self._owner.fence)
-        self._writer.roll_back(self._row if checkpoint else None)
-        returns = {row["kind"]: row["return"] for row in self._writer.rows if "return" in row}
+        self._rows = self._writer.roll_back(self._row if checkpoint else None)
+        returns = {row["kind"]: row["return"] for row in self._rows if "return" in row}
         record.train_return, record.eval_return = returns.get("train"), returns.get("eval")
-        self._successes = {
-            (row["kind"], name) for row in self._writer.rows for name in row if is_success(name)
-        }
+        self._successes = {(row["kind"], name) for row in self._rows for name in row if is_success(name)}
         self.evaluated_steps = max((row["env_steps"] for row in self.rows("eval")), default=-1)
         self._retested_steps = max((row["env_steps"] for row in self.rows("retest")), default=-1)
         self._note_checkpoint(checkpoint)
@@ -147,7 +148,16 @@ class ProgressLog:
         return {name: round(min(max(share, 0.0), 1.0), 3) for name, share in shares.items()}
 
     def rows(self, kind: str) -> list[Row]:
-        return [row for row in self._writer.rows if row["kind"] == kind] if self._writer else []
+        """Returns the rows of that kind, less the evaluations that `forget_evaluations` has dropped."""
+        return [row for row in self._rows if row["kind"] == kind]
+
+    def forget_evaluations(self, wanted: Collection[int]) -> None:
+        """Drops old evaluations from memory, except those at the `wanted` env steps.
+
+        Training rows thin out as a run grows, but these would fill the memory.
+        """
+        old = {row["env_steps"] for row in self.rows("eval")[:-_RECENT_EVALUATIONS]}.difference(wanted)
+        self._rows = [row for row in self._rows if row["kind"] != "eval" or row["env_steps"] not in old]
 
     def log(self, values: dict[str, float], row: Row | None = None) -> None:
         """Adds a controller's values to one of `rows`, or else to the training rows until the next call.
@@ -181,7 +191,7 @@ class ProgressLog:
         self._successes |= {(curve, name) for name in values if is_success(name)}
         known = [name for its_curve, name in self._successes if its_curve == curve and name not in values]
         failures = {name: 0.0 for name in known if name.rpartition("episode/")[0] + "return" in values}
-        self._writer.add(kind, progress, values | failures)
+        self._rows.append(self._writer.add(kind, progress, values | failures))
 
     def _evaluated(self, result: Evaluated) -> None:
         if not self._writer:
