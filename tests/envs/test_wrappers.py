@@ -14,6 +14,7 @@ from hpcrl.rollout.episodes import summarize
 
 TWICE, TENFOLD = (dict(name="toys:scaled", kwargs=dict(by=by)) for by in (2, 10))
 QBERT, TIC_TAC_TOE = dict(id="QbertNoFrameskip-v4"), dict(id="PettingZoo/classic/tictactoe-v3")
+CLIPPED = dict(name="gymnasium.wrappers:ClipReward", kwargs=dict(min_reward=0, max_reward=0.5))
 
 
 def play(steps, env, count=1, league=None, **options):
@@ -48,6 +49,9 @@ def test_returns_are_from_beneath_a_reward_normaliser(kind):
         (dict(wrappers=["gymnasium.wrappers:NormalizeObservation"]), "algo.normalize_observations"),
         (dict(train_wrappers=["gymnasium.wrappers:NormalizeObservation"]), "algo.normalize_observations"),
         (toy("normalised", kind="in a subprocess"), "collector.workers"),
+        (dict(train_wrappers=["gymnasium.wrappers:NormalizeReward"]), "algo.normalize_returns"),
+        (toy("normalised", kind="around a vector env"), "algo.normalize_returns"),
+        (dict(wrappers=["gymnasium.wrappers:RecordEpisodeStatistics", CLIPPED]), "what ClipReward does"),
         (dict(wrappers=["builtins:id"]), "env.wrappers: builtins:id returned"),
         (dict(wrappers=["toys:Nothing"]), "env.wrappers"),
         (dict(wrappers=[dict(name="toys:scaled", kwargs=dict(bye=2))]), "env.wrappers: toys:scaled.*by"),
