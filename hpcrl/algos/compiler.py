@@ -17,7 +17,9 @@ Result = TypeVar("Result")
 class Compiler:
     """Runs updates eagerly until `start`, and compiled from then on. On a GPU they become CUDA graphs."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, changed_in_place: Callable[[], list[Tensor]]) -> None:
+        """`changed_in_place` returns the tensors outside any module that updates write to."""
+        self._changed_in_place = changed_in_place
         self.is_on = self.is_busy = False
         self.compilations = 0
         self.has_updates = False  # whether the algorithm has made one through `call`
@@ -39,6 +41,8 @@ class Compiler:
                 f"Load one, or set learner.compile=False. torch said: {first_line(error)}"
             )
             return
+        for tensor in self._changed_in_place() if self._uses_graphs else ():
+            _dynamo.mark_static_address(tensor)  # or torch captures no graph that writes to it
         handler = _dynamo.callback_handler
         self._undo.callback(_dynamo.reset)
         self._undo.callback(handler.remove_start_callback, handler.register_start_callback(self._on_start))
@@ -49,6 +53,8 @@ class Compiler:
         if hasattr(_dynamo.config, "trace_autograd_ops"):  # without it, each backward pass ends a graph
             self._undo.enter_context(_dynamo.config.patch(trace_autograd_ops=True))
         options: dict[str, Any] = {"triton.cudagraphs": self._uses_graphs, "size_asserts": False}
+        if torch.are_deterministic_algorithms_enabled() and "deterministic" in torch._inductor.list_options():
+            options["deterministic"] = True  # or kernels are chosen by timing them
         self._compiled = torch.compile(_detached, options=options)
         self.is_on, self.is_busy = True, False
 

@@ -21,6 +21,7 @@ from hpcrl.algos.losses import Values
 from hpcrl.algos.metrics import PendingMetrics
 from hpcrl.algos.optimizer import Optimizer
 from hpcrl.algos.registry import MODEL, Registrable, StateRegistry
+from hpcrl.algos.update_rules import FusedAdam
 from hpcrl.comm.collective import Collective
 from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
@@ -76,7 +77,7 @@ class Trainer:
         self.algo = self._applied = config.algo
         self.registry = StateRegistry(ranks, device)
         self.metrics = PendingMetrics()
-        self.compiler = Compiler(device)
+        self.compiler = Compiler(device, self._optimizer_state)
         self.replay: Replay | None = None
         self.least_replay_unrolls = 0  # this rank's share of a dataset, which the replay must hold whole
         self._config = config
@@ -193,7 +194,14 @@ class Trainer:
 
     def log(self, **values: Tensor | float) -> None:
         """Adds numbers to the training metrics, as if `learn` had yielded them."""
-        outside_graph(self.metrics.add, values) if torch.compiler.is_compiling() else self.metrics.add(values)
+        if torch.compiler.is_compiling():
+            outside_graph(self._log_copies, values)
+        else:
+            self._log_copies(values)
+
+    def _log_copies(self, values: dict[str, Tensor | float]) -> None:
+        """Keeps copies, as the next replay of a CUDA graph overwrites the tensors that it made."""
+        self.metrics.add(tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values))
 
     def register(self, name: str, entry: Entry) -> Entry:
         """Registers a module, tensor, optimiser or scheduler to be saved and kept equal across ranks.
@@ -226,6 +234,10 @@ class Trainer:
             parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon, settings=settings, decays=decays
         )
         return self.register(name, optimizer)
+
+    def _optimizer_state(self) -> list[Tensor]:
+        rules = [optimizer.rule for optimizer in self.registry.of_type(Optimizer).values()]
+        return [tensor for rule in rules if isinstance(rule, FusedAdam) for tensor in rule.traced_state]
 
     def set_config(self, algo: AlgoConfig) -> None:
         """Gives the next iteration other settings. The runtime calls it when a controller changes them."""
@@ -334,10 +346,11 @@ class Trainer:
     def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
         """Calls `use` with the tensor as a numpy array.
 
-        For a GPU tensor the call waits until the next `fetch` or `finish_fetch`, to keep the GPU busy.
+        For a GPU tensor the call waits until the next `fetch` or `finish_fetch`, to keep the GPU busy. A
+        report may end that wait at any time, so a deterministic run has none.
         """
-        if not tensor.is_cuda:
-            use(tensor.detach().numpy())
+        if not tensor.is_cuda or self._config.deterministic:
+            use(tensor.numpy(force=True))
             return
         copy, copied = tensor.detach().to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()

@@ -45,6 +45,12 @@ class FusedAdam:
         self._kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
         self._constants = dict(beta1=0.9, beta2=0.999, eps=epsilon, amsgrad=False, maximize=False)
 
+    @property
+    def traced_state(self) -> list[Tensor]:
+        """Returns the tensors that `traced_step` changes, beside the parameters."""
+        _, means, squares, _ = self._columns
+        return [self.state["steps"], *means, *squares]
+
     def step(self, unused: list[int], learning_rate: float | Tensor, weight_decay: float | None) -> None:
         """Steps all parameters but those with the indices `unused`. A decay of None is the rule's own."""
         columns, steps = [[one.data for one in self._parameters], *self._columns], self.state["steps"]

@@ -32,8 +32,8 @@ _UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.ETIME
 _GPU_ERROR = re.compile(r"CUDA (unknown )?error|cuDNN error|CUBLAS_STATUS_|NCCL (error|communicator)")
 # These come from the program or its installation, so another GPU would not help.
 _OWN_GPU_ERROR = re.compile(
-    r"out of memory|device-side assert|no kernel image|driver version|invalid (argument|configuration|"
-    r"device|usage)|_(ALLOC_FAILED|NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE)"
+    r"out of memory|device-side assert triggered|no kernel image|driver version|"
+    r"invalid (argument|configuration|device|usage)|_(ALLOC_FAILED|NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE)"
 )
 _LOST_PEER = re.compile(r"ncclRemoteError|remote process exited")
 

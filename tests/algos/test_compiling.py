@@ -27,7 +27,9 @@ class WithExtraLoss(BuiltInPPO):
         return {"head": nn.Linear(self.feature_size, 1)}
 
     def extra_losses(self, batch, trainer):
-        return {"own_loss": (self.extra.head(batch.features)[:, 0] - batch.reward).square().mean()}
+        predicted = self.extra.head(batch.features)[:, 0]
+        trainer.log(predicted=predicted.mean())
+        return {"own_loss": (predicted - batch.reward).square().mean()}
 
 
 CASES = {
@@ -100,10 +102,11 @@ def test_a_traced_update_equals_the_eager_one(name):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["ppo", "sac", "dqn", "td3", "iql", "c51", "a2c"])
+@pytest.mark.parametrize("name", CASES)
 def test_a_cuda_graph_equals_the_eager_update(name):
     from torch._dynamo.utils import counters
 
+    counters.clear()
     assert_compiled_equals_eager(name, "cuda")
     assert not counters["inductor"]["cudagraph_skips"]
 

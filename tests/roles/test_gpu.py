@@ -8,6 +8,7 @@ import pytest
 
 import hpcrl as library
 from harness import ALGORITHMS, DQN, PPO, ROOT, TENSOR_PPO, hpcrl, needs_gpu, serial, toy
+from hpcrl.runtime.learner import aggregator
 
 pytestmark = needs_gpu
 
@@ -83,6 +84,16 @@ def test_a_deterministic_run_repeats(run, base):
     hpcrl("run", run.config_file, "--run-dir", "again", "--no-check", "--serial")
     again = json.loads(hpcrl("status", "again", "--json").stdout)
     assert run.status.weights_digests == again["weights_digests"]
+
+
+def test_deterministic_priorities_do_not_depend_on_when_the_learner_reports(monkeypatch):
+    same = dict(deterministic=True, learner=CUDA, stop=dict(updates=64))
+    monkeypatch.setattr(aggregator, "_VOTE_SECONDS", 0.0)  # a vote after every update
+    digests = []
+    for seconds in 0.0, 1e6:
+        monkeypatch.setattr(aggregator, "_REPORT_SECONDS", seconds)
+        digests.append(serial(DQN, f"every {seconds}", **same).weights_digests)
+    assert digests[0] == digests[1]
 
 
 @pytest.mark.parametrize(
