@@ -46,7 +46,10 @@ class NetworkActor:
 
     @torch.inference_mode()
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
-        algorithm, memory = self.algorithm, Memory(self._tensor(state))
+        algorithm = self.algorithm
+        # An algorithm may return the state that it was given, or change it in place. Without the copy, each
+        # state would be a view that keeps the one before it alive, back to the first step.
+        memory = Memory(self._tensor(state.copy()))
         tensors = {name: self._tensor(array) for name, array in observation.items()}
         if self.greedy:
             outputs, following = algorithm.outputs(tensors, memory)
@@ -59,4 +62,6 @@ class NetworkActor:
                     acting.env_steps,
                 )
             decision, following = algorithm.explore(tensors, memory, acting)
-        return decision, state if following is None else following.numpy(force=True)
+        if following is None or not self.state_size:
+            return decision, state
+        return decision, following.numpy(force=True)

@@ -116,10 +116,12 @@ class TensorEnvs(Envs):
             )
         return value.detach().to(self.device, dtype, copy=True).reshape(wanted)
 
+    @torch.no_grad()
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         return self._arrays(self.reset_tensors(seeds[0]))
 
+    @torch.no_grad()  # or an env with parameters, such as a learned model, chains all its steps in one graph
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
         result = self.step_tensors(torch.from_numpy(actions).to(self.device))
         reward, terminated, truncated = (one.numpy(force=True) for one in result[1:4])
