@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import secrets
 import statistics
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from hpcrl.client.results.experiments import run_names
 from hpcrl.client.results.output import require_kind
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import HpcrlError, InputError, explained
+from hpcrl.core.seeds import child_seed, stream
 from hpcrl.store.rundir import RunDir
 
 
@@ -43,7 +45,9 @@ def eval(
     ] = None,
     weights: WeightsOption = Weights.auto,
     at: At = None,
-    seed: Annotated[int, typer.Option(min=0, help="The random seed of the episodes.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="The random seed of the episodes. Default: the run's own.")
+    ] = None,
     player: Annotated[
         str | None, typer.Option(help="The league player to evaluate. Default: the league's mixture.")
     ] = None,
@@ -73,11 +77,12 @@ def eval(
 
     def evaluate(one: RunDir, name: str) -> dict[str, Any]:
         with explained(), contextlib.redirect_stdout(sys.stderr):
+            own_seed = _episode_seed(one, seed, is_single=is_single)
             if player or opponent or (sample and not is_own and one.config().league):
-                return play_matches(one, player, opponent or "random", episodes, seed, greedy=not sample)
+                return play_matches(one, player, opponent or "random", episodes, own_seed, greedy=not sample)
             film = video and (video if is_single else _for_run(video, name))
             variant = Variant(env, overrides, sample)
-            return evaluation.evaluate(Policy(one, weights.value, at), episodes, seed, variant, film)
+            return evaluation.evaluate(Policy(one, weights.value, at), episodes, own_seed, variant, film)
 
     if is_single:
         result = evaluate(runs[0], "")
@@ -94,6 +99,13 @@ def eval(
         display.print_json(results) if json else display.print_evaluations(results)
     if errors:
         raise typer.Exit(1 if results or not isinstance(errors[0], InputError) else 2)
+
+
+def _episode_seed(run: RunDir, seed: int | None, *, is_single: bool) -> int:
+    """Returns the seed of a run's episodes. Runs of different seeds in one folder never share it."""
+    if seed is None:
+        return run.config().seed
+    return seed if is_single else child_seed(stream(seed, "evaluation", run.config().seed))
 
 
 def _for_run(path: Path, name: str) -> Path:
@@ -133,11 +145,16 @@ def record(
     sample: Annotated[
         bool, typer.Option("--sample", help="Sample actions as in training. Default: act greedily.")
     ] = False,
-    seed: Annotated[int, typer.Option(min=0, help="The random seed of the episodes.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="The random seed of the episodes. Default: a new one.")
+    ] = None,
 ) -> None:
     """Record a policy's episodes as a dataset. If you interrupt it, the finished episodes are kept."""
     from hpcrl.client.results import recording
 
+    if seed is None:
+        seed = secrets.randbits(48)
+        print(f"Recording with --seed {seed}.", flush=True)
     with explained():
         done = recording.record(run, output, episodes, script=policy, seed=seed, sample=sample)
     mean = f", with a mean return of {statistics.fmean(done.returns):.6g}" if done.returns else ""

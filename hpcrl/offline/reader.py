@@ -13,6 +13,7 @@ from hpcrl.core.errors import HpcrlError, InputError, require
 from hpcrl.core.user_code import absolute
 from hpcrl.envs import MASK, Actions, Arrays, Spec
 from hpcrl.offline import layout
+from hpcrl.offline.journal import JournaledFile
 from hpcrl.offline.minari_spaces import recorded_action_space
 
 _SCAN_STEPS = 1 << 20  # the number of a D4RL file's end flags that are read at a time
@@ -39,8 +40,7 @@ class EpisodeFile:
     def __init__(self, source: str, spec: Spec) -> None:
         self.spec, self.path = spec, _located(absolute(source))
         try:
-            # Cluster file systems may lack locks.
-            self._file = file = h5py.File(self.path, "r", locking=False)
+            self._file = file = _opened(self.path)
         except OSError as error:
             cut = "truncated" in str(error)
             fix = "is truncated. Copy it again" if cut else f"is not HDF5 ({error}). Pickles are never read"
@@ -241,6 +241,14 @@ class EpisodeFile:
         if self._bounds is None:
             return self._file[self._groups[episode]], 0
         return self._file, int(self._bounds[episode])
+
+
+def _opened(path: Path) -> h5py.File:
+    storage = JournaledFile(path, "r")
+    if storage.changes:  # its recording was killed while it added an episode
+        return h5py.File(storage, "r")
+    storage.close()
+    return h5py.File(path, "r", locking=False)  # cluster file systems may lack locks
 
 
 def _is_group(entry: Any) -> bool:

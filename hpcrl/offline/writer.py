@@ -1,6 +1,7 @@
 """Writes episodes to an HDF5 file. Readers see each one completely or not at all."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ import h5py
 import msgspec
 import numpy as np
 
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, RunError
 from hpcrl.envs import Arrays, Spec
 from hpcrl.offline import layout
+from hpcrl.offline.journal import JournaledFile
 from hpcrl.spaces import trees
 
 _CHUNK_STEPS = 16  # the steps in a chunk of images; few, because a reader unpacks whole chunks
@@ -21,8 +23,11 @@ _CHUNK_BYTES = 16 << 10  # the size of a chunk of smaller steps
 class EpisodeWriter:
     """A writer that appends episodes to an open file and counts them and their steps."""
 
-    def __init__(self, file: h5py.File, spec: Spec) -> None:
-        self._file, self._spec = file, spec
+    def __init__(self, path: Path, storage: JournaledFile, file: h5py.File, spec: Spec) -> None:
+        self._path = path
+        self._storage = storage
+        self._file = file
+        self._spec = spec
         self.episodes = self.steps = 0
 
     def add(
@@ -38,15 +43,25 @@ class EpisodeWriter:
             "terminations": is_last & terminated,
             "truncations": is_last & (not terminated),
         }
-        # Readers cannot see the group until it has a name, so a killed writer leaves no partial episode.
-        group = self._file.create_group(None)
+        group = self._file.create_group(f"episode_{self.episodes}")
         for name, array in arrays.items():
             group.create_dataset(name, data=array, **_compression(array))
-        self._file.flush()
-        # HDF5 takes several writes to add a name, and a SIGKILL between them damages the list of names.
-        self._file[f"episode_{self.episodes}"] = group
-        self._file.flush()
-        self.episodes, self.steps = self.episodes + 1, self.steps + count
+        self.commit()
+        self.episodes += 1
+        self.steps += count
+
+    def commit(self) -> None:
+        """Stores all that has been added to the file, or else none of it."""
+        if self._file:  # it is open
+            self._file.flush()
+        try:
+            self._storage.commit()
+        except OSError as error:
+            kept = f"It keeps the {self.episodes:,} episodes before that. " if self.episodes else ""
+            raise RunError(
+                f"Cannot write {self._path}: {error.strerror}. {kept}Free some space or choose another "
+                "place, and record the rest to another file."
+            ) from None
 
 
 def _compression(array: np.ndarray) -> dict[str, Any]:
@@ -59,14 +74,17 @@ def _compression(array: np.ndarray) -> dict[str, Any]:
 @contextlib.contextmanager
 def writing(path: Path, spec: Spec, env: str) -> Iterator[EpisodeWriter]:
     """Creates a dataset file and yields its writer. It refuses to overwrite an existing file."""
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} exists. Name another file: algo.dataset may be a list of several.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = h5py.File(path, "x", locking=False)
+        storage = JournaledFile(path, "x+")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-    with file:
-        file.attrs.update(hpcrl_format=layout.FORMAT, env=env, spec=msgspec.json.encode(spec).decode())
-        file.flush()
-        yield EpisodeWriter(file, spec)
+    with storage:
+        with h5py.File(storage, "w") as file:
+            file.attrs.update(hpcrl_format=layout.FORMAT, env=env, spec=msgspec.json.encode(spec).decode())
+            writer = EpisodeWriter(path, storage, file, spec)
+            writer.commit()
+            yield writer
+        writer.commit()

@@ -87,7 +87,6 @@ def test_a_recording_has_true_last_observations_and_is_never_overwritten(run):
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
 def test_an_interrupted_recording_keeps_its_finished_episodes(run, how):
-    """SIGTERM may come at any time. SIGKILL comes in play, as HDF5's own writes do not survive it."""
     config_file, policy = (
         run.write(PPO).config_file,
         "balance" if how == "terminate" else "balance_until_killed",
