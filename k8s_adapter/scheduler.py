@@ -10,7 +10,8 @@ import msgspec
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError, SiteError
 from hpcrl.platforms.packing import is_shared
-from hpcrl.platforms.scheduler import AGAIN, STALE_SECONDS, RunState, Scheduler, Submission
+from hpcrl.platforms.scheduler import AGAIN, RunState, Scheduler, Submission
+from hpcrl.platforms.silence import is_silent
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import KubernetesPlace, Launch
 from hpcrl.store.logs import continued, split_by_role
@@ -83,18 +84,18 @@ class Kubernetes(Scheduler):
     def state_of(self, run: RunDir, record: Record) -> RunState:
         name = _place(run).name
         answer = self._answers.get(name)
-        if answer is None or (record.reason == "submitting" and record.silence < STALE_SECONDS):
+        if answer is None or (record.reason == "submitting" and not is_silent(run, record)):
             return RunState(record.state, record.reason)
         if isinstance(answer, HpcrlError):
-            is_fresh = record.state == "running" and record.silence < STALE_SECONDS and not run.home()
+            is_fresh = record.state == "running" and not run.home() and not is_silent(run, record)
             return RunState(record.state, record.reason if is_fresh else f"as last seen. {answer}")
         if fault := answer.mirror.get("fault"):
             return RunState("failed", fault)
         if (
             answer.job is None
             and record.state == "running"
-            and record.silence < _BEAT_SECONDS
             and not run.home()
+            and not is_silent(run, record, _BEAT_SECONDS)
         ):
             return RunState(record.state, record.reason)  # it is saving, or this is another cluster
         if answer.job is None:
@@ -110,7 +111,7 @@ class Kubernetes(Scheduler):
             return RunState(
                 "pending", self._pending_reason(run, live[-1] if live else answer.job, bool(live))
             )
-        if record.state == "running" and record.silence > STALE_SECONDS:
+        if record.state == "running" and is_silent(run, record):
             return RunState("running", f"pod {pods.name(live[-1])} runs, but its coordinator is silent", True)
         return RunState(record.state, record.reason)
 

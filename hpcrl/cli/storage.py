@@ -66,19 +66,20 @@ def sync(
 def clean(
     run: p.Runs,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even in a terminal.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
 ) -> None:
-    """Delete the replay and the older checkpoints of ended runs. Metrics and the policies stay."""
+    """Delete the replay and older checkpoints of an ended run, or of a folder's completed runs."""
     from hpcrl.client import cleaning
     from hpcrl.roles.limits import readable
 
     runs, plans = RunDir.find_all(run), []
+    is_named = RunDir(run).exists()
     generations = [one.latest_generation() for one in runs]  # before the statuses, so that no start is missed
     for one, status, generation in zip(runs, read_statuses(runs), generations, strict=True):
         try:
-            plans.append(cleaning.plan(one, status, generation))
+            plans.append(cleaning.plan(one, status, generation, is_named=is_named))
         except HpcrlError as error:
-            if RunDir(run).exists():
+            if is_named:
                 raise
             print(f"Left alone: {error}", file=sys.stderr)
     if not (plans := [one for one in plans if one.checkpoints or one.replay]):
@@ -102,9 +103,16 @@ def clean(
         "to an older checkpoint.\nThe metrics and the latest, best and kept weights stay, so eval, plot, "
         "table, export and init_from still work."
     )
-    if dry_run or not (yes or not sys.stdin.isatty() or typer.confirm("Delete these files?")):
+    if dry_run or not (yes or _is_confirmed()):
         print("Nothing was deleted.")
         return
     for plan in plans:
         cleaning.carry_out(plan)
     print(f"Freed {total}.")
+
+
+def _is_confirmed() -> bool:
+    try:
+        return typer.confirm("Delete these files?")
+    except typer.Abort:
+        raise InputError("\nNothing was deleted, as no answer came. In a script, give --yes.") from None

@@ -95,9 +95,15 @@ def stop_all(path: Path) -> list[Status]:
 
 def end_jobs(search: SearchDir) -> None:
     """Ends the jobs that would start the search's next trials, and waits a limited time for that."""
+    runs = search.runs()
+    if runs and all(run.original() for run in runs):
+        return
     if has_jobs(search):
         search.request_stop()
-        for scheduler, launch in shared_jobs(search.runs(), of_search=True):
+        jobs = _own_shared_jobs(runs, of_search=True)
+        if not (jobs or search.has_foreground):
+            return
+        for scheduler, launch in jobs:
             scheduler.cancel_shared(launch)
         for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
             if not has_jobs(search):
@@ -145,12 +151,24 @@ def stop(runs: Sequence[RunDir]) -> list[Status]:
 
 def _idle_shared_jobs(runs: Sequence[RunDir]) -> list[tuple[Scheduler, Launch]]:
     """Returns the shared jobs of a sweep's runs, unless another of its runs still needs them."""
-    if not (jobs := shared_jobs(runs, of_search=False)):
+    if not (jobs := _own_shared_jobs(runs, of_search=False)):
         return []
     folders = dict.fromkeys(run.path.parent for run in runs)
     live = [run for folder in folders for run in RunDir.within(folder) if run.record().state in LIVE_STATES]
     needed = {launch.packing and launch.packing.name for _, launch in shared_jobs(live, of_search=False)}
     return [one for one in jobs if one[1].packing and one[1].packing.name not in needed]
+
+
+def _own_shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Scheduler, Launch]]:
+    """Like `shared_jobs`, but without the jobs of the folder that the runs were copied from."""
+    runs = [run for run in runs if not run.original()]
+    own = []
+    for scheduler, launch in shared_jobs(runs, of_search=of_search):
+        with contextlib.suppress(RunError):
+            # Only the scheduler can tell a copy of runs that do not know where they were started.
+            if launch.folder or not scheduler.shared_serves_another(launch, runs[0].path.parent):
+                own.append((scheduler, launch))
+    return own
 
 
 def _send_request(run: RunDir, request: str, text: str) -> None:

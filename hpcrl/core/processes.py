@@ -30,6 +30,7 @@ class Process(Struct, frozen=True, kw_only=True):
     port: int | None = None
     pid: int
     started: int  # in hundredths of a second since boot; guards against a reused pid
+    boot: str | None = None  # after a reboot, another process may have the same pid and start
 
 
 @functools.cache
@@ -44,8 +45,22 @@ def cpu_count() -> int:
 
 def this_process(name: str, kind: str, port: int | None = None) -> Process:
     return Process(
-        name=name, kind=kind, host=host_name(), port=port, pid=os.getpid(), started=_started(os.getpid())
+        name=name,
+        kind=kind,
+        host=host_name(),
+        port=port,
+        pid=os.getpid(),
+        started=_started(os.getpid()),
+        boot=_boot_id(),
     )
+
+
+@functools.cache
+def _boot_id() -> str | None:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return None
 
 
 def _started(pid: int) -> int:
@@ -54,11 +69,21 @@ def _started(pid: int) -> int:
 
 def find(process: Process) -> psutil.Process | None:
     """Returns psutil's handle of the process if it is alive on this host, and None otherwise."""
+    if process.boot and _boot_id() and process.boot != _boot_id():
+        return None
     with contextlib.suppress(psutil.Error):
         if process.host == host_name() and abs(_started(process.pid) - process.started) <= 200:
             found = psutil.Process(process.pid)
             return found if found.status() != psutil.STATUS_ZOMBIE else None
     return None
+
+
+def open_files(process: Process) -> list[Path]:
+    """Returns the files that the process has open, or none unless it is this user's and on this host."""
+    with contextlib.suppress(psutil.Error):
+        if found := find(process):
+            return [Path(file.path) for file in found.open_files()]
+    return []
 
 
 def kill_tree(pid: int) -> None:

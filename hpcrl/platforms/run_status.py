@@ -10,14 +10,8 @@ from msgspec import Struct, convert
 from msgspec.structs import asdict
 
 from hpcrl.core.processes import Process, find, host_name
-from hpcrl.platforms.scheduler import (
-    AGAIN,
-    STALE_SECONDS,
-    RunState,
-    Scheduler,
-    scheduler_name,
-    scheduler_named,
-)
+from hpcrl.platforms.scheduler import AGAIN, RunState, Scheduler, scheduler_name, scheduler_named
+from hpcrl.platforms.silence import is_silent, watch
 from hpcrl.store.record import LIVE_STATES, Incident, Record, State
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import TrialRecord, read_trial
@@ -123,7 +117,10 @@ def read_status(run: RunDir) -> Status:
 def read_statuses(runs: Sequence[RunDir], schedulers: Schedulers | None = None) -> list[Status]:
     """Returns the true status of each run. Each scheduler is asked about all of its runs together."""
     schedulers = Schedulers() if schedulers is None else schedulers
-    for scheduler, its_runs in schedulers.of([run for run in runs if run.record().state in LIVE_STATES]):
+    live = {run: record for run in runs if (record := run.record()).state in LIVE_STATES}
+    for run, record in live.items():
+        watch(run, record)  # so that many silent runs take no longer than one
+    for scheduler, its_runs in schedulers.of(list(live)):
         scheduler.refresh(its_runs)
     return [_true_status(run, schedulers) for run in runs]
 
@@ -138,7 +135,7 @@ def _true_status(run: RunDir, schedulers: Schedulers) -> Status:
         state, reason, unresponsive = _by_sweep(sweep, record)
     else:
         state, reason, unresponsive = (
-            schedulers[name].state_of(run, record) if name else _by_coordinator(record)
+            schedulers[name].state_of(run, record) if name else _by_coordinator(run, record)
         )
         reason = record.reason if sweep and state == "pending" else reason
     if state not in LIVE_STATES and run.record() != record:  # the run ended or continued meanwhile
@@ -154,17 +151,17 @@ def _by_sweep(sweep: Process, record: Record) -> RunState:
     return RunState("pending", record.reason)
 
 
-def _by_coordinator(record: Record) -> RunState:
+def _by_coordinator(run: RunDir, record: Record) -> RunState:
     """Returns the state of a run without a scheduler, judged by its coordinator's process and heartbeat."""
     coordinator = record.coordinator
     if coordinator and coordinator.host == host_name():
         process = find(coordinator)
         if process is None:
             return RunState("failed", f"The coordinator (process {coordinator.pid}) was killed. {AGAIN}")
-        if process.status() == "stopped" or record.silence > STALE_SECONDS:
+        if process.status() == "stopped" or is_silent(run, record):
             return RunState(
                 record.state, f"the coordinator (process {coordinator.pid}) is paused or stuck", True
             )
-    elif record.silence > STALE_SECONDS:
-        return RunState("failed", f"The coordinator has been silent for {record.silence:,.0f} s. {AGAIN}")
+    elif is_silent(run, record):
+        return RunState("failed", f"The coordinator has been silent for minutes. {AGAIN}")
     return RunState(record.state, record.reason)

@@ -14,8 +14,6 @@ from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import Owner, RunDir
 
-# The age at which a record counts as stale. It is well above NFS's delay and the skew of two hosts' clocks.
-STALE_SECONDS = 180.0
 AGAIN = "Continue with `hpcrl resume`."
 IS_ENDING = "is ending"  # how the reason of a live run ends while its job does
 
@@ -87,6 +85,10 @@ class Scheduler(ABC):
     def cancel_shared(self, launch: Launch) -> None:
         """Ends all shared jobs of the launch's packing."""
 
+    def shared_serves_another(self, launch: Launch, folder: Path) -> bool:
+        """Says whether the launch's shared jobs can be shown to train the runs of another folder."""
+        return False
+
     def clean_up(self, run: RunDir) -> None:
         """Ends what may have outlived a run that has stopped."""
 
@@ -107,7 +109,12 @@ def scheduler_named(name: str, seconds: float = 0.0) -> Scheduler:
 
 
 def scheduler_name(run: RunDir, record: Record | None = None) -> str | None:
-    """Returns the name of the scheduler on which the run was last started, or None if it had none."""
+    """Returns the name of the scheduler on which the run was last started, or None if it had none.
+
+    A copy has none, so no command looks up or cancels the original's jobs for it.
+    """
+    if run.original():
+        return None
     if run.identity().launch.kubernetes:
         return "k8s"
     return "slurm" if (record or run.record()).job_ids else None

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -82,14 +83,22 @@ class Fence:
         if self.is_revoked:
             raise self._revoked()
 
-    def write(self, path: Path, data: bytes | memoryview, *, durable: bool = True) -> None:
-        """Replaces the file atomically. With `durable`, it also waits until the data is on disk."""
-        self.do(path, lambda: self._write(path, data, durable))
+    def write(
+        self, path: Path, data: bytes | memoryview, *, durable: bool = True, private: bool = False
+    ) -> None:
+        """Replaces the file atomically.
 
-    def _write(self, path: Path, data: bytes | memoryview, durable: bool) -> None:
+        With `durable`, it also waits until the data is on disk. With `private`, only this user can read it.
+        """
+        self.do(path, lambda: self._write(path, data, durable, private))
+
+    def _write(self, path: Path, data: bytes | memoryview, durable: bool, private: bool) -> None:
         beside = self._draft if self._draft and self._draft.parent == path.parent else None
         draft = beside or self.folder / uuid.uuid4().hex
         try:
+            if private:
+                draft.unlink(missing_ok=True)  # a killed writer may have left one that others can read
+                draft.touch(0o600)
             with draft.open("wb") as file:
                 file.write(data)
                 if durable:
@@ -193,12 +202,25 @@ def require_known_format(version: int, path: Path, newest: int = FORMAT) -> None
         )
 
 
+def read_private(path: Path) -> bytes:
+    """Returns a file's bytes. Raises `InputError` if the file is private to another user."""
+    try:
+        return path.read_bytes()
+    except PermissionError:
+        if path.stat().st_uid == os.geteuid():  # then it is a fault of the site, which may pass
+            raise
+        raise InputError(
+            f"{path} is private to its owner, as a config may hold credentials. The owner can share it with "
+            f"`chmod a+r {shlex.quote(str(path.parent))}/*.json`, once the run has ended."
+        ) from None
+
+
 def read_json(path: Path, kind: type[T], newest: int = FORMAT) -> T:
     """Reads a JSON file as `kind`.
 
     Raises `msgspec.DecodeError` if the file is damaged, and `InputError` if its format is above `newest`.
     """
-    data = path.read_bytes()
+    data = read_private(path)
     try:
         require_known_format(msgspec.json.decode(data, type=_Versioned).format, path, newest)
         return msgspec.json.decode(data, type=kind)

@@ -63,9 +63,10 @@ class Launch(Struct, frozen=True, kw_only=True):
     borrowed_job: str | None = None  # a batch job that also serves something else, such as a notebook
     stops_with_job: bool = False  # no new job follows the borrowed one
     packing: Packing | None = None
+    folder: str | None = None  # the run directory that was started, by which a copy knows that it is one
 
     def owns(self, job_id: str) -> bool:
-        """Returns whether the job exists for this run alone, so that hpcrl may requeue or cancel it."""
+        """Returns whether the job was made for this run alone, so that hpcrl may requeue or cancel it."""
         return self.slurm is not None and job_id != self.borrowed_job and not self.packing
 
     @property

@@ -1,6 +1,7 @@
 """Holds the layout of a run directory (`RunDir`) and the right to write to it (`Owner`)."""
 
 import contextlib
+import errno
 import functools
 import json
 import math
@@ -14,17 +15,18 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpcrl.config import Config
 from hpcrl.config.changes import Changes
 from hpcrl.core.errors import InputError, RunDirGone, Superseded
 from hpcrl.core.failures import cause_of
-from hpcrl.core.processes import Process
+from hpcrl.core.processes import Process, open_files
 from hpcrl.placement import MAIN_GROUP, Plan, Unit
-from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, names_in, read_json, to_json
+from hpcrl.store.files import FORMAT, DiskFull, Fence, await_path, names_in, read_json, read_private, to_json
 from hpcrl.store.identity import Change, Identity
 from hpcrl.store.migrations import stored_config
-from hpcrl.store.record import Record, State
+from hpcrl.store.record import LIVE_STATES, Record, State
 
 T = TypeVar("T")
 
@@ -33,9 +35,11 @@ SECRET_VARIABLE = "HPCRL_SECRET_FILE"  # names a file that has the secret, as a 
 _RESERVE_BYTES = 256 << 10
 _GENERATIONS_KEPT = 20
 _MAX_FOLDERS = 20_000  # to search for runs
-_NAMES = (
-    "run.json", "config.json", "status.json", "plan.json", "secret", ".reserve", "home",
-    "best", "checkpoints", "code", "epochs", "logs", "metrics", "requests", "league.json", "pool",
+# What a first start writes before run.json, what it writes from there on, and what only training writes.
+_PREPARED = ("code", "secret", ".reserve", "config.json", "requests", "epochs")
+_STARTED = ("run.json", "status.json")
+_TRAINED = (
+    "plan.json", "home", "best", "checkpoints", "compiled", "metrics", "league.json", "pool", "population",
 )  # fmt: skip
 
 
@@ -66,6 +70,7 @@ class RunDir:
         self.metrics = self.path / "metrics"
         self.compiled = self.path / "compiled"
         self.league = self.path / "league.json"
+        self._replay_mark = self.path / ".replay-deleted"
         self._requests = self.path / "requests"
         self._generations = self.path / "epochs"
 
@@ -122,9 +127,9 @@ class RunDir:
             raise InputError(f"{self.path} is a file. Choose another --run-dir.")
         if RunDir.within(self.path):
             raise InputError(f"{self.path} holds other runs. Give --seeds or --sweep, or another --run-dir.")
-        taken = [name for name in _NAMES if name != "logs" and (self.path / name).exists()]
+        taken = self._present(*_PREPARED, *_STARTED, *_TRAINED)
         # What an interrupted first start left behind may be overwritten.
-        was_cut_short = any(self._generations.glob("*/open")) and "checkpoints" not in taken
+        was_cut_short = any(self._generations.glob("*/open")) and set(taken) <= set(_PREPARED)
         if taken and not was_cut_short:
             raise InputError(
                 f"{self.path} is not a run directory, but already has {', '.join(taken)}. "
@@ -133,11 +138,16 @@ class RunDir:
 
     def erase(self, made: Sequence[Path]) -> None:
         """Deletes a run that never started. `made` lists the folders made for it, deepest first."""
-        for path in (self.path / name for name in _NAMES if name != "logs"):
+        if self._present(*_TRAINED):  # its job was quicker, or the files are somebody else's
+            return
+        for path in (self.path / name for name in (*_STARTED, *_PREPARED)):
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         for folder in self.logs, *made:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+    def _present(self, *names: str) -> list[str]:
+        return [name for name in names if os.path.lexists(self.path / name)]
 
     def own_files(self) -> list[Path]:
         return [self.path / name for name in ("run.json", "config.json", "status.json")]
@@ -173,20 +183,88 @@ class RunDir:
 
     def identity(self) -> Identity:
         try:
-            return read_json(self.path / "run.json", Identity)
+            identity = read_json(self.path / "run.json", Identity)
         except msgspec.DecodeError as error:
             raise InputError(f"{self.path / 'run.json'} is damaged ({error}). Restore it.") from None
+        identity.replay_deleted = identity.replay_deleted or self._replay_mark.exists()
+        return identity
+
+    def mark_replay_deleted(self) -> None:
+        """Sets `Identity.replay_deleted` by a rename, which works on a full disk."""
+        try:
+            (self.path / "plan.json").replace(self._replay_mark)  # a run that cannot go on needs no plan
+        except FileNotFoundError:
+            self._replay_mark.touch()
+
+    def original(self) -> Path | None:
+        """Returns the run directory that this one was copied from, unless it has been started since.
+
+        The jobs and processes that a copy's files name are the original's. A run that was moved has none.
+        """
+        try:
+            identity = self.identity()
+        except (FileNotFoundError, InputError):
+            return None
+        for path in self._started_in(identity):
+            other = RunDir(path)
+            # Two mounts of one folder differ in their device, and agree in the inode.
+            if not os.path.isfile(path / "run.json") or path.stat().st_ino == self.path.stat().st_ino:  # noqa: PTH113
+                continue
+            with contextlib.suppress(InputError):  # another user's run is not this one either
+                if other.identity().id != identity.id:
+                    continue
+            if other.home() and self._present("checkpoints"):  # that one only mirrors this one
+                continue
+            # A dry run works on a few files of the run itself, which lack the secret.
+            return path if self._present("secret") else None
+        return None
+
+    def _started_in(self, identity: Identity) -> list[Path]:
+        """Returns the folders in which the run may last have been started."""
+        if identity.launch.folder:
+            folder = Path(identity.launch.folder)
+            # A search's new trial has the launch of an earlier trial, until its coordinator starts.
+            return [folder, folder.parent / self.path.name] if identity.launch.packing else [folder]
+        coordinator = self._stored_record().coordinator
+        files = open_files(coordinator) if coordinator else []
+        return [file.parents[1] for file in files if file.match("logs/coordinator.log")]
+
+    def own_id(self) -> str:
+        """Returns the id under which the run starts. A copy gets another, as jobs are named after it."""
+        run_id = self.identity().id
+        if self.original():
+            return uuid.uuid5(uuid.NAMESPACE_URL, f"{run_id}{self.path.resolve().as_uri()}").hex[:12]
+        return run_id
 
     def config(self) -> Config:
         path = self.path / "config.json"
         try:
-            return stored_config(json.loads(path.read_bytes()), self.checkpoints(MAIN_GROUP))
+            return stored_config(json.loads(read_private(path)), self.checkpoints(MAIN_GROUP))
         except (OSError, ValueError, KeyError) as error:
             if cause_of(error) == "site":
                 raise
             raise InputError(f"Cannot read {path} ({error}). Restore it.") from None
 
     def record(self) -> Record:
+        """Returns the contents of status.json. A copy of a live run is stopped, with no jobs or roles."""
+        record = self._stored_record()
+        if record.state in LIVE_STATES and (original := self.original()):
+            reason = f"this is a copy of {original}, which was live when it was copied"
+            return replace(record, state="stopped", reason=reason, job_ids=[], roles=[], queued_in=None)
+        return record
+
+    def record_age(self) -> float | None:
+        """Returns the seconds since status.json was written, by the file system's own time stamps.
+
+        Returns None if this user cannot have the file system stamp the present time.
+        """
+        try:
+            os.utime(self._requests)
+            return self._requests.stat().st_mtime - (self.path / "status.json").stat().st_mtime
+        except OSError:
+            return None
+
+    def _stored_record(self) -> Record:
         try:
             return read_json(self.path / "status.json", Record)
         except (FileNotFoundError, msgspec.DecodeError):  # the checkpoint has all that matters
@@ -209,7 +287,9 @@ class RunDir:
     def update_mirror(self, home: str, files: dict[str, bytes]) -> None:
         """Writes files into a folder that mirrors the run at `home`. No coordinator owns such a folder."""
         for name, data in {"home": home.encode(), **files}.items():
-            Fence(self._requests).write(self.path / name, data, durable=False)
+            path = self.path / name
+            if not path.exists() or path.read_bytes() != data:  # `record_age` counts from the last change
+                Fence(self._requests).write(path, data, durable=False, private=name == "config.json")
 
     def start(self, generation: int) -> Start:
         """Returns a generation's start.json, and waits for the file if it is not visible yet."""
@@ -253,7 +333,26 @@ class RunDir:
             (self._generations / str(generation)).mkdir()
             self.fence(generation).folder.mkdir()
         except FileExistsError:
-            raise InputError(f"Another command is starting {self.path}. See `hpcrl status`.") from None
+            raise self._contested() from None
+        return self._take_over(generation)
+
+    def claim_in_place(self, after: int) -> "Owner":
+        """Like `claim`, but it renames the folder of generation `after`, so that it works on a full disk."""
+        if not self.fence(after).folder.exists():
+            return self.claim(after)
+        try:
+            (self._generations / str(after)).rename(self._generations / str(after + 1))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            raise self._contested() from None
+        self._draft(after).unlink(missing_ok=True)
+        return self._take_over(after + 1)
+
+    def _contested(self) -> InputError:
+        return InputError(f"Another command is starting {self.path}. See `hpcrl status`.")
+
+    def _take_over(self, generation: int) -> "Owner":
         owner = Owner(self, generation)
         for other in self._generation_numbers():
             if other < generation:
@@ -333,7 +432,12 @@ class Owner:
         Requests are dropped, except for a stop that came after the Unix time at which this start `began`.
         """
         path = self.run.path
-        if not (path / "secret").exists():
+        is_copy = self.run.original() is not None
+        if is_copy:
+            identity.id = self.run.own_id()
+        if not identity.launch.folder:  # a pod keeps the path by which the submitter knows the run
+            identity.launch = replace(identity.launch, folder=str(path.resolve()))
+        if is_copy or not (path / "secret").exists():
             draft = self.fence.folder / "secret"
             draft.touch(0o600)
             draft.write_text(os.urandom(32).hex())
@@ -358,11 +462,11 @@ class Owner:
         identity = identity or self.run.identity()
         if changes:
             identity.changes.append(Change(time.time(), self.record.main.progress.env_steps, changes))
-        self.fence.write(self.run.path / "config.json", to_json(config.model_dump()))
+        self.fence.write(self.run.path / "config.json", to_json(config.model_dump()), private=True)
         self.save_identity(identity)
 
     def save_identity(self, identity: Identity) -> None:
-        self.fence.write(self.run.path / "run.json", to_json(identity))
+        self.fence.write(self.run.path / "run.json", to_json(identity), private=True)
 
     def save_plan(self, plan: Plan) -> None:
         self.fence.write(self.run.path / "plan.json", to_json(plan), durable=False)
@@ -370,10 +474,15 @@ class Owner:
     def announce(self, coordinator: Process, address: str, config: Config, plan: Plan) -> None:
         """Writes what roles need to join this generation, and marks the record as running."""
         self.save_plan(plan)
-        cwd, restarts = self.run.identity().launch.cwd, self.record.main.restarts_once_resumed
-        start = Start(coordinator, address, config.model_dump(), plan, cwd, restarts)
+        identity = self.run.identity()
+        launch = identity.launch
+        if launch.packing and launch.folder and Path(launch.folder).name != self.run.path.name:
+            identity.launch = replace(launch, folder=str(Path(launch.folder).with_name(self.run.path.name)))
+            self.save_identity(identity)
+        restarts = self.record.main.restarts_once_resumed
+        start = Start(coordinator, address, config.model_dump(), plan, launch.cwd, restarts)
         self.record.state, self.record.warnings, self.record.queued_in = "running", [], None
-        self.fence.write(self.fence.folder.parent / "start.json", to_json(start))
+        self.fence.write(self.fence.folder.parent / "start.json", to_json(start), private=True)
 
     def drop_request(self, name: str) -> None:
         self.fence.remove(self.run.path / "requests" / name)

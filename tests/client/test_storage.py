@@ -63,7 +63,7 @@ def test_clean_says_what_goes_and_keeps_the_results():
         True,
     )
 
-    assert "Freed" in in_process("clean", "runs").stdout
+    assert "Freed" in in_process("clean", "runs", "--yes").stdout
     assert [len(store_of(f"runs/{name}").numbers()) for name in ("dqn", "ppo")] == [1, 1]
     assert not any(Path().rglob("replay/*"))
     assert (library.load_policy("runs/dqn").evaluate(2), library.metrics("runs")) == before

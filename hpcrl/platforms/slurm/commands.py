@@ -135,13 +135,25 @@ def job(job_id: str, cluster: str | None = None, seconds: float = CALL_SECONDS) 
     return next(iter(_queue(f"--jobs={job_id}", cluster=cluster, seconds=seconds)), None)
 
 
-def settings(job_id: str) -> dict[str, str | None]:
+def settings(job_id: str, cluster: str | None = None) -> dict[str, str | None]:
     """Returns the directives of a job that do not follow from a run's config, such as its partition."""
-    line = "".join(
-        calls.lines("squeue", "--noheader", "--all", f"--jobs={job_id}", "--format=%P|%l|%a|%q|%f")
-    )
-    values = [None if value in ("", "(null)", "N/A", "NOT_SET") else value for value in line.split("|", 4)]
-    return dict(zip(("partition", "time", "account", "qos", "constraint"), values, strict=False))
+    options = ["--noheader", "--all", f"--jobs={job_id}", "--format=%P\t%l\t%a\t%q\t%j\t%f"]
+    line = "".join(calls.lines("squeue", *options, cluster=cluster))
+    values = [None if value in ("", "(null)", "N/A", "NOT_SET") else value for value in line.split("\t")]
+    return dict(zip(("partition", "time", "account", "qos", "job-name", "constraint"), values, strict=False))
+
+
+def batch_script(job_id: str, cluster: str | None = None) -> str:
+    """Returns the script of a job, or "" if the job is gone, has none, or is another user's."""
+    try:
+        found = job(job_id, cluster)  # scontrol takes only an array task's plain number
+        if found is None:
+            return ""
+        return calls.run("scontrol", "write", "batch_script", found.number, "-", cluster=cluster).stdout
+    except NoAnswer:
+        raise
+    except RunError:
+        return ""
 
 
 def jobs_named(name: str, cluster: str | None = None) -> list[Job]:

@@ -1,6 +1,8 @@
 """Builds each of a run's Slurm jobs with the resources it needs, and refuses what cannot fit."""
 
 import math
+import os
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -39,7 +41,14 @@ def warning_seconds(limit: int | None) -> int:
 
 
 def array_name(run: RunDir) -> str:
-    return f"hpcrl-collectors-{run.identity().id if run.exists() else 'ID'}"
+    """Returns the name of the run's collector jobs. Two folders never share it, even with the same id."""
+    if not run.exists():
+        return "hpcrl-collectors-ID"
+    identity = run.identity()
+    name = f"hpcrl-collectors-{identity.id}"
+    if folder := identity.launch.folder:
+        name += f"-{zlib.crc32(os.fsencode(folder)):08x}"
+    return name
 
 
 def provisional_plan(

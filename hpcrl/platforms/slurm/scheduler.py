@@ -1,13 +1,17 @@
 """Holds the scheduler that commands use for runs on Slurm."""
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from hpcrl.core.errors import RunError
-from hpcrl.platforms.scheduler import AGAIN, IS_ENDING, STALE_SECONDS, RunState, Scheduler, Submission
+from hpcrl.platforms.scheduler import AGAIN, IS_ENDING, RunState, Scheduler, Submission
+from hpcrl.platforms.silence import is_silent
 from hpcrl.platforms.slurm import calls, commands, job_builders, submission
+from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
@@ -49,6 +53,7 @@ class Slurm(Scheduler):
     def __init__(self, seconds: float = 0.0) -> None:
         super().__init__(seconds)
         self._expiry = 0.0
+        self._owners = JobOwners()
         self._asked: set[_Question] = set()
         self._answers: dict[str | None, dict[str, commands.Job] | RunError] = {}  # by cluster
 
@@ -60,7 +65,10 @@ class Slurm(Scheduler):
 
     def clean_up(self, run: RunDir) -> None:
         if (launch := run.identity().launch).is_elastic and commands.has_slurm():
-            commands.cancel_named(job_builders.array_name(run), cluster=launch.cluster)
+            with contextlib.suppress(RunError):  # the tasks also end by themselves
+                jobs = commands.jobs_named(job_builders.array_name(run), launch.cluster)
+                own = [job.id for job in jobs if job.is_live and self._owners.belongs(job.id, run)]
+                commands.cancel(own, cluster=launch.cluster)
 
     def refresh(self, runs: Sequence[RunDir]) -> None:
         """Calls squeue, unless the last answer is fresh and covers these runs."""
@@ -77,18 +85,20 @@ class Slurm(Scheduler):
             return RunState(record.state, record.reason)
         answer = self._answers[question.cluster]
         if isinstance(answer, RunError):  # such as on a laptop that mounts the folder
-            if record.state == "pending" or record.silence < STALE_SECONDS:
+            if record.state == "pending" or not is_silent(run, record):
                 return RunState(record.state, record.reason)
-            return RunState(
-                "pending", f"silent for {record.silence:,.0f} s, and Slurm cannot be asked: {answer}"
-            )
+            return RunState("pending", f"silent for minutes, and Slurm cannot be asked: {answer}")
         job = answer.get(job_id)
         if job and job.state == "RUNNING":
             if record.state == "pending":
                 if run.identity().launch.packing:
                     return RunState("pending", f"starting, or waiting for its turn in job {job_id}")
                 return RunState("pending", f"job {job_id} is starting or saving")
-            if record.silence > STALE_SECONDS:
+            if is_silent(run, record):
+                with contextlib.suppress(RunError):
+                    is_own = run.identity().launch.owns(job_id)
+                    if is_own and self._owners.serves_another(job_id, question.cluster, run.path):
+                        return RunState("stopped", f"job {job_id} serves another run directory")
                 return RunState("running", f"job {job_id} runs, but its coordinator is silent", True)
             return RunState("running", record.reason)
         if job and job.state == "COMPLETING":
@@ -113,20 +123,37 @@ class Slurm(Scheduler):
 
     def cancel(self, run: RunDir, record: Record) -> None:
         launch = run.identity().launch
-        own = list(filter(launch.owns, record.job_ids[:1]))
-        calls.until_answered(lambda: commands.cancel(own, cluster=launch.cluster))
+
+        def cancel_own() -> None:
+            jobs = filter(launch.owns, record.job_ids[:1])
+            own = [job_id for job_id in jobs if self._owners.belongs(job_id, run)]
+            commands.cancel(own, cluster=launch.cluster)
+
+        calls.until_answered(cancel_own)
 
     def holds_shared(self, launch: Launch) -> bool:
         assert launch.packing
         return any(job.is_live for job in commands.jobs_named(launch.packing.name, launch.cluster))
+
+    def shared_serves_another(self, launch: Launch, folder: Path) -> bool:
+        assert launch.packing
+        jobs = [job for job in commands.jobs_named(launch.packing.name, launch.cluster) if job.is_live]
+        return any(self._owners.serves_another(job.id, launch.cluster, folder) for job in jobs[:1])
 
     def cancel_shared(self, launch: Launch) -> None:
         assert launch.packing
         commands.cancel_named(launch.packing.name, cluster=launch.cluster)
 
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
-        launches = [(run.identity().launch, run.record().job_ids) for run in runs]
-        ids = _by_cluster(
-            (launch.cluster, one) for launch, jobs in launches for one in jobs if launch.owns(one)
-        )
-        return any(job.is_live for cluster, its in ids.items() for job in commands.jobs(sorted(its), cluster))
+        owners: dict[tuple[str | None, str], RunDir] = {}
+        for run in runs:
+            launch = run.identity().launch
+            for job_id in filter(launch.owns, run.record().job_ids):
+                owners[launch.cluster, job_id] = run
+        for cluster, ids in _by_cluster(owners).items():
+            for job in commands.jobs(sorted(ids), cluster):
+                # A run lists its collectors' array by the id that all its tasks share.
+                owner = owners.get((cluster, job.id)) or owners.get((cluster, job.id.partition("_")[0]))
+                if job.is_live and owner and self._owners.belongs(job.id, owner):
+                    return True
+        return False

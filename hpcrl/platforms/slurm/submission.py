@@ -18,6 +18,7 @@ from hpcrl.platforms.shared_job import Share
 from hpcrl.platforms.slurm import calls, commands, job_builders, shared_scripts
 from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
 from hpcrl.platforms.slurm.job_script import Script
+from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
 from hpcrl.store.identity import Launch, Packing, SlurmOptions
 from hpcrl.store.record import LIVE_STATES
@@ -117,7 +118,9 @@ class _Batch:
             if not self._packing:
                 self._pack()
                 for position, owner in enumerate(owners):
-                    owner.save_identity(replace(owner.run.identity(), launch=self.launch(position)))
+                    identity = owner.run.identity()
+                    identity.launch = replace(self.launch(position), folder=identity.launch.folder)
+                    owner.save_identity(identity)
             self.jobs = fewer
 
     def job_id(self, queued: str, position: int) -> str:
@@ -215,7 +218,11 @@ def _own_job(run: RunDir) -> list[tuple[str | None, str]]:
     if (record := run.record()).state not in LIVE_STATES:
         return []
     launch = run.identity().launch
-    return [(launch.cluster, job_id) for job_id in record.job_ids[:1] if launch.owns(job_id)]
+    for job_id in filter(launch.owns, record.job_ids[:1]):
+        with contextlib.suppress(NoAnswer):  # the new start supersedes the job, which then ends by itself
+            if JobOwners().belongs(job_id, run):
+                return [(launch.cluster, job_id)]
+    return []
 
 
 def _cancel(jobs: Sequence[tuple[str | None, str]]) -> None:
