@@ -10,14 +10,15 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.output import require_kind, write_text
+from hpcrl.client.results.output import printable, require_kind, write_text
 from hpcrl.client.search_status import read_search
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir
 
 if TYPE_CHECKING:
-    from hpcrl.client.results.curves import Curve
+    from hpcrl.client.results.comparison import Comparison
+    from hpcrl.client.results.outcomes import Outcome
 
 
 class Axis(enum.StrEnum):
@@ -27,7 +28,10 @@ class Axis(enum.StrEnum):
 
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")]
-Metric = Annotated[str | None, typer.Option(help="Such as train/loss. Default: the return.")]
+# A list, so that a second --metric is refused and does not replace the first.
+Metrics = Annotated[
+    list[str] | None, typer.Option("--metric", help="Such as train/loss. Default: the return.")
+]
 Labels = Annotated[
     list[str] | None,
     typer.Option("--label", metavar="OLD=NEW", help="Renames a method or a task, and orders them."),
@@ -39,23 +43,39 @@ TaskKeys = Annotated[
 ]
 
 
-def _read(paths: Sequence[Path], metric: str | None, x: str) -> tuple[str, dict[RunDir, "Curve"], list[str]]:
-    """Returns the metric's full name, the runs' curves, and a note on each run that has none."""
-    from hpcrl.client.results.curves import read_curves
+def _read(paths: Sequence[Path], metrics: list[str] | None, x: str) -> tuple[str, dict[RunDir, "Outcome"]]:
+    """Returns the metric's full name, and the runs' outcomes."""
+    from hpcrl.client.results.outcomes import read_outcomes
 
+    if metrics and len(set(metrics)) > 1:
+        raise InputError("A table or a figure shows one --metric. Repeat the command for each.")
     runs = list({run.path.resolve(): run for path in paths for run in RunDir.find_all(path)}.values())
-    metric, curves = read_curves(runs, metric, x)
-    return (
-        metric,
-        curves,
-        [f"Left out {run.path.name}, which has no {metric}." for run in runs if run not in curves],
-    )
+    return read_outcomes(runs, metrics[0] if metrics else None, x)
+
+
+def _with_metric(comparison: "Comparison", outcomes: dict[RunDir, "Outcome"], metric: str) -> "Comparison":
+    """Drops the cells whose runs completed without the metric, and adds the notes on the runs."""
+    from hpcrl.client.results.experiments import shown_name
+
+    cells, notes = [], list(comparison.notes)
+    for cell in comparison.cells:
+        own = [outcomes[run] for run in cell.runs]
+        if any(len(outcome.y) or outcome.state != "completed" for outcome in own):
+            cells.append(cell)
+            notes += [outcome.note for outcome in own if outcome.note]
+        else:
+            notes += [f"Left out {shown_name(run)}, which has no {metric}." for run in cell.runs]
+    if not cells:
+        raise InputError(
+            printable(f"No run has {metric} from before it met its goal. Choose another --metric.")
+        )
+    return comparison._replace(notes=notes).only(cells)
 
 
 def plot(
     runs: Runs,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .png, .pdf or .svg.")],
-    metric: Metric = None,
+    metrics: Metrics = None,
     x: Annotated[Axis, typer.Option(help="The horizontal axis.")] = Axis.env_steps,
     smooth: Annotated[
         int, typer.Option(min=1, metavar="N", help="Average N neighbouring points of each run.")
@@ -71,10 +91,10 @@ def plot(
     """
     from hpcrl.client.results import figures
     from hpcrl.client.results.comparison import compare
-    from hpcrl.client.results.curves import smoothed, title_of
+    from hpcrl.client.results.curves import title_of
 
     require_kind(output, (".png", ".pdf", ".svg"))
-    if len(runs) == 1 and not metric and SearchDir(runs[0]).exists():
+    if len(runs) == 1 and not metrics and SearchDir(runs[0]).exists():
         from hpcrl.client.results.search_figure import plot_search
 
         if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
@@ -82,13 +102,12 @@ def plot(
         plot_search(read_search(SearchDir(runs[0])), output, columns)
         print(f"Wrote {output}.")
         return
-    metric, curves, notes = _read(runs, metric, x.value)
-    comparison = compare(list(curves), labels or [], task_keys or [])
-    curves = {run: smoothed(curve, smooth) for run, curve in curves.items()}
-    figures.plot(comparison, curves, output, x.value, title_of(metric), columns, math)
-    sys.stderr.writelines(
-        f"{note}\n" for note in notes + comparison.notes + figures.shortened(comparison, curves)
-    )
+    metric, outcomes = _read(runs, metrics, x.value)
+    comparison = compare(list(outcomes), labels or [], task_keys or [], metric=metric)
+    comparison = _with_metric(comparison, outcomes, metric)
+    figures.plot(comparison, outcomes, output, x.value, title_of(metric), columns, math, smooth)
+    for note in comparison.notes + figures.shortened(comparison, outcomes):
+        print(printable(note), file=sys.stderr)
     print(f"Wrote {output}.")
 
 
@@ -97,7 +116,7 @@ def table(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Also write a .md, .tex or .csv.")
     ] = None,
-    metric: Metric = None,
+    metrics: Metrics = None,
     at: Annotated[
         int | None,
         typer.Option(metavar="STEPS", parser=p.env_steps, help="Score the runs here. Default: at their end."),
@@ -107,7 +126,9 @@ def table(
     ] = 1,
     ranges: Annotated[
         list[str] | None,
-        typer.Option("--range", metavar="TASK=LOW,HIGH", help="The scores that count as 0 and 1 in the IQM."),
+        typer.Option(
+            "--range", metavar="TASK=LOW,HIGH", help="The scores that count as 0 and 1. The IQM needs all."
+        ),
     ] = None,
     labels: Labels = None,
     task_keys: TaskKeys = None,
@@ -119,16 +140,27 @@ def table(
     from hpcrl.client.results import scores, tables
     from hpcrl.client.results.comparison import compare
     from hpcrl.client.results.curves import title_of
+    from hpcrl.client.results.experiments import BUDGETS
 
     kind = output and require_kind(output, (".md", ".tex", ".csv"))
-    metric, curves, without = _read(runs, metric, "env_steps")
-    curves, unfinished = scores.finished(curves, at)
-    result = scores.tabulate(
-        compare(list(curves), labels or [], task_keys or []), curves, metric, last, ranges or []
-    )
-    result.notes += without + unfinished
-    what = f"{title_of(metric)} at {'the end of training' if at is None else f'{at:,} env steps'}"
-    what += f", averaged over the last {last} points" * (last > 1)
+    metric, outcomes = _read(runs, metrics, "env_steps")
+    scores.require_scores(outcomes, at)
+    pruned = [run for run, its in outcomes.items() if its.state == "pruned" and not scores.counts(its, at)]
+    # Seeds must be scored at the same steps.
+    score_keys = list(BUDGETS) if at is None else []
+    if last > 1 and metric.startswith("eval/"):
+        score_keys.append("eval.every_steps")
+    kept = [run for run in outcomes if run not in pruned]
+    comparison = compare(kept, labels or [], task_keys or [], metric=metric, score_keys=score_keys)
+    comparison = _with_metric(comparison, outcomes, metric)
+    result = scores.tabulate(comparison, outcomes, metric, at=at, last=last, ranges=ranges or [])
+    result.notes += [scores.left_out(run, outcomes[run]) for run in pruned]
+    when = "the end of training" if at is None else f"the first point from {at:,} env steps on"
+    what = f"{title_of(metric)} at {when}"
+    if last > 1:
+        what += f", averaged over the last {last} points"
+        if any(outcome.met_goal and outcome.is_retested for outcome in outcomes.values()):
+            what += " (of a run that met its goal, the retest alone)"
     text = tables.as_markdown(result, what, transpose=transpose, math_mode=math)
     if output:
         forms = {".md": text, ".tex": tables.as_latex(result, what, transpose=transpose, math_mode=math)}

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from hpcrl.config.credentials import hidden
 from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
@@ -58,7 +59,9 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
 
 
 def describe(changes: Changes) -> str:
-    return ", ".join(f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items())
+    return ", ".join(
+        f"{key}: {hidden(old, key)!r} -> {hidden(new, key)!r}" for key, (old, new) in changes.items()
+    )
 
 
 def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

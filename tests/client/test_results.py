@@ -76,7 +76,8 @@ def test_a_band_ends_with_the_shortest_run_unless_that_met_its_goal():
     )
     assert band([long, Curve(*short, False)]).mean.tolist() == [1, 4]
     held = band([long, Curve(*short, True)])
-    assert (held.mean.tolist(), held.low.tolist(), held.high.tolist()) == ([1, 4, 5], [0, 2, 4], [2, 6, 6])
+    assert held.mean.tolist() == [1, 4, 5]
+    assert held.high - held.mean == pytest.approx(12.7062 * np.array([1, 2, 1]), abs=1e-3)  # t for 1 degree
 
 
 def test_sparklines():

@@ -3,13 +3,17 @@
 Runs are one method on one task only if they differ in nothing but their seed and where they ran.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from hpcrl.client.results.experiments import HISTORY, history, settings_of
+from hpcrl.client.results.env_code import env_code
+from hpcrl.client.results.experiments import HISTORY, affects_learning, history, settings_of, shown_name
+from hpcrl.client.results.output import printable
 from hpcrl.client.sweep import short_names
-from hpcrl.config.changes import defines_experiment, flat
+from hpcrl.config.changes import flat
+from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
@@ -18,7 +22,12 @@ from hpcrl.store.searches import read_trial
 
 T = TypeVar("T")
 
-_TASK_KEYS = ("env.id", "env.factory", "env.kwargs", "env.max_episode_steps")
+# What a return means depends on these. `_settings` adds the last two to the config's keys.
+_TASK_KEYS = (
+    "env.id", "env.factory", "env.kwargs", "env.max_episode_steps", "eval.max_episode_steps",
+    "league.eval_opponent", "league.teams", "env.code", "env.reward_wrappers",
+)  # fmt: skip
+_REWARD_WRAPPER = re.compile(r"gymnasium\.[\w.]+:[\w.]*(Reward|TimeLimit)")
 _TRAINING_ONLY = ("env.kwargs.episodic_life", "env.kwargs.reward_clipping")  # they leave Atari's scores alone
 _MISSING = "(default)"
 
@@ -39,6 +48,12 @@ class Comparison(NamedTuple):
     cells: list[Cell]
     notes: list[str]  # on the runs that were left out, and on what the short names hide
 
+    def only(self, cells: list[Cell]) -> "Comparison":
+        """Returns the comparison of some of the cells."""
+        methods = [method for method in self.methods if any(cell.method == method for cell in cells)]
+        tasks = [task for task in self.tasks if any(cell.task == task for cell in cells)]
+        return Comparison(methods, tasks, cells, self.notes)
+
 
 class _Group(NamedTuple):
     task: str
@@ -46,8 +61,21 @@ class _Group(NamedTuple):
     runs: list[RunDir]
 
 
-def compare(runs: Sequence[RunDir], labels: Sequence[str] = (), task_keys: Sequence[str] = ()) -> Comparison:
-    """Sorts the runs. `labels` has texts of the form OLD=NEW, and `task_keys` say what makes a task."""
+def compare(
+    runs: Sequence[RunDir],
+    labels: Sequence[str] = (),
+    task_keys: Sequence[str] = (),
+    *,
+    metric: str = "eval/return",
+    score_keys: Sequence[str] = (),
+) -> Comparison:
+    """Sorts the runs. `labels` has texts of the form OLD=NEW, and `task_keys` say what makes a task.
+
+    `score_keys` are further keys on which seeds must agree, because of how they are to be scored.
+    """
+    parts = metric.split("/")
+    eval_env = [f"eval.envs.{parts[1]}"] if parts[0] == "eval" and len(parts) > 2 else []
+    meaning = [*_TASK_KEYS, *eval_env]
     settings = list(map(_settings, runs))
     for key in task_keys:
         if not any(_is_within(name, [key]) for one in settings for name in one):
@@ -57,30 +85,39 @@ def compare(runs: Sequence[RunDir], labels: Sequence[str] = (), task_keys: Seque
 
     def is_task(key: str) -> bool:
         if task_keys:
-            return _is_within(key, task_keys)
-        return _is_within(key, _TASK_KEYS) and key not in _TRAINING_ONLY
+            return _is_within(key, task_keys) or (key == "env.code" and is_task("env.factory"))
+        return _is_within(key, meaning) and key not in _TRAINING_ONLY
 
     tasks = _task_names([{key: value for key, value in one.items() if is_task(key)} for one in settings])
-    groups = _groups(
-        runs, tasks, [{key: value for key, value in one.items() if not is_task(key)} for one in settings]
-    )
+    others = [{key: value for key, value in its.items() if not is_task(key)} for its in settings]
+    groups = _groups(runs, tasks, others, [*meaning, *score_keys])
     cells, notes = [], []
     trials = [group for group in groups if group.settings["tune.trial"] != "None"]
-    for method, members in [*_trials(trials), *_methods([one for one in groups if one not in trials])]:
+    methods = _by_version(_methods([group for group in groups if group not in trials]))
+    for method, members in [*_trials(trials), *methods]:
         for group in members:
             seeds = _split(group.runs, lambda run: run.config().seed).values()
-            kept = [max(same, key=lambda run: run.record().main.progress.env_steps) for same in seeds]
+            kept = [max(same, key=_how_far) for same in seeds]
             cells.append(Cell(method, group.task, kept))
-            notes += [
-                f"Left out {run.path.parent.name}/{run.path.name}, which repeats another run's seed."
-                for run in group.runs
-                if run not in kept
-            ]
+            for run in [run for run in group.runs if run not in kept]:
+                name = shown_name(run, f"{run.path.parent.name}/{run.path.name}")
+                notes.append(f"Left out {name}, which repeats another run's seed.")
         if keys := [
             key for key in _varying([one.settings for one in members]) if key not in ("name", *HISTORY)
         ]:
             notes.append(f"{method} differs between tasks in {', '.join(keys)}.")
+    for task, its_groups in _split(groups, lambda group: group.task).items():
+        if len(_by(its_groups, "env.wrappers")) > 1:
+            notes.append(
+                f"The methods on {task} differ in env.wrappers. If those change the rewards, make them "
+                "part of the task with --task-key env."
+            )
     return _relabelled(cells, list(dict.fromkeys(tasks)), labels, notes)
+
+
+def _how_far(run: RunDir) -> tuple[bool, int]:
+    record = run.record()
+    return record.state == "completed", record.main.progress.env_steps
 
 
 def _is_within(key: str, sections: Sequence[str]) -> bool:
@@ -93,7 +130,11 @@ def _settings(run: RunDir) -> dict[str, str]:
     for key, value in data["algo"].items():
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
-    return {key: _text(value) for key, value in (flat(data) | history(run)).items()}
+    data["env"]["code"] = env_code(run).digest
+    data["env"]["reward_wrappers"] = [
+        wrapper for wrapper in data["env"]["wrappers"] if _REWARD_WRAPPER.fullmatch(wrapper["name"])
+    ]
+    return {printable(key): printable(_text(value)) for key, value in (flat(data) | history(run)).items()}
 
 
 def _text(value: Any) -> str:
@@ -137,20 +178,24 @@ def _task_names(settings: list[dict[str, str]]) -> list[str]:
     return tasks
 
 
-def _groups(runs: Sequence[RunDir], tasks: list[str], settings: list[dict[str, str]]) -> list[_Group]:
-    """Returns the sets of runs that are seeds of one experiment."""
+def _groups(
+    runs: Sequence[RunDir], tasks: list[str], settings: list[dict[str, str]], further_keys: Sequence[str]
+) -> list[_Group]:
+    """Returns the sets of runs that are seeds of one experiment. They also agree on `further_keys`."""
 
-    def split(counts: Callable[[str], bool]) -> dict[Any, list[int]]:
-        own = [
-            sorted(item for item in one.items() if item[0] != "seed" and counts(item[0])) for one in settings
-        ]
+    def split(counted: list[dict[str, str]]) -> dict[Any, list[int]]:
+        own = [sorted(item for item in its.items() if item[0] != "seed") for its in counted]
         return _split(range(len(runs)), lambda index: (tasks[index], tuple(own[index])))
 
-    # A run that was resumed with a longer budget or on other nodes is still one of its group. Only if a seed
-    # repeats were such keys swept.
-    parts = split(lambda key: defines_experiment(key) or key in (*HISTORY, "tune.trial"))
+    def defining(run: RunDir, its: dict[str, str]) -> dict[str, str]:
+        matters, always = affects_learning(run), [*HISTORY, "tune.trial", *further_keys]
+        return {key: value for key, value in its.items() if matters(key) or _is_within(key, always)}
+
+    # A run that trained on other nodes is still one of its group. Only if a seed repeats were such keys
+    # swept.
+    parts = split(list(map(defining, runs, settings)))
     if any(len({settings[index].get("seed") for index in part}) < len(part) for part in parts.values()):
-        parts = split(lambda _: True)
+        parts = split(settings)
     return [_Group(task, dict(own), [runs[index] for index in part]) for (task, own), part in parts.items()]
 
 
@@ -170,10 +215,11 @@ def _trials(groups: list[_Group]) -> list[tuple[str, list[_Group]]]:
     for group in groups:
         trial = read_trial(run := group.runs[0])
         assert trial
-        values = trial.values_before()
+        values = hidden(trial.values_before())
         short = {name: values[key] for key, name in short_names(list(values)).items()}
         name = f"{run.path.parent.name} " * has_several + f"trial {trial.number}"
-        methods.append((f"{name}, {'at the end ' * bool(trial.exploits)}{_pairs(short)}", [group]))
+        when = "at the end " if trial.exploits else ""
+        methods.append((printable(f"{name}, {when}{_pairs(short)}"), [group]))
     return methods
 
 
@@ -206,6 +252,19 @@ def _methods(groups: list[_Group]) -> list[tuple[str, list[_Group]]]:
     return methods
 
 
+def _by_version(methods: list[tuple[str, list[_Group]]]) -> list[tuple[str, list[_Group]]]:
+    """Splits each method whose env was edited between its runs. Two versions of an env are no suite."""
+    result = []
+    for name, groups in methods:
+        envs = {env_code(group.runs[0]) for group in groups}
+        versions = _by(groups, "code")
+        if len({env.source for env in envs}) < len(envs) and len(versions) > 1:
+            result += [(f"{name}, code = {code}", part) for code, part in versions.items()]
+        else:
+            result.append((name, groups))
+    return result
+
+
 def _told_apart(groups: list[_Group], so_far: dict[str, str]) -> list[tuple[dict[str, str], list[_Group]]]:
     """Splits the groups by one key after another, until no part has a task twice."""
     if not _clashes(groups):
@@ -232,7 +291,7 @@ def _numerically(text: str) -> float:
 def _relabelled(cells: list[Cell], tasks: list[str], labels: Sequence[str], notes: list[str]) -> Comparison:
     """Applies the labels. What they name comes first, in their order."""
     methods, new = list(dict.fromkeys(cell.method for cell in cells)), {}
-    for label in labels:
+    for label in map(printable, labels):
         cuts = [
             (label[:at].replace(" ", ""), label[at + 1 :].strip())
             for at, one in enumerate(label)

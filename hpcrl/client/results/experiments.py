@@ -1,22 +1,46 @@
 """This module holds the code that says what sets runs apart: their settings, their code and their data."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from hpcrl.client.results.output import printable
 from hpcrl.config.changes import defines_experiment, flat
+from hpcrl.config.credentials import hidden, hidden_in, shareable
 from hpcrl.store.digests import code_digest
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
 
 # What a run depends on beside its config: the digests of its code and data, and its changes in mid-run.
 HISTORY = ("code", "data", "changes")
+BUDGETS = ("stop.env_steps", "stop.updates", "stop.seconds", "stop.periods")
 
 
 def run_names(runs: Sequence[RunDir]) -> list[str]:
     """Returns each run's path within the folder that holds them all."""
     top = os.path.commonpath([run.path.parent for run in runs])
     return [str(run.path.relative_to(top)) for run in runs]
+
+
+def shown_name(run: RunDir, name: str | None = None) -> str:
+    """Returns a name of the run, by default its folder's, without the credentials that a sweep put in it."""
+    return printable(hidden_in(name or run.path.name, run.config().model_dump()))
+
+
+def affects_learning(run: RunDir) -> Callable[[str], bool]:
+    """Returns a function that says whether a config key has a say in this run's curves."""
+    config = run.config()
+    keys = {"learner.precision", "stop.eval_return"}
+    if config.algo.learning_rate_schedule == "linear":
+        keys.add("stop.env_steps")
+    if config.callbacks or config.stop.eval_return is not None:  # evaluations then steer the run
+        keys |= {"eval.every_steps", "eval.episodes"}
+    if config.callbacks:  # which may read the budget, as in run.get("stop.env_steps")
+        sources = (path.read_bytes() for path in run.code.rglob("*.py"))
+        if any(re.search(rb"""get\(\s*f?["']stop\b""", source) for source in sources):
+            keys.update(BUDGETS)
+    return lambda key: defines_experiment(key) or key in keys
 
 
 def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
@@ -28,9 +52,9 @@ def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
 
 
 def settings_of(run: RunDir) -> dict[str, Any]:
-    """Returns the run's config. Of its `tune` section, only a trial's number says anything about the run."""
+    """Returns the run's config without credentials. Of its `tune` section, only a trial's number counts."""
     trial = read_trial(run)
-    return run.config().model_dump() | {
+    return shareable(run.config().model_dump()) | {
         "tune": {"trial": trial.number if trial and not trial.has_left else None}
     }
 
@@ -41,11 +65,14 @@ def history(run: RunDir) -> dict[str, str]:
     has_data = config.algo.datasets() or config.inputs
     code = [origin.code_digest or code_digest(run.code, config) for origin in identity.origins]
     data = [origin.data_digest or "unknown" for origin in identity.origins] if has_data else []
+    matters = affects_learning(run)
     changes = [
-        f"{key} from {old} at {change.env_steps} steps"
+        f"{key} from {hidden(old, key)} at {change.env_steps} steps"
         for change in identity.changes
-        for key, (old, _) in change.keys.items()
-        if defines_experiment(key) and change.env_steps
+        for key, (old, new) in change.keys.items()
+        # A run that went on past a goal has learned what it would have without one.
+        if matters(key) and key != "stop.eval_return" and change.env_steps
+        if hidden(old, key) != hidden(new, key)
     ]
     trial = read_trial(run)
     changes += [f"trial {one.parent} at {one.env_steps} steps" for one in trial.exploits] if trial else []

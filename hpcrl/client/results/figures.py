@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcrl.client.results.comparison import Comparison
-from hpcrl.client.results.curves import SIMILAR_LENGTH, Curve, band
-from hpcrl.client.results.output import replacing
+from hpcrl.client.results.curves import SIMILAR_LENGTH, Curve, band, smoothed
+from hpcrl.client.results.experiments import shown_name
+from hpcrl.client.results.outcomes import Outcome
+from hpcrl.client.results.output import printable, replacing
 from hpcrl.core.errors import InputError, require
 from hpcrl.store.rundir import RunDir
 
@@ -23,12 +25,13 @@ _PAGE_INCHES, _PANEL_INCHES = 6.75, 2.25  # the width of a page's text, and the 
 
 def plot(
     comparison: Comparison,
-    curves: dict[RunDir, Curve],
+    outcomes: dict[RunDir, Outcome],
     path: Path,
     x: str,
     y: str,
     columns: int | None = None,
     math_mode: bool = False,
+    smooth: int = 1,
 ) -> None:
     """Draws each cell's mean curve and its interval to `path`. `y` is the vertical axis's title."""
     require("matplotlib", "plot", "A figure")
@@ -42,7 +45,10 @@ def plot(
     rows = math.ceil(len(tasks) / columns)
     width = figure_width(columns)
     labels = [
-        _legend_label(method, [cell.runs for cell in cells if cell.method == method]) for method in methods
+        _legend_label(
+            method, [[outcomes[run] for run in cell.runs] for cell in cells if cell.method == method]
+        )
+        for method in methods
     ]
     # A character of the legend takes about 0.065 inches, and an entry's line 0.5.
     labels = [_wrapped(label, (width - 0.7) / 0.065) for label in labels]
@@ -54,11 +60,13 @@ def plot(
         for index, task in enumerate(tasks):
             axes = figure.add_subplot(rows, columns, index + 1)
             for cell in [cell for cell in cells if cell.task == task]:
-                lines[cell.method] = _draw(
-                    axes, [curves[run] for run in cell.runs], methods.index(cell.method)
-                )
+                curves = [smoothed(curve, smooth) for run in cell.runs if (curve := outcomes[run].curve)]
+                lines[cell.method] = _draw(axes, curves, methods.index(cell.method))
             decorate(axes, _wrapped(task, width / columns / 0.08))
-            axes.set(xlabel=_AXES[x] * (index + columns >= len(tasks)), ylabel=y * (index % columns == 0))
+            axes.set(
+                xlabel=_AXES[x] * (index + columns >= len(tasks)),
+                ylabel=printable(y) if index % columns == 0 else "",
+            )
         handles = [lines[method] for method in methods]
         figure.legend(handles, labels, loc="outside lower center", ncols=across, frameon=False)
         with replacing(path) as draft:
@@ -80,10 +88,13 @@ def _wrapped(text: str, characters: float) -> str:
 
 def _draw(axes: Any, curves: list[Curve], number: int) -> Any:
     """Draws the band of the method with this number, and returns its line."""
-    one, colour, dashes = band(curves), COLOURS[number % len(COLOURS)], _DASHES[number % len(_DASHES)]
-    style = dict(color=colour, linestyle=dashes, linewidth=1.4)
-    axes.fill_between(one.x, one.low, one.high, color=colour, alpha=0.2, linewidth=0)
-    return axes.plot(one.x, one.mean, marker="o" if len(one.x) == 1 else None, **style)[0]
+    colour = COLOURS[number % len(COLOURS)]
+    style = dict(color=colour, linestyle=_DASHES[number % len(_DASHES)], linewidth=1.4)
+    if not curves:  # the legend still says what became of its seeds
+        return axes.plot([], [], **style)[0]
+    x, mean, low, high = band(curves)
+    axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+    return axes.plot(x, mean, marker="o" if len(x) == 1 else None, **style)[0]
 
 
 def decorate(axes: Any, title: str) -> None:
@@ -97,16 +108,29 @@ def decorate(axes: Any, title: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def _legend_label(method: str, cells: list[list[RunDir]]) -> str:
+def _legend_label(method: str, cells: list[list[Outcome]]) -> str:
     fewest, most = min(map(len, cells)), max(map(len, cells))
-    return f"{method} ({f'{fewest} to ' * (fewest < most)}{most} seeds)" if most > 1 else method
+    seeds = [outcome for cell in cells for outcome in cell]
+    failed = sum(outcome.has_failed for outcome in seeds)
+    empty = sum(outcome.curve is None for outcome in seeds)
+    unfinished = sum(outcome.state in ("pending", "running", "stopped") for outcome in seeds)
+    remarks = [
+        (most > 1, f"{fewest} to {most} seeds" if fewest < most else f"{most} seeds"),
+        (failed, f"{failed} of {len(seeds)} runs failed" if len(cells) > 1 else f"{failed} failed"),
+        (empty, f"{empty} without a curve"),
+        (unfinished, f"{unfinished} unfinished"),
+    ]
+    text = ", ".join(remark for applies, remark in remarks if applies)
+    return f"{method} ({text})" if text else method
 
 
-def shortened(comparison: Comparison, curves: dict[RunDir, Curve]) -> list[str]:
+def shortened(comparison: Comparison, outcomes: dict[RunDir, Outcome]) -> list[str]:
     """Returns a note on each run that ends its cell's curve well before the other runs do."""
     notes = []
     for method, task, runs in comparison.cells:
-        ends = {run: curves[run].x[-1] for run in runs if not curves[run].met_goal}
+        ends = {run: curve.x[-1] for run in runs if (curve := outcomes[run].curve) and not curve.holds}
         if ends and SIMILAR_LENGTH * min(ends.values()) < max(ends.values()):
-            notes.append(f"{method} on {task} ends early, with {min(ends, key=ends.__getitem__).path.name}.")
+            notes.append(
+                f"{method} on {task} ends early, with {shown_name(min(ends, key=ends.__getitem__))}."
+            )
     return notes

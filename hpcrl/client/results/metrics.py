@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcrl.client.results.experiments import run_names, varying_settings
-from hpcrl.client.results.output import write_text
+from hpcrl.client.results.experiments import run_names, shown_name, varying_settings
+from hpcrl.client.results.output import printable, write_text
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.metrics import Row, read_rows
 from hpcrl.store.rundir import RunDir
@@ -19,9 +19,15 @@ def labelled_rows(runs: Sequence[RunDir]) -> list[Row]:
         run.require_data()
     return [
         {"run": name, **settings, **{key: value for key, value in row.items() if key != "format"}}
-        for run, name, settings in zip(runs, run_names(runs), varying_settings(runs), strict=True)
+        for run, name, settings in zip(runs, _names(runs), varying_settings(runs), strict=True)
         for row in read_rows(run.metrics, MAIN_GROUP)
     ]
+
+
+def _names(runs: Sequence[RunDir]) -> list[str]:
+    """Returns the runs' names. Those that differed only in a credential get a number."""
+    names = list(map(shown_name, runs, run_names(runs)))
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
 def write_csv(runs: Sequence[RunDir], path: Path) -> int:
@@ -40,6 +46,6 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
 
 def _cell(value: Any) -> Any:
     """Puts an apostrophe before text that looks like a formula, which a spreadsheet would otherwise run."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
-    )
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value)

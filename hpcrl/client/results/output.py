@@ -2,10 +2,19 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from hpcrl.core.errors import InputError
+
+# Control characters other than tabs and line ends, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey, and that LaTeX and SVG refuse."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def require_kind(path: Path, suffixes: Collection[str]) -> str:

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from hpcrl.client.results import figures
-from hpcrl.client.results.curves import Curve, band, read_curves, title_of
-from hpcrl.client.results.output import replacing
+from hpcrl.client.results.curves import band, title_of
+from hpcrl.client.results.outcomes import Outcome, read_outcomes
+from hpcrl.client.results.output import printable, replacing
 from hpcrl.client.search_status import SearchStatus
+from hpcrl.config.credentials import hidden
 from hpcrl.config.tune import Dimension, Range
 from hpcrl.core.errors import InputError, require
 from hpcrl.search.trials import Trial
@@ -15,6 +17,7 @@ from hpcrl.store.rundir import RunDir
 
 _STYLES: dict[str, dict[str, Any]] = {
     "pruned": dict(color="#999999", marker="x"),
+    "failed": dict(color=figures.COLOURS[6], marker="v"),
     "unfinished": dict(color=figures.COLOURS[4], marker="^"),
     "completed": dict(color=figures.COLOURS[0], marker="o"),
     "leader": dict(color=figures.COLOURS[1], marker="*", markersize=11),
@@ -39,24 +42,24 @@ def plot_search(status: SearchStatus, path: Path, columns: int | None = None) ->
             figsize=(width, rows * (0.4 + 0.7 * width / columns) + 0.3), dpi=200, layout="constrained"
         )
         first = figure.add_subplot(rows, columns, 1)
-        _draw_curves(first, kinds, read_curves(status.search.runs(), status.metric, "env_steps")[1])
-        first.set(xlabel="Env steps", ylabel=title_of(status.metric))
+        _draw_curves(first, kinds, read_outcomes(status.search.runs(), status.metric, "env_steps")[1])
+        first.set(xlabel="Env steps", ylabel=printable(title_of(status.metric)))
         for index, (key, dimension) in enumerate(space.items(), 2):
             axes = figure.add_subplot(rows, columns, index, sharey=first)
             _draw_scores(axes, kinds, key, dimension)
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
         with replacing(path) as draft:
             figure.savefig(draft)
 
 
 def _kind(trial: Trial, status: SearchStatus) -> str | None:
-    if trial.score is None or trial.state == "failed":
+    if trial.score is None:
         return None
     return "leader" if trial is status.leader else trial.state if trial.state in _STYLES else "unfinished"
 
 
-def _draw_curves(axes: Any, kinds: dict[str, list[Trial]], curves: dict[RunDir, Curve]) -> None:
-    by_path = {run.path: curve for run, curve in curves.items()}
+def _draw_curves(axes: Any, kinds: dict[str, list[Trial]], outcomes: dict[RunDir, Outcome]) -> None:
+    by_path = {run.path: curve for run, outcome in outcomes.items() if (curve := outcome.curve)}
     for kind, trials in kinds.items():
         for trial in trials:
             if seeds := [by_path[one.run.path] for one in trial.runs if one.run.path in by_path]:
@@ -80,10 +83,10 @@ def _draw_scores(axes: Any, kinds: dict[str, list[Trial]], key: str, dimension: 
             is_narrow = dimension.high < 10 * dimension.low  # then there may be no power of ten to label
             axes.xaxis.set_minor_formatter("{x:g}" if is_narrow else "")
     else:
-        labels = [str(choice)[-_LABEL_CHARACTERS:] for choice in dimension]
+        labels = [printable(str(hidden(choice, key)))[-_LABEL_CHARACTERS:] for choice in dimension]
         slant = dict(rotation=30, ha="right") if sum(map(len, labels)) > 2 * _LABEL_CHARACTERS else {}
         axes.set_xticks(range(len(dimension)), labels, **slant)
         axes.set_xlim(-0.5, len(dimension) - 0.5)
-    axes.set_xlabel(key)
+    axes.set_xlabel(printable(key))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -1,4 +1,4 @@
-"""This module holds the statistics of `hpcrl table`. All intervals are at 95%."""
+"""The statistics of `hpcrl table` and `hpcrl plot`. All intervals are at 95%."""
 
 from collections.abc import Sequence
 
@@ -7,33 +7,53 @@ from scipy import stats
 
 Interval = tuple[float, float]
 
-_RESAMPLES = 50_000  # as in Agarwal et al., 2021
-_AT_ONCE = 1_000  # resamples, which bounds the memory
 
-
-def mean_interval(scores: Sequence[float]) -> Interval | None:
-    """Returns Student's t interval of the mean, or None for a single score.
+def half_width(values: np.ndarray) -> np.ndarray:
+    """Returns the half-width of Student's t interval of the mean over the first axis, of two or more seeds.
 
     A bootstrap of three seeds could not reach beyond their range, and would miss the mean one time in four.
     """
+    return stats.t.ppf(0.975, len(values) - 1) * values.std(0, ddof=1) / np.sqrt(len(values))
+
+
+def mean_interval(scores: Sequence[float]) -> Interval | None:
+    """Returns Student's t interval of the mean, or None for a single score."""
     if len(scores) < 2:
         return None
-    half = stats.t.ppf(0.975, len(scores) - 1) * np.std(scores, ddof=1) / np.sqrt(len(scores))
+    half = half_width(np.array(scores, float))
     return float(np.mean(scores) - half), float(np.mean(scores) + half)
 
 
 def interquartile_mean(tasks: Sequence[Sequence[float]]) -> tuple[float, Interval | None]:
-    """Returns the mean of the middle half of all tasks' scores, and its interval by a stratified bootstrap.
+    """Returns the mean of the middle half of all tasks' scores, and its interval.
 
-    Each resample draws every task's scores anew from that task alone. There is no interval if a task has a
-    single score.
+    Tasks weigh the same, however many seeds they have. The interval is Student's, with the standard error of
+    a jackknife that leaves out one seed of one task at a time. There is none if a task has a single score.
     """
-    value = float(stats.trim_mean(np.concatenate(tasks), 0.25))
-    if min(map(len, tasks)) < 2:
+    scores = np.concatenate(tasks, dtype=float)
+    order = scores.argsort()
+    counts = np.array([len(task) for task in tasks])
+    task_of = np.repeat(np.arange(len(tasks)), counts)[order]
+    scores = scores[order]
+    weights = 1 / (len(tasks) * counts[task_of])
+    cut = len(scores) // 4 / len(scores)
+    value = _trimmed_mean(scores, weights, cut)
+    if counts.min() < 2:
         return value, None
-    rng, resampled = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES // _AT_ONCE):
-        drawn = np.hstack([rng.choice(scores, (_AT_ONCE, len(scores))) for scores in tasks])
-        resampled.append(stats.trim_mean(drawn, 0.25, axis=1))
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return value, (float(low), float(high))
+    variances = np.zeros(len(tasks))
+    for task, count in enumerate(counts):
+        others = np.where(task_of == task, weights * count / (count - 1), weights)
+        without = [
+            _trimmed_mean(scores, np.where(np.arange(len(scores)) == left_out, 0, others), cut)
+            for left_out in np.flatnonzero(task_of == task)
+        ]
+        variances[task] = (count - 1) * np.var(without)
+    # One task may make all the noise, and a few seeds cannot show that it does not.
+    half = float(stats.t.ppf(0.975, counts.min() - 1) * np.sqrt(variances.sum()))
+    return value, (value - half, value + half)
+
+
+def _trimmed_mean(scores: np.ndarray, weights: np.ndarray, cut: float) -> float:
+    """Returns the mean of sorted scores, less the share `cut` of the weight at each end."""
+    kept = np.diff(np.concatenate([[0], weights.cumsum()]).clip(cut, 1 - cut))
+    return float(np.average(scores, weights=kept))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from hpcrl.client.results.metrics import as_csv
+from hpcrl.client.results.output import printable
 from hpcrl.client.results.scores import ScoreCell, Table
 
 _LATEX = {
@@ -20,7 +21,7 @@ _LATEX = {
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return printable(" ".join(text.split()))
 
 
 def _markdown_text(text: str) -> str:
@@ -42,27 +43,45 @@ def _with_formulas(escape: Callable[[str], str], math_mode: bool) -> Callable[[s
 
 def _decimals(cells: list[ScoreCell]) -> int:
     """Returns the decimals that give a task's largest mean three significant digits, or four from 100 up."""
-    largest = max(abs(cell.mean) for cell in cells) or 1.0
+    largest = max(abs(cell.mean or 0.0) for cell in cells) or 1.0
     return 1 if 100 <= largest < 1000 else min(max(0, 2 - math.floor(math.log10(largest))), 12)
+
+
+def _remarks(cells: list[ScoreCell], *, shows_seeds: bool = False) -> str:
+    """Returns what follows a result: the number of seeds, and what became of any that did not complete."""
+    seeds = sum(cell.seeds for cell in cells)
+    failed = sum(cell.failed for cell in cells)
+    unscored = sum(cell.unscored for cell in cells)
+    unfinished = sum(cell.unfinished for cell in cells)
+    remarks = [
+        (shows_seeds, f"n={seeds}"),
+        (failed, f"{failed} of {seeds + unscored + unfinished} failed"),
+        (unscored, f"{unscored} without a score"),
+        (unfinished, f"{unfinished} unfinished"),
+    ]
+    text = ", ".join(remark for applies, remark in remarks if applies)
+    return f" ({text})" if text else ""
 
 
 def _grid(
     table: Table, text: Callable[[str], str], number: Callable[[str], str], transpose: bool
 ) -> list[list[str]]:
     """Returns the header and a row for each method. `text` and `number` give names and results their form."""
-    shows_seeds = len({cell.seeds for cell in table.cells}) > 1
+    shows_seeds = len({cell.seeds for cell in table.cells} - {0}) > 1
     results = {}
     for task in table.tasks:
         cells = [cell for cell in table.cells if cell.task == task]
         decimals = _decimals(cells)
         for cell in cells:
-            half = f" ± {cell.interval[1] - cell.mean:.{decimals}f}" if cell.interval else ""
-            results[cell.method, task] = (
-                number(f"{cell.mean:z.{decimals}f}{half}") + f" (n={cell.seeds})" * shows_seeds
-            )
+            result = "n/a"
+            if cell.mean is not None:
+                half = f" ± {cell.interval[1] - cell.mean:.{decimals}f}" if cell.interval else ""
+                result = number(f"{cell.mean:z.{decimals}f}{half}")
+            results[cell.method, task] = result + _remarks([cell], shows_seeds=shows_seeds)
     iqm = {
         one.method: number(f"{one.value:z.3f}")
         + (" " + number("[{:z.3f}, {:z.3f}]".format(*one.interval)) if one.interval else "")
+        + _remarks([cell for cell in table.cells if cell.method == one.method])
         for one in table.iqm
     }
     rows = [["Task" if transpose else "Method", *map(text, table.tasks), *["IQM"] * bool(iqm)]]
@@ -74,19 +93,22 @@ def _grid(
 
 def caption(table: Table, what: str) -> list[str]:
     """Returns the sentences that a reader needs beside the table. `what` says what a run's score is."""
-    counts = {cell.seeds for cell in table.cells}
-    over = f"{max(counts)} seeds" if len(counts) == 1 else "n seeds"
-    lines = [
-        f"{what}: the mean over {over} ± its 95% Student's t interval."
-        if counts != {1}
-        else f"{what}, of one seed."
-    ]
+    counts = {cell.seeds for cell in table.cells} - {0}
+    if not counts:
+        lines = [f"{what}: no seed has a score."]
+    elif counts == {1}:
+        lines = [f"{what}, of one seed."]
+    else:
+        over = f"{max(counts)} seeds" if len(counts) == 1 else "n seeds"
+        lines = [f"{what}: the mean over {over} ± its 95% Student's t interval."]
+    if counts and any(cell.failed for cell in table.cells):
+        lines.append("A seed that failed before then counts with its last value, if it has one.")
     if table.iqm:
         ranges = "; ".join(
             f"{task} from {low:.4g} to {high:.4g}" for task, (low, high) in table.ranges.items()
         )
         lines += [
-            "IQM: the interquartile mean of all tasks and seeds, with a 95% stratified bootstrap interval.",
+            "IQM: the interquartile mean of all tasks and seeds, with a 95% jackknife t interval.",
             f"For the IQM, scores are scaled to between 0 and 1: {ranges}.",
         ]
     return lines + table.notes
@@ -119,10 +141,13 @@ def as_latex(table: Table, what: str, *, transpose: bool, math_mode: bool) -> st
 
 def as_long_csv(table: Table) -> str:
     """Returns a row for each cell and for each IQM, with all digits."""
-    rows: list[list[object]] = [["method", "task", "statistic", "seeds", "value", "low", "high"]]
-    rows += [
-        [one.method, one.task, "mean", one.seeds, one.mean, *(one.interval or ("", ""))]
-        for one in table.cells
-    ]
-    rows += [[one.method, "", "iqm", "", one.value, *(one.interval or ("", ""))] for one in table.iqm]
+    tallies = ["failed", "unscored", "unfinished"]
+    rows: list[list[object]] = [["method", "task", "statistic", "seeds", "value", "low", "high", *tallies]]
+    for cell in table.cells:
+        result = [cell.mean, *(cell.interval or ("", "")), *(getattr(cell, name) for name in tallies)]
+        rows.append([cell.method, cell.task, "mean", cell.seeds, *result])
+    for iqm in table.iqm:
+        own = [cell for cell in table.cells if cell.method == iqm.method]
+        totals = [sum(getattr(cell, name) for cell in own) for name in tallies]
+        rows.append([iqm.method, "", "iqm", "", iqm.value, *(iqm.interval or ("", "")), *totals])
     return as_csv(rows)

@@ -1,12 +1,13 @@
 """This module defines what `hpcrl sync` needs of a tracker."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from hpcrl.store.metrics import Row, tagged_values
 from hpcrl.store.record import State
 
-KINDS = ("train", "eval")
+KINDS = ("train", "eval", "retest")
 
 
 class RunInfo(NamedTuple):
@@ -40,4 +41,6 @@ def values_of(row: Row) -> dict[str, float]:
 
     The time comes last. It marks the row as uploaded, so hpcrl keeps no record that could get out of step.
     """
-    return tagged_values(row) | {f"{row['kind']}/time": row["time"]}
+    # A row stores NaN as null. Without it, a tracker would show an earlier value as the latest.
+    numbers = {name: math.nan if value is None else value for name, value in row.items()}
+    return tagged_values(numbers) | {f"{row['kind']}/time": row["time"]}

@@ -1,6 +1,7 @@
 """This module implements `TrackerRun` for MLflow."""
 
 import itertools
+import math
 import os
 import re
 
@@ -46,17 +47,25 @@ class MlflowRun(TrackerRun):
 
     def add(self, rows: list[Row]) -> None:
         metric = self._entities.Metric
-        each = [
-            [
-                metric(_key(name), value, int(1000 * row["time"]), row["env_steps"])
-                for name, value in values_of(row).items()
-            ]
-            for row in rows
-        ]
-        # A request has whole rows, so that an interrupted sync leaves none half done.
+        each, kinds = [], set()
+        for row in rows:
+            values = {_key(name): value for name, value in values_of(row).items()}
+            if row["kind"] not in kinds:  # a killed sync may have left the first row half written
+                kinds.add(row["kind"])
+                values = {key: value for key, value in values.items() if not self._has(key, value, row)}
+            time = int(1000 * row["time"])
+            each.append([metric(key, value, time, row["env_steps"]) for key, value in values.items()])
+        # A request has whole rows, and each row's time comes last.
         size = max(1, _MAX_METRICS // max(map(len, each), default=1))
         for start in range(0, len(each), size):
             self._client.log_batch(self._id, metrics=list(itertools.chain(*each[start : start + size])))
+
+    def _has(self, key: str, value: float, row: Row) -> bool:
+        """Returns whether MLflow has this value of the row. Only if it is the latest is the history read."""
+        latest = self._latest.get(key)
+        if latest is None or not (latest == value or math.isnan(value)):
+            return False
+        return any(point.step == row["env_steps"] for point in self._client.get_metric_history(self._id, key))
 
     def close(self, state: State) -> None:
         if state in _STATUS:

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcrl.client.results.experiments import shown_name
 from hpcrl.client.trackers.base import KINDS, RunInfo, TrackerRun
 from hpcrl.client.trackers.mlflow import MlflowRun
 from hpcrl.client.trackers.weights_and_biases import WandbRun
+from hpcrl.config.credentials import hidden, shareable
 from hpcrl.core.errors import HpcrlError, RunError
 from hpcrl.core.failures import first_line
 from hpcrl.placement import MAIN_GROUP
@@ -35,10 +37,10 @@ def sync(run: RunDir, state: State, tracker: str, project: str | None) -> Synced
     checkpoint = run.record().main.checkpoint  # read first, so that the rows are at least as new
     rows = read_rows(run.metrics, MAIN_GROUP)
     final = [row for row in rows if checkpoint and has_reached(row, checkpoint)]
-    config = run.config().model_dump(exclude={"kubernetes"})  # whose pod settings may hold secrets
+    config = shareable(run.config().model_dump(exclude={"kubernetes"}))
     folder = run.path.parent.name
     name = run.path.name if folder == RUNS.name else f"{folder}/{run.path.name}"
-    info = RunInfo(run.identity().id, name, folder, config)
+    info = RunInfo(run.identity().id, shown_name(run, name), shown_name(run, folder), config)
     try:
         with _alone(info.id):
             target = _TRACKERS[tracker](info, project)
@@ -50,7 +52,7 @@ def sync(run: RunDir, state: State, tracker: str, project: str | None) -> Synced
         raise
     except Exception as error:
         raise RunError(
-            f"{tracker} failed, and a later sync will go on from here. {first_line(error)}"
+            f"{tracker} failed, and a later sync will go on from here. {hidden(first_line(error))}"
         ) from None
     return Synced(len(new), len(rows) - len(final), target.place)
 

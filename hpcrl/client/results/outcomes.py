@@ -1,0 +1,155 @@
+"""Reads what became of each run: its curve of one metric, and how it ended.
+
+Neither luck nor failure may select a figure's or a table's numbers, so both read their runs here.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hpcrl.client.results.curves import Curve
+from hpcrl.client.results.experiments import shown_name
+from hpcrl.client.results.output import printable
+from hpcrl.config import Config
+from hpcrl.core.errors import HpcrlError, InputError
+from hpcrl.core.failures import first_line
+from hpcrl.envs.info import is_success
+from hpcrl.placement import MAIN_GROUP
+from hpcrl.platforms.run_status import Status, read_statuses
+from hpcrl.store.metrics import Row, read_rows
+from hpcrl.store.rundir import RunDir
+
+_COUNTERS = ("time", "env_steps", "updates", "seconds")
+
+
+class Outcome(NamedTuple):
+    """One run's values of a metric, and its state."""
+
+    x: np.ndarray
+    y: np.ndarray  # NaN where the metric was not finite
+    state: Literal["pending", "running", "stopped", "completed", "failed", "pruned"]
+    env_steps: int
+    met_goal: bool  # stop.eval_return or a callback ended it
+    is_retested: bool  # the last value is from new episodes
+    note: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        """Returns whether the run failed, or its metric ended as no number."""
+        return self.state == "failed" or bool(np.isnan(self.y[-1:]).any())
+
+    @property
+    def curve(self) -> Curve | None:
+        """Returns the points that are numbers, or None if there are none."""
+        finite = ~np.isnan(self.y)
+        holds = self.met_goal or self.has_failed
+        return Curve(self.x[finite], self.y[finite], holds) if finite.any() else None
+
+
+def read_outcomes(runs: Sequence[RunDir], metric: str | None, x: str) -> tuple[str, dict[RunDir, Outcome]]:
+    """Returns the metric's full name, by default the return's, and each run's outcome."""
+    for run in runs:
+        run.require_data()
+    statuses = read_statuses(runs)  # first, so that a completed run has all its rows
+    rows = [read_rows(run.metrics, MAIN_GROUP) for run in runs]
+    metric = _full_name(metric, rows, any(status.state == "failed" for status in statuses))
+    return metric, {
+        run: _outcome(run, status, its_rows, metric, x)
+        for run, status, its_rows in zip(runs, statuses, rows, strict=True)
+    }
+
+
+def _full_name(metric: str | None, rows: list[list[Row]], has_failures: bool) -> str:
+    known = {
+        f"{row['kind']}/{name}"
+        for its_rows in rows
+        for row in its_rows
+        for name in row.keys() - {"format", "kind"}
+        if row["kind"] != "retest"
+    }
+    if metric:
+        wanted = [metric, f"train/{metric}", f"eval/{metric}"]
+    else:  # the last is for an env in which no episode has ended
+        wanted = ["eval/return", "train/return"]
+        if "train/return" not in known and "train/reward_per_step" in known:
+            wanted = ["train/reward_per_step"]
+    if found := next((name for name in wanted if name in known), None):
+        return found
+    if has_failures and not known:
+        return wanted[0]
+    have = f"They have: {', '.join(sorted(known))}." if known else "Let them train first."
+    raise InputError(printable(f"No run has recorded {wanted[0]}. {have}"))
+
+
+def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str) -> Outcome:
+    kind, _, name = metric.partition("/")
+    config = run.config()
+    evaluations = [row for row in rows if row["kind"] == "eval"]
+    last_steps = evaluations[-1]["env_steps"] if evaluations else None
+    retests = [row for row in rows if row["kind"] == "retest" and row["env_steps"] == last_steps]
+    is_complete = status.state == "completed" and not status.is_pruned
+    winner = _winner(config, status, evaluations) if is_complete else None
+    met_goal = bool(winner) or (is_complete and bool(config.callbacks) and _has_budget_left(config, status))
+    points = [row for row in rows if row["kind"] == kind and name in row]
+    if winner and not (retests and kind == "eval"):  # how far it trained beyond that depends on timing
+        points = [row for row in points if row["env_steps"] <= winner["env_steps"]]
+    values = [row[name] for row in points]
+    is_retested, note = False, ""
+    if kind == "eval" and points and name not in _COUNTERS and (retests or met_goal):
+        retest = retests[-1] if retests else _play(run, name, met_return=bool(winner))
+        is_retested = name in retest
+        if is_retested:
+            values[-1] = retest[name]
+        if is_retested and not retests:
+            note = f"{shown_name(run)} stored no retest, so its last value is from episodes played just now."
+        elif met_goal and not is_retested:
+            note = f"{shown_name(run)} has {name} only from the evaluations that decided its end."
+    y = np.array([math.nan if value is None else value for value in values], float)
+    y[np.isinf(y)] = math.nan
+    state = "pruned" if status.is_pruned else status.state
+    places = np.array([row[x] for row in points], float)
+    return Outcome(places, y, state, status.env_steps, met_goal, is_retested, note)
+
+
+def _winner(config: Config, status: Status, evaluations: list[Row]) -> Row | None:
+    """Returns the evaluation that ended a completed run by reaching stop.eval_return, if one did."""
+    goal = config.stop.eval_return
+    if goal is None:
+        return None
+    reached = [row for row in evaluations if row.get("return") is not None and row["return"] >= goal]
+    # Another evaluation may have been under way when the run ended.
+    if reached and (reached[-1] is evaluations[-1] or _has_budget_left(config, status)):
+        return reached[-1]
+    return None
+
+
+def _has_budget_left(config: Config, status: Status) -> bool:
+    stop = config.stop
+    seconds = status.seconds + 0.1  # which are rounded
+    used = (stop.env_steps, status.env_steps), (stop.updates, status.updates), (stop.seconds, seconds)
+    return not stop.periods and all(limit is None or count < limit for limit, count in used)
+
+
+def _play(run: RunDir, name: str, *, met_return: bool) -> dict[str, float]:
+    """Returns the retest that a run did not store, on the env that the metric `name` is of."""
+    # Imported here because torch is slow to load, and most tables have no use for it.
+    from hpcrl.client.policy import Policy, Variant
+    from hpcrl.rollout.episodes import summarize
+
+    config = run.config()
+    first, slash, _ = name.partition("/")
+    env = first if slash and first in config.eval.envs else None
+    try:
+        policy = Policy(run, "best" if met_return else "latest")
+        episodes = policy.play(config.eval.episodes, config.seed, Variant(env, {}, False))
+    except (HpcrlError, OSError, ImportError) as error:
+        raise InputError(
+            printable(
+                f"{run.path} was ended by its last evaluation, so its score needs new episodes, and they "
+                f"cannot be played here. Use a machine that has its env and weights. {first_line(error)}"
+            )
+        ) from None
+    values = {f"{env}/{key}" if env else key: value for key, value in summarize(episodes).items()}
+    return ({name: 0.0} if is_success(name) else {}) | values
