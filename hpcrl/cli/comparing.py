@@ -46,11 +46,12 @@ TaskKeys = Annotated[
 def _read(paths: Sequence[Path], metrics: list[str] | None, x: str) -> tuple[str, dict[RunDir, "Outcome"]]:
     """Returns the metric's full name, and the runs' outcomes."""
     from hpcrl.client.results.outcomes import read_outcomes
+    from hpcrl.client.retest import play_retest
 
     if metrics and len(set(metrics)) > 1:
         raise InputError("A table or a figure shows one --metric. Repeat the command for each.")
     runs = list({run.path.resolve(): run for path in paths for run in RunDir.find_all(path)}.values())
-    return read_outcomes(runs, metrics[0] if metrics else None, x)
+    return read_outcomes(runs, metrics[0] if metrics else None, x, play_retest)
 
 
 def _with_metric(comparison: "Comparison", outcomes: dict[RunDir, "Outcome"], metric: str) -> "Comparison":
@@ -96,10 +97,11 @@ def plot(
     require_kind(output, (".png", ".pdf", ".svg"))
     if len(runs) == 1 and not metrics and SearchDir(runs[0]).exists():
         from hpcrl.client.results.search_figure import plot_search
+        from hpcrl.client.retest import play_retest
 
         if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
             raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
-        plot_search(read_search(SearchDir(runs[0])), output, columns)
+        plot_search(read_search(SearchDir(runs[0])), play_retest, output, columns)
         print(f"Wrote {output}.")
         return
     metric, outcomes = _read(runs, metrics, x.value)

@@ -67,16 +67,17 @@ def shareable(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     }
 
 
-def hidden_in(text: str, config: Mapping[str, Any]) -> str:
-    """Hides a dumped config's credentials in a text that may quote them, such as the name of its folder."""
+def hidden_in(name: str, config: Mapping[str, Any]) -> str:
+    """Hides a dumped config's credentials in a folder's name of the form KEY=VALUE, as sweeps make it."""
+    start, equals, values = name.partition("=")
     found: list[str] = []
     _hide(config, "", found)
     for credential in sorted(found, key=len, reverse=True):
         if len(credential) >= _SHORTEST_IN_A_NAME:
             # A folder's name has underscores in place of unsafe characters.
             parts = re.findall(r"[A-Za-z0-9]+", credential) or [re.escape(credential)]
-            text = re.sub(r"[\W_]+".join(parts), HIDDEN, text)
-    return text
+            values = re.sub(r"[\W_]+".join(parts), HIDDEN, values)
+    return hidden(start) + equals + values
 
 
 def _hide(value: Any, key: str, found: list[str], *, is_private: bool = False) -> Any:

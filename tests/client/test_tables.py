@@ -19,6 +19,7 @@ from hpcrl.client.results.comparison import compare
 from hpcrl.client.results.curves import Curve, band, smoothed
 from hpcrl.client.results.outcomes import read_outcomes
 from hpcrl.client.results.statistics import interquartile_mean, mean_interval
+from hpcrl.client.retest import play_retest
 from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.store.identity import Change, Identity, Launch, new_id
 from hpcrl.store.metrics import MetricsWriter
@@ -56,7 +57,7 @@ def cell(*arguments):
 
 
 def mean_curve(metric=None):
-    outcomes = read_outcomes(RunDir.find_all(Path("runs")), metric, "env_steps")[1].values()
+    outcomes = read_outcomes(RunDir.find_all(Path("runs")), metric, "env_steps", play_retest)[1].values()
     return band([outcome.curve for outcome in outcomes if outcome.curve]).mean.tolist()
 
 

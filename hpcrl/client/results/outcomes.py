@@ -4,7 +4,7 @@ Neither luck nor failure may select a figure's or a table's numbers, so both rea
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,13 +13,14 @@ from hpcrl.client.results.curves import Curve
 from hpcrl.client.results.experiments import shown_name
 from hpcrl.client.results.output import printable
 from hpcrl.config import Config
-from hpcrl.core.errors import HpcrlError, InputError
-from hpcrl.core.failures import first_line
-from hpcrl.envs.info import is_success
+from hpcrl.core.errors import InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status, read_statuses
+from hpcrl.store.inputs import Which
 from hpcrl.store.metrics import Row, read_rows
 from hpcrl.store.rundir import RunDir
+
+Play = Callable[[RunDir, str, Which], dict[str, float]]  # as `play_retest`, which this package lies below
 
 _COUNTERS = ("time", "env_steps", "updates", "seconds")
 
@@ -48,7 +49,9 @@ class Outcome(NamedTuple):
         return Curve(self.x[finite], self.y[finite], holds) if finite.any() else None
 
 
-def read_outcomes(runs: Sequence[RunDir], metric: str | None, x: str) -> tuple[str, dict[RunDir, Outcome]]:
+def read_outcomes(
+    runs: Sequence[RunDir], metric: str | None, x: str, play: Play
+) -> tuple[str, dict[RunDir, Outcome]]:
     """Returns the metric's full name, by default the return's, and each run's outcome."""
     for run in runs:
         run.require_data()
@@ -56,7 +59,7 @@ def read_outcomes(runs: Sequence[RunDir], metric: str | None, x: str) -> tuple[s
     rows = [read_rows(run.metrics, MAIN_GROUP) for run in runs]
     metric = _full_name(metric, rows, any(status.state == "failed" for status in statuses))
     return metric, {
-        run: _outcome(run, status, its_rows, metric, x)
+        run: _outcome(run, status, its_rows, metric, x, play)
         for run, status, its_rows in zip(runs, statuses, rows, strict=True)
     }
 
@@ -83,7 +86,7 @@ def _full_name(metric: str | None, rows: list[list[Row]], has_failures: bool) ->
     raise InputError(printable(f"No run has recorded {wanted[0]}. {have}"))
 
 
-def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str) -> Outcome:
+def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str, play: Play) -> Outcome:
     kind, _, name = metric.partition("/")
     config = run.config()
     evaluations = [row for row in rows if row["kind"] == "eval"]
@@ -98,7 +101,7 @@ def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str) 
     values = [row[name] for row in points]
     is_retested, note = False, ""
     if kind == "eval" and points and name not in _COUNTERS and (retests or met_goal):
-        retest = retests[-1] if retests else _play(run, name, met_return=bool(winner))
+        retest = retests[-1] if retests else play(run, name, "best" if winner else "latest")
         is_retested = name in retest
         if is_retested:
             values[-1] = retest[name]
@@ -130,26 +133,3 @@ def _has_budget_left(config: Config, status: Status) -> bool:
     seconds = status.seconds + 0.1  # which are rounded
     used = (stop.env_steps, status.env_steps), (stop.updates, status.updates), (stop.seconds, seconds)
     return not stop.periods and all(limit is None or count < limit for limit, count in used)
-
-
-def _play(run: RunDir, name: str, *, met_return: bool) -> dict[str, float]:
-    """Returns the retest that a run did not store, on the env that the metric `name` is of."""
-    # Imported here because torch is slow to load, and most tables have no use for it.
-    from hpcrl.client.policy import Policy, Variant
-    from hpcrl.rollout.episodes import summarize
-
-    config = run.config()
-    first, slash, _ = name.partition("/")
-    env = first if slash and first in config.eval.envs else None
-    try:
-        policy = Policy(run, "best" if met_return else "latest")
-        episodes = policy.play(config.eval.episodes, config.seed, Variant(env, {}, False))
-    except (HpcrlError, OSError, ImportError) as error:
-        raise InputError(
-            printable(
-                f"{run.path} was ended by its last evaluation, so its score needs new episodes, and they "
-                f"cannot be played here. Use a machine that has its env and weights. {first_line(error)}"
-            )
-        ) from None
-    values = {f"{env}/{key}" if env else key: value for key, value in summarize(episodes).items()}
-    return ({name: 0.0} if is_success(name) else {}) | values

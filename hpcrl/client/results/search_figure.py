@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcrl.client.results import figures
 from hpcrl.client.results.curves import band, title_of
-from hpcrl.client.results.outcomes import Outcome, read_outcomes
+from hpcrl.client.results.outcomes import Outcome, Play, read_outcomes
 from hpcrl.client.results.output import printable, replacing
 from hpcrl.client.search_status import SearchStatus
 from hpcrl.config.credentials import hidden
@@ -25,7 +25,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 _LABEL_CHARACTERS = 14
 
 
-def plot_search(status: SearchStatus, path: Path, columns: int | None = None) -> None:
+def plot_search(status: SearchStatus, play: Play, path: Path, columns: int | None = None) -> None:
     """Draws the trials that have a score. A pruned one is drawn at the score that it had then."""
     require("matplotlib", "plot", "A figure")
     from matplotlib import rc_context
@@ -42,7 +42,7 @@ def plot_search(status: SearchStatus, path: Path, columns: int | None = None) ->
             figsize=(width, rows * (0.4 + 0.7 * width / columns) + 0.3), dpi=200, layout="constrained"
         )
         first = figure.add_subplot(rows, columns, 1)
-        _draw_curves(first, kinds, read_outcomes(status.search.runs(), status.metric, "env_steps")[1])
+        _draw_curves(first, kinds, read_outcomes(status.search.runs(), status.metric, "env_steps", play)[1])
         first.set(xlabel="Env steps", ylabel=printable(title_of(status.metric)))
         for index, (key, dimension) in enumerate(space.items(), 2):
             axes = figure.add_subplot(rows, columns, index, sharey=first)
