@@ -32,7 +32,7 @@ def clones(folder: Path) -> None:
     for name, env, discount in ("cartpole_ppo", "CartPole-v1", 0.99), ("pendulum_sac", "Pendulum-v1", 0.95):
         expert, clone, data = folder / name, folder / f"{name}-clone", folder / f"{name}.h5"
         hpcrl.run(ROOT / f"configs/{name}.py", run_dir=expert, serial=True)
-        command("record", expert, "-o", data, "--episodes", 100)
+        command("record", expert, "-o", data, "--episodes", 100, "--seed", 0)
         played = record(expert, folder / f"{name}-random.h5", EPISODES, script="random", seed=0, sample=False)
         config = dict(env=dict(id=env), eval=dict(every_steps=None), learner=dict(ranks_per_node=2))
         hpcrl.run(

@@ -58,8 +58,8 @@ def offline(overrides: dict[str, Any]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         teacher, files = ROOT / "configs/pendulum_td3.py", [f"{folder}/expert.h5", f"{folder}/random.h5"]
         hpcrl.run(teacher, run_dir=f"{folder}/expert", serial=True)
-        command("record", f"{folder}/expert", "-o", files[0], "--episodes", 25)
-        command("record", teacher, "-o", files[1], "--episodes", 100, "--policy", "random")
+        command("record", f"{folder}/expert", "-o", files[0], "--episodes", 25, "--seed", 0)
+        command("record", teacher, "-o", files[1], "--episodes", 100, "--policy", "random", "--seed", 1)
 
         def score(run: str, weights: str = "latest") -> float:
             return statistics.mean(hpcrl.load_policy(run, weights).evaluate(50))

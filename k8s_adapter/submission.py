@@ -135,7 +135,7 @@ def _claimed(
     request: Submission, code: Path, namespace: str | None, context: str | None
 ) -> Iterator[tuple[Owner, Manifests]]:
     require_settings(request)
-    config, run_id = request.config, request.run.identity().id if request.run.exists() else new_id()
+    config, run_id = request.config, request.run.own_id() if request.run.exists() else new_id()
     name = object_name(config.name, run_id)
     launch = Launch(
         cwd=request.cwd, kubernetes=KubernetesPlace(name=name, namespace=namespace, context=context)

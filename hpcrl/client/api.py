@@ -186,10 +186,10 @@ def stop(run_dir: AnyPath) -> Any:
 def metrics(run_dir: AnyPath, kind: str | None = None) -> list[dict[str, Any]]:
     """Returns the rows of metrics of a run or a folder of runs, as `pandas.DataFrame` takes them.
 
-    `kind` is "train" or "eval". Each row also has its `run`, and the settings in which the runs differ.
+    `kind` is "train", "eval" or "retest". Each row also has its `run`, and the settings in which runs differ.
     """
-    if kind not in (None, "train", "eval"):
-        raise InputError(f'kind must be "train" or "eval", not {kind!r}.')
+    if kind not in (None, "train", "eval", "retest"):
+        raise InputError(f'kind must be "train", "eval" or "retest", not {kind!r}.')
     return [row for row in labelled_rows(RunDir.find_all(Path(run_dir))) if kind in (None, row["kind"])]
 
 

@@ -8,7 +8,7 @@ from hpcrl.rollout.episodes import summarize
 
 
 def evaluate(
-    policy: Policy, episodes: int, seed: int | None, variant: Variant, video: Path | None
+    policy: Policy, episodes: int, seed: int, variant: Variant, video: Path | None
 ) -> dict[str, Any]:
     """Plays episodes with the policy, and returns what `hpcrl eval --json` prints."""
     if video:

@@ -208,11 +208,20 @@ def test_a_run_that_met_its_goal_is_scored_by_its_retest():
     training = [("train", steps, {"loss": steps}) for steps in (100, 200, 300)]
     written([10, 70], rows=[*training, ("retest", 200, {"return": -4})], **goal)
     written([10, 20, 30, 40], rows=[("retest", 400, {"return": 8})], seed=1, **goal)
-    assert cell()["scores"] == cell("--at", 400)["scores"] == [-4, 8]
-    assert [cell("--at", steps)["scores"] for steps in (100, 300)] == [[10, 10], [-4, 30]]
+    assert cell()["scores"] == [-4, 8]
+    assert [cell("--at", steps)["scores"] for steps in (100, 200, 300)] == [[10, 10], [70, 20], [-4, 30]]
     assert cell("--last", 3)["scores"] == pytest.approx([-4, (20 + 30 + 8) / 3])
-    assert mean_curve() == [10, 8, 13, 2]
+    assert mean_curve() == [10, 45, 13, 2]
     assert cell("--metric", "loss")["scores"] == [200]
+
+
+def test_the_mean_of_runs_that_luck_stops_is_true_at_every_step():
+    rng, curves = np.random.default_rng(0), []
+    for _ in range(4000):
+        y = rng.normal(size=4)
+        count = min([*(np.flatnonzero(y > 0.5) + 1), 4])
+        curves.append(Curve(np.arange(1.0, count + 1), y[:count], count < 4, rng.normal()))
+    assert band(curves).mean == pytest.approx([0] * 4, abs=0.05)
 
 
 def test_a_retest_from_before_a_resume_is_ignored_and_a_callbacks_stop_is_a_goal():

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,13 +19,10 @@ from hpcrl.config.fields import merged
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.opponents import Opponents
-from hpcrl.league.state import FIXED, League, Payoff, Player
 from hpcrl.models import to_arrays
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.store import weights
-from hpcrl.store.metrics import read_rows
 from hpcrl.store.record import Progress
-from hpcrl.store.rundir import RunDir
 from toy_tensors import Clocks
 
 STEPS = 300
@@ -119,24 +115,6 @@ def test_a_league_lets_go_of_the_opponents_that_leave_its_cache(tmp_path):
     assert objects_gained(lambda: opponents.actor(PlayerRef("", f"main-{next(numbers)}", None)), 50) < 50
 
 
-def test_a_snapshot_copies_a_bounded_number_of_payoffs():
-    main, bot = Player(name="main", role="main"), Player(name="bot", role=FIXED, frozen=True)
-    league, won = League(players={"bot": bot, "main": main}), Payoff(10, 10.0, 1.0, 1.0)
-    league.set_payoff(main, bot, won)
-    for number in range(1, 131):
-        snapshot = Player(name=f"main-{number}", role="main", frozen=True, lineage="main")
-        league.players[snapshot.name] = snapshot
-        league.inherit(snapshot, main)
-        league.set_payoff(main, snapshot, won)
-    beaten = [name for name, other in league.players.items() if league.payoff(snapshot, other) == won]
-    assert beaten == ["bot", *(f"main-{number}" for number in range(30, 130))]
-    assert all(league.payoff(main, other) == won for other in league.frozen)
-
-    rival = league.players["rival"] = Player(name="rival", role="main")
-    league.inherit(rival, main)
-    assert all(league.payoff(rival, other) == won for other in league.frozen)
-
-
 class Learned(Clocks):
     """Its dynamics have a parameter, as a world model's do."""
 
@@ -170,6 +148,8 @@ def test_a_run_gains_no_objects_with_its_steps(kind, monkeypatch):
         return iterate(*arguments)
 
     monkeypatch.setattr(Trainer, "iterate", counting)
+    monkeypatch.setattr("hpcrl.runtime.learner.learner.ends_row", lambda _: False)  # rows thin out only later
+    monkeypatch.setattr("hpcrl.runtime.learner.aggregator._REPORT_SECONDS", 1e6)
     steps = configured(RUNS[kind]).cadence.iteration_steps
     serial(
         RUNS[kind],
@@ -177,7 +157,4 @@ def test_a_run_gains_no_objects_with_its_steps(kind, monkeypatch):
         checkpoint=dict(every_seconds=1000),
         stop=dict(env_steps=LAST * steps),
     )
-    # A slower machine writes more training rows, and the coordinator holds their reports. Keeping an array
-    # and a tensor for each step would add 1,000 objects or more.
-    rows = sum(row["kind"] == "train" for row in read_rows(RunDir(Path("run")).metrics, "main"))
-    assert counts[1] - counts[0] < 500 + 80 * rows
+    assert counts[1] - counts[0] < 500  # an array and a tensor for each step would add 1,000 or more

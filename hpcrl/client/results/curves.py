@@ -24,6 +24,7 @@ class Curve(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     holds: bool  # the run met its goal or failed, so its last value stands for all later steps
+    retest: float | None = None  # the last value again, from episodes that had no say in ending the run
 
 
 class Band(NamedTuple):
@@ -58,7 +59,11 @@ def _at(x: np.ndarray, curve: Curve) -> np.ndarray:
     within = (curve.x >= x[0]) & (curve.x <= x[-1])
     counts, sums = (np.bincount(nearest[within], weights, len(x)) for weights in (None, curve.y[within]))
     is_averaged = (counts > 1) & (x < curve.x[-1])  # from its end on, a curve has its last value alone
-    return np.where(is_averaged, sums / np.maximum(counts, 1), np.interp(x, curve.x, curve.y))
+    values = np.where(is_averaged, sums / np.maximum(counts, 1), np.interp(x, curve.x, curve.y))
+    if curve.retest is not None:
+        # Where the other runs show their evaluations, a lucky one must count too, or the mean would be low.
+        values[(x > curve.x[-1]) | (x == max(x[-1], curve.x[-1]))] = curve.retest
+    return values
 
 
 def smoothed(curve: Curve, points: int) -> Curve:

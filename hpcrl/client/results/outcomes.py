@@ -33,20 +33,21 @@ class Outcome(NamedTuple):
     state: Literal["pending", "running", "stopped", "completed", "failed", "pruned"]
     env_steps: int
     met_goal: bool  # stop.eval_return or a callback ended it
-    is_retested: bool  # the last value is from new episodes
+    retest: float | None  # the last point's value on new episodes
     note: str = ""
 
     @property
     def has_failed(self) -> bool:
         """Returns whether the run failed, or its metric ended as no number."""
-        return self.state == "failed" or bool(np.isnan(self.y[-1:]).any())
+        return self.state == "failed" or bool(np.isnan(self.y[-1:]).any()) or math.isnan(self.retest or 0.0)
 
     @property
     def curve(self) -> Curve | None:
         """Returns the points that are numbers, or None if there are none."""
         finite = ~np.isnan(self.y)
         holds = self.met_goal or self.has_failed
-        return Curve(self.x[finite], self.y[finite], holds) if finite.any() else None
+        retest = None if self.has_failed else self.retest
+        return Curve(self.x[finite], self.y[finite], holds, retest) if finite.any() else None
 
 
 def read_outcomes(
@@ -98,22 +99,23 @@ def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str, 
     points = [row for row in rows if row["kind"] == kind and name in row]
     if winner and not (retests and kind == "eval"):  # how far it trained beyond that depends on timing
         points = [row for row in points if row["env_steps"] <= winner["env_steps"]]
-    values = [row[name] for row in points]
-    is_retested, note = False, ""
+    retest, note = None, ""
     if kind == "eval" and points and name not in _COUNTERS and (retests or met_goal):
-        retest = retests[-1] if retests else play(run, name, "best" if winner else "latest")
-        is_retested = name in retest
-        if is_retested:
-            values[-1] = retest[name]
-        if is_retested and not retests:
-            note = f"{shown_name(run)} stored no retest, so its last value is from episodes played just now."
-        elif met_goal and not is_retested:
+        values = retests[-1] if retests else play(run, name, "best" if winner else "latest")
+        if name in values:
+            retest = _number(values[name])
+            if not retests:
+                note = f"{shown_name(run)} stored no retest, so its score is from episodes played just now."
+        elif met_goal:
             note = f"{shown_name(run)} has {name} only from the evaluations that decided its end."
-    y = np.array([math.nan if value is None else value for value in values], float)
-    y[np.isinf(y)] = math.nan
+    y = np.array([_number(row[name]) for row in points], float)
     state = "pruned" if status.is_pruned else status.state
     places = np.array([row[x] for row in points], float)
-    return Outcome(places, y, state, status.env_steps, met_goal, is_retested, note)
+    return Outcome(places, y, state, status.env_steps, met_goal, retest, note)
+
+
+def _number(value: float | None) -> float:
+    return value if value is not None and math.isfinite(value) else math.nan
 
 
 def _winner(config: Config, status: Status, evaluations: list[Row]) -> Row | None:

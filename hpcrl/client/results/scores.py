@@ -63,10 +63,11 @@ def counts(outcome: Outcome, at: int | None) -> bool:
 
 def _until(outcome: Outcome, at: int | None) -> Outcome:
     """Returns the outcome as it was at its first point from `at` env steps on."""
-    stop = len(outcome.x) if at is None else int(np.searchsorted(outcome.x, at)) + 1
-    if stop >= len(outcome.x):
+    if at is None or not (outcome.x >= at).any():
         return outcome
-    return outcome._replace(x=outcome.x[:stop], y=outcome.y[:stop], met_goal=False, is_retested=False)
+    # At a given step every run's evaluation counts, lucky or not. Retesting only the lucky would select too.
+    stop = int(np.searchsorted(outcome.x, at)) + 1
+    return outcome._replace(x=outcome.x[:stop], y=outcome.y[:stop], met_goal=False, retest=None)
 
 
 def tabulate(
@@ -116,17 +117,18 @@ def require_scores(outcomes: dict[RunDir, Outcome], at: int | None) -> None:
 
 
 def _has_failed(outcome: Outcome, last: int) -> bool:
-    return outcome.state == "failed" or bool(np.isnan(outcome.y[-last:]).any())
+    return outcome.has_failed or bool(np.isnan(outcome.y[-last:]).any())
 
 
 def _score(outcome: Outcome, last: int) -> float | None:
     if not (curve := outcome.curve):
         return None
-    if outcome.met_goal and outcome.is_retested:  # the points before the retest decided when it stopped
-        return float(curve.y[-1])
+    if outcome.met_goal and curve.retest is not None:  # its points decided when it stopped
+        return curve.retest
     if len(curve.y) < last and not (outcome.met_goal or _has_failed(outcome, last)):
         raise InputError(f"--last {last} is more than the {len(curve.y)} points that a run has. Lower it.")
-    return float(curve.y[-last:].mean())
+    values = curve.y if curve.retest is None else np.append(curve.y[:-1], curve.retest)
+    return float(values[-last:].mean())
 
 
 def _score_cell(cell: Cell, counted: dict[RunDir, Outcome], last: int) -> ScoreCell:
