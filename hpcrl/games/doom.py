@@ -7,7 +7,11 @@ import cmath
 import contextlib
 import functools
 import math
+import os
+import shlex
 import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
 from multiprocessing.pool import ThreadPool
@@ -19,6 +23,7 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.core.errors import InputError, require
+from hpcrl.games import loopback
 from hpcrl.games.base import Game, require_option
 from hpcrl.spaces.spec import Spec
 
@@ -30,6 +35,23 @@ _MOVES = np.array(  # the buttons that each action holds down
 _SCREEN = spaces.Box(0, 255, (60, 80, 3), np.uint8)
 _SKIP = 4  # the number of tics in a step; Doom runs at 35 tics a second
 _CONNECT_SECONDS, _CONNECT_ATTEMPTS = 15, 3  # all attempts together stay within coordinator.hang_seconds
+
+
+def _on_loopback(port: int, program: str) -> list[str]:
+    """Returns the command that starts a program whose socket is at this port of the loopback interface."""
+    return [sys.executable, "-I", "-S", loopback.__file__, str(port), program]
+
+
+@functools.cache
+def _require_loopback() -> None:
+    trial = subprocess.run(
+        [*_on_loopback(0, sys.executable), "-I", "-S", "-c", ""], capture_output=True, text=True, check=False
+    )
+    if trial.returncode:
+        raise InputError(
+            f"A Doom match cannot keep other hosts out here ({trial.stderr.strip()}). Run it on Linux, on "
+            "x86-64 or ARM64, with a kernel that has seccomp."
+        )
 
 
 class _Engine:
@@ -56,6 +78,20 @@ class _Engine:
         game.set_available_buttons([getattr(library.Button, name) for name in _BUTTONS])
         game.add_game_args(arguments)
         self.screen = np.zeros((120, 160, 3), np.uint8)
+
+    def keep_on_loopback(self, port: int) -> None:
+        """Makes the process listen at this port of the loopback interface alone. With 0, at any free one."""
+        script = Path(self._folder.name, "vizdoom")
+        program = Path(self._library.__file__).with_name("vizdoom")
+        command = shlex.join(_on_loopback(port, str(program)))
+        script.write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+        script.chmod(0o700)
+        if not os.access(script, os.X_OK):
+            raise InputError(
+                f"A Doom match starts through a script, but {tempfile.gettempdir()} lets none run. Set "
+                "TMPDIR to a folder that does."
+            )
+        self.game.set_vizdoom_path(str(script))
 
     def start(self) -> None:
         self.game.init()
@@ -121,6 +157,7 @@ class Deathmatch(Game):
         self, players: int = 2, scenario: str = "cig", seconds: float = 60.0, observation: str = "pixels"
     ) -> None:
         require_option("observation", observation, ("pixels", "positions"))
+        _require_loopback()
         self._has_pixels = observation == "pixels"
         self.seats = [f"player_{seat}" for seat in range(players)]
         space = _SCREEN if self._has_pixels else spaces.Box(-np.inf, np.inf, (13,))
@@ -150,6 +187,7 @@ class Deathmatch(Game):
         host += f" +viz_connect_timeout {_CONNECT_SECONDS}"
         for seat in range(len(self.seats)):
             self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))
+            self._engines[-1].keep_on_loopback(0 if seat else port)
             self._engines[-1].game.set_episode_timeout(0)
             self._engines[-1].game.set_seed(int(self._rng.integers(2**31)))
         list(self._threads.imap(_Engine.start, self._engines))
