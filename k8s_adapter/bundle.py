@@ -1,4 +1,4 @@
-"""Holds the bundle: an archive of a run's config and code that reaches the coordinator in a ConfigMap.
+"""Holds the bundle: an archive of a run's config and code that reaches the coordinator in a Secret.
 
 The coordinator's pod uses it to find or create the run directory on the volume claim.
 """
@@ -8,6 +8,7 @@ import io
 import json
 import shutil
 import tarfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +17,11 @@ from msgspec.structs import replace
 
 from hpcrl.config.validation import validate
 from hpcrl.core.errors import HpcrlError, InputError
+from hpcrl.store.copies import PRIVATE, mode_of, write_new
 from hpcrl.store.identity import Identity
 from hpcrl.store.rundir import RunDir
 
-MAX_BYTES = 180_000  # `kubectl apply` copies a ConfigMap, in base64, into an annotation of at most 256 KiB
+MAX_BYTES = 180_000  # `kubectl apply` copies a Secret, in base64, into an annotation of at most 256 KiB
 
 
 class Label(msgspec.Struct):
@@ -43,24 +45,32 @@ def pack(run: RunDir, submitted: RunDir) -> bytes:
     """
     path, continues = submitted.path, submitted.record().main.checkpoint is not None
     has_trained = any(path.glob("checkpoints/*/*/manifest.json"))
-    files = [run.path / "config.json", *sorted(file for file in run.code.rglob("*") if file.is_file())]
+    files = [run.path / "config.json", *sorted(run.code.rglob("*"))]
     reason = "it has checkpoints" if has_trained else None
     whole = _archive(run, Label(run.identity(), str(path), reason, continues), files)
     if len(whole) <= MAX_BYTES:
         return whole
-    reason = f"its code and weights take {len(whole):,} bytes compressed, and a ConfigMap {MAX_BYTES:,}"
+    reason = f"its code and weights take {len(whole):,} bytes compressed, and a Secret {MAX_BYTES:,}"
     return _archive(run, Label(run.identity(), str(path), reason, continues), [])
 
 
 def _archive(run: RunDir, label: Label, files: list[Path]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        contents = {str(file.relative_to(run.path)): file.read_bytes() for file in files}
-        for name, data in {"label.json": msgspec.json.encode(label), **contents}.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
+        _add(archive, "label.json", msgspec.json.encode(label), PRIVATE)
+        for path in files:
+            data = None if path.is_dir() else path.read_bytes()
+            _add(archive, str(path.relative_to(run.path)), data, mode_of(path))
     return gzip.compress(buffer.getvalue(), mtime=0)
+
+
+def _add(archive: tarfile.TarFile, name: str, data: bytes | None, mode: int) -> None:
+    """Adds a file, or a folder if `data` is None."""
+    entry = tarfile.TarInfo(name)
+    entry.mode = mode
+    entry.type = tarfile.DIRTYPE if data is None else tarfile.REGTYPE
+    entry.size = len(data or b"")
+    archive.addfile(entry, io.BytesIO(data or b""))
 
 
 class Bundle(NamedTuple):
@@ -68,12 +78,14 @@ class Bundle(NamedTuple):
 
     label: Label
     files: dict[str, bytes]
+    modes: Mapping[str, int] = {}  # of the files and their folders, each folder before its contents
 
     @classmethod
     def read(cls, path: Path) -> "Bundle":
         with tarfile.open(path) as archive:
             files = {entry.name: file.read() for entry in archive if (file := archive.extractfile(entry))}
-        return cls(msgspec.json.decode(files.pop("label.json"), type=Label), files)
+            modes = {entry.name: entry.mode for entry in archive}
+        return cls(msgspec.json.decode(files.pop("label.json"), type=Label), files, modes)
 
     def locate(self, claim: Path) -> tuple[RunDir, bool]:
         """Returns the run directory on the volume claim, and whether it is the one that was submitted.
@@ -112,10 +124,14 @@ class Bundle(NamedTuple):
         identity.launch = replace(identity.launch, kubernetes=place)
         owner = run.claim()
         draft = owner.fence.folder / "code"
-        for name, data in self.files.items():
+        for name, mode in self.modes.items():
             if name.startswith("code/") and ".." not in name.split("/"):
-                (owner.fence.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (owner.fence.folder / name).write_bytes(data)
+                path = owner.fence.folder / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if name in self.files:
+                    write_new(path, self.files[name], mode)
+                else:
+                    path.mkdir(mode)
         if self.files:
             shutil.rmtree(run.code, ignore_errors=True)
             draft.rename(run.code)

@@ -79,17 +79,42 @@ class Manifests:
                 roleRef={"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
                 subjects=[{"kind": "ServiceAccount", "name": name}],
             ),
-            self._object("Secret", name, data={"secret": base64.b64encode(secret).decode()}),
-            self._object("ConfigMap", name, binaryData={"run.tar.gz": base64.b64encode(bundle).decode()}),
+            self._secret(name, {"secret": secret}),
+            self._secret(f"{name}-bundle", {"run.tar.gz": bundle}),
+            *self.env_secrets(),
             self._object("ConfigMap", status_name(name), data={}),
             self._service(name, {RUN_LABEL: name}),
             self._coordinator(),
         ]
 
+    def env_secrets(self) -> list[Object]:
+        """Returns the Secret with the values of kubernetes.env, if any. More people can read a Job."""
+        values = {
+            _env_key(kind, index): value.encode()
+            for kind in dict.fromkeys(slot.kind for slot in self.plan.roles)
+            for index, value in enumerate(self._env(kind).values())
+        }
+        return [self._secret(f"{self.name}-env", values)] if values else []
+
+    def _env(self, kind: str) -> dict[str, str]:
+        return self.config.kubernetes.pod(kind).env or {}
+
+    def _variables(self, kind: str, defaults: dict[str, str]) -> list[Object]:
+        """Returns a container's `env`, in which the config's own variables refer to `env_secrets`."""
+        variables: dict[str, Object] = {name: {"value": value} for name, value in defaults.items()}
+        for index, name in enumerate(self._env(kind)):
+            reference = {"name": f"{self.name}-env", "key": _env_key(kind, index)}
+            variables[name] = {"valueFrom": {"secretKeyRef": reference}}
+        return [{"name": name, **source} for name, source in variables.items()]
+
+    def _secret(self, name: str, values: dict[str, bytes]) -> Object:
+        data = {key: base64.b64encode(value).decode() for key, value in values.items()}
+        return self._object("Secret", name, data=data)
+
     def _coordinator(self) -> Object:
         pod = self._pod([self.plan.slot("coordinator")], "k8s_adapter.keeper", [])
         pod |= {"serviceAccountName": self.name, "automountServiceAccountToken": True}
-        pod["volumes"].append({"name": "hpcrl-bundle", "configMap": {"name": self.name}})
+        pod["volumes"].append({"name": "hpcrl-bundle", "secret": {"secretName": f"{self.name}-bundle"}})
         container = pod["containers"][0]
         container["volumeMounts"].append({"name": "hpcrl-bundle", "mountPath": BUNDLE.rpartition("/")[0]})
         fields = {
@@ -193,7 +218,7 @@ class Manifests:
     ) -> Object:
         """Returns the spec of a pod that holds the slots and runs `python -m module`.
 
-        Without `secret`, it gets no Secret, and reads that of each run from the claim.
+        Without `secret`, it reads each run's secret from the claim.
         """
         common, first = self.config.kubernetes, slots[0]
         settings = common.pod(first.kind)
@@ -226,10 +251,7 @@ class Manifests:
             "name": first.kind,
             "image": settings.image,
             "command": [_literal(word) for word in python_module(module, *arguments, python=[common.python])],
-            "env": [
-                {"name": name, "value": _literal(value)}
-                for name, value in (env | (settings.env or {})).items()
-            ],
+            "env": self._variables(first.kind, env),
             "ports": [{"containerPort": port} for port in ports],
             "resources": _given({"requests": _given({"cpu": settings.cpu}) | limits, "limits": limits}),
             "volumeMounts": [
@@ -270,6 +292,10 @@ class Manifests:
             "volumes": list(sources.values()),
             **_given(optional),
         }
+
+
+def _env_key(kind: str, index: int) -> str:
+    return f"{kind}.{index}"  # a variable's name may have characters that a Secret's key may not
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

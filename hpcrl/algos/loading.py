@@ -1,6 +1,7 @@
 """Builds algorithms and actors from stored weights."""
 
 from pathlib import Path
+from typing import Any
 
 from hpcrl.algos import Algorithm
 from hpcrl.algos.factory import load_matching, make_algorithm
@@ -25,12 +26,25 @@ def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
         )
 
 
-def from_weights(data: bytes) -> Algorithm:
-    """Rebuilds an algorithm from the bytes of a weights file, using the config and spec stored in it."""
+def from_weights(data: bytes, run_config: Config | None = None) -> Algorithm:
+    """Rebuilds an algorithm from the bytes of a weights file, using the config and spec stored in it.
+
+    The values that the file hides come from `run_config`, in case the user's own network reads them.
+    """
     metadata = weights.metadata(data)
-    algorithm = make_algorithm(resolved(validate(metadata.config)), metadata.spec)
+    config = weights.policy_config(metadata.config)
+    if run_config:
+        whole = run_config.model_dump()
+        config |= {section: _revealed(config[section], whole[section]) for section in ("algo", "model")}
+    config["stop"] = {"env_steps": 1}  # a linear learning rate is not valid without it
+    algorithm = make_algorithm(resolved(validate(config)), metadata.spec)
     load_arrays(algorithm.model, weights.decode(data))
     return algorithm
+
+
+def _revealed(stored: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    hidden = [key for key, value in stored.items() if weights.HIDDEN in repr(value)]
+    return stored | {key: whole[key] for key in hidden if whole.get(key)}
 
 
 def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> None:

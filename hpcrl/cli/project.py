@@ -13,6 +13,7 @@ from hpcrl.client.results.output import replacing, require_kind
 from hpcrl.config.loading import load, parse_overrides, plain_config, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile
+from hpcrl.store.copies import mode_of
 
 if TYPE_CHECKING:
     from hpcrl.compat import Finding
@@ -71,6 +72,7 @@ def convert(
             f"{config} is a native config already. Give one that defines main_config, or a DIJob."
         )
     with replacing(output) as draft:
+        draft.chmod(draft.stat().st_mode & mode_of(config))  # it holds the same values
         draft.write_text(source_of(loaded, config.name, findings), encoding="utf-8")
     print(f"Wrote {output}.")
 

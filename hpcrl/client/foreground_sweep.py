@@ -60,15 +60,11 @@ def _queue(sweep: Sequence[tuple[Request, How]]) -> list[tuple[Start, Owner]]:
             return foreground.requeued(request.run.path) is not None
         return not request.is_done(status)
 
-    shared, queued = sweep[0][0].shared, []
+    sweep = [(replace(request, shared=sweep[0][0].shared), how) for request, how in sweep]
+    wanted = [(request, how._replace(in_sweep=True)) for request, how in sweep if is_wanted(request)]
+    queued = []
     with contextlib.ExitStack() as stack:
-        starts = [
-            stack.enter_context(
-                foreground.checked(replace(request, shared=shared), how._replace(in_sweep=True))
-            )
-            for request, how in sweep
-            if is_wanted(request)
-        ]
+        starts = [stack.enter_context(foreground.checked(request, how)) for request, how in wanted]
         for start in starts:
             with start.claimed("waiting for its turn in the sweep") as owner:
                 owner.record.queued_in = this_process("sweep", "sweep")

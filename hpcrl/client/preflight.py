@@ -24,6 +24,7 @@ _SECONDS = 300
 _SKIP = "If the env works only on compute nodes, pass --no-check."
 _SAMPLE_UNROLLS = 4
 _STEPS = 8
+_PLAY_SECONDS = 10.0  # after which a slow env takes no more than the steps that are needed
 _ENVIRONMENT = {"PYTHONBREAKPOINT": "0", "OMP_NUM_THREADS": "1"}  # the child may run on a login node
 
 
@@ -32,6 +33,7 @@ class PreflightResult(NamedTuple):
 
     replay_bytes: int  # an estimate, for a full replay
     fixed_keys: list[str]  # the algorithm's keys that cannot change in mid-run
+    warnings: list[str]
 
 
 def preflight(
@@ -69,13 +71,19 @@ def preflight(
 
 
 def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
-    from hpcrl.client.checks.env import try_controllers, try_dataset, try_env
+    from hpcrl.client.checks.env import Hurry, steps_to_check, try_controllers, try_dataset, try_env
 
     config, algo = resolved(config), config.algo
     has_own_code = ":" in f"{algo.name}{algo.optimizer}" or algo.optimizer_kwargs or config.model.factory
     cadence = config.cadence
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
-    env = try_env(config, steps, forgiving=True, is_new=is_new)
+    env = try_env(
+        config,
+        max(steps, steps_to_check(config)),
+        forgiving=True,
+        is_new=is_new,
+        hurry=Hurry(_PLAY_SECONDS, steps),
+    )
     try_controllers(config)
     _, replay_steps = try_dataset(config, env.spec)
     # Importing torch is slow, so networks are built only if they involve the user's code or weights.
@@ -83,7 +91,7 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
         from hpcrl.client.checks.training import try_policies
 
         try_policies(config, env.spec, code)
-    return PreflightResult(int(env.step_bytes * replay_steps), sorted(config.algo.fixed_keys))
+    return PreflightResult(int(env.step_bytes * replay_steps), sorted(config.algo.fixed_keys), env.warnings)
 
 
 def _main(code: Path, answer: Path, is_new: bool) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -14,8 +15,10 @@ import msgspec
 
 from hpcrl.client.preflight import PreflightResult, preflight
 from hpcrl.client.provenance import origin
+from hpcrl.client.staleness import Present, changed_weights, listed
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
+from hpcrl.config.algos.hindsight import with_hindsight
 from hpcrl.config.changes import (
     Changes,
     changes_scores,
@@ -34,7 +37,8 @@ from hpcrl.platforms.run_status import Status, read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
-from hpcrl.store.digests import code_digest, data_digest
+from hpcrl.store.copies import copy_code
+from hpcrl.store.digests import code_digest, data_digest, dataset_paths
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions, new_id
 from hpcrl.store.inputs import freeze_inputs
@@ -66,6 +70,14 @@ class Shared:
 
     preflights: dict[str, PreflightResult] = field(default_factory=dict)
     frozen: dict[str, Frozen] = field(default_factory=dict)  # while the request that made it is `checked`
+    present: Present = field(default_factory=Present)
+    shown: set[str] = field(default_factory=set)
+
+    def warn(self, text: str) -> None:
+        """Prints a warning, unless this command has already."""
+        if text not in self.shown:
+            self.shown.add(text)
+            print(f"WARNING: {text}", file=sys.stderr)
 
 
 @dataclass
@@ -105,6 +117,14 @@ class Request:
         """Returns a request for a config. Raises InputError if the directory holds another experiment."""
         began = time.time()
         config = load_any(source, overrides, profile.config_defaults)
+        file = source if isinstance(source, Path) else None
+        return replace(cls.from_loaded(config, file, run_dir, profile, check=check), began=began)
+
+    @classmethod
+    def from_loaded(
+        cls, config: Config, file: Path | None, run_dir: Path | None, profile: Profile, *, check: bool
+    ) -> Self:
+        """Like `from_config`, for a config that has been read from `file` already."""
         run, changes = RunDir(run_dir or RUNS / config.name), {}
         if run.exists():
             old = RunDir.open(run.path).config()
@@ -119,11 +139,8 @@ class Request:
             _require_comparable(run, changes)
         else:
             run.require_unused()
-        file = source if isinstance(source, Path) else None
         generation = run.latest_generation()
-        return cls(
-            run, config, changes, str(Path.cwd()), profile.site, file, False, check, generation, began=began
-        )
+        return cls(run, config, changes, str(Path.cwd()), profile.site, file, False, check, generation)
 
     @classmethod
     def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
@@ -148,7 +165,8 @@ class Request:
     def is_done(self, status: Status | None = None) -> bool:
         """Returns whether the run has completed and its stop rules are unchanged.
 
-        Raises InputError if the run is still live and responsive.
+        Raises InputError if the run is still live and responsive, or has completed with other code or data
+        than this request would give it.
         """
         if not self.run.exists():
             return False
@@ -159,7 +177,40 @@ class Request:
                 f"{self.run.path} is already {status.state}, in {where}. "
                 "Watch it with `hpcrl status`, or end it first with `hpcrl stop`."
             )
-        return status.state == "completed" and not any(key.startswith("stop.") for key in self.changes)
+        if status.state != "completed":
+            return False
+        if not self.keeps_code:
+            self._require_same_code_and_data()
+        return not any(key.startswith("stop.") for key in self.changes)
+
+    def _require_same_code_and_data(self) -> None:
+        run, present = self.run, self.shared.present
+        code = present.changed_code(run, self.config_file)
+        data = present.changed_datasets(run, self.cwd) + changed_weights(self.config, run.code)
+        if code or data:
+            raise InputError(
+                f"{run.path} has completed, but its {'code' if code else 'data'} has changed since: "
+                f"{listed(code + data)}. To train with the change, choose another --run-dir or name. To keep "
+                "to the run's own copies of its code and weights, use `hpcrl resume`."
+            )
+
+    def _check_continuation(self) -> None:
+        """Refuses to go on from a checkpoint with other data. Corrected code is taken, and that is said."""
+        run, present = self.run, self.shared.present
+        if not run.exists() or not (
+            run.record().main.checkpoint or any(run.checkpoints(MAIN_GROUP).glob("*/manifest.json"))
+        ):
+            return
+        if "algo.dataset" not in self.changes and (datasets := present.changed_datasets(run, self.cwd)):
+            raise InputError(
+                f"The data of {run.path} has changed since it last trained: {listed(datasets)}. Put the "
+                "earlier data back, or choose another --run-dir. A new run can take the weights by init_from."
+            )
+        if not self.keeps_code and (code := present.changed_code(run, self.config_file)):
+            self.shared.warn(
+                f"Training goes on from a checkpoint that other code made, as this has changed: "
+                f"{listed(code)}. To train with the new code alone, choose another --run-dir."
+            )
 
     @contextlib.contextmanager
     def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, int]]:
@@ -174,6 +225,7 @@ class Request:
                 f"`hpcrl clean` has deleted the replay of {self.run.path}, so it cannot go on as it was. To "
                 "train further from its weights, start a new run with init_from."
             )
+        self._check_continuation()
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
             make_matchmaker(league)
         with contextlib.ExitStack() as stack:
@@ -185,18 +237,24 @@ class Request:
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
             config = self.config
             built_in = config.algo.name, config.algo.optimizer, config.algo.optimizer_kwargs
-            algo = config.algo.model_dump() if ":" in config.algo.name else (built_in, config.cadence)
+            hindsight = bool(with_hindsight(config.algo))
+            algo = (
+                config.algo.model_dump() if ":" in config.algo.name else (built_in, config.cadence, hindsight)
+            )
             inputs = config.inputs, config.policies, config.algo.datasets(), config.callbacks
             sizes, is_new = (
                 (config.collector.envs, config.collector.workers, config.learner.envs),
                 not self.run.exists(),
             )
             envs = config.env, config.eval.envs, sizes
-            key = repr((envs, config.model, config.league, inputs, algo, self.cwd, sources, is_new))
+            idle = config.algo.idle_keys()
+            key = repr((envs, config.model, config.league, inputs, algo, idle, self.cwd, sources, is_new))
             if key not in self.shared.preflights:
                 self.shared.preflights[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up), is_new=is_new
                 )
+            for text in self.shared.preflights[key].warnings:
+                self.shared.warn(text)
             # The fixed keys of a user's algorithm are known only after the check has imported it.
             require_changeable(self.changes, self.shared.preflights[key].fixed_keys)
             yield code, self.shared.preflights[key].replay_bytes
@@ -216,7 +274,7 @@ class Request:
     def _frozen_key(self) -> str:
         config = self.config
         own_inputs = self.run.path if config.inputs and self.run.exists() else None
-        return repr((self.config_file, config.references, config.inputs, own_inputs, config.algo.datasets()))
+        return repr((self.config_file, config.references, config.inputs, own_inputs, dataset_paths(config)))
 
     def _origin(self, code: Path, source: Path | Origin) -> Origin:
         return origin(source, code_digest(code, self.config), data_digest(code, self.config, Path(self.cwd)))
@@ -247,8 +305,8 @@ class Request:
         old_code = None
         if not self.keeps_code:
             with owner.fence.guarding(run.code):
-                draft = shutil.copytree(code, owner.fence.folder / "code", copy_function=shutil.copyfile)
-                draft.chmod(owner.fence.folder.stat().st_mode)  # a temporary folder is private
+                draft = owner.fence.folder / "code"
+                copy_code(code, draft)
                 old_code = owner.fence.move_in(run.code) if run.code.exists() else None
                 draft.rename(run.code)
         identity = Identity(id=run_id or new_id(), launch=launch) if is_new else run.identity()

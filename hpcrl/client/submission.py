@@ -35,4 +35,4 @@ def _missing(requests: Sequence[Request], is_sweep: bool) -> list[Request]:
         busy = status is not None and status.state in LIVE_STATES and is_sweep
         return not busy and not request.is_done(status)
 
-    return [replace(request, shared=requests[0].shared) for request in filter(is_wanted, requests)]
+    return list(filter(is_wanted, (replace(request, shared=requests[0].shared) for request in requests)))

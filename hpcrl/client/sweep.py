@@ -1,22 +1,26 @@
 """This module holds the code that expands a sweep into one run for each combination of settings."""
 
+import contextlib
 import hashlib
 import itertools
 import math
 import re
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hpcrl.client.request import Request
+from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
 from hpcrl.compat.loading import load_any
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
 from hpcrl.config.tune import MAX_RUNS
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import Profile
-from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.rundir import RunDir
 
 Axes = dict[str, list[Any]]  # dotted key -> its values
 
@@ -102,6 +106,7 @@ def requests(
     check: bool,
 ) -> list[Request]:
     """Returns a request for each config and combination of the values in `axes`, each in a subfolder."""
+    began = time.time()
     _require_few(len(sources) * math.prod(map(len, axes.values())))
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
@@ -112,22 +117,36 @@ def requests(
         raise InputError(
             f"Two of the configs are named {Counter(names).most_common(1)[0][0]}. Give each its own name."
         )
-    folder = folder or RUNS / f"{'-'.join(names):.100}-sweep"
+    folder = folder or default_folder(names)
     if RunDir(folder).exists():
         raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
-    found = {}
+    wanted: dict[str, tuple[Path, Wanted]] = {}
     for source, config in zip(sources, configs, strict=True):
-        # Sorted, and always with the seed, so that a later command with more seeds finds the same folders.
         own = {"seed": [config.seed]} | ({"name": [config.name]} if sources[1:] else {}) | axes
         keys = sorted(own, key=lambda key: (key == "seed", key != "name" or not sources[1:], key))
         for values in itertools.product(*map(own.__getitem__, keys)):
             settings = _for_its_algorithm({**overrides, **dict(zip(keys, values, strict=True))}, axes)
-            name = folder_name({key: settings[key] for key in keys if settings.get(key, UNSET) is not UNSET})
-            try:
-                found[name] = Request.from_config(source, folder / name, settings, profile, check=check)
-            except InputError as error:
-                raise InputError(f"{error}\n(in the sweep's run {name}; nothing was queued)") from None
-    return list(found.values())
+            combination = {key: settings[key] for key in keys if settings.get(key, UNSET) is not UNSET}
+            name = folder_name(combination)
+            with _naming(name):
+                loaded = load_any(source, settings, profile.config_defaults)
+            wanted[repr(combination)] = source, Wanted(loaded, name)
+    paths = run_folders(folder, [run for _, run in wanted.values()], axes)
+    found = []
+    for (source, run), path in zip(wanted.values(), paths, strict=True):
+        with _naming(path.name):
+            request = Request.from_loaded(run.config, source, path, profile, check=check)
+        found.append(replace(request, began=began))
+    return found
+
+
+@contextlib.contextmanager
+def _naming(run_name: str) -> Iterator[None]:
+    """Makes an InputError in the block say which run it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error}\n(in the sweep's run {run_name}; nothing was queued)") from None
 
 
 def _for_its_algorithm(settings: dict[str, Any], axes: Axes) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from hpcrl.config import Config
 from hpcrl.config.loading import CONFIG_MODULE, importing_from, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.core.user_code import restoring_env_ids, running_user_code, without_arguments
+from hpcrl.store.copies import FROZEN_CONFIG, PRIVATE, mode_of, write_new
 from hpcrl.store.files import FORMAT, read_json, to_json
 
 log = logging.getLogger(__name__)
@@ -44,11 +45,13 @@ def read_origins(folder: Path) -> Origins:
     return read_json(folder / "origins.json", Origins)
 
 
-def freeze(config: Config, config_file: Path | None, target: Path, variants: Sequence[Config] = ()) -> None:
+def freeze(
+    config: Config, config_file: Path | None, target: Path, variants: Sequence[Config] = ()
+) -> set[str]:
     """Copies the config file, and the user's modules that the config names or imports, into `target`.
 
     `import` statements are followed from file to file. Only Python files are copied. The copy also serves the
-    `variants` of the config.
+    `variants` of the config. Returns the top-level modules that were left out, as installed or missing.
     """
     roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
     origins = Origins(FORMAT, [str(root) for root in roots], {})
@@ -56,7 +59,7 @@ def freeze(config: Config, config_file: Path | None, target: Path, variants: Seq
     wanted = {name.partition(":")[0].partition(".")[0] for name in references}
     if config_file:
         source = read_source(config_file)
-        (target / f"{CONFIG_MODULE}.py").write_bytes(source)
+        write_new(target / FROZEN_CONFIG, source, PRIVATE)
         origins.paths[CONFIG_MODULE] = str(config_file.absolute())
         wanted |= _imports(source)
     seen, files, size = {CONFIG_MODULE, "hpcrl", "__main__"}, 0, 0
@@ -74,10 +77,18 @@ def freeze(config: Config, config_file: Path | None, target: Path, variants: Seq
                         f"{MAX_BYTES >> 20} MiB. Install the large ones with pip, without -e."
                     )
                 copy = target / name / file.relative_to(origin) if origin.is_dir() else target / f"{name}.py"
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(source := file.read_bytes())
+                _make_folder(copy.parent, file.parent)
+                write_new(copy, source := file.read_bytes(), mode_of(file))
                 wanted |= _imports(source)
     (target / "origins.json").write_bytes(to_json(origins))
+    return seen - origins.paths.keys() - {CONFIG_MODULE}
+
+
+def _make_folder(copy: Path, source: Path) -> None:
+    """Makes a package's folder, and those above it, with the permissions of their sources."""
+    if not copy.exists():
+        _make_folder(copy.parent, source.parent)
+        copy.mkdir(mode_of(source))
 
 
 def _imports(source: bytes) -> set[str]:

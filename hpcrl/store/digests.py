@@ -2,24 +2,34 @@
 
 import ast
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hpcrl.config import Config
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.loading import CONFIG_MODULE
+from hpcrl.store.copies import FROZEN_CONFIG
 
 _BLOCK = 1 << 20
-_MAX_BLOCKS = 256  # of one file; they are spread evenly over a larger one
+_MAX_BLOCKS = 256  # a file with more is large
 _ASSIGNMENTS = ast.Assign, ast.AugAssign, ast.AnnAssign
 
 
 def code_digest(code: Path, config: Config) -> str:
     """Returns a digest of the frozen code that ignores comments, layout and the config's own values."""
+    files = statements_by_file(code, config)
+    return _digest(f"{name} {statement}".encode() for name in files for statement in files[name])
+
+
+def statements_by_file(code: Path, config: Config) -> dict[str, list[str]]:
+    """Returns the statements of each frozen file, without comments, layout and the config's own values."""
     named = {
         one.partition(":")[2].partition(".")[0] for one in config.references if one.startswith(CONFIG_MODULE)
     }
-    parts = []
+    files = {}
     for path in sorted(code.rglob("*.py")):
         name = path.relative_to(code).as_posix()
         try:
@@ -29,9 +39,9 @@ def code_digest(code: Path, config: Config) -> str:
         for node in ast.walk(tree):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
                 del node.body[0]
-        statements = _beyond_settings(tree.body, named) if name == f"{CONFIG_MODULE}.py" else tree.body
-        parts += [f"{name} {ast.unparse(statement)}".encode() for statement in statements]
-    return _digest(parts)
+        statements = _beyond_settings(tree.body, named) if name == FROZEN_CONFIG else tree.body
+        files[name] = [ast.unparse(statement) for statement in statements]
+    return files
 
 
 def _beyond_settings(statements: list[ast.stmt], named: set[str]) -> list[ast.stmt]:
@@ -60,19 +70,75 @@ def _assigned(statement: ast.stmt) -> set[str]:
     return {name for target in targets for name in _names(target)}
 
 
+def dataset_paths(config: Config) -> list[str]:
+    """Returns the run's datasets. A user's algorithm is not imported here, so its `dataset` key is taken."""
+    if not isinstance(config.algo, UnresolvedAlgoConfig):
+        return config.algo.datasets()
+    value = getattr(config.algo, "dataset", None)
+    return [
+        path for path in (value if isinstance(value, list) else [value]) if path and isinstance(path, str)
+    ]
+
+
 def data_digest(code: Path, config: Config, folder: Path) -> str:
     """Returns a digest of the run's copied weights and its datasets, whose paths start at `folder`."""
-    sources = [code / "inputs", *(folder / Path(name).expanduser() for name in config.algo.datasets())]
-    files = [file for one in sources for file in ([one] if one.is_file() else sorted(one.rglob("*")))]
-    return _digest(block for file in files if file.is_file() for block in _blocks(file))
+    return _files_digest([code / "inputs", *_datasets(config, folder)], _whole)
+
+
+def has_other_datasets(recorded: Sequence[str | None], code: Path, config: Config, folder: Path) -> bool:
+    """Returns whether the datasets are known to differ from the latest of the `recorded` data digests.
+
+    A dataset may be readable only on compute nodes, now or when a digest was made, and nothing is known then.
+    """
+    datasets = _datasets(config, folder)
+    if not datasets or not all(os.access(path, os.R_OK) for path in datasets):
+        return False
+    without_datasets = _files_digest([code / "inputs"], _whole)
+    known = [digest for digest in recorded if digest not in (None, without_datasets)]
+    # Stored runs may have a digest that covers only some blocks of a large file.
+    return bool(known) and all(
+        _files_digest([code / "inputs", *datasets], read) != known[-1] for read in (_blocks, _whole)
+    )
+
+
+def _datasets(config: Config, folder: Path) -> list[Path]:
+    return [folder / Path(name).expanduser() for name in dataset_paths(config)]
+
+
+def _files_digest(sources: Sequence[Path], read: Callable[[Path], Iterator[bytes]]) -> str:
+    def parts() -> Iterator[bytes]:
+        for source in sources:
+            for file in [source] if source.is_file() else sorted(source.rglob("*")):
+                with contextlib.suppress(OSError):  # it may be readable only on compute nodes
+                    if file.is_file():
+                        yield from read(file)
+
+    return _digest(parts())
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    with contextlib.suppress(OSError), path.open("rb") as file:  # it may be readable only on compute nodes
+    """Yields the size and all blocks of a file, or evenly spread blocks of a large one."""
+    with path.open("rb") as file:
         yield str(size := path.stat().st_size).encode()
         for start in range(0, size, max(_BLOCK, size // _MAX_BLOCKS)):
             file.seek(start)
             yield file.read(_BLOCK)
+
+
+def _whole(path: Path) -> Iterator[bytes]:
+    """Yields bytes that depend on all of a file."""
+    stat = path.stat()
+    if stat.st_size <= _BLOCK * _MAX_BLOCKS:
+        yield from _blocks(path)
+    else:
+        yield _large_digest(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _large_digest(path: Path, _version: tuple[int, ...]) -> bytes:
+    """Reads each version of a large file once, however many runs of a sweep learn from it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -1,8 +1,6 @@
 """Holds the code that finds a run's weights, and copies the weights that a config names into a new run."""
 
-import contextlib
 import math
-import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +10,7 @@ from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
+from hpcrl.store.copies import mode_of, write_new
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir, input_path
 
@@ -100,7 +99,16 @@ def freeze_inputs(config: Config, code: Path, earlier_code: Path | None = None) 
     for key, source in config.inputs.items():
         kept = earlier_code and input_path(earlier_code, key)
         input_path(code, key).parent.mkdir(exist_ok=True)
-        # A user's own algorithm may mean something else by the key.
-        is_guess = key.startswith("algo.") and isinstance(config.algo, UnresolvedAlgoConfig)
-        with contextlib.suppress(*[InputError] * is_guess):
-            shutil.copyfile(kept if kept and kept.exists() else locate(source, key), input_path(code, key))
+        if kept and kept.exists():
+            write_new(input_path(code, key), kept.read_bytes(), mode_of(kept))
+            continue
+        try:
+            file = locate(source, key)
+        except InputError:
+            if key.startswith("algo.") and isinstance(config.algo, UnresolvedAlgoConfig):
+                continue  # a user's own algorithm may mean something else by the key
+            raise
+        data = file.read_bytes()
+        # Encoding it again drops the whole config that older files have.
+        data = weights.encode(weights.decode(data), weights.metadata(data))
+        write_new(input_path(code, key), data, mode_of(file))

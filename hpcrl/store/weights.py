@@ -8,25 +8,53 @@ import msgspec
 import safetensors
 import safetensors.numpy
 
+from hpcrl.config.env import is_atari
 from hpcrl.core.errors import RunError
 from hpcrl.envs import Arrays, Spec
 from hpcrl.store.files import FORMAT, require_known_format
 from hpcrl.store.record import Progress
+
+HIDDEN = "<hidden>"  # stands for a value of the config that a weights file does not hold
+_SOURCE_KEYS = ("dataset", "teacher", "expert")  # of `algo`: what a policy has learned from
 
 
 class Metadata(msgspec.Struct, frozen=True):
     """What a weights file says about its weights, including all that is needed to rebuild the policy."""
 
     spec: Spec
-    config: dict[str, Any]  # of the run that made the weights
+    config: dict[str, Any]  # of the run that made the weights; a file holds only its `policy_config`
     progress: Progress
     eval_return: float | None = None
     format: int = FORMAT
 
 
+def policy_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the part of a run's config that rebuilds its policy. People pass weights files around."""
+    algo = dict(config["algo"])
+    for key in _SOURCE_KEYS:
+        if key in algo:
+            algo[key] = _without_paths(algo[key])
+    env_id = config["env"].get("id")
+    return {
+        "seed": config["seed"],  # of any random parts that are not among the weights
+        "env": {"id": env_id if is_atari(env_id) else HIDDEN},  # Atari has its own defaults for `algo`
+        "algo": algo,
+        "model": config["model"],
+        "checkpoint": {"keep_every_steps": config["checkpoint"].get("keep_every_steps")},
+    }
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return HIDDEN if isinstance(value, str) and "/" in value else value
+
+
 def encode(arrays: Arrays, metadata: Metadata | None = None) -> bytes:
-    header = {"hpcrl": msgspec.json.encode(metadata).decode()} if metadata else None
-    return safetensors.numpy.save(arrays, header)
+    if not metadata:
+        return safetensors.numpy.save(arrays)
+    public = msgspec.structs.replace(metadata, config=policy_config(metadata.config))
+    return safetensors.numpy.save(arrays, {"hpcrl": msgspec.json.encode(public).decode()})
 
 
 def decode(data: bytes) -> Arrays:

@@ -12,7 +12,10 @@ import hpcrl as library
 from harness import HPCRL, PPO, hpcrl, in_process, until
 from hpcrl import InputError
 from hpcrl.client.sweep import folder_name, parse_axes, parse_seeds, requests
+from hpcrl.config.loading import load
 from hpcrl.platforms.site_profile import Profile
+from hpcrl.store.identity import Identity, Launch
+from hpcrl.store.rundir import RunDir
 
 values = st.integers() | st.text(max_size=8) | st.lists(st.integers(), max_size=3)
 
@@ -83,6 +86,68 @@ def test_several_configs_make_a_sweep_and_need_different_names():
     ]
     with pytest.raises(InputError, match="named a"):
         swept([files[0], config_file("c.py", name="a")])
+
+
+def folders(files, *sweeps, seeds="0", folder="grid", **overrides):
+    """Returns the folder of each run of a sweep, and whether it is new. New runs are stored, untrained."""
+    place = folder and Path(folder)
+    found = {}
+    for request in requests(files, place, overrides, parse_axes(sweeps, seeds), Profile(), check=False):
+        found[request.run.path.name] = not request.run.exists()
+        identity = (
+            request.run.identity() if request.run.exists() else Identity(id="a", launch=Launch(cwd="/"))
+        )
+        request.run.claim().set_up(request.config, identity, request.changes, "")
+    return found
+
+
+def test_a_sweep_that_grows_in_any_way_keeps_its_runs():
+    a, b = config_file("a.py"), config_file("b.py", algo=dict(name="dqn"))
+    assert folders([a]) == {"seed=0": True}
+    assert folders([a, b]) == {"seed=0": False, "name=b,seed=0": True}
+    assert folders([a, b], "algo.discount=0.5,0.99") == {
+        "name=a,discount=0.5,seed=0": True,
+        "seed=0": False,
+        "name=b,discount=0.5,seed=0": True,
+        "name=b,seed=0": False,
+    }
+    assert folders([b], seeds="0-1") == {"name=b,seed=0": False, "seed=1": True}
+    Path("grid/seed=0").rename("grid/renamed")
+    assert folders([a], **{"stop.updates": 5}) == {"renamed": False}
+
+
+def test_a_new_run_whose_name_is_taken_gets_its_own_folder():
+    files = [config_file("a.py")]
+    folders(files)
+    for is_new in True, False:
+        assert folders(files, **{"algo.discount": 0.5}) == {"seed=0+2": is_new}
+    assert folders(files) == {"seed=0": False}
+
+
+def test_swept_budgets_and_layouts_are_runs_of_their_own():
+    files = [config_file("a.py", stop=dict(updates=1))]
+    folders(files)
+    assert folders(files, "stop.updates=2,1") == {"updates=2,seed=0": True, "seed=0": False}
+    assert folders(files, "collector.count=2", **{"stop.updates": 2}) == {"count=2,seed=0": True}
+    Path("grid/seed=0").rename("grid/short")
+    assert folders(files, **{"stop.updates": 3}) == {"seed=0": True}
+
+
+def test_a_run_that_took_a_value_in_mid_run_does_not_stand_for_it():
+    files = [config_file("a.py")]
+    folders(files)
+    run = RunDir(Path("grid/seed=0"))
+    run.claim().save_config(load(files[0], {"algo.discount": 0.5}), {"algo.discount": (0.99, 0.5)})
+    assert folders(files, "algo.discount=0.5") == {"discount=0.5,seed=0": True}
+
+
+def test_an_added_config_joins_the_default_folder_of_the_others():
+    a, b, c = (config_file(f"{name}.py") for name in "abc")
+    folders([a], folder=None)
+    assert folders([b, a], folder=None) == {"name=b,seed=0": True, "seed=0": False}
+    folders([c], folder=None)
+    with pytest.raises(InputError, match="runs/a-sweep and runs/c-sweep"):
+        folders([a, c], folder=None)
 
 
 def test_a_sweep_here_outlives_a_failing_run_and_repeats_only_what_is_missing():

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ from hpcrl.runtime.collector.statistics import MAX_DISCARDED_SHARE, out_of_bound
 
 _PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a random agent's
 _SAMPLE_UNROLLS = 32
+_STEPS = 256
 _UNSEEDED = (
     "Two resets with the same seed gave different observations, so evaluations will not repeat. If the env "
     "counts through its levels, they also see mostly the first ones. Choose the level with self.np_random."
@@ -45,7 +47,21 @@ class EnvReport(NamedTuple):
     warnings: list[str]
 
 
-def try_env(config: Config, steps: int, *, forgiving: bool, is_new: bool = True) -> EnvReport:
+class Hurry(NamedTuple):
+    """Ends random play early, once it has taken both this time and these steps."""
+
+    seconds: float = math.inf
+    steps: int = 0
+
+
+def steps_to_check(config: Config) -> int:
+    """Returns how many random steps the warnings are based on."""
+    return max(_STEPS, config.cadence.unroll_steps + config.cadence.overlap + 16)
+
+
+def try_env(
+    config: Config, steps: int, *, forgiving: bool, is_new: bool = True, hurry: Hurry | None = None
+) -> EnvReport:
     """Takes `steps` random actions, checks the observations against their space, and measures their size.
 
     With `forgiving`, exceptions that the env raises while playing are ignored, because the run's
@@ -58,13 +74,18 @@ def try_env(config: Config, steps: int, *, forgiving: bool, is_new: bool = True)
         for problem in [*envs.problems, *_waste(config, envs)]:
             if problem.refuses_new_run and is_new:
                 raise InputError(problem.text)
+        warnings = [problem.text for problem in envs.problems]
+        warnings += [
+            f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
+        ]
         try:
             _require_small_unrolls(config, envs)
-            report = _play(config, envs, steps)
+            report = _play(config, envs, steps, hurry or Hurry())
         except Exception as error:
             if isinstance(error, InputError) or not forgiving:
                 raise
             report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
+    warnings += report.warnings
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -79,7 +100,10 @@ def try_env(config: Config, steps: int, *, forgiving: bool, is_new: bool = True)
             refusals = [problem.text for problem in envs.problems if problem.refuses_new_run]
             if refusals and is_new:
                 raise InputError(f"{key}: {refusals[0]}")
-    return report
+            warnings += [
+                f"{key}: {problem.text}" for problem in envs.problems if problem.text not in warnings
+            ]
+    return report._replace(warnings=warnings)
 
 
 def _waste(config: Config, envs: Envs) -> list[Problem]:
@@ -138,20 +162,19 @@ def _seeded_reset(envs: Envs, seed: int) -> Arrays:
         return envs.reset([seed] * envs.count)
 
 
-def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
+def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     cadence, rng, spec = config.cadence, np.random.default_rng(0), envs.spec
     recorder, state = Recorder(spec, cadence.unroll_steps, cadence.overlap), np.zeros((envs.count, 0))
     (first, observation), size = [_seeded_reset(envs, config.seed % 2**31) for _ in range(2)], 0.0
-    warnings, logged = [problem.text for problem in envs.problems], set()
-    warnings += [
-        f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
-    ]
-    warnings += [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
+    logged: set[str] = set()
+    warnings = [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
     episodes: list[Episode] = []
     rules = GoalRules(config.env) if with_hindsight(config.algo) else None
     returns = GameReturns(envs)
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
-    for _ in range(steps):
+    deadline, taken = time.monotonic() + hurry.seconds, 0
+    while taken < steps and (taken < hurry.steps or time.monotonic() < deadline):
+        taken += 1
         action = spec.actions.random(rng, envs.count, observation.get(MASK))
         result = envs.step(action)
         recorder.add(observation, state, {"action": action}, result, 0)
@@ -179,9 +202,12 @@ def _play(config: Config, envs: Envs, steps: int) -> EnvReport:
     unseen = _unseen(config.env.log_info, logged)
     if episodes:
         unseen += _unseen(config.env.log_episode, {key for one in episodes for key in one.numbers})
-    warnings += [f"The env's info never had {key!r}, which the config asks to log." for key in unseen]
+    warnings += [
+        f"The env's info never had {key!r}, which the config asks to log, in {taken:,} random steps."
+        for key in unseen
+    ]
     step_bytes = size / cadence.unroll_steps + 8  # 8 B: the priority
-    return EnvReport(spec, steps, len(episodes), step_bytes, list(dict.fromkeys(warnings)))
+    return EnvReport(spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)))
 
 
 def _other_rewards(rules: GoalRules, unrolls: Unrolls) -> list[str]:

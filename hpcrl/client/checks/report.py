@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from hpcrl.client.checks.env import try_controllers, try_dataset, try_env
+from hpcrl.client.checks.env import steps_to_check, try_controllers, try_dataset, try_env
 from hpcrl.config import Config
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import explained
@@ -16,7 +16,6 @@ from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.segments import disk_bytes
 
 WARNING = "warning"  # stands for a step's name where the text is a warning
-_STEPS = 256
 
 
 def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
@@ -37,7 +36,7 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
         f"{config.algo.name} on {config.env.label}, {cadence.iteration_steps:,} steps an iteration",
     )
     try_controllers(config)
-    env = try_env(config, max(_STEPS, cadence.unroll_steps + cadence.overlap + 16), forgiving=False)
+    env = try_env(config, steps_to_check(config), forgiving=False)
     yield "env", f"{env.steps:,} random steps and {env.episodes} episodes: {env.spec}"
     yield from ((WARNING, text) for text in env.warnings)
     dataset, replay_steps = try_dataset(config, env.spec)
