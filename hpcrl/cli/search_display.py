@@ -11,8 +11,9 @@ from hpcrl.client.search_status import SearchStatus
 from hpcrl.client.sweep import short_names
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.retry import Retry
-from hpcrl.search.trials import Trial, read_trials
-from hpcrl.store.searches import SearchDir
+from hpcrl.search.best_config import edited_copies, trial_in_best
+from hpcrl.search.trials import Trial, read_trials, standing
+from hpcrl.store.searches import SearchDir, has_identity
 
 _PROGRESS_SECONDS = 1.0
 _ENDED = ("completed", "pruned", "failed", "stopped")
@@ -26,9 +27,15 @@ def _settings(trial: Trial) -> str:
     return ", ".join(f"{key}={_text(value)}" for key, value in trial.values.items())
 
 
+def _score(trial: Trial) -> str:
+    return "NaN" if trial.is_nan else number(trial.score)
+
+
 def _remark(trial: Trial) -> str:
     """Returns why the trial is in its state or, for a member of a population, whose weights it has taken."""
     exploits = trial.runs[0].trial.exploits
+    if not all(has_identity(seed.run) for seed in trial.runs):
+        return "run.json is lost, so only the search sees this run"
     if trial.state in ("completed", "running"):
         return "; ".join(f"from {one.parent} at {one.env_steps:,}" for one in exploits[-3:])
     reasons = [one.record.reason for one in trial.runs if one.record.state == trial.state]
@@ -41,7 +48,7 @@ def print_search(status: SearchStatus) -> None:
         (
             f"{trial.number}{' *' * (trial is leader)}",
             trial.state,
-            number(trial.score),
+            _score(trial),
             f"{trial.env_steps:,}",
             *(_text(trial.values[key]) for key in names),
             _remark(trial),
@@ -66,11 +73,12 @@ def print_search(status: SearchStatus) -> None:
     state = "has failed" if status.state == "failed" else f"is {status.state}"
     print(f"\nThe search {state}. Of {status.tune.trials} trials: {tally or 'none has begun'}.")
     if leader:
-        how = {"completed": "", "pruned": " when it was pruned"}.get(leader.state, " so far")
-        score = f"{status.metric} {number(leader.score)}{how}"
-        print(f"The leader is trial {leader.number}, with {score}: {_settings(leader)}.")
-    if status.search.best.exists() and status.state != "failed":
-        print(f"  hpcrl run {quoted(str(status.search.best))}")
+        print(f"The leader is trial {leader.number}: {_settings(leader)}.")
+        print(*standing(leader, status.metric, number), sep="\n")
+        if trial_in_best(status.search) == leader.number and status.state != "failed":
+            print(f"  hpcrl run {quoted(str(status.search.best))}")
+    for path in edited_copies(status.search):
+        print(f"An earlier best.py, which may have your edits, is kept as {quoted(str(path))}.")
     if status.reason:
         print(status.reason, file=sys.stderr if status.state == "failed" else sys.stdout)
 
@@ -100,9 +108,7 @@ class SearchProgress:
                 state = trial.state if trial.state in _ENDED else "began"
                 if self._shown.get(trial.number) != state:
                     self._shown[trial.number] = state
-                    outcome = (
-                        short_reason(_remark(trial)) if state == "failed" else f"score {number(trial.score)}"
-                    )
+                    outcome = short_reason(_remark(trial)) if state == "failed" else f"score {_score(trial)}"
                     print(
                         f"Trial {trial.number} {state}: {_settings(trial) if state == 'began' else outcome}",
                         flush=True,

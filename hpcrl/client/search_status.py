@@ -8,11 +8,12 @@ from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import HpcrlError, SiteError
 from hpcrl.platforms.run_status import Status, read_statuses
 from hpcrl.platforms.scheduler import AGAIN, Scheduler, scheduler_named
+from hpcrl.search.damage import code_damage, trial_damage
 from hpcrl.search.trials import Trial, common_failure, metric_of, ranked, read_trials
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, State
 from hpcrl.store.rundir import RunDir
-from hpcrl.store.searches import SearchDir
+from hpcrl.store.searches import SearchDir, SearchRecord
 
 _ALL_FAILED = (
     "The first trials all failed in this way, so the search has stopped. `hpcrl resume` tries them again "
@@ -43,7 +44,9 @@ def shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Schedu
         launch = run.identity().launch
         if launch.packing and launch.packing.is_search == of_search and (launch.slurm or launch.kubernetes):
             found[launch.packing.name] = launch
-    return [(scheduler_named("k8s" if one.kubernetes else "slurm"), one) for one in found.values()]
+    searches = SearchDir.of(list(runs))
+    own = [launch for name, launch in found.items() if all(search.owns_jobs(name) for search in searches)]
+    return [(scheduler_named("k8s" if launch.kubernetes else "slurm"), launch) for launch in own]
 
 
 def has_jobs(search: SearchDir) -> bool:
@@ -59,14 +62,20 @@ def read_search(search: SearchDir) -> SearchStatus:
     record = search.record()
     tune, statuses = record.tune, read_statuses(search.runs())
     trials = read_trials(search, tune, {one.run_dir: (one.state, one.reason) for one in statuses})
-    state, reason = _state(search, tune, trials)
+    state, reason = _state(search, record, trials)
     return SearchStatus(search, tune, metric_of(load(record.config)), state, reason, trials, statuses)
 
 
-def _state(search: SearchDir, tune: TuneConfig, trials: list[Trial]) -> tuple[State, str]:
+def _state(search: SearchDir, record: SearchRecord, trials: list[Trial]) -> tuple[State, str]:
+    tune = record.tune
     states = [one.record.state for trial in trials for one in trial.runs]
+    damage = trial_damage(search, trials)
+    if not damage and len(states) < tune.runs and search.has_begun():
+        damage = code_damage(search, record, search.code)
     if any(state in LIVE_STATES for state in states):
-        return "running" if "running" in states else "pending", ""
+        return "running" if "running" in states else "pending", damage
+    if damage:
+        return "pending" if has_jobs(search) else "failed", damage
     # A killed run also counts as failed, but its record does not say so.
     lost = sum(
         one.record.state != "completed" and one.run.record().state != "failed"

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from hpcrl.client.request import Frozen, Request, Shared
 from hpcrl.client.resuming import require_one_place
 from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.compat.loading import read_any
+from hpcrl.config import Config
 from hpcrl.config.changes import changes_scores, describe, differences
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
@@ -27,6 +28,7 @@ from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import read_statuses
 from hpcrl.platforms.shared_job import Share, SharedJob
 from hpcrl.platforms.site_profile import Profile
+from hpcrl.search.damage import code_damage, require_whole, trial_damage
 from hpcrl.search.supply import missing_runs
 from hpcrl.search.trials import read_trials
 from hpcrl.store.code import freeze
@@ -35,7 +37,8 @@ from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
-from hpcrl.store.searches import SearchDir, SearchRecord
+from hpcrl.store.search_starts import cannot_write, next_start, taking_turn
+from hpcrl.store.searches import SearchDir, SearchRecord, copy_code
 
 
 @dataclass
@@ -57,6 +60,7 @@ class SearchStart:
     code: Path
     requests: list[Request]
     where: Where
+    number: int  # of this start, which fails if another command has taken that number
 
     def dry_run(self) -> str:
         assert self.where.scheduler
@@ -80,15 +84,16 @@ class SearchStart:
             if not self.where.serial and place.runs_at_once > 1:
                 packing.require_free_ports(first.config)
             launch = Launch(cwd=first.cwd, site=first.site, serial=self.where.serial, packing=place)
-            with self._written(), contextlib.ExitStack() as stack:
-                codes = [stack.enter_context(one.checked())[0] for one in requests]
-                for request, code in zip(requests, codes, strict=True):
-                    owner = stack.enter_context(
-                        request.claimed(code, launch, "starting, or waiting for its turn")
-                    )
-                    owner.record.queued_in = this_process("search", "sweep")
-                    owner.save_record()
-            with self.search.in_foreground():
+            with contextlib.ExitStack() as foreground:
+                with self._written(), contextlib.ExitStack() as stack:
+                    codes = [stack.enter_context(one.checked())[0] for one in requests]
+                    for request, code in zip(requests, codes, strict=True):
+                        owner = stack.enter_context(
+                            request.claimed(code, launch, "starting, or waiting for its turn")
+                        )
+                        owner.record.queued_in = this_process("search", "sweep")
+                        owner.save_record()
+                    foreground.enter_context(self.search.in_foreground())  # for the next command to see
                 SharedJob(Share(self.search.path, place.name, 1, 0)).serve(observer)
         return read_search(self.search)
 
@@ -96,29 +101,34 @@ class SearchStart:
     def _written(self) -> Iterator[None]:
         """Writes the search's own files. An InputError or Ctrl-C in the block puts them back."""
         search = self.search
-        before = search.record() if search.runs() else None
-        made = [path for path in (search.path, *search.path.parents) if not path.exists()]
+        with taking_turn(search, self.number):
+            before = search.record() if search.has_begun() else None
+            if not before:
+                search.require_unused()  # again, as the checks may have taken minutes
+            try:
+                self._write(is_new=before is None)
+                yield
+            except (InputError, KeyboardInterrupt):
+                if before:
+                    search.save_record(before)
+                else:
+                    search.erase()
+                raise
+
+    def _write(self, *, is_new: bool) -> None:
+        search = self.search
         try:
             search.save_record(self.record)
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {search.path}: {error.strerror}. Choose another --run-dir."
-            ) from None
-        if not before:
-            shutil.rmtree(search.code, ignore_errors=True)
-            shutil.copytree(self.code, search.code, copy_function=shutil.copyfile)
+            raise cannot_write(search, error) from None
+        if is_new:
+            shutil.rmtree(search.code, ignore_errors=True)  # what a killed command has left
+            copy_code(self.code, search.code)
             search.code.chmod(search.drafts.stat().st_mode)  # a temporary folder is private
-        for request in self.requests:
-            if not request.run.exists():  # what a killed command has left
-                shutil.rmtree(request.run.path, ignore_errors=True)
-        if any(one.starts_trials for one in self.requests):
+        if any(request.starts_trials for request in self.requests):
             control.end_jobs(search)  # such as a spare that is still queued
+            search.remove_unbegun()
             search.drop_stop_request()
-        try:
-            yield
-        except (InputError, KeyboardInterrupt):
-            search.save_record(before) if before else search.erase(made)
-            raise
 
 
 @contextlib.contextmanager
@@ -136,20 +146,21 @@ def starting(
     data, variants = checked_space(data, overrides)
     config, file = load(data), source if isinstance(source, Path) else None
     search, cwd = SearchDir(folder or RUNS / f"{config.name}-search"), Path.cwd()
+    number = next_start(search)
     with tempfile.TemporaryDirectory() as temporary:
         freeze(config, file, code := Path(temporary), variants)
-        freeze_inputs(config, code, search.code if search.runs() else None)
-        digests = code_digest(code, config), data_digest(code, config, cwd)
-        record = SearchRecord(config=data, origin=origin(file.absolute().parent if file else cwd, *digests))
-        if search.exists() and search.runs():
-            earlier = search.record()
-            if (earlier.origin.code_digest, earlier.origin.data_digest) != digests:
-                raise InputError(
-                    f"{search.path} holds a search with other code or data. Choose another --run-dir, or "
-                    "go on with its own by `hpcrl resume`."
-                )
-            yield _continued(search, data, profile, where, check=check)
+        if search.has_begun():
+            _require_same_code_and_data(search, code, config, variants)
+            yield _continued(search, data, profile, where, number, check=check)
             return
+        freeze_inputs(config, code)
+        digests = code_digest(code, config), data_digest(code, config, cwd)
+        record = SearchRecord(
+            config=data,
+            origin=origin(file.absolute().parent if file else cwd, *digests),
+            code_files=sorted(str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()),
+            folder=str(search.path.resolve()),
+        )
         search.require_unused()
         frozen, shared, replay_bytes = Frozen(code, record.origin), Shared(), 0
         for variant in variants:
@@ -160,9 +171,33 @@ def starting(
                 set_up=where.scheduler == "slurm"
             ) as found:
                 replay_bytes = max(replay_bytes, found[1])
-        start = SearchStart(search, record, code, [], where)
+        start = SearchStart(search, record, code, [], where, number)
         options = msgspec.structs.replace(where.options(None), replay_bytes=replay_bytes)
         yield _completed(start, str(cwd), profile.site, options, where.runs_per_job or 1)
+
+
+def _require_same_code_and_data(
+    search: SearchDir, code: Path, config: Config, variants: Sequence[Config]
+) -> None:
+    """Raises InputError unless the search's scores are those of the present code, data and weights."""
+    record = search.record()
+    require_whole(code_damage(search, record, search.code))
+    try:
+        freeze_inputs(config, code)
+    except InputError:  # the weights are gone from where the config names them, so the search's copy holds
+        freeze_inputs(config, code, search.code)
+    # A part of the config file may count as code only for the trials that name it.
+    naming = {tuple(variant.references): variant for variant in (config, *variants)}.values()
+    if any(code_digest(code, variant) != code_digest(search.code, variant) for variant in naming):
+        changed = "code"
+    elif data_digest(code, config, Path.cwd()) != record.origin.data_digest:
+        changed = "data or initial weights"
+    else:
+        return
+    raise InputError(
+        f"{search.path} holds a search with other {changed}. Choose another --run-dir, or go on with its "
+        "own by `hpcrl resume`."
+    )
 
 
 def resuming(
@@ -180,20 +215,26 @@ def resuming(
     With `as_job`, a search that had no scheduler gets Slurm.
     """
     require_one_place(local, where.scheduler)
-    if not (runs := search.runs()):
+    number = next_start(search)
+    if not search.has_begun():
         raise InputError(f"{search.path} has no trial yet. Start it again with `hpcrl tune`.")
-    launch = _last_launch(runs)
+    launch = _last_launch(search)
     if not (local or where.scheduler):
         where = replace(
             where, scheduler="k8s" if launch.kubernetes else "slurm" if launch.slurm or as_job else None
         )
         where.serial = launch.serial
-    return _continued(search, plain_config(search.record().config, overrides), profile, where, check=check)
+    data = plain_config(search.record().config, overrides)
+    return _continued(search, data, profile, where, number, check=check)
 
 
-def _last_launch(runs: list[RunDir]) -> Launch:
+def _last_launch(search: SearchDir) -> Launch:
     """Returns how the search was last started. A run may have been resumed alone since."""
-    identities = [run.identity() for run in runs]
+    if not (identities := [run.identity() for run in search.runs()]):
+        raise InputError(
+            f"No run in {search.path} has a readable run.json. Restore one, or start a new search in another "
+            "--run-dir."
+        )
     return max(
         identities,
         key=lambda one: (bool(one.launch.packing and one.launch.packing.is_search), one.origins[-1].time),
@@ -201,7 +242,7 @@ def _last_launch(runs: list[RunDir]) -> Launch:
 
 
 def _continued(
-    search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, *, check: bool
+    search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, number: int, *, check: bool
 ) -> SearchStart:
     record = search.record()
     changes = differences(load(record.config), load(data))
@@ -210,17 +251,27 @@ def _continued(
             f"This cannot change in the search {search.path}, as its trials would no longer compare: "
             f"{describe(fixed)}. Start a new search in another --run-dir."
         )
-    record = msgspec.structs.replace(record, config=data)
-    if record.tune.trials < (begun := len(read_trials(search, record.tune))):
+    packings = [run.identity().launch.packing for run in search.runs()]
+    foreign_jobs = [
+        name for name in {place.name for place in packings if place} if not search.owns_jobs(name)
+    ]
+    record = msgspec.structs.replace(
+        record, config=data, folder=str(search.path.resolve()), foreign_jobs=sorted(foreign_jobs)
+    )
+    trials = read_trials(search, record.tune)
+    require_whole(trial_damage(search, trials))
+    if record.tune.trials < (begun := len(trials)):
         raise InputError(
             f"{search.path} has {begun} trials already, and tune.trials is {record.tune.trials}. Raise "
             "that, or go on with `hpcrl resume`."
         )
     control.await_ending_jobs(search.runs())
     runs = search.runs()
-    statuses, launch = read_statuses(runs), _last_launch(runs)
-    is_live = any(one.state in LIVE_STATES for one in statuses) and has_jobs(search)
-    if is_live and (changes or not where.scheduler or search.has_foreground):
+    statuses, launch = read_statuses(runs), _last_launch(search)
+    has_live_run = any(status.state in LIVE_STATES for status in statuses)
+    is_live = has_live_run and has_jobs(search)
+    is_in_foreground = search.has_foreground or (has_live_run and search.may_have_foreground_elsewhere)
+    if is_in_foreground or (is_live and (changes or not where.scheduler)):
         raise InputError(
             f"{search.path} is live. Watch it with `hpcrl status`, or end it first with `hpcrl stop`."
         )
@@ -231,7 +282,11 @@ def _continued(
         if (status.state not in ("completed", *LIVE_STATES) or status.unresponsive)
         and not (status.trial and status.trial.has_left)
     ]
-    start = SearchStart(search, record, search.code, requests, where)
+    for request in requests:
+        require_whole(code_damage(search, record, request.run.code))
+    if sum(len(trial.runs) for trial in trials) < record.tune.runs:
+        require_whole(code_damage(search, record, search.code))
+    start = SearchStart(search, record, search.code, requests, where, number)
     site = launch.site if profile.site == Site() else profile.site
     per_job = where.runs_per_job or launch.runs_per_job
     return _completed(start, launch.cwd, site, where.options(launch.slurm), per_job, is_live=is_live)

@@ -22,7 +22,7 @@ from hpcrl.store.files import names_in
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, State
 from hpcrl.store.rundir import Owner, RunDir
-from hpcrl.store.searches import SearchDir
+from hpcrl.store.searches import SearchDir, has_identity
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class _Slot(NamedTuple):
 def members(folder: Path, name: str) -> Iterator[tuple[RunDir, Launch]]:
     """Yields the folder's runs that were last started with the packing of that name."""
     for run in (RunDir(folder / one) for one in sorted(names_in(folder))):
-        launch = run.identity().launch if run.exists() else None
+        launch = run.identity().launch if has_identity(run) else None
         if launch and launch.packing and launch.packing.name == name:
             yield run, launch
 
@@ -95,6 +95,8 @@ class SharedJob:
 
     def _is_mine(self, run: RunDir) -> bool:
         """A job may start before its id is written into the runs. Their positions then decide."""
+        if not self._patiently(lambda: has_identity(run)):  # such as after a purge; the other runs go on
+            return False
         record, packing = self._patiently(run.record), self._patiently(run.identity).launch.packing
         if record.state not in LIVE_STATES or not packing or packing.name != self._share.name:
             return False
@@ -159,8 +161,9 @@ class SharedJob:
         if parts > 1:
             cores = core_shares(sorted(os.sched_getaffinity(0)), parts)[index]
             if len(gpus := visible_gpus()) > 1:  # a run uses the first that it sees
-                first = index * self._patiently(run.config).learner.ranks % len(gpus)
-                environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:] + gpus[:first])
+                with contextlib.suppress(InputError):  # config.json is lost, which fails this run alone
+                    first = index * self._patiently(run.config).learner.ranks % len(gpus)
+                    environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:] + gpus[:first])
         return subprocess.Popen(
             python_module("hpcrl.platforms.packed_run", run.path, self._job_id, ",".join(map(str, cores))),
             env=environment,
@@ -173,7 +176,7 @@ class SharedJob:
         ended = {index: slot for index, slot in self._slots.items() if slot.process.poll() is not None}
         for index, (run, process) in ended.items():
             del self._slots[index]
-            if not (run.exists() and self._is_mine(run)):
+            if not self._is_mine(run):
                 continue
             self._crashes[run.path] += bool(process.returncode) and not self._signals
             if self._crashes[run.path] >= _MAX_CRASHES:

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import statistics
 
 import msgspec
 
@@ -12,21 +11,19 @@ from hpcrl.config import Config
 from hpcrl.config.changes import changes_scores
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
-from hpcrl.envs.info import is_success
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.runtime.coordinator.controller import Controller
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.search.messages import SEARCH, Reached, Verdict
 from hpcrl.search.schedulers import choose_parent, is_pruned, rungs
+from hpcrl.search.scores import finite, is_nan, retest_of, score_of
 from hpcrl.search.space import algo_settings, optuna, perturbed, require_perturbable
 from hpcrl.search.trials import Trial, metric_of, read_trials
 from hpcrl.store.files import to_json
-from hpcrl.store.rundir import Owner
+from hpcrl.store.rundir import Owner, RunDir
 from hpcrl.store.searches import Exploit, SearchDir, TrialRecord, read_trial, snapshot_path, trial_path
 
 log = logging.getLogger(__name__)
-
-_RECENT = 0.9  # a training metric's score is its mean over the rows past this share of the steps
 
 
 class TrialController(Controller):
@@ -47,7 +44,7 @@ class TrialController(Controller):
             require_perturbable(config)
         if owner:
             self._search = SearchDir(owner.run.path.parent)
-            self._trial = owner.run.patiently(lambda: read_trial(owner.run)) or _no_trial()
+            self._trial = owner.run.patiently(lambda: _trial_of(owner.run))
             changed = [key for one in owner.run.patiently(owner.run.identity).changes for key in one.keys]
             if not self._trial.has_left and any(map(changes_scores, changed)):
                 self._trial.has_left = True
@@ -84,16 +81,16 @@ class TrialController(Controller):
                 self._judge(reached)
             self._give_verdict(reached.comparison)
 
+    def save(self) -> None:
+        if not self._is_scored or self._kind != "eval":
+            return
+        score = finite(retest_of(self._log.rows("eval"), self._log.rows("retest"), self._metric))
+        if score != self._trial.retest_score:
+            self._write(msgspec.structs.replace(self._trial, retest_score=score))  # this may be tried again
+            self._trial.retest_score = score
+
     def _score(self) -> float | None:
-        rows = self._log.rows(self._kind)
-        if is_success(self._metric):  # many envs give that key only when it is true
-            rows = [{self._metric: 0.0} | row for row in rows if "return" in row]
-        rows = [row for row in rows if row.get(self._metric) is not None]
-        if not rows:
-            return None
-        since = rows[-1]["env_steps"] * (1 if self._kind == "eval" else _RECENT)
-        score = statistics.fmean(row[self._metric] for row in rows if row["env_steps"] >= since)
-        return score if math.isfinite(score) else None
+        return score_of(self._log.rows(self._kind), self._metric)
 
     def _update_score(self, *, is_last: bool) -> None:
         score, rows = self._score(), self._log.rows(self._kind)
@@ -104,20 +101,30 @@ class TrialController(Controller):
                 f"tune.metric is {self._kind}/{self._metric}, for which the run has no value. Its "
                 f"{self._kind} metrics are: {', '.join(known) or 'none'}."
             )
-        if score != self._trial.score:
-            self._trial.score = score
+        if (finite(score), is_nan(score)) != (self._trial.score, self._trial.is_nan):
+            self._take_score(score)
             self._save_trial()
 
+    def _take_score(self, score: float | None) -> None:
+        self._trial.score = finite(score)
+        self._trial.is_nan = is_nan(score)
+
     def _save_trial(self) -> None:
+        self._write(self._trial)
+
+    def _write(self, trial: TrialRecord) -> None:
         assert self._owner
-        self._owner.fence.write(trial_path(self._owner.run), to_json(self._trial))
+        self._owner.fence.write(trial_path(self._owner.run), to_json(trial))
 
     def _judge(self, reached: Reached) -> None:
         """Writes the score before it reads the others', so one of two runs that tie in time sees both."""
         assert self._owner
         trial, comparison = self._trial, reached.comparison
-        trial.score = self._score()
+        self._take_score(self._score())
         trial.scores = trial.scores[: trial.judged] + [trial.score] * (comparison - trial.judged)
+        trial.nan_at = [earlier for earlier in trial.nan_at if earlier <= trial.judged]
+        if trial.is_nan:
+            trial.nan_at += range(trial.judged + 1, comparison + 1)
         self._save_trial()
         trials = self._owner.run.patiently(lambda: read_trials(self._search, self._tune))
         others = [one for one in trials if one.number != trial.number and one.state != "failed"]
@@ -133,6 +140,8 @@ class TrialController(Controller):
         if own.state == "failed":
             return "pruned, as another seed of its trial has failed"
         for rung in rungs(self._tune, self._trial.judged, reached.comparison):
+            if own.is_nan_at(rung):
+                return f"pruned at {reached.env_steps:,} env steps, where its score was NaN"
             scores = [its for one in others if (its := one.score_at(rung)) is not None]
             if (score := own.score_at(rung)) is not None and is_pruned(self._tune, score, scores):
                 place = 1 + sum(self._tune.sign * (its - score) > 0 for its in scores)
@@ -145,9 +154,8 @@ class TrialController(Controller):
     def _exploit(self, reached: Reached, others: list[Trial]) -> None:
         trial, comparison = self._trial, reached.comparison
         rng = stream(self._config.seed, "population", trial.number, comparison)
-        if trial.score is None or not (
-            parent := choose_parent(self._tune, trial.score, comparison, others, rng)
-        ):
+        score = math.nan if trial.is_nan else trial.score
+        if score is None or not (parent := choose_parent(self._tune, score, comparison, others, rng)):
             return
         theirs = parent.member.trial
         values = perturbed(self._config, theirs.values_before(parent.comparison), rng)
@@ -174,6 +182,13 @@ class TrialController(Controller):
             self.settings = Settings((self.settings or Settings()).revision + 1, algo)
 
 
-def _no_trial() -> TrialRecord:
-    """Returns the record of a run that has a trial's config but belongs to no search, and is never scored."""
+def _trial_of(run: RunDir) -> TrialRecord:
+    """Returns the run's record. A run that has a trial's config but belongs to no search is never scored."""
+    if trial := read_trial(run):
+        return trial
+    if SearchDir.of([run]):
+        raise InputError(
+            f"{trial_path(run)} is missing or damaged, so the search cannot score this run. Restore it, or "
+            "move the run's folder out of the search."
+        )
     return TrialRecord(number=0, values={}, has_left=True)

@@ -59,14 +59,18 @@ def choose_parent(
     """Returns one of the top quarter if the score is in the bottom quarter, and otherwise None.
 
     The other members count as they were at this comparison or, if they are behind, at their latest. So nobody
-    waits, and no run gets weights that have trained for longer than its own counter says.
+    waits, and no run gets weights that have trained for longer than its own counter says. A score of NaN is
+    the worst, and so is any earlier score of a member that is NaN now.
     """
     members = []
     for one in [trial.runs[0] for trial in others]:
         at = min(comparison, len(one.trial.scores))
-        if at and (its := one.score_at(at)) is not None:
+        if one.trial.is_nan or one.is_nan_at(at):
+            members.append(Parent(one, at, -math.inf))
+        elif at and (its := one.score_at(at)) is not None:
             members.append(Parent(one, at, tune.sign * its))
-    merit, quarter = tune.sign * score, max(1, (len(members) + 1) // 4)
+    merit = -math.inf if math.isnan(score) else tune.sign * score
+    quarter = max(1, (len(members) + 1) // 4)
     if sum(one.merit < merit for one in members) >= quarter:
         return None
     top = sorted(members, key=lambda one: -one.merit)[:quarter]

@@ -179,7 +179,7 @@ def _distribution(dimension: Dimension) -> Any:
 
 
 def _history(tune: TuneConfig, trials: Sequence[Trial]) -> Iterator[Any]:
-    """Yields the trials as Optuna's. A failed one counts as pruned at once, so its like is avoided."""
+    """Yields the trials as Optuna's. A failed or NaN one counts as pruned at once, so its like is avoided."""
     library, distributions = optuna().trial, _distributions(tune)
     for trial in trials:
         params = {
@@ -187,7 +187,9 @@ def _history(tune: TuneConfig, trials: Sequence[Trial]) -> Iterator[Any]:
             for key, value in trial.values.items()
         }
         state, value, scores = library.TrialState.RUNNING, None, {}
-        if trial.state == "completed" and trial.score is not None:
+        if trial.is_nan:
+            state = library.TrialState.PRUNED
+        elif trial.state == "completed" and trial.score is not None:
             state, value = library.TrialState.COMPLETE, trial.score
         elif trial.state in ("pruned", "failed"):
             state, last = library.TrialState.PRUNED, min(len(one.trial.scores) for one in trial.runs)

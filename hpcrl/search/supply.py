@@ -6,6 +6,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,13 +16,14 @@ from hpcrl.core.errors import HpcrlError
 from hpcrl.core.processes import host_name, this_process
 from hpcrl.core.retry import Retry
 from hpcrl.search.best_config import update_best
+from hpcrl.search.damage import code_damage, require_whole, unread_folders
 from hpcrl.search.space import draw
 from hpcrl.search.trials import Trial, TrialRun, common_failure, read_trials
-from hpcrl.store.files import to_json
+from hpcrl.store.files import names_in, to_json
 from hpcrl.store.identity import Identity, Launch, new_id
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
-from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, trial_path
+from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, copy_code, trial_path
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +33,22 @@ _SILENT_SECONDS = 180.0  # after which a run that says it is live may have been 
 
 
 def missing_runs(
-    search: SearchDir, record: SearchRecord, trials: Sequence[Trial]
+    search: SearchDir, record: SearchRecord, trials: Sequence[Trial], occupied: Sequence[RunDir] = ()
 ) -> Iterator[tuple[RunDir, Config, TrialRecord]]:
-    """Yields each run that the search lacks, in order. A new trial is drawn as if the earlier ones ran."""
+    """Yields each run that the search lacks, in order. A new trial is drawn as if the earlier ones ran.
+
+    The `occupied` folders are left alone, and so is a trial whose values only they would know.
+    """
     tune, first = record.tune, record.config.get("seed", 0)
     known = {trial.number: trial for trial in trials}
     taken = {one.run.path for trial in trials for one in trial.runs}
+    unread = {run.path for run in occupied}
+    taken |= unread
+    seeds = range(int(first), int(first) + tune.seeds)
     for number in range(tune.trials):
-        for seed in range(int(first), int(first) + tune.seeds):
+        if number not in known and any(search.run(number, seed).path in unread for seed in seeds):
+            continue
+        for seed in seeds:
             if (run := search.run(number, seed)).path in taken:
                 continue
             if number in known:
@@ -62,6 +72,7 @@ class TrialSupply:
         self._search, self._launch, self._job_id = search, launch, job_id
         self._patiently = RunDir(search.path).patiently
         self._holds = Retry(_HOLD_SECONDS)
+        self._heard: dict[Path, tuple[float, float]] = {}  # a run's heartbeat, and when it was first seen
         self.is_exhausted = False
 
     def next_run(self) -> RunDir | None:
@@ -89,8 +100,11 @@ class TrialSupply:
                     return None
                 self._stop_pending(trials)
                 break
-            if not (missing := next(missing_runs(search, record, trials), None)):
+            # A rename replaces an empty folder, and no other.
+            occupied = [run for run in unread_folders(search, trials) if names_in(run.path)]
+            if not (missing := next(missing_runs(search, record, trials, occupied), None)):
                 break
+            require_whole(code_damage(search, record, search.code))
             if self._create(*missing, record):
                 return missing[0]
         else:  # other jobs are quicker, or NFS does not show their runs yet
@@ -100,13 +114,19 @@ class TrialSupply:
 
     def _is_undecided(self, trials: Sequence[Trial]) -> bool:
         """Returns whether a run is under way that may yet get past the point at which the others failed."""
-        records = [one.record for trial in trials for one in trial.runs]
         mine = [self._job_id] if self._job_id else []
-        return any(
-            one.silence < _SILENT_SECONDS
-            and (one.state == "running" or (one.state == "pending" and one.job_ids[:1] == mine))
-            for one in records
-        )
+        for seed in (seed for trial in trials for seed in trial.runs):
+            is_next_here = seed.record.state == "pending" and seed.record.job_ids[:1] == mine
+            if (seed.record.state == "running" or is_next_here) and self._silence(seed) < _SILENT_SECONDS:
+                return True
+        return False
+
+    def _silence(self, seed: TrialRun) -> float:
+        """Returns for how long this job has seen no new heartbeat. The run's own clock may be wrong."""
+        heard = self._heard.get(seed.run.path)
+        if not heard or heard[0] != seed.record.heartbeat:
+            heard = self._heard[seed.run.path] = seed.record.heartbeat, time.monotonic()
+        return time.monotonic() - heard[1]
 
     def _stop_pending(self, trials: Sequence[Trial]) -> None:
         for one in [one for trial in trials for one in trial.runs if one.record.state == "pending"]:
@@ -121,7 +141,7 @@ class TrialSupply:
         origin = replace(record.origin, time=time.time(), host=host_name())
         try:
             owner = draft.claim()
-            shutil.copytree(self._search.code, draft.code, copy_function=shutil.copyfile)
+            copy_code(self._search.code, draft.code)
             owner.fence.write(trial_path(draft), to_json(trial))
             owner.set_up(config, Identity(id=new_id(), launch=self._launch, origins=[origin]), {}, "starting")
             owner.record.job_ids = [self._job_id] if self._job_id else []

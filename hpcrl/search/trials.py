@@ -3,7 +3,7 @@
 import itertools
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from hpcrl.config import Config
@@ -11,7 +11,7 @@ from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import error_line
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
-from hpcrl.store.searches import SearchDir, TrialRecord, Values, read_trial
+from hpcrl.store.searches import SearchDir, TrialRecord, Values, has_identity, read_trial
 
 _FAILURES_TO_STOP = 3
 _MARGIN_SECONDS = 30.0
@@ -35,6 +35,11 @@ class TrialRun(NamedTuple):
         if comparison <= len(self.trial.scores):
             return self.trial.scores[comparison - 1]
         return self.trial.score if self.record.state == "completed" and not self.trial.pruned else None
+
+    def is_nan_at(self, comparison: int) -> bool:
+        if comparison <= len(self.trial.scores):
+            return comparison in self.trial.nan_at
+        return self.trial.is_nan and self.record.state == "completed"
 
 
 class Trial(NamedTuple):
@@ -67,6 +72,17 @@ class Trial(NamedTuple):
     def score(self) -> float | None:
         return self._mean([one.trial.score for one in self.runs])
 
+    @property
+    def retest_score(self) -> float | None:
+        return self._mean([seed.trial.retest_score for seed in self.runs])
+
+    @property
+    def is_nan(self) -> bool:
+        return any(seed.trial.is_nan for seed in self.runs)
+
+    def is_nan_at(self, comparison: int) -> bool:
+        return any(seed.is_nan_at(comparison) for seed in self.runs)
+
     def score_at(self, comparison: int) -> float | None:
         return self._mean([one.score_at(comparison) for one in self.runs])
 
@@ -78,16 +94,16 @@ class Trial(NamedTuple):
 def read_trials(
     search: SearchDir, tune: TuneConfig, states: Mapping[str, tuple[State, str]] | None = None
 ) -> list[Trial]:
-    """Returns the trials by number.
+    """Returns the trials by number, without the runs that have lost a file which the search needs of them.
 
     `states` has the true state and reason of runs by their paths, as a killed run's record is out of date.
     """
     runs = []
-    for run in search.runs():
+    for run in search.folders():
         record = run.record()  # first, so that a run that counts as ended comes with its final score
         if true := (states or {}).get(str(run.path)):
             record.state, record.reason = true
-        if trial := read_trial(run):
+        if (trial := read_trial(run)) and (record.state == "completed" or has_identity(run)):
             record.state = "completed" if trial.has_left else record.state
             runs.append(TrialRun(run, trial, record))
     by_number = itertools.groupby(runs, lambda one: one.trial.number)
@@ -106,6 +122,19 @@ def ranked(trials: Sequence[Trial], tune: TuneConfig) -> list[Trial]:
 
     scored = [trial for trial in trials if trial.score is not None and trial.state != "failed"]
     return sorted(scored, key=merit, reverse=True)
+
+
+def standing(leader: Trial, metric: str, number: Callable[[float], str]) -> list[str]:
+    """Returns the sentences that give the leader's scores, and say which of them is selected."""
+    assert leader.score is not None
+    when = {"completed": "", "pruned": " when it was pruned"}.get(leader.state, " so far")
+    ranking = (
+        f"Its ranking score{when} is {metric} {number(leader.score)}, which is selected as the best of the "
+        "trials, and so flatters it."
+    )
+    if leader.retest_score is None:
+        return [ranking]
+    return [f"Its unselected score is {metric} {number(leader.retest_score)}, on new episodes.", ranking]
 
 
 def common_failure(trials: Sequence[Trial], tune: TuneConfig) -> str | None:

@@ -1,6 +1,6 @@
 """Holds the files of a search: search.json in its folder, and trial.json in each of its runs.
 
-No file has two writers that depend on each other, so a search needs no lock, and a kill leaves none behind.
+No file has two writers that depend on each other, so a search's jobs need no lock. Its commands take turns.
 """
 
 import contextlib
@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,18 @@ from msgspec import Struct
 
 from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import InputError
-from hpcrl.core.processes import Process, find, this_process
+from hpcrl.core.processes import Process, find, host_name, this_process
 from hpcrl.store.files import FORMAT, Fence, names_in, read_json, to_json
-from hpcrl.store.identity import Origin
+from hpcrl.store.identity import Identity, Origin
 from hpcrl.store.rundir import RunDir
 
 Values = dict[str, Any]  # dotted key -> value
 
 _RUN_NAME = re.compile(r"trial=([0-9]+),seed=([0-9]+)")
+# What a command writes into a new run's folder before run.json.
+_SET_UP_NAME = re.compile(
+    r"epochs|requests|logs|code|trial\.json|config\.json|secret|\.reserve|\.draft-[0-9]+"
+)
 
 
 class Exploit(Struct, frozen=True):
@@ -45,6 +49,9 @@ class TrialRecord(Struct, kw_only=True):
     values: Values  # as they were drawn
     score: float | None = None  # the latest
     scores: list[float | None] = []  # at comparison 1, 2 and so on
+    is_nan: bool = False  # the metric's latest value is not a finite number, so there is no `score`
+    nan_at: list[int] = []  # the comparisons at which that was so
+    retest_score: float | None = None  # of the weights that earned `score`, on episodes that rank nothing
     judged: int = 0  # the last comparison on which the scheduler has decided
     pruned: str | None = None  # the reason
     exploits: list[Exploit] = []
@@ -60,13 +67,39 @@ def trial_path(run: RunDir) -> Path:
 
 
 def read_trial(run: RunDir) -> TrialRecord | None:
-    """Returns the run's trial.json, or None if the run is not in a search's folder."""
+    """Returns the run's trial.json, or None if that is lost or the run is not in a search's folder."""
     try:
         return read_json(trial_path(run), TrialRecord) if SearchDir.of([run]) else None
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError, msgspec.DecodeError):
         return None
-    except msgspec.DecodeError as error:
-        raise InputError(f"{trial_path(run)} is damaged ({error}). Restore it, or delete its run.") from None
+
+
+def has_identity(run: RunDir) -> bool:
+    """Returns whether the run's run.json is there and undamaged."""
+    try:
+        read_json(run.path / "run.json", Identity)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        return False
+    return True
+
+
+def is_unbegun(run: RunDir) -> bool:
+    """Returns whether the folder holds only what a command that was killed while creating the run leaves."""
+    if not run.path.is_dir() or run.path.is_symlink() or names_in(run.logs):
+        return False
+    trial = read_trial(run)
+    has_scores = trial is not None and (trial.score is not None or trial.is_nan or bool(trial.scores))
+    return not has_scores and all(map(_SET_UP_NAME.fullmatch, names_in(run.path)))
+
+
+def copy_code(source: Path, target: Path) -> None:
+    """Copies frozen code. No file is more readable than its source, not even while it is written."""
+
+    def copy_file(original: str, copy: str) -> None:
+        Path(copy).touch(0o600)
+        shutil.copy(original, copy)
+
+    shutil.copytree(source, target, copy_function=copy_file)
 
 
 def snapshot_folder(run: RunDir) -> Path:
@@ -84,6 +117,9 @@ class SearchRecord(Struct, kw_only=True):
     format: int = FORMAT
     config: dict[str, Any]  # as the user wrote it, because a default may depend on a key that is searched
     origin: Origin  # of the frozen code
+    code_files: list[str] = msgspec.field(default_factory=lambda: ["origins.json"])  # paths within code/
+    folder: str | None = None  # in which it was last started; a copy's differs from its own
+    foreign_jobs: list[str] = []  # names of the shared jobs of a search from which this one was copied
 
     @property
     def tune(self) -> TuneConfig:
@@ -92,6 +128,7 @@ class SearchRecord(Struct, kw_only=True):
 
 class _Foreground(Struct):
     process: Process
+    folder: str | None = None  # of its search, as the file is also in any copy of that
     format: int = FORMAT
 
 
@@ -114,7 +151,13 @@ class SearchDir:
 
     def exists(self) -> bool:
         """Returns whether the folder is a search's. In a sweep's, search.json could be the user's own."""
-        return self.file.is_file() and (self.drafts.is_dir() or (self.code / "origins.json").is_file())
+        if not (self.drafts.is_dir() or (self.code / "origins.json").is_file()):
+            return False
+        return self.file.is_file() or any(trial_path(run).is_file() for run in self.folders())
+
+    def has_begun(self) -> bool:
+        """Returns whether the folder is a search's that has a run, or what a purge has left of one."""
+        return self.exists() and not all(map(is_unbegun, self.folders()))
 
     def require_unused(self) -> None:
         """Raises `InputError` if a new search in this folder would overwrite something, or mix with it."""
@@ -132,21 +175,34 @@ class SearchDir:
         )
         if not self.exists() and (taken := [path.name for path in own if path.exists()]):
             raise InputError(f"{self.path} already has {', '.join(taken)}. Choose another --run-dir.")
+        if self.exists():
+            self.record()  # which shows that search.json and code/ are hpcrl's own
+            if self.best.exists():
+                raise InputError(
+                    f"{self.path} holds the code and the best.py of a search whose runs are gone. Choose "
+                    "another --run-dir."
+                )
 
-    def erase(self, made: Sequence[Path]) -> None:
-        """Deletes a search that never started. `made` lists the folders made for it, deepest first."""
-        for folder in self.code, self.drafts:
-            shutil.rmtree(folder, ignore_errors=True)
-        self.file.unlink(missing_ok=True)
-        for folder in made:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+    def remove_unbegun(self) -> None:
+        for run in filter(is_unbegun, self.folders()):
+            shutil.rmtree(run.path)
+
+    def erase(self) -> None:
+        """Deletes the files of a search, unless it has begun."""
+        if not self.has_begun():
+            self.remove_unbegun()
+            shutil.rmtree(self.code, ignore_errors=True)
+            self.file.unlink(missing_ok=True)
 
     def record(self) -> SearchRecord:
         try:
             return read_json(self.file, SearchRecord)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{self.file} is damaged ({error}). Restore it.") from None
+        except (FileNotFoundError, PermissionError, msgspec.DecodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise InputError(
+                f"Cannot read {self.file} ({cause}). Restore it, or start a new search in another --run-dir. "
+                "Commands still work on each run's own folder."
+            ) from None
 
     def save_record(self, record: SearchRecord) -> None:
         self.write(self.file, to_json(record))
@@ -167,24 +223,51 @@ class SearchDir:
         return [self.run(*key) for key in sorted((int(one[1]), int(one[2])) for one in found)]
 
     def runs(self) -> list[RunDir]:
-        return [run for run in self.folders() if run.exists()]
+        return list(filter(has_identity, self.folders()))
 
     @contextlib.contextmanager
     def in_foreground(self) -> Iterator[None]:
         """Records for the length of the block that this process starts the search's trials."""
-        self.write(self._foreground, to_json(_Foreground(this_process("search", "sweep"))))
+        process = this_process("search", "sweep")
+        self.write(self._foreground, to_json(_Foreground(process, str(self.path.resolve()))))
         try:
             yield
         finally:
-            self._foreground.unlink(missing_ok=True)
+            if self._foreground_process() == process:  # a command on another host may have taken over
+                self._foreground.unlink(missing_ok=True)
+
+    def _foreground_process(self) -> Process | None:
+        try:
+            foreground = read_json(self._foreground, _Foreground)
+        except (FileNotFoundError, PermissionError, msgspec.DecodeError):
+            return None
+        return None if self.is_copy_of(foreground.folder) else foreground.process
+
+    def is_copy_of(self, folder: str | None) -> bool:
+        """Returns whether the folder in which this search once lay still holds a search, but not this one."""
+        with contextlib.suppress(OSError):  # it has moved, or this host mounts it elsewhere
+            return folder is not None and not self.path.samefile(folder) and SearchDir(Path(folder)).exists()
+        return False
+
+    def owns_jobs(self, name: str) -> bool:
+        """Returns whether the shared jobs that its runs name so are its own, and not those of an original."""
+        try:
+            record = self.record()
+        except InputError:  # `hpcrl stop` must work without search.json
+            return True
+        return name not in record.foreign_jobs and not self.is_copy_of(record.folder)
 
     @property
     def has_foreground(self) -> bool:
         """Returns whether a process on this host is in `in_foreground`."""
-        try:
-            return find(read_json(self._foreground, _Foreground).process) is not None
-        except FileNotFoundError:
-            return False
+        process = self._foreground_process()
+        return process is not None and find(process) is not None
+
+    @property
+    def may_have_foreground_elsewhere(self) -> bool:
+        """Returns whether a process on another host, which cannot be checked, has entered `in_foreground`."""
+        process = self._foreground_process()
+        return process is not None and process.host != host_name()
 
     @property
     def is_stopped(self) -> bool:
@@ -193,6 +276,10 @@ class SearchDir:
 
     def request_stop(self) -> None:
         self._stop.write_text(str(time.time()))
+        for run in self.folders():
+            if not has_identity(run):  # `hpcrl stop` does not list it, but it may still be training
+                with contextlib.suppress(OSError):
+                    run.request_stop()
 
     def drop_stop_request(self) -> None:
         self._stop.unlink(missing_ok=True)

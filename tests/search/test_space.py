@@ -1,5 +1,6 @@
 """The space, the schedulers' decisions and the ranking, without any training."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from hpcrl.config.fields import merged
 from hpcrl.config.loading import load
 from hpcrl.config.tune import TuneConfig
 from hpcrl.search.schedulers import choose_parent, comparison_steps, is_pruned, rungs
+from hpcrl.search.scores import retest_of, score_of
 from hpcrl.search.space import draw, perturbed
 from hpcrl.search.trials import Trial, TrialRun, common_failure, ranked
 from hpcrl.store.record import GroupRecord, Progress, Record
@@ -122,6 +124,54 @@ def test_tpe_moves_towards_the_better_scores_and_away_from_failures(direction):
     assert 3e-4 < late < 1.5e-3 if direction == "maximize" else late < 5e-5
 
 
+def test_tpe_moves_away_from_values_whose_score_was_nan():
+    data, trials = searched(), []
+    for number in range(40):
+        values = draw(data, number, trials)
+        is_nan = values[RATE] > 1e-3
+        trials.append(trial_of(number, values=values, score=None if is_nan else values[RATE], is_nan=is_nan))
+    assert 3e-4 < np.median([trial.values[RATE] for trial in trials[20:]]) < 1.5e-3
+
+
+def rows_of(kind, *values):
+    return [dict(kind=kind, env_steps=100 - 5 * age) | row for age, row in enumerate(values[::-1])][::-1]
+
+
+@pytest.mark.parametrize("bad", [None, math.nan, math.inf, -math.inf])
+def test_a_score_is_nan_if_a_recent_value_is_not_finite_in_memory_or_as_stored(bad):
+    good, broken = dict(error=1.0), dict(error=bad)
+    assert math.isnan(score_of(rows_of("eval", good, broken), "error"))
+    assert math.isnan(score_of(rows_of("eval", broken), "error"))
+    assert score_of(rows_of("eval", broken, good), "error") == 1
+    assert math.isnan(score_of(rows_of("train", good, broken, good), "error"))
+    assert score_of(rows_of("train", broken, good, good, dict(error=4.0)), "error") == 2
+
+
+def test_a_score_never_comes_from_earlier_weights_but_waits_for_a_long_episode():
+    assert math.isnan(score_of(rows_of("eval", dict(error=1.0), {}), "error"))
+    assert math.isnan(score_of(rows_of("train", dict(error=1.0), {}, {}, {}), "error"))
+    assert score_of(rows_of("train", {"return": 7.0}, {}, {}, {}), "return") == 7
+    assert score_of(rows_of("eval", {"return": 7.0}), "episode/is_success") == 0
+    assert score_of(rows_of("eval", {"return": 7.0}), "retrun") is None
+
+
+def test_a_retest_counts_only_for_the_last_weights_and_if_every_seed_has_one():
+    evaluations = rows_of("eval", {"return": 8.0}, {"return": 9.0})
+    retests = rows_of("retest", {"return": 1.0}, {"return": 2.0})
+    assert retest_of(evaluations, retests, "return") == 2
+    assert retest_of(evaluations, retests[:1], "return") is None
+    assert retest_of(evaluations, retests, "logged_by_a_callback") is None
+    seeds = [run_of(0, retest_score=1.0), run_of(0, retest_score=2.0), run_of(0)]
+    assert [Trial(0, seeds[:count], count).retest_score for count in (2, 3)] == [1.5, None]
+
+
+def test_one_seed_that_is_nan_takes_the_score_of_its_trial():
+    seeds = [run_of(0, score=9.0, scores=[9.0]), run_of(0, is_nan=True, scores=[None], nan_at=[1])]
+    trial = Trial(0, seeds, 2)
+    assert (trial.is_nan, trial.is_nan_at(1), trial.score) == (True, True, None)
+    assert [leader.number for leader in ranked([trial, trial_of(1, score=1.0)], tune())] == [1]
+
+
 def test_ashas_rungs_and_verdicts():
     config = configured(PPO, stop=dict(env_steps=1000), tune=dict(space=RATES, scheduler="asha"))
     assert comparison_steps(config) == 112
@@ -161,6 +211,9 @@ def test_only_the_bottom_quarter_takes_a_parent_from_the_top_quarter_and_never_f
 
     assert parents(0.0) == parents(1.5) == {(6, 2), (7, 1)}
     assert parents(2.5) == {None}
+    assert parents(math.nan) == {(6, 2), (7, 1)}
+    others[-2].runs[0].trial.is_nan = True  # since its third comparison
+    assert parents(math.nan) == {(5, 2), (7, 1)}
 
 
 def test_a_completed_trial_leads_one_that_was_pruned_or_failed_with_a_higher_score():
