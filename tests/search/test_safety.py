@@ -40,7 +40,7 @@ import hpcrl
 
 class Objective(hpcrl.Callback):
     def on_evaluation(self, run, result):
-        is_broken = run.get("tune.trial") in {broken} and result["env_steps"] > 128
+        is_broken = run.get("tune.trial") == {broken} and result["env_steps"] > 128
         run.log(error=float("nan") if is_broken else 0.1 + run.get("tune.trial"))
 """
 
@@ -105,12 +105,13 @@ def search(_finished):
 
 def with_objective(broken, env_steps=256, **settings):
     settings = BASE["tune"] | dict(metric="eval/error", direction="minimize") | settings
-    Path("objective.py").write_text(OBJECTIVE.format(broken=broken))
-    write_config(callbacks=["objective:Objective"], tune=settings, stop=dict(env_steps=env_steps))
+    module = f"objective_{broken}"  # this process keeps the modules that it has imported
+    Path(f"{module}.py").write_text(OBJECTIVE.format(broken=broken))
+    write_config(callbacks=[f"{module}:Objective"], tune=settings, stop=dict(env_steps=env_steps))
 
 
 def test_a_trial_that_has_become_nan_neither_leads_nor_stays_in_best_py():
-    with_objective(broken=[0])
+    with_objective(broken=0)
     status = read_search(search := tune())
     assert [(trial.is_nan, trial.score) for trial in status.trials] == [(True, None), (False, 1.1)]
     assert load(search.best).env.kwargs["reward"] == status.trials[1].values[REWARD]
@@ -126,14 +127,14 @@ def test_a_trial_that_has_become_nan_neither_leads_nor_stays_in_best_py():
 
 
 def test_asha_prunes_a_trial_that_is_nan_at_a_rung_even_if_it_is_the_first_there():
-    with_objective(broken=[0], env_steps=384, scheduler="asha", every_steps=256)
+    with_objective(broken=0, env_steps=384, scheduler="asha", every_steps=256)
     broken, steady = read_search(tune()).trials
     assert (broken.pruned, steady.state) == ("pruned at 256 env steps, where its score was NaN", "completed")
 
 
 def test_a_member_that_is_nan_takes_a_parent():
     space = {"algo.learning_rate": [1e-3, 1e-4]}
-    with_objective(broken=[1], env_steps=384, scheduler="pbt", every_steps=256, space=space)
+    with_objective(broken=1, env_steps=384, scheduler="pbt", every_steps=256, space=space)
     steady, broken = (trial.runs[0].trial for trial in read_search(tune()).trials)
     assert (steady.exploits, [exploit.parent for exploit in broken.exploits]) == ([], [0])
 
@@ -335,7 +336,7 @@ def test_a_copy_of_a_search_has_neither_the_originals_process_nor_its_jobs(searc
         assert (search.has_foreground, copy.has_foreground) == (True, False)
     assert len(shared_jobs(search.runs(), of_search=True)) == 1
     assert shared_jobs(copy.runs(), of_search=True) == []
-    library.resume("copy", overrides={"tune.trials": 4}, local=True, check=False)
+    library.tune("config.py", run_dir="copy", overrides={"tune.trials": 4}, serial=True, check=False)
     assert shared_jobs(copy.runs(), of_search=True) == []
     moved = SearchDir(search.path.rename("moved"))
     assert len(shared_jobs(moved.runs(), of_search=True)) == 1
