@@ -44,9 +44,7 @@ def shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Schedu
         launch = run.identity().launch
         if launch.packing and launch.packing.is_search == of_search and (launch.slurm or launch.kubernetes):
             found[launch.packing.name] = launch
-    searches = SearchDir.of(list(runs))
-    own = [launch for name, launch in found.items() if all(search.owns_jobs(name) for search in searches)]
-    return [(scheduler_named("k8s" if launch.kubernetes else "slurm"), launch) for launch in own]
+    return [(scheduler_named("k8s" if one.kubernetes else "slurm"), one) for one in found.values()]
 
 
 def has_jobs(search: SearchDir) -> bool:

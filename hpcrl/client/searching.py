@@ -32,13 +32,14 @@ from hpcrl.search.damage import code_damage, require_whole, trial_damage
 from hpcrl.search.supply import missing_runs
 from hpcrl.search.trials import read_trials
 from hpcrl.store.code import freeze
+from hpcrl.store.copies import copy_code
 from hpcrl.store.digests import code_digest, data_digest
 from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.search_starts import cannot_write, next_start, taking_turn
-from hpcrl.store.searches import SearchDir, SearchRecord, copy_code
+from hpcrl.store.searches import SearchDir, SearchRecord
 
 
 @dataclass
@@ -124,7 +125,6 @@ class SearchStart:
         if is_new:
             shutil.rmtree(search.code, ignore_errors=True)  # what a killed command has left
             copy_code(self.code, search.code)
-            search.code.chmod(search.drafts.stat().st_mode)  # a temporary folder is private
         if any(request.starts_trials for request in self.requests):
             control.end_jobs(search)  # such as a spare that is still queued
             search.remove_unbegun()
@@ -159,7 +159,6 @@ def starting(
             config=data,
             origin=origin(file.absolute().parent if file else cwd, *digests),
             code_files=sorted(str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()),
-            folder=str(search.path.resolve()),
         )
         search.require_unused()
         frozen, shared, replay_bytes = Frozen(code, record.origin), Shared(), 0
@@ -251,13 +250,7 @@ def _continued(
             f"This cannot change in the search {search.path}, as its trials would no longer compare: "
             f"{describe(fixed)}. Start a new search in another --run-dir."
         )
-    packings = [run.identity().launch.packing for run in search.runs()]
-    foreign_jobs = [
-        name for name in {place.name for place in packings if place} if not search.owns_jobs(name)
-    ]
-    record = msgspec.structs.replace(
-        record, config=data, folder=str(search.path.resolve()), foreign_jobs=sorted(foreign_jobs)
-    )
+    record = msgspec.structs.replace(record, config=data)
     trials = read_trials(search, record.tune)
     require_whole(trial_damage(search, trials))
     if record.tune.trials < (begun := len(trials)):

@@ -19,11 +19,12 @@ from hpcrl.search.best_config import update_best
 from hpcrl.search.damage import code_damage, require_whole, unread_folders
 from hpcrl.search.space import draw
 from hpcrl.search.trials import Trial, TrialRun, common_failure, read_trials
+from hpcrl.store.copies import copy_code
 from hpcrl.store.files import names_in, to_json
 from hpcrl.store.identity import Identity, Launch, new_id
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
-from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, copy_code, trial_path
+from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, trial_path
 
 log = logging.getLogger(__name__)
 

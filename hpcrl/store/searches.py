@@ -70,7 +70,7 @@ def read_trial(run: RunDir) -> TrialRecord | None:
     """Returns the run's trial.json, or None if that is lost or the run is not in a search's folder."""
     try:
         return read_json(trial_path(run), TrialRecord) if SearchDir.of([run]) else None
-    except (FileNotFoundError, PermissionError, msgspec.DecodeError):
+    except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
@@ -92,16 +92,6 @@ def is_unbegun(run: RunDir) -> bool:
     return not has_scores and all(map(_SET_UP_NAME.fullmatch, names_in(run.path)))
 
 
-def copy_code(source: Path, target: Path) -> None:
-    """Copies frozen code. No file is more readable than its source, not even while it is written."""
-
-    def copy_file(original: str, copy: str) -> None:
-        Path(copy).touch(0o600)
-        shutil.copy(original, copy)
-
-    shutil.copytree(source, target, copy_function=copy_file)
-
-
 def snapshot_folder(run: RunDir) -> Path:
     return run.path / "population"
 
@@ -118,8 +108,6 @@ class SearchRecord(Struct, kw_only=True):
     config: dict[str, Any]  # as the user wrote it, because a default may depend on a key that is searched
     origin: Origin  # of the frozen code
     code_files: list[str] = msgspec.field(default_factory=lambda: ["origins.json"])  # paths within code/
-    folder: str | None = None  # in which it was last started; a copy's differs from its own
-    foreign_jobs: list[str] = []  # names of the shared jobs of a search from which this one was copied
 
     @property
     def tune(self) -> TuneConfig:
@@ -197,7 +185,7 @@ class SearchDir:
     def record(self) -> SearchRecord:
         try:
             return read_json(self.file, SearchRecord)
-        except (FileNotFoundError, PermissionError, msgspec.DecodeError) as error:
+        except (FileNotFoundError, msgspec.DecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise InputError(
                 f"Cannot read {self.file} ({cause}). Restore it, or start a new search in another --run-dir. "
@@ -239,23 +227,15 @@ class SearchDir:
     def _foreground_process(self) -> Process | None:
         try:
             foreground = read_json(self._foreground, _Foreground)
-        except (FileNotFoundError, PermissionError, msgspec.DecodeError):
+        except (FileNotFoundError, msgspec.DecodeError):
             return None
-        return None if self.is_copy_of(foreground.folder) else foreground.process
+        return None if self._is_copy_of(foreground.folder) else foreground.process
 
-    def is_copy_of(self, folder: str | None) -> bool:
+    def _is_copy_of(self, folder: str | None) -> bool:
         """Returns whether the folder in which this search once lay still holds a search, but not this one."""
         with contextlib.suppress(OSError):  # it has moved, or this host mounts it elsewhere
             return folder is not None and not self.path.samefile(folder) and SearchDir(Path(folder)).exists()
         return False
-
-    def owns_jobs(self, name: str) -> bool:
-        """Returns whether the shared jobs that its runs name so are its own, and not those of an original."""
-        try:
-            record = self.record()
-        except InputError:  # `hpcrl stop` must work without search.json
-            return True
-        return name not in record.foreign_jobs and not self.is_copy_of(record.folder)
 
     @property
     def has_foreground(self) -> bool:

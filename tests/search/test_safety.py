@@ -15,7 +15,7 @@ import hpcrl as library
 from harness import PPO, in_process, toy
 from hpcrl import InputError, RunError
 from hpcrl.client import control, searching
-from hpcrl.client.search_status import read_search, shared_jobs
+from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import load
 from hpcrl.platforms import shared_job
 from hpcrl.platforms.packed_run import PackedRun
@@ -325,21 +325,10 @@ def test_an_edited_best_py_stays_until_the_leader_changes_and_is_then_kept_besid
     assert (kept.read_text(), kept.name in in_process("status", "search").stdout) == (edited, True)
 
 
-def test_a_copy_of_a_search_has_neither_the_originals_process_nor_its_jobs(search):
-    extend(3)
-    for run in search.runs():
-        identity = run.identity()
-        identity.launch = msgspec.structs.replace(identity.launch, slurm=SlurmOptions())
-        run.claim().save_identity(identity)
+def test_a_copy_of_a_search_does_not_have_the_originals_process(search):
     with search.in_foreground():
         copy = SearchDir(Path(shutil.copytree("search", "copy")))
         assert (search.has_foreground, copy.has_foreground) == (True, False)
-    assert len(shared_jobs(search.runs(), of_search=True)) == 1
-    assert shared_jobs(copy.runs(), of_search=True) == []
-    library.tune("config.py", run_dir="copy", overrides={"tune.trials": 4}, serial=True, check=False)
-    assert shared_jobs(copy.runs(), of_search=True) == []
-    moved = SearchDir(search.path.rename("moved"))
-    assert len(shared_jobs(moved.runs(), of_search=True)) == 1
 
 
 def test_a_run_on_a_host_whose_clock_is_behind_still_counts_as_under_way(search):
