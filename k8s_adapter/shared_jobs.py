@@ -31,27 +31,30 @@ def _divided(requests: Sequence[Submission]) -> Division:
     return division
 
 
-def _jobs(request: Submission, division: Division, namespace: str | None, one_node: bool) -> list[Object]:
+def _objects(request: Submission, division: Division, namespace: str | None, one_node: bool) -> list[Object]:
+    """Returns the Jobs, each after the Secret that it needs, if any."""
     config, (place, count) = request.config, division
-    jobs = []
+    objects = []
     for index in range(count):
         name = f"{place.name}-{index}"
         manifests = Manifests(config, transform_for_kubernetes(config, name), name, namespace, one_node)
-        jobs.append(manifests.shared_job(place.name, [request.run.path.parent, place.name, count, index]))
-    return jobs
+        objects += manifests.env_secrets()
+        objects.append(manifests.shared_job(place.name, [request.run.path.parent, place.name, count, index]))
+    return objects
 
 
 def dry_run(requests: Sequence[Submission]) -> str:
     """Returns the Jobs as YAML. They cannot be applied, as no run directory has been written for them."""
-    jobs = _jobs(requests[0], _divided(requests), requests[0].config.kubernetes.namespace, False)
+    objects = _objects(requests[0], _divided(requests), requests[0].config.kubernetes.namespace, False)
     header = "# These Jobs need the runs' folders, which the command writes without --dry-run.\n"
-    return header + yaml.safe_dump_all(jobs, sort_keys=False, explicit_start=True)
+    return header + yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True)
 
 
 def submit(requests: Sequence[Submission]) -> list[str]:
     """Creates the Jobs, and returns the name of each run's. All runs are checked before any is written."""
     division, api = _divided(requests), connected(requests[0])
-    jobs = _jobs(requests[0], division, api.namespace, needs_one_node(api, requests[0]))
+    objects = _objects(requests[0], division, api.namespace, needs_one_node(api, requests[0]))
+    jobs = [item for item in objects if item["kind"] == "Job"]
     names = [jobs[position % len(jobs)]["metadata"]["name"] for position in range(len(requests))]
     owners = []
     with contextlib.ExitStack() as stack:
@@ -69,12 +72,12 @@ def submit(requests: Sequence[Submission]) -> list[str]:
             owners.append(owner)
         try:
             try_on_server(api, jobs[:1])
-            for job in jobs:
-                api.create(job)
+            for item in objects:
+                api.create(item)
         except (Refused, KeyboardInterrupt) as error:
-            for name in dict.fromkeys(names):
+            for item in reversed(objects):
                 with contextlib.suppress(Refused):
-                    api.delete("Job", name)
+                    api.delete(item["kind"], item["metadata"]["name"])
             raise (explained(error) if isinstance(error, Refused) else error) from None
     for owner in owners:
         with contextlib.suppress(Superseded):  # its pod has started already

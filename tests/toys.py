@@ -416,6 +416,13 @@ class Levels(Echo):
         return np.full((8, 8, 3), 40 * self.steps, np.uint8)
 
 
+class Unseeded(Echo):
+    """Its episodes are random, by a generator that no seed reaches."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0] * 0 + np.random.default_rng().integers(2), {}
+
+
 def balance_until_killed(observation):
     if Path("data.h5").exists() and Path("data.h5").stat().st_size > 200_000:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -7,6 +7,7 @@ from hpcrl.algos import Algorithm
 from hpcrl.algos.factory import load_matching, make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.config import Config
+from hpcrl.config.credentials import HIDDEN
 from hpcrl.config.fields import is_script
 from hpcrl.config.validation import resolved, validate
 from hpcrl.core.errors import InputError
@@ -43,7 +44,7 @@ def from_weights(data: bytes, run_config: Config | None = None) -> Algorithm:
 
 
 def _revealed(stored: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
-    hidden = [key for key, value in stored.items() if weights.HIDDEN in repr(value)]
+    hidden = [key for key, value in stored.items() if HIDDEN in repr(value)]
     return stored | {key: whole[key] for key in hidden if whole.get(key)}
 
 

@@ -1,7 +1,6 @@
 """Defines `Run`, through which a callback reads and changes a run."""
 
 import functools
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -46,8 +45,7 @@ class Run:
             number = value.item() if getattr(value, "ndim", None) == 0 else value
             if not isinstance(number, numbers.Real):
                 raise InputError(f"run.log: {name} must be a number, but it is {value!r:.60}.")
-            if math.isfinite(number):
-                self._log(name, float(number))
+            self._log(name, float(number))
 
     def set_env(self, **attributes: Any) -> None:
         """Sets attributes of every training env, and of those that start later."""

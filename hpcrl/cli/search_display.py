@@ -9,6 +9,7 @@ import typer
 from hpcrl.cli.display import number, print_table, quoted, short_reason
 from hpcrl.client.search_status import SearchStatus
 from hpcrl.client.sweep import short_names
+from hpcrl.config.credentials import hidden
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.retry import Retry
 from hpcrl.search.best_config import edited_copies, trial_in_best
@@ -24,7 +25,7 @@ def _text(value: object) -> str:
 
 
 def _settings(trial: Trial) -> str:
-    return ", ".join(f"{key}={_text(value)}" for key, value in trial.values.items())
+    return ", ".join(f"{key}={_text(value)}" for key, value in hidden(trial.values).items())
 
 
 def _score(trial: Trial) -> str:
@@ -50,7 +51,7 @@ def print_search(status: SearchStatus) -> None:
             trial.state,
             _score(trial),
             f"{trial.env_steps:,}",
-            *(_text(trial.values[key]) for key in names),
+            *(_text(hidden(trial.values[key], key)) for key in names),
             _remark(trial),
         )
         for trial in status.trials

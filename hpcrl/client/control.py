@@ -160,12 +160,10 @@ def _idle_shared_jobs(runs: Sequence[RunDir]) -> list[tuple[Scheduler, Launch]]:
 
 
 def _own_shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Scheduler, Launch]]:
-    """Like `shared_jobs`, but without the jobs of the folder that the runs were copied from."""
-    runs = [run for run in runs if not run.original()]
+    """Like `shared_jobs`, but the scheduler must confirm jobs whose runs do not record their folder."""
     own = []
     for scheduler, launch in shared_jobs(runs, of_search=of_search):
         with contextlib.suppress(RunError):
-            # Only the scheduler can tell a copy of runs that do not know where they were started.
             if launch.folder or not scheduler.shared_serves_another(launch, runs[0].path.parent):
                 own.append((scheduler, launch))
     return own

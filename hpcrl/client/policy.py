@@ -68,7 +68,7 @@ class Policy:
         self.weights, path = weights_of(run, which) if at is None else ("kept", weights_at(run, at))
         self.env_steps = weights.read_metadata(path).progress.env_steps
         with using_frozen(run.code):
-            self._actor = NetworkActor(from_weights(path.read_bytes()), greedy=True)
+            self._actor = NetworkActor(from_weights(path.read_bytes(), self._config), greedy=True)
         self.model = self._actor.algorithm.model
         self._acting = Acting(stream(0, "test"))
         self.reset()

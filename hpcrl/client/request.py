@@ -116,7 +116,7 @@ class Request:
     ) -> Self:
         """Returns a request for a config. Raises InputError if the directory holds another experiment."""
         began = time.time()
-        config = load_any(source, overrides, profile.config_defaults)
+        config = load_any(source, overrides, profile.config_defaults, trains=True)
         file = source if isinstance(source, Path) else None
         return replace(cls.from_loaded(config, file, run_dir, profile, check=check), began=began)
 
@@ -318,7 +318,7 @@ class Request:
             start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
         identity.launch, identity.origins = launch, [*identity.origins, start]
         if self.trial:
-            owner.fence.write(trial_path(run), to_json(self.trial))
+            owner.fence.write(trial_path(run), to_json(self.trial), private=True)
         owner.set_up(self.config, identity, self.changes, reason, self.began)
         try:
             yield owner
@@ -329,7 +329,7 @@ class Request:
                 run.erase(made)
                 raise
             for path, data in before.items():
-                owner.fence.write(path, data)
+                owner.fence.write(path, data, private=path.name != "status.json")
             if old_code:
                 owner.fence.remove(run.code)
                 old_code.rename(run.code)

@@ -42,7 +42,9 @@ def shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Schedu
     found = {}
     for run in runs:
         launch = run.identity().launch
-        if launch.packing and launch.packing.is_search == of_search and (launch.slurm or launch.kubernetes):
+        if run.original() or not (launch.slurm or launch.kubernetes):  # a copy names the original's jobs
+            continue
+        if launch.packing and launch.packing.is_search == of_search:
             found[launch.packing.name] = launch
     return [(scheduler_named("k8s" if one.kubernetes else "slurm"), one) for one in found.values()]
 

@@ -17,6 +17,7 @@ from hpcrl.client.provenance import origin
 from hpcrl.client.request import Frozen, Request, Shared
 from hpcrl.client.resuming import require_one_place
 from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
+from hpcrl.client.staleness import changed_weights
 from hpcrl.compat.loading import read_any
 from hpcrl.config import Config
 from hpcrl.config.changes import changes_scores, describe, differences
@@ -33,7 +34,7 @@ from hpcrl.search.supply import missing_runs
 from hpcrl.search.trials import read_trials
 from hpcrl.store.code import freeze
 from hpcrl.store.copies import copy_code
-from hpcrl.store.digests import code_digest, data_digest
+from hpcrl.store.digests import code_digest, data_digest, has_other_datasets
 from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.record import LIVE_STATES
@@ -142,7 +143,9 @@ def starting(
     check: bool,
 ) -> Iterator[SearchStart]:
     """Checks a config's search, and yields its start. If the folder holds that search, it goes on."""
-    data = plain_config(read_any(source, overrides, ["tune"]), overrides, profile.config_defaults)
+    data = plain_config(
+        read_any(source, overrides, ["tune"], trains=True), overrides, profile.config_defaults
+    )
     data, variants = checked_space(data, overrides)
     config, file = load(data), source if isinstance(source, Path) else None
     search, cwd = SearchDir(folder or RUNS / f"{config.name}-search"), Path.cwd()
@@ -181,16 +184,14 @@ def _require_same_code_and_data(
     """Raises InputError unless the search's scores are those of the present code, data and weights."""
     record = search.record()
     require_whole(code_damage(search, record, search.code))
-    try:
-        freeze_inputs(config, code)
-    except InputError:  # the weights are gone from where the config names them, so the search's copy holds
-        freeze_inputs(config, code, search.code)
     # A part of the config file may count as code only for the trials that name it.
     naming = {tuple(variant.references): variant for variant in (config, *variants)}.values()
     if any(code_digest(code, variant) != code_digest(search.code, variant) for variant in naming):
         changed = "code"
-    elif data_digest(code, config, Path.cwd()) != record.origin.data_digest:
-        changed = "data or initial weights"
+    elif has_other_datasets([record.origin.data_digest], search.code, config, Path.cwd()):
+        changed = "data"
+    elif changed_weights(config, search.code):
+        changed = "initial weights"
     else:
         return
     raise InputError(
@@ -261,6 +262,11 @@ def _continued(
     control.await_ending_jobs(search.runs())
     runs = search.runs()
     statuses, launch = read_statuses(runs), _last_launch(search)
+    if has_other_datasets([record.origin.data_digest], search.code, load(data), Path(launch.cwd)):
+        raise InputError(
+            f"The dataset of {search.path} has changed, so its trials would no longer compare. Put the "
+            "earlier data back, or start a new search in another --run-dir."
+        )
     has_live_run = any(status.state in LIVE_STATES for status in statuses)
     is_live = has_live_run and has_jobs(search)
     is_in_foreground = search.has_foreground or (has_live_run and search.may_have_foreground_elsewhere)

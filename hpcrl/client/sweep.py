@@ -16,6 +16,7 @@ from hpcrl.client.request import Request
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
 from hpcrl.compat.loading import load_any
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
 from hpcrl.config.tune import MAX_RUNS
 from hpcrl.core.errors import InputError
@@ -87,9 +88,9 @@ def _text(value: Any) -> str:
 
 
 def folder_name(combination: Mapping[str, Any]) -> str:
-    """Returns a readable name that is safe in any shell and file system, and unique to the combination."""
+    """Returns a readable name that is safe in any shell and file system, and that shows no credential."""
     names = short_names(list(combination))
-    exact = ",".join(f"{names[key]}={_text(value)}" for key, value in combination.items())
+    exact = ",".join(f"{names[key]}={_text(value)}" for key, value in hidden(combination).items())
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.A)[:150]
     return (
         safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:6]}"
@@ -129,7 +130,7 @@ def requests(
             combination = {key: settings[key] for key in keys if settings.get(key, UNSET) is not UNSET}
             name = folder_name(combination)
             with _naming(name):
-                loaded = load_any(source, settings, profile.config_defaults)
+                loaded = load_any(source, settings, profile.config_defaults, trains=True)
             wanted[repr(combination)] = source, Wanted(loaded, name)
     paths = run_folders(folder, [run for _, run in wanted.values()], axes)
     found = []

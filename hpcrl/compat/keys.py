@@ -13,6 +13,7 @@ Fate = Literal["used", "no effect", "unsupported"]
 _OWN_ENV_KEY = "; to pass it to the env, use --set env.kwargs.NAME=VALUE"
 _WITHOUT_EFFECT = {
     "hpcrl has its own implementations": (r".*import_names",),
+    "`name` and --run-dir name a run": (r"env\.exp_name",),
     "hpcrl has one runtime": (r"create\.(learner|commander|comm_\w+|collector|replay_buffer)\..*",),
     "envs step in their collector, unless collector.workers is set": (
         r"create\.env_manager\..*",

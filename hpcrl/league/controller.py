@@ -229,5 +229,6 @@ class LeagueController(Controller):
 
     def save(self) -> None:
         if self._owner and not self._is_saved:
-            self._owner.fence.write(self._owner.run.league, msgspec.json.encode(self.league))
+            data = msgspec.json.encode(self.league)  # with the config's `algo` section
+            self._owner.fence.write(self._owner.run.league, data, private=True)
         self._is_saved = True

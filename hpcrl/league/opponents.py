@@ -38,7 +38,9 @@ class Opponents:
         if script:
             return script_actor(script, self._spec, "an opponent")
         algorithm = (
-            from_weights(self._fetch(weights)) if weights else initial(self._config, self._spec, self._code)
+            from_weights(self._fetch(weights), self._config)
+            if weights
+            else initial(self._config, self._spec, self._code)
         )
         require_spaces(algorithm.spec, self._spec, str(weights))
         # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.

@@ -9,6 +9,7 @@ import msgspec
 from hpcrl.comm.messages import ControllerEvent, Evaluated, Event, Finished, Resumed, Saved, Settings
 from hpcrl.config import Config
 from hpcrl.config.changes import changes_scores
+from hpcrl.config.credentials import hidden
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.placement import MAIN_GROUP
@@ -114,7 +115,7 @@ class TrialController(Controller):
 
     def _write(self, trial: TrialRecord) -> None:
         assert self._owner
-        self._owner.fence.write(trial_path(self._owner.run), to_json(trial))
+        self._owner.fence.write(trial_path(self._owner.run), to_json(trial), private=True)
 
     def _judge(self, reached: Reached) -> None:
         """Writes the score before it reads the others', so one of two runs that tie in time sees both."""
@@ -162,7 +163,7 @@ class TrialController(Controller):
         trial.exploits.append(
             Exploit(comparison, reached.env_steps, theirs.number, parent.comparison, values)
         )
-        log.info("Taking the weights of trial %d, with %s.", theirs.number, values)
+        log.info("Taking the weights of trial %d, with %s.", theirs.number, hidden(values))
 
     def _give_verdict(self, comparison: int) -> None:
         if self.goal_met:

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcrl.config import Config
+from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.processes import host_name, this_process
@@ -143,7 +144,7 @@ class TrialSupply:
         try:
             owner = draft.claim()
             copy_code(self._search.code, draft.code)
-            owner.fence.write(trial_path(draft), to_json(trial))
+            owner.fence.write(trial_path(draft), to_json(trial), private=True)
             owner.set_up(config, Identity(id=new_id(), launch=self._launch, origins=[origin]), {}, "starting")
             owner.record.job_ids = [self._job_id] if self._job_id else []
             owner.record.queued_in = None if self._job_id else this_process("search", "sweep")
@@ -159,7 +160,7 @@ class TrialSupply:
             shutil.rmtree(draft.path, ignore_errors=True)
         if self._search.is_stopped:  # `hpcrl stop` may have listed the runs just before
             run.request_stop()
-        log.info("Created %s with %s.", run.path.name, trial.values)
+        log.info("Created %s with %s.", run.path.name, hidden(trial.values))
         return True
 
     def update_best(self) -> None:

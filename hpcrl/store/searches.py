@@ -197,7 +197,7 @@ class SearchDir:
 
     def write(self, path: Path, data: bytes) -> None:
         self.drafts.mkdir(parents=True, exist_ok=True)
-        Fence(self.drafts).write(path, data)
+        Fence(self.drafts).write(path, data, private=True)  # most hold the config
 
     def new_draft(self) -> Path:
         return self.drafts / uuid.uuid4().hex

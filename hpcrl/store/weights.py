@@ -8,13 +8,13 @@ import msgspec
 import safetensors
 import safetensors.numpy
 
+from hpcrl.config.credentials import HIDDEN, hidden
 from hpcrl.config.env import is_atari
 from hpcrl.core.errors import RunError
 from hpcrl.envs import Arrays, Spec
 from hpcrl.store.files import FORMAT, require_known_format
 from hpcrl.store.record import Progress
 
-HIDDEN = "<hidden>"  # stands for a value of the config that a weights file does not hold
 _SOURCE_KEYS = ("dataset", "teacher", "expert")  # of `algo`: what a policy has learned from
 
 
@@ -24,7 +24,6 @@ class Metadata(msgspec.Struct, frozen=True):
     spec: Spec
     config: dict[str, Any]  # of the run that made the weights; a file holds only its `policy_config`
     progress: Progress
-    eval_return: float | None = None
     format: int = FORMAT
 
 
@@ -38,8 +37,8 @@ def policy_config(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "seed": config["seed"],  # of any random parts that are not among the weights
         "env": {"id": env_id if is_atari(env_id) else HIDDEN},  # Atari has its own defaults for `algo`
-        "algo": algo,
-        "model": config["model"],
+        "algo": hidden(algo, "algo"),
+        "model": hidden(config["model"], "model"),
         "checkpoint": {"keep_every_steps": config["checkpoint"].get("keep_every_steps")},
     }
 

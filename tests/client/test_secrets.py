@@ -55,6 +55,28 @@ def test_no_weights_file_of_a_run_holds_its_env_or_pod_settings():
     assert library.load_policy("run", at=128).env_steps == 128
 
 
+def test_in_a_sweep_of_credentials_only_private_files_hold_one_and_the_policy_still_gets_its_own():
+    Path("gated.py").write_text(
+        "import toys\nfrom hpcrl.algos.ppo import PPO\n"
+        "def make(api_key):\n    return toys.Echo()\n"
+        "class Settings(PPO.Config):\n    hub_token: str\n"
+        "class Gated(PPO):\n    Config = Settings\n"
+    )
+    algo = PPO["algo"] | dict(name="gated:Gated", hub_token="TOKEN-4")
+    config = PPO | dict(env=dict(factory="gated:make"), algo=algo, stop=dict(env_steps=128))
+    Path("config.py").write_text(f"config = {config | dict(eval=dict(every_steps=128, episodes=1))}")
+    sweep = "--sweep", "env.kwargs.api_key=TOKEN-5,TOKEN-6"
+    in_process("run", "config.py", "--serial", "--no-check", "--run-dir", "runs", *sweep)
+    holders = [path for path in Path("runs").rglob("*") if path.is_file() and b"TOKEN" in path.read_bytes()]
+    assert {(path.suffix, path.stat().st_mode & 0o777) for path in holders} == {
+        (".json", 0o600),
+        (".py", 0o600),
+    }
+    first, second = Path("runs").glob("*seed=0*")
+    assert "TOKEN" not in first.name + second.name
+    assert library.load_policy(first)._actor.algorithm.config.hub_token == "TOKEN-4"
+
+
 @pytest.mark.parametrize(
     ("name", "algo"),
     [
@@ -128,3 +150,34 @@ def test_on_kubernetes_only_secrets_hold_the_config_and_copies_stay_private():
     run, _ = bundle.locate(Path("claim"))
     bundle.install(run, "default")
     assert modes(run.code) == expected
+
+
+@pytest.mark.slow
+def test_the_copies_of_a_search_stay_private():
+    expected = private_project()
+    tune = dict(space={"algo.epochs": [1, 2]}, trials=2, parallel=1, metric="train/return")
+    library.tune("config.py", run_dir="search", overrides={"tune": tune}, serial=True, check=False)
+    assert [modes(code) for code in Path("search").rglob("code")] == [expected] * 3
+
+
+def test_the_jobs_that_runs_share_get_their_variables_from_a_secret():
+    Path("config.py").write_text(f"config = {PPO | dict(kubernetes=KUBERNETES)}")
+    flags = [
+        "--image",
+        "hpcrl",
+        "--volume-claim",
+        "claim",
+        "--dry-run",
+        "--seeds",
+        "0-1",
+        "--runs-per-job",
+        2,
+    ]
+    secret, job = yaml.safe_load_all(in_process("submit", "config.py", *flags).stdout)
+    variables = job["spec"]["template"]["spec"]["containers"][0]["env"]
+    references = [item["valueFrom"]["secretKeyRef"] for item in variables if "valueFrom" in item]
+    assert {item["name"] for item in references} == {secret["metadata"]["name"]}
+    assert [base64.b64decode(secret["data"][item["key"]]) for item in references] == [
+        b"TOKEN-1",
+        b"TOKEN-$(2)",
+    ]

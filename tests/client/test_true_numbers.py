@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hpcrl as library
-from harness import PPO, configured, hpcrl, in_process, serial, toy
+from harness import ALGORITHMS, PPO, configured, hpcrl, in_process, serial, toy
 from hpcrl import InputError
 from hpcrl.client.checks.env import try_env
 from hpcrl.client.results.comparison import compare
@@ -110,12 +110,27 @@ def test_runs_on_different_data_of_one_name_are_not_seeds():
     assert first == second != third
 
 
-def test_check_warns_of_an_env_that_ignores_its_seed():
-    echo, levels = (
-        try_env(configured(PPO, env=toy(name)), 8, forgiving=False) for name in ("Echo", "Levels")
-    )
-    assert (echo.warnings, len(levels.warnings)) == ([], 1)
-    assert "same seed" in levels.warnings[0]
+def test_an_env_that_counts_through_its_levels_is_refused_and_one_that_is_only_unseeded_is_not():
+    def warnings(name, **options):
+        config = configured(PPO, env=toy(name), eval=dict(every_steps=128))
+        return try_env(config, 8, forgiving=False, **options).warnings
+
+    assert warnings("Echo") == []
+    assert "same seed" in warnings("Unseeded")[0]
+    assert "same seed" in warnings("Levels", is_new=False)[0]
+    with pytest.raises(InputError, match="only its first levels"):
+        warnings("Levels")
+
+
+def test_final_goals_are_refused_if_hindsight_cannot_see_the_episodes_end():
+    def check(steps):
+        algo = dict(hindsight="final", hindsight_steps=steps)
+        config = configured(ALGORITHMS["rainbow with hindsight"], env=dict(kwargs=dict(bits=8)), algo=algo)
+        return try_env(config, 64, forgiving=False)
+
+    assert check(8).warnings == []
+    with pytest.raises(InputError, match="looks only 7 steps ahead"):
+        check(7)
 
 
 def test_a_video_ends_with_the_episodes_last_picture():

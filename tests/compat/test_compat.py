@@ -174,6 +174,15 @@ def test_each_algorithm_reads_its_own_discount_and_every_key_has_a_fate():
     assert found["policy.model.res_link"] == found["policy.odd"] == "unsupported"
 
 
+@pytest.mark.parametrize("sections", [dict(env=dict(delay=20)), dict(policy=dict(odd=1))])
+def test_a_key_that_would_change_the_experiment_is_refused_for_training(sections):
+    file = written(**sections)
+    assert load_any(file).algo.name == "dqn"  # as `check` and `convert` read it
+    with pytest.raises(InputError, match="would be another experiment"):
+        library.run(file, serial=True, overrides={"stop.updates": 1})
+    assert not Path("runs").exists()
+
+
 def test_envs_keep_their_meaning():
     discrete = make_envs(load_any(written("dqn", "pendulum", env=dict(continuous=False))).env, 1)
     assert discrete.spec.actions.choices == (11,)

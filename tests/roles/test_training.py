@@ -132,7 +132,7 @@ def test_a_breakpoint_in_an_env_works_serially(run):
     assert "(Pdb) 420" in run.command("run", "--serial", input="p self.steps * 42\nc\n").stdout
 
 
-def test_later_edits_reach_a_new_start_but_not_a_resumed_one(run):
+def test_later_edits_do_not_reach_a_resumed_run(run):
     folder = run.config_file.parent
     (folder / "lab").mkdir()
     (folder / "lab/length.txt").write_text("3")
@@ -147,8 +147,7 @@ def test_later_edits_reach_a_new_start_but_not_a_resumed_one(run):
     (folder / "lab/sizes.py").write_text("LENGTH = 4")
     run.command("resume", "--set", "stop.updates=8")
     assert run.status.train_return == 1 + 2 + 3
-    run.command("run", "--serial", "--set", "stop.updates=12")
-    assert run.status.train_return == 1 + 2 + 3 + 4
+    assert "lab/sizes.py" in run.command("run", "--serial", "--set", "stop.updates=12", expect=2).stderr
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

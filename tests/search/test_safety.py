@@ -103,6 +103,11 @@ def search(_finished):
     return SearchDir(Path("search"))
 
 
+def test_files_that_hold_the_config_are_private(search):
+    files = [search.file, search.best, *map(trial_path, search.runs())]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
+
+
 def with_objective(broken, env_steps=256, **settings):
     settings = BASE["tune"] | dict(metric="eval/error", direction="minimize") | settings
     module = f"objective_{broken}"  # this process keeps the modules that it has imported

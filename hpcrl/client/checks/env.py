@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcrl.client.checks.games import GameReturns
+from hpcrl.client.checks.levels import require_varied_levels
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
 from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, with_hindsight
@@ -32,8 +33,8 @@ _PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a rand
 _SAMPLE_UNROLLS = 32
 _STEPS = 256
 _UNSEEDED = (
-    "Two resets with the same seed gave different observations, so evaluations will not repeat. If the env "
-    "counts through its levels, they also see mostly the first ones. Choose the level with self.np_random."
+    "Two resets with the same seed gave different observations, so evaluations will not repeat. Draw what is "
+    "random with self.np_random."
 )
 
 
@@ -45,6 +46,7 @@ class EnvReport(NamedTuple):
     episodes: int
     step_bytes: float  # the estimated size of one step in the replay
     warnings: list[str]
+    longest_episode: int = 0  # in steps, whether it ended or not
 
 
 class Hurry(NamedTuple):
@@ -86,6 +88,10 @@ def try_env(
                 raise
             report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
     warnings += report.warnings
+    if is_new:
+        _require_whole_episodes(config, report.longest_episode)
+    if is_new and config.eval.every_steps and _UNSEEDED in warnings:
+        require_varied_levels(config)
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -104,6 +110,16 @@ def try_env(
                 f"{key}: {problem.text}" for problem in envs.problems if problem.text not in warnings
             ]
     return report._replace(warnings=warnings)
+
+
+def _require_whole_episodes(config: Config, longest: int) -> None:
+    algo = with_hindsight(config.algo)
+    if algo and algo.hindsight == "final" and longest > algo.hindsight_steps:
+        raise InputError(
+            f'algo.hindsight="final" needs the end of each episode, but looks only {algo.hindsight_steps:,} '
+            f"steps ahead, and an episode had {longest:,} or more. Set algo.hindsight_steps to the most "
+            "steps that an episode can have."
+        )
 
 
 def _waste(config: Config, envs: Envs) -> list[Problem]:
@@ -193,7 +209,8 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         for name, most in brightest.items()
         if not 0.01 < most / spec.fields[name].scale < 10
     ]
-    if rules and (longest := max((one.steps for one in episodes), default=0)) > cadence.overlap + 1:
+    longest = max(episode.steps for episode in (*episodes, envs.episode_so_far(0)))
+    if rules and longest > cadence.overlap + 1:
         warnings.append(
             f"An episode had {longest:,} steps, but hindsight looks only {cadence.overlap + 1:,} ahead. "
             "To take goals from the whole episode, raise algo.hindsight_steps."
@@ -207,7 +224,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         for key in unseen
     ]
     step_bytes = size / cadence.unroll_steps + 8  # 8 B: the priority
-    return EnvReport(spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)))
+    return EnvReport(spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)), longest)
 
 
 def _other_rewards(rules: GoalRules, unrolls: Unrolls) -> list[str]:

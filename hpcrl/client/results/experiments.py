@@ -8,7 +8,7 @@ from typing import Any
 from hpcrl.client.results.output import printable
 from hpcrl.config.changes import defines_experiment, flat
 from hpcrl.config.credentials import hidden, hidden_in, shareable
-from hpcrl.store.digests import code_digest
+from hpcrl.store.digests import code_digest, dataset_paths
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
 
@@ -62,7 +62,7 @@ def settings_of(run: RunDir) -> dict[str, Any]:
 def history(run: RunDir) -> dict[str, str]:
     """Returns the run's `HISTORY`. Digests that changed between its starts are joined by a plus sign."""
     identity, config = run.identity(), run.config()
-    has_data = config.algo.datasets() or config.inputs
+    has_data = dataset_paths(config) or config.inputs
     code = [origin.code_digest or code_digest(run.code, config) for origin in identity.origins]
     data = [origin.data_digest or "unknown" for origin in identity.origins] if has_data else []
     matters = affects_learning(run)

@@ -61,7 +61,8 @@ def record(
                 actor = script_actor(script, envs.spec, "--policy")
         else:
             actor = NetworkActor(
-                from_weights(weights_of(RunDir.open(source), "auto")[1].read_bytes()), greedy=not sample
+                from_weights(weights_of(RunDir.open(source), "auto")[1].read_bytes(), config),
+                greedy=not sample,
             )
         set_eval_opponent(envs, config, actor, code)
         signals: list[signal.Signals] = []
