@@ -161,7 +161,7 @@ def table(
     what = f"{title_of(metric)} at {when}"
     if last > 1:
         what += f", averaged over the last {last} points"
-        if any(outcome.met_goal and outcome.is_retested for outcome in outcomes.values()):
+        if any(outcome.met_goal and outcome.retest is not None for outcome in outcomes.values()):
             what += " (of a run that met its goal, the retest alone)"
     text = tables.as_markdown(result, what, transpose=transpose, math_mode=math)
     if output:

@@ -121,7 +121,8 @@ class Contrary(BuiltInPPO):
 def test_transformed_rewards_are_learned_and_the_envs_are_reported():
     algo = dict(name=Contrary, learning_rate=1e-2)
     status = serial(PPO, env=toy("Echo"), algo=algo, eval=dict(every_steps=10**6), stop=dict(updates=40))
-    assert (status.eval_return, 0 < status.train_return < 2) == (0, True)
+    returns = [row["return"] for row in library.metrics("run", "train")]
+    assert (status.eval_return, 1 < returns[0] < 3, 0 <= returns[-1] < 1) == (0, True, True)
     assert library.metrics("run", "train")[-1]["algo/return"] == 100
 
 

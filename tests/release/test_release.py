@@ -52,6 +52,13 @@ def resume(path, *settings):
     return foreground.run(request, foreground.How(serial=True))
 
 
+def released_part(now, released):
+    """Leaves out the fields that later releases have added."""
+    if isinstance(released, dict):
+        return {field: released_part(now[field], value) for field, value in released.items()}
+    return now
+
+
 def latest_optimizer_state(path):
     return safetensors.numpy.load_file(max(Path(path).glob("checkpoints/main/*/trainer.safetensors")))
 
@@ -60,7 +67,7 @@ def latest_optimizer_state(path):
 def test_a_run_opens_with_every_status_field_and_evaluates_to_the_same_returns(stored, path):
     expected = stored["runs"][path]
     status = msgspec.to_builtins(read_status(RunDir.open(path)))
-    assert {field: status[field] for field in expected["status"]} == expected["status"]
+    assert released_part(status, expected["status"]) == expected["status"]
     returns = library.load_policy(path).evaluate(episodes=8, seed=1)
     assert returns == pytest.approx(expected["returns"], rel=1e-3)  # CPUs round differently
 
@@ -98,16 +105,9 @@ def test_the_best_weights_stay_until_better_ones_come(stored):
 
 @pytest.mark.parametrize("name", ["asha", "pbt"])
 def test_a_search_has_its_trials_and_its_leader(stored, name):
-    def same(released, now):
-        """Compares all but the paths. Later releases may add fields."""
-        if isinstance(released, dict):
-            return all(same(value, now[key]) for key, value in released.items())
-        if isinstance(released, list):
-            return len(released) == len(now) and all(map(same, released, now))
-        return released == now or str(released).startswith("/")
-
     now = json.loads(in_process("status", name, "--json").stdout)
-    assert same(stored["searches"][name], now), now
+    for run, released in zip(now, stored["searches"][name], strict=True):
+        assert released_part(run, released) == released | {"run_dir": run["run_dir"]}
 
 
 @each_release

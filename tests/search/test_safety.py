@@ -25,6 +25,7 @@ from hpcrl.search.supply import TrialSupply
 from hpcrl.search.trials import read_trials
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import SlurmOptions
+from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir, read_trial, trial_path
 
 REWARD = "env.kwargs.reward"
@@ -309,7 +310,7 @@ def test_tune_again_is_refused_if_the_initial_weights_have_changed_but_not_if_th
     write_config(init_from="start.safetensors", stop=dict(env_steps=128), tune=BASE["tune"] | dict(trials=1))
     tune()
     Path("start.safetensors").write_bytes(second)
-    with pytest.raises(InputError, match="other data or initial weights"):
+    with pytest.raises(InputError, match="other initial weights"):
         tune()
     Path("start.safetensors").unlink()
     assert read_search(tune()).state == "completed"
@@ -336,7 +337,8 @@ def test_a_copy_of_a_search_does_not_have_the_originals_process(search):
         assert (search.has_foreground, copy.has_foreground) == (True, False)
 
 
-def test_a_run_on_a_host_whose_clock_is_behind_still_counts_as_under_way(search):
+def test_a_run_on_a_host_whose_clock_is_behind_still_counts_as_under_way(search, monkeypatch):
+    monkeypatch.setattr(RunDir, "original", lambda _: None)  # the fixture is a copy, and none is live
     run = search.run(0, 0)
     record = msgspec.structs.replace(run.record(), state="running", heartbeat=1.0)
     (run.path / "status.json").write_bytes(to_json(record))
