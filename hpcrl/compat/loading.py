@@ -48,13 +48,13 @@ def read_any(
         return read_config(source, sections=sections)
     config, findings = translate(text, source, overrides or {})
     for finding in [one for one in findings if one.fate == "unsupported"]:
-        text = f"{source.name}: {finding.key} is unsupported: {finding.why}."
+        problem = f"{source.name}: {finding.key} is unsupported: {finding.why}."
         if trains and finding.key.startswith(_EXPERIMENT) and finding.key not in _KNOWN_DIFFERENCES:
             raise InputError(
-                f"{text} Training without it would be another experiment. To do so, remove the key, or "
+                f"{problem} Training without it would be another experiment. To do so, remove the key, or "
                 "train the config that `hpcrl convert` writes. `hpcrl check` lists all such keys."
             )
-        _warn(text)
+        _warn(problem)
     return {"name": source.stem.lstrip("."), **config}
 
 
