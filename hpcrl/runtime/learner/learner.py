@@ -13,7 +13,6 @@ from hpcrl.algos import Algorithm, Trainer
 from hpcrl.algos.batches import DeviceUnrolls
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import (
-    EvaluationDue,
     Finished,
     Iterated,
     Report,
@@ -32,6 +31,7 @@ from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.learner.aggregator import GRACE_SECONDS, Aggregator, Vote
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.compilation import Compilation
+from hpcrl.runtime.learner.evaluation_requests import EvaluationRequests
 from hpcrl.runtime.learner.source import Source
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
@@ -116,19 +116,14 @@ class Learner:
         if self._ranks.rank == 0:
             self._iteration_stats.merge(json.loads(resumed.states.get(_UNHEARD, "{}")))
         self._aggregator.begin(resumed.checkpoint.progress.seconds if resumed.checkpoint else 0.0)
-        self._evaluation_files = EvaluationFiles(run, fence)
-        stored = self._ranks.broadcast(self._roll_back_evaluations(), list[int])
+        files = EvaluationFiles(run, fence)
+        self._evaluations = EvaluationRequests(
+            config, self._ranks, self._aggregator, self._checkpointer, files
+        )
+        stored = self._evaluations.roll_back(self.trainer.env_steps) if group == MAIN_GROUP else []
         self._aggregator.tell(resumed)
-        self._last_due = self._previous_due = -1  # the env steps of the two latest evaluations
         for env_steps in stored if config.eval.every_steps else []:
-            self._announce_evaluation(env_steps)
-
-    def _roll_back_evaluations(self) -> list[int]:
-        """Returns the env steps of the weights that were stored for the evaluator up to the checkpoint."""
-        if self._ranks.rank > 0 or self._group != MAIN_GROUP:
-            return []
-        self._evaluation_files.roll_back(self.trainer.env_steps)
-        return self._evaluation_files.steps()
+            self._evaluations.announce(env_steps)
 
     def _warn(self, text: str) -> None:
         self._coordinator.tell(Warned(text))
@@ -222,7 +217,7 @@ class Learner:
         with self._timing("saving"):
             self._checkpointer.spill()
         while True:
-            awaits_evaluator = self._awaits_evaluator()
+            awaits_evaluator = self._evaluations.is_ahead(self._coordinator.orders)
             with self._timing("evaluating" if awaits_evaluator else "waiting"):
                 if awaits_evaluator:
                     self._coordinator.idle(_WAIT_SECONDS)
@@ -256,27 +251,8 @@ class Learner:
         return every_steps is not None and now // every_steps > before // every_steps
 
     def _request_evaluation(self) -> None:
-        """Stores the whole model for the evaluator, unless that has been done at this step."""
-        if not self._is_evaluated or self.trainer.env_steps <= self._last_due:
-            return
-        arrays, progress = self._checkpointer.model_arrays(), self._progress
-        if self._ranks.rank == 0:
-            with self._timing("saving"):
-                data = weights.encode(arrays, self._checkpointer.metadata(progress))
-                self._evaluation_files.write(progress.env_steps, data)
-        self._announce_evaluation(progress.env_steps)
-
-    def _announce_evaluation(self, env_steps: int) -> None:
-        self._previous_due, self._last_due = self._last_due, env_steps
-        self._aggregator.tell(EvaluationDue(env_steps))
-
-    def _awaits_evaluator(self) -> bool:
-        """Returns whether training must pause. It may be one evaluation ahead, so that few weights wait.
-
-        A deterministic run may not be ahead, so that stop.eval_return always ends it at the same update.
-        """
-        needed = self._last_due if self._config.deterministic else self._previous_due
-        return self._coordinator.orders.evaluated_steps < needed
+        if self._is_evaluated:
+            self._evaluations.request(self._progress)
 
     def _learn(self, unrolls: Unrolls | DeviceUnrolls) -> None:
         """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them.
