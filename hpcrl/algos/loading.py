@@ -37,6 +37,11 @@ def from_weights(data: bytes, run_config: Config | None = None) -> Algorithm:
     if run_config:
         whole = run_config.model_dump()
         config |= {section: _revealed(config[section], whole[section]) for section in ("algo", "model")}
+    if HIDDEN in repr(config["model"]):
+        raise InputError(
+            "A weights file does not hold the credentials in model.kwargs, and its network may depend on "
+            "them. Let the network read them from an environment variable."
+        )
     config["stop"] = {"env_steps": 1}  # a linear learning rate is not valid without it
     algorithm = make_algorithm(resolved(validate(config)), metadata.spec)
     load_arrays(algorithm.model, weights.decode(data))

@@ -36,9 +36,11 @@ class CallbackController(Controller):
 
     def _build(self) -> None:
         self._callbacks = [make_callback(entry) for entry in self._config.callbacks]
+        # Known by their classes, so that adding another callback in mid-run does not shift them.
+        names = [type(callback).__name__ for callback in self._callbacks]
         self._attributes = {
-            f"{index} {type(callback).__name__}": Attributes(callback)
-            for index, callback in enumerate(self._callbacks)
+            f"{name} {names[:index].count(name)}": Attributes(self._callbacks[index])
+            for index, name in enumerate(names)
         }
 
     def begin(self, log: ProgressLog) -> None:

@@ -163,6 +163,10 @@ def table(
         what += f", averaged over the last {last} points"
         if any(outcome.met_goal and outcome.retest is not None for outcome in outcomes.values()):
             what += " (of a run that met its goal, the retest alone)"
+    if at is None and any(outcome.met_goal for outcome in outcomes.values()):
+        what += ", which came early for a run that met its goal"
+    if at is None and any(outcome.retest is not None for outcome in outcomes.values()):
+        what += ", with a retest on new episodes in place of a last evaluation that could steer the run"
     text = tables.as_markdown(result, what, transpose=transpose, math_mode=math)
     if output:
         forms = {".md": text, ".tex": tables.as_latex(result, what, transpose=transpose, math_mode=math)}

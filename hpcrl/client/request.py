@@ -21,6 +21,7 @@ from hpcrl.config import Config
 from hpcrl.config.algos.hindsight import with_hindsight
 from hpcrl.config.changes import (
     Changes,
+    beyond_credentials,
     changes_scores,
     defines_experiment,
     describe,
@@ -47,10 +48,16 @@ from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
 
+# Keys that a run may change as it goes on, but on which the results that it already has depend.
+_RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.envs")
+
 
 def _require_comparable(run: RunDir, changes: Changes) -> None:
     """Raises InputError if the changes would give a search a score that its values did not earn."""
-    trial, keys = read_trial(run), {key: one for key, one in changes.items() if changes_scores(key)}
+    trial, keys = (
+        read_trial(run),
+        {key: one for key, one in beyond_credentials(changes).items() if changes_scores(key)},
+    )
     if trial and keys and not trial.has_left and run.record().state != "completed":
         raise InputError(
             f"{run.path} is an unfinished trial, whose score would no longer compare after this change: "
@@ -132,7 +139,9 @@ class Request:
             if "images" not in config.model.model_fields_set:  # a run keeps the rules that it began with
                 config = load(config.model_dump(), {"model.images": old.model.images})
             changes = differences(old, config)
-            if other := {key: change for key, change in changes.items() if defines_experiment(key)}:
+            if other := {
+                key: change for key, change in beyond_credentials(changes).items() if defines_experiment(key)
+            }:
                 raise InputError(
                     f"{run.path} holds another run ({describe(other)}). Choose another --run-dir or name, "
                     "or change this run with `hpcrl resume --set`."
@@ -182,7 +191,14 @@ class Request:
             return False
         if not self.keeps_code:
             self._require_same_code_and_data()
-        return not any(key.startswith("stop.") for key in self.changes)
+        if any(key.startswith("stop.") for key in self.changes):
+            return False
+        if unmet := {key: change for key, change in self.changes.items() if key.startswith(_RESULT_KEYS)}:
+            raise InputError(
+                f"{self.run.path} has completed without this change: {describe(unmet)}. "
+                "Choose another --run-dir or name. To measure its policy in another way, use `hpcrl eval`."
+            )
+        return True
 
     def _require_same_code_and_data(self) -> None:
         run, present = self.run, self.shared.present
@@ -195,12 +211,15 @@ class Request:
                 "to the run's own copies of its code and weights, use `hpcrl resume`."
             )
 
+    @property
+    def _has_checkpoint(self) -> bool:
+        manifests = self.run.checkpoints(MAIN_GROUP).glob("*/manifest.json")
+        return self.run.exists() and bool(self.run.record().main.checkpoint or any(manifests))
+
     def _check_continuation(self) -> None:
         """Refuses to go on from a checkpoint with other data. Corrected code is taken, and that is said."""
         run, present = self.run, self.shared.present
-        if not run.exists() or not (
-            run.record().main.checkpoint or any(run.checkpoints(MAIN_GROUP).glob("*/manifest.json"))
-        ):
+        if not self._has_checkpoint:
             return
         if "algo.dataset" not in self.changes and (datasets := present.changed_datasets(run, self.cwd)):
             raise InputError(
@@ -317,6 +336,7 @@ class Request:
             start = msgspec.structs.replace(frozen.origin, time=time.time())
         else:
             start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
+        start = msgspec.structs.replace(start, from_start=not self._has_checkpoint)
         identity.launch, identity.origins = launch, [*identity.origins, start]
         if self.trial:
             owner.fence.write(trial_path(run), to_json(self.trial), private=True)
@@ -330,7 +350,7 @@ class Request:
                 run.erase(made)
                 raise
             for path, data in before.items():
-                owner.fence.write(path, data, private=path.name != "status.json")
+                owner.fence.write(path, data, private=True)
             if old_code:
                 owner.fence.remove(run.code)
                 old_code.rename(run.code)

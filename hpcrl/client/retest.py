@@ -1,4 +1,4 @@
-"""Plays new episodes for a run that met its goal and stored no retest."""
+"""Plays new episodes for a run that stored no evaluation that can be its score."""
 
 from hpcrl.client.results.output import printable
 from hpcrl.core.errors import HpcrlError, InputError
@@ -23,8 +23,9 @@ def play_retest(run: RunDir, name: str, weights: Which) -> dict[str, float]:
     except (HpcrlError, OSError, ImportError) as error:
         raise InputError(
             printable(
-                f"{run.path} was ended by its last evaluation, so its score needs new episodes, and they "
-                f"cannot be played here. Use a machine that has its env and weights. {first_line(error)}"
+                f"{run.path} stored no evaluation that can stand for it, so its score needs new episodes, "
+                "and they cannot be played here. Use a machine that has its env and weights. "
+                f"{first_line(error)}"
             )
         ) from None
     values = {f"{env}/{key}" if env else key: value for key, value in summarize(episodes).items()}

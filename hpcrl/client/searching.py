@@ -20,7 +20,7 @@ from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.client.staleness import changed_weights
 from hpcrl.compat.loading import read_any
 from hpcrl.config import Config
-from hpcrl.config.changes import changes_scores, describe, differences
+from hpcrl.config.changes import beyond_credentials, changes_scores, describe, differences
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import this_process
@@ -246,7 +246,7 @@ def _continued(
 ) -> SearchStart:
     record = search.record()
     changes = differences(load(record.config), load(data))
-    if fixed := {key: change for key, change in changes.items() if changes_scores(key)}:
+    if fixed := {key: change for key, change in beyond_credentials(changes).items() if changes_scores(key)}:
         raise InputError(
             f"This cannot change in the search {search.path}, as its trials would no longer compare: "
             f"{describe(fixed)}. Start a new search in another --run-dir."

@@ -1,5 +1,7 @@
 """Finds out whether the code and data of an existing run are still those that it trained with."""
 
+import itertools
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +51,7 @@ class Present:
         return [
             str(config_file or "the config file") if name == FROZEN_CONFIG else name
             for name in sorted(frozen.keys() | now.statements.keys())
-            if frozen.get(name, []) != now.statements.get(name, [])
+            if frozen.get(name, []) != _without_unused(now.statements.get(name, []), frozen, config)
             and name.partition("/")[0].removesuffix(".py") not in now.installed
         ]
 
@@ -74,6 +76,22 @@ class Present:
         if key not in self._has_other_datasets:
             self._has_other_datasets[key] = has_other_datasets(recorded, run.code, config, Path(cwd))
         return paths if self._has_other_datasets[key] else []
+
+
+def _without_unused(statements: list[str], frozen: dict[str, list[str]], config: Config) -> list[str]:
+    """Leaves out new functions and classes that neither the frozen code nor its config names.
+
+    A researcher adds one to a shared module for each new method of a sweep.
+    """
+    named = " ".join([config.model_dump_json(), *itertools.chain(*frozen.values())])
+    kept = []
+    for statement in statements:
+        definition = re.match(
+            r"(?:def|class) (\w+)", statement
+        )  # not after a decorator, which may register it
+        if not definition or re.search(rf"\b{definition[1]}\b", named):
+            kept.append(statement)
+    return kept
 
 
 def changed_weights(config: Config, code: Path) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hpcrl.config import Config
 from hpcrl.config.changes import defines_experiment, flat
+from hpcrl.config.credentials import without_sure_credentials
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RUNS, RunDir
 
@@ -72,14 +73,14 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
 
 
 def _settings(config: Config) -> Settings:
-    return flat(config.model_dump())
+    return flat(without_sure_credentials(config.model_dump()))
 
 
 def _read(run: RunDir) -> _Stored:
     settings = _settings(run.config())
     first = dict(settings)
     for change in reversed(run.identity().changes):
-        first |= {key: old for key, (old, _) in change.keys.items()}
+        first |= {key: without_sure_credentials(old, key) for key, (old, _) in change.keys.items()}
     return _Stored(run, settings, first)
 
 

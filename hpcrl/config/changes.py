@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from hpcrl.config.credentials import hidden
+from hpcrl.config.credentials import hidden, without_sure_credentials
 from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
@@ -17,6 +17,15 @@ def differences(old: Config, new: Config) -> Changes:
     return {
         key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
     }
+
+
+def is_new_credential(key: str, old: Any, new: Any) -> bool:
+    """Returns whether two values of a key differ in nothing but a credential, as when a token is replaced."""
+    return without_sure_credentials(old, key) == without_sure_credentials(new, key)
+
+
+def beyond_credentials(changes: Changes) -> Changes:
+    return {key: change for key, change in changes.items() if not is_new_credential(key, *change)}
 
 
 def defines_experiment(key: str) -> bool:
@@ -51,7 +60,7 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
             return name.partition(".")[0] in (*ALWAYS_FIXED, *fixed_algo_keys)
         return defines_experiment(key)
 
-    if fixed := {key: change for key, change in changes.items() if is_fixed(key)}:
+    if fixed := {key: change for key, change in beyond_credentials(changes).items() if is_fixed(key)}:
         raise InputError(
             f"This cannot change in mid-run, as the checkpoints depend on it: {describe(fixed)}. "
             "Start a new run for that."

@@ -56,6 +56,7 @@ class LeagueLearner(Learner):
         if self._ranks.rank == 0:
             data = weights.encode(arrays, self._checkpointer.metadata(self._progress))
             self._fence.write(self._run.snapshot(self._period.snapshot), data)
+        self._request_evaluation()  # before another player or a restart replaces the weights
         self._report(ends_row=True)  # so that no row mixes two players
         self._save()
         self._aggregator.tell(ControllerEvent(LEAGUE, PeriodEnded(self._ended)))

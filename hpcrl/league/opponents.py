@@ -37,11 +37,11 @@ class Opponents:
     def _make(self, weights: str | None, script: str | None) -> Actor:
         if script:
             return script_actor(script, self._spec, "an opponent")
-        algorithm = (
-            from_weights(self._fetch(weights), self._config)
-            if weights
-            else initial(self._config, self._spec, self._code)
-        )
+        if weights:
+            is_snapshot = "." not in weights  # and not the weights of another run, with another config
+            algorithm = from_weights(self._fetch(weights), self._config if is_snapshot else None)
+        else:
+            algorithm = initial(self._config, self._spec, self._code)
         require_spaces(algorithm.spec, self._spec, str(weights))
         # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.
         return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))

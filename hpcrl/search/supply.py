@@ -148,9 +148,8 @@ class TrialSupply:
             owner.set_up(config, Identity(id=new_id(), launch=self._launch, origins=[origin]), {}, "starting")
             owner.record.job_ids = [self._job_id] if self._job_id else []
             owner.record.queued_in = None if self._job_id else this_process("search", "sweep")
-            owner.fence.write(
-                draft.path / "status.json", to_json(owner.record)
-            )  # durably, unlike a heartbeat
+            # Durably, unlike a heartbeat.
+            owner.fence.write(draft.path / "status.json", to_json(owner.record), private=True)
             draft.path.rename(run.path)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):

@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from hpcrl.config import Config
+from hpcrl.config.credentials import credentials_of
 from hpcrl.config.loading import CONFIG_MODULE, importing_from, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.core.user_code import restoring_env_ids, running_user_code, without_arguments
@@ -62,6 +63,7 @@ def freeze(
         write_new(target / FROZEN_CONFIG, source, PRIVATE)
         origins.paths[CONFIG_MODULE] = str(config_file.absolute())
         wanted |= _imports(source)
+    credentials = [text.encode(errors="replace") for text in credentials_of(config.model_dump())]
     seen, files, size = {CONFIG_MODULE, "hpcrl", "__main__"}, 0, 0
     with importing_from(roots):
         while wanted := wanted - seen:
@@ -78,7 +80,9 @@ def freeze(
                     )
                 copy = target / name / file.relative_to(origin) if origin.is_dir() else target / f"{name}.py"
                 _make_folder(copy.parent, file.parent)
-                write_new(copy, source := file.read_bytes(), mode_of(file))
+                source = file.read_bytes()
+                is_secret = any(credential in source for credential in credentials)  # as a base config may be
+                write_new(copy, source, PRIVATE if is_secret else mode_of(file))
                 wanted |= _imports(source)
     (target / "origins.json").write_bytes(to_json(origins))
     return seen - origins.paths.keys() - {CONFIG_MODULE}

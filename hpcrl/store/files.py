@@ -211,7 +211,7 @@ def read_private(path: Path) -> bytes:
             raise
         raise InputError(
             f"{path} is private to its owner, as a config may hold credentials. The owner can share it with "
-            f"`chmod a+r {shlex.quote(str(path.parent))}/*.json`, once the run has ended."
+            f"`chmod a+r {shlex.quote(str(path.parent))}/*.json`, once the run has ended, if it holds none."
         ) from None
 
 

@@ -107,6 +107,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     # Of the frozen code and of the data. A start by a release that computed no digests has None.
     code_digest: str | None = None
     data_digest: str | None = None
+    from_start: bool = False  # the run had no checkpoint, so no earlier start has left a trace
 
 
 def new_id() -> str:

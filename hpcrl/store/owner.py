@@ -60,7 +60,7 @@ class Owner:
 
     def save_record(self) -> None:
         self.record.generation, self.record.heartbeat = self.generation, time.time()
-        self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False)
+        self.fence.write(self.run.path / "status.json", to_json(self.record), durable=False, private=True)
 
     def set_state(self, state: State, reason: str) -> None:
         """Records a state in which no role is alive. On a full disk, it frees the reserve file to do so."""

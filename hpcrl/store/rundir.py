@@ -274,7 +274,7 @@ class RunDir:
         for name, data in {"home": home.encode(), **files}.items():
             path = self.path / name
             if not path.exists() or path.read_bytes() != data:  # `record_age` counts from the last change
-                Fence(self._requests).write(path, data, durable=False, private=name == "config.json")
+                Fence(self._requests).write(path, data, durable=False, private=True)
 
     def start(self, generation: int) -> Start:
         """Returns a generation's start.json, and waits for the file if it is not visible yet."""
@@ -311,8 +311,9 @@ class RunDir:
 
         With `after`, this fails if another process has claimed the run since that generation.
         """
-        for folder in self._generations, self._requests, self.logs:
+        for folder in self._generations, self._requests:
             folder.mkdir(parents=True, exist_ok=True)
+        self.logs.mkdir(0o700, exist_ok=True)  # an env's messages may quote its credentials
         generation = (self.latest_generation() if after is None else after) + 1
         try:
             (self._generations / str(generation)).mkdir()

@@ -114,13 +114,41 @@ def test_a_bad_callback_is_refused_before_the_run(entry, text):
 
 
 def test_the_attributes_that_a_callback_changes_last_through_a_restart_with_their_types():
-    values = "[1.5, None, {2: (3, 'a')}, {4}, collections.deque([5], 2)]"
-    store = f"import collections, numpy; self.a = {values}; self.b = numpy.ones(2, 'int8'); self.c = print"
-    read = f"import collections; assert repr(self.a) == repr({values}); run.log(size=self.b.nbytes)"
-    serial(PPO, callbacks=scripted(at_128=store, at_384=read), stop=dict(env_steps=256))
-    assert (resume(stop__env_steps=384).warnings, last()["size"]) == ([], 2)
-    with pytest.raises(RunError, match=r"Scripted\.a is saved as JSON, which cannot hold"):
-        serial(PPO, "other", callbacks=scripted(at_128="self.a = [print]"), stop=dict(env_steps=256))
+    imports = "import numpy, random, torch; from collections import Counter, defaultdict, deque"
+    values = (
+        "[1.5, None, {2: (3, 'a')}, {4}, deque([5], 2), defaultdict(Counter, a=Counter('b')), "
+        "numpy.ones(2, 'int8'), torch.tensor(6)]"
+    )
+    store = f"{imports}; self.a = {values}; self.b = numpy.random.default_rng(0), random.Random(0)"
+    draw = "run.log(drawn=self.b[0].random() + self.b[1].random())"
+    callbacks = scripted(
+        at_128=store, at_256=draw, at_384=f"{imports}; assert repr(self.a) == repr({values}); {draw}"
+    )
+    serial(PPO, "whole", callbacks=callbacks, stop=dict(env_steps=384))
+    serial(PPO, callbacks=callbacks, stop=dict(env_steps=256))
+    resume(
+        stop__env_steps=384,
+        callbacks=["hpcrl:Callback", *configured(PPO, callbacks=callbacks).model_dump()["callbacks"]],
+    )
+    assert last()["drawn"] == last(run_dir="whole")["drawn"]
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("self.a = [print]", r"Scripted\.a is saved as JSON, which cannot hold"),
+        ("self.is_open = True; self.file = print", "set it to None there"),
+    ],
+)
+def test_attributes_that_a_restart_could_not_bring_back_are_refused(line, text):
+    with pytest.raises(RunError, match=text):
+        serial(PPO, callbacks=scripted(at_128=line), stop=dict(env_steps=256))
+
+
+def test_a_run_that_a_callback_stops_is_evaluated_and_retested_where_it_ends():
+    serial(PPO, callbacks=scripted(at_384="run.stop()"), eval=dict(every_steps=256, episodes=1))
+    assert [row["env_steps"] for row in library.metrics("run", "eval")] == [256, 384]
+    assert last("retest")["env_steps"] == 384
 
 
 def test_a_league_takes_callbacks_that_only_watch():

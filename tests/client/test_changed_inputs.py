@@ -11,7 +11,9 @@ import pytest
 import hpcrl as library
 from harness import PPO, configured, in_process, serial
 from hpcrl import InputError
+from hpcrl.client.results.experiments import history
 from hpcrl.store import digests
+from hpcrl.store.rundir import RunDir
 
 PAYING = """from toys import Echo
 def make():
@@ -131,3 +133,24 @@ def test_every_byte_of_a_large_dataset_counts(monkeypatch, algo):
     os.utime("data.h5", (0, 0))
     assert digests._files_digest([Path("data.h5")], digests._blocks) == sampled
     assert digests.has_other_datasets([whole, unreadable], *place)
+
+
+def test_an_unused_class_changes_nothing_but_another_precision_or_evaluation_is_refused():
+    first = run()
+    Path("paying.py").write_text(PAYING.format(1) + "class Harder(Echo):\n    pass\n")
+    assert run() == first
+    for key, value in ("learner.precision", "bf16"), ("eval.max_episode_steps", 3):
+        with pytest.raises(InputError, match=f"not those of this change: {key}"):
+            run(**{key: value})
+    Path("paying.py").write_text(PAYING.format(1) + "class Echo:\n    pass\n")
+    with pytest.raises(InputError, match="its code has changed"):
+        run()
+
+
+def test_a_run_that_failed_before_any_checkpoint_is_of_the_corrected_code_alone():
+    Path("paying.py").write_text(PAYING.format("1 / 0"))
+    with pytest.raises(library.RunError):
+        run()
+    Path("paying.py").write_text(PAYING.format(1))
+    run()
+    assert "+" not in history(RunDir.open("run"))["code"]

@@ -181,3 +181,24 @@ def test_the_jobs_that_runs_share_get_their_variables_from_a_secret():
         b"TOKEN-1",
         b"TOKEN-$(2)",
     ]
+
+
+def test_a_token_can_be_replaced_and_a_module_that_holds_it_is_private():
+    Path("keyed.py").write_text('import toys\nKEY = "TOKEN-7"\ndef make(api_key):\n    return toys.Echo()\n')
+    config = PPO | dict(
+        env=dict(factory="keyed:make", kwargs=dict(api_key="TOKEN-7")), stop=dict(env_steps=128)
+    )
+    Path("config.py").write_text(f"config = {config}")
+    sweep = "run", "config.py", "--serial", "--no-check", "--run-dir", "runs", "--seeds", 0
+    in_process(*sweep)
+    (run,) = Path("runs").glob("seed=*")
+    assert (modes(run)["code/keyed.py"], modes(run)["logs"]) == (0o600, 0o700)
+    in_process(*sweep, "--set", "env.kwargs.api_key=TOKEN-8", "--set", "stop.env_steps=256")
+    assert (list(Path("runs").glob("seed=*")), library.status(run).restarts) == ([run], 1)
+
+
+def test_weights_whose_network_needs_a_hidden_value_load_only_with_their_run():
+    arrays, metadata = weights_file(configured(PPO))
+    metadata.config["model"]["kwargs"] = dict(password="TOKEN-9")
+    with pytest.raises(library.InputError, match="environment variable"):
+        from_weights(weights.encode(arrays, metadata))

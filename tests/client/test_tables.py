@@ -346,7 +346,7 @@ def test_credentials_are_in_no_output_and_do_not_split_seeds():
             seed=seed,
             state=["completed", "stopped"][seed],
             env=dict(kwargs=kwargs),
-            callbacks=[dict(name="m:Own", kwargs=dict(slack=dict(token=f"FAKE-{seed}")))],
+            callbacks=[dict(name="m:Own", kwargs=dict(slack=dict(access_token=f"FAKE-{seed}")))],
             kubernetes=dict(learner=dict(env=dict(ANY=f"FAKE-{seed}"))),
             stop=dict(env_steps=100),
         )
@@ -359,6 +359,23 @@ def test_credentials_are_in_no_output_and_do_not_split_seeds():
     for command, name in ("table", "a.tex"), ("table", "a.csv"), ("plot", "a.svg"), ("export", "b.csv"):
         assert "FAKE" not in in_process(command, "runs", "-o", name).output + Path(name).read_text()
     assert len({row["run"] for row in csv.DictReader(Path("b.csv").read_text().splitlines())}) == 3
+
+
+def test_a_setting_that_may_be_a_credential_is_hidden_but_keeps_tasks_apart():
+    for seed, key in enumerate(["Foraging-8x8-2p-3f-v2", "Foraging-15x15-4p-5f-v2", "Foraging-8x8-2p-3f-v2"]):
+        written([10**seed], seed=seed, env=dict(kwargs=dict(key=key)))
+    assert [cell["scores"] for cell in table()["cells"]] == [[1, 100], [10]]
+    assert not any("Foraging" in task for task in table()["tasks"])
+
+
+def test_a_score_is_of_the_last_weights_and_of_the_limit_that_the_run_now_has():
+    sections = dict(env=toy("Echo", length=None), eval=dict(every_steps=128, episodes=1, max_episode_steps=2))
+    serial(PPO, "runs/0", stop=dict(env_steps=128), **sections)
+    library.resume("runs/0", overrides={"stop.env_steps": 256, "eval.every_steps": None}, check=False)
+    assert "played just now" in table()["notes"][0]
+    changes = {"stop.env_steps": 384, "eval.every_steps": 128, "eval.max_episode_steps": 50}
+    library.resume("runs/0", overrides=changes, check=False)
+    assert len(mean_curve()) == 1
 
 
 def test_control_characters_are_spelled_out():

@@ -42,7 +42,8 @@ def test_a_value_is_hidden_by_its_shape_and_at_any_depth(value, shown):
 
 def test_ordinary_values_stay():
     values = dict(
-        num_tokens=8, max_token=8, obs_key="image", key="observation.state", image_keys=["Camera0-rgb"],
+        num_tokens=8, max_token=8, n_credentials=5, pool_token="cls",
+        obs_key="image", key="observation.state", image_keys=["Camera0-rgb"],
         door_key="red", pad_token="<pad>", use_auth=True, token=None, author="me", monkey="Bonobo-12",
         keyboard="QWERTY-105", password_file="/etc/pw", url="http://localhost:80/a@b?level=2", secret=42,
         factory="auth:Env", text="Basic training", tokenizer="gpt2-large", name="task-" + "a" * 30,

@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 import hpcrl as library
-from harness import DQN, PPO, serial
+from harness import DQN, KUHN, PPO, serial
 from hpcrl.runtime.coordinator import coordinator
 from hpcrl.runtime.learner import aggregator
 from hpcrl.runtime.learner.learner import ends_row
+from hpcrl.store import weights
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
@@ -80,6 +81,16 @@ def test_the_training_curve_is_the_same_however_often_the_run_reports_and_saves(
     serial(PPO, "slow", checkpoint=dict(every_seconds=1e-3), **sections)
     assert curve("quick", "train") == curve("slow", "train")
     assert [row[0] for row in curve("quick", "train")] == list(range(128, 1025, 128))
+
+
+def test_a_league_evaluates_each_periods_own_weights_though_the_player_then_starts_anew():
+    league = dict(matchmaker="psro", period_steps=128)
+    serial(KUHN, league=league, eval=dict(every_steps=128, episodes=1), stop=dict(periods=2))
+    run = RunDir.open("run")
+    assert [row[0] for row in curve("run", "eval")] == [128, 256]
+    best = run.best_weights("main").read_bytes()
+    snapshot = run.snapshot(f"main-{weights.metadata(best).progress.env_steps // 128}").read_bytes()
+    assert weights.encode(weights.decode(best)) == weights.encode(weights.decode(snapshot))
 
 
 def test_rows_thin_out_but_stay_within_a_hundredth_of_the_run():

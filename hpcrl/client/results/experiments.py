@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hpcrl.client.results.output import printable
-from hpcrl.config.changes import defines_experiment, flat
-from hpcrl.config.credentials import hidden, hidden_in, shareable
+from hpcrl.config.changes import defines_experiment, flat, is_new_credential
+from hpcrl.config.credentials import HIDDEN, Certainty, hidden, hidden_in, shareable
 from hpcrl.store.digests import code_digest, dataset_paths
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
@@ -15,6 +15,9 @@ from hpcrl.store.searches import read_trial
 # What a run depends on beside its config: the digests of its code and data, and its changes in mid-run.
 HISTORY = ("code", "data", "changes")
 BUDGETS = ("stop.env_steps", "stop.updates", "stop.seconds", "stop.periods")
+
+
+_NUMBERS: dict[str, int] = {}  # of hidden values, in the order in which this process has met them
 
 
 def run_names(runs: Sequence[RunDir]) -> list[str]:
@@ -51,10 +54,15 @@ def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
     return [{key: config[key] for key in varied if key in config} for config in configs]
 
 
+def _numbered(value: Any, certainty: Certainty) -> str:
+    """Hides a credential. What may be a setting instead gets a number, so that its values stay apart."""
+    return HIDDEN if certainty == "sure" else f"{HIDDEN}{_NUMBERS.setdefault(value, len(_NUMBERS) + 1)}"
+
+
 def settings_of(run: RunDir) -> dict[str, Any]:
     """Returns the run's config without credentials. Of its `tune` section, only a trial's number counts."""
     trial = read_trial(run)
-    return shareable(run.config().model_dump()) | {
+    return shareable(run.config().model_dump(), _numbered) | {
         "tune": {"trial": trial.number if trial and not trial.has_left else None}
     }
 
@@ -63,8 +71,10 @@ def history(run: RunDir) -> dict[str, str]:
     """Returns the run's `HISTORY`. Digests that changed between its starts are joined by a plus sign."""
     identity, config = run.identity(), run.config()
     has_data = dataset_paths(config) or config.inputs
-    code = [origin.code_digest or code_digest(run.code, config) for origin in identity.origins]
-    data = [origin.data_digest or "unknown" for origin in identity.origins] if has_data else []
+    first = max((index for index, origin in enumerate(identity.origins) if origin.from_start), default=0)
+    origins = identity.origins[first:]
+    code = [origin.code_digest or code_digest(run.code, config) for origin in origins]
+    data = [origin.data_digest or "unknown" for origin in origins] if has_data else []
     matters = affects_learning(run)
     changes = [
         f"{key} from {hidden(old, key)} at {change.env_steps} steps"
@@ -72,7 +82,7 @@ def history(run: RunDir) -> dict[str, str]:
         for key, (old, new) in change.keys.items()
         # A run that went on past a goal has learned what it would have without one.
         if matters(key) and key != "stop.eval_return" and change.env_steps
-        if hidden(old, key) != hidden(new, key)
+        if not is_new_credential(key, old, new)
     ]
     trial = read_trial(run)
     changes += [f"trial {one.parent} at {one.env_steps} steps" for one in trial.exploits] if trial else []

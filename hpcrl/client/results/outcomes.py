@@ -90,28 +90,41 @@ def _full_name(metric: str | None, rows: list[list[Row]], has_failures: bool) ->
 def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str, play: Play) -> Outcome:
     kind, _, name = metric.partition("/")
     config = run.config()
+    since = _last_redefinition(run)
+    rows = [row for row in rows if row["kind"] == "train" or row["env_steps"] > since]
     evaluations = [row for row in rows if row["kind"] == "eval"]
     last_steps = evaluations[-1]["env_steps"] if evaluations else None
     retests = [row for row in rows if row["kind"] == "retest" and row["env_steps"] == last_steps]
     is_complete = status.state == "completed" and not status.is_pruned
     winner = _winner(config, status, evaluations) if is_complete else None
     met_goal = bool(winner) or (is_complete and bool(config.callbacks) and _has_budget_left(config, status))
+    # Evaluations may have been turned off in mid-run. A league also trains players that are not evaluated.
+    lags = is_complete and not (met_goal or config.league) and 0 < (last_steps or 0) < status.env_steps
+    retests = [] if lags else retests
     points = [row for row in rows if row["kind"] == kind and name in row]
     if winner and not (retests and kind == "eval"):  # how far it trained beyond that depends on timing
         points = [row for row in points if row["env_steps"] <= winner["env_steps"]]
     retest, note = None, ""
-    if kind == "eval" and points and name not in _COUNTERS and (retests or met_goal):
+    if kind == "eval" and points and name not in _COUNTERS and (retests or met_goal or lags):
         values = retests[-1] if retests else play(run, name, "best" if winner else "latest")
         if name in values:
             retest = _number(values[name])
             if not retests:
-                note = f"{shown_name(run)} stored no retest, so its score is from episodes played just now."
+                note = f"{shown_name(run)} stored no final score, so that is from episodes played just now."
         elif met_goal:
             note = f"{shown_name(run)} has {name} only from the evaluations that decided its end."
     y = np.array([_number(row[name]) for row in points], float)
     state = "pruned" if status.is_pruned else status.state
     places = np.array([row[x] for row in points], float)
     return Outcome(places, y, state, status.env_steps, met_goal, retest, note)
+
+
+def _last_redefinition(run: RunDir) -> int:
+    """Returns the env steps up to which the run's evaluations measured another thing than they now do."""
+    changes = run.identity().changes
+    return max(
+        (change.env_steps for change in changes if "eval.max_episode_steps" in change.keys), default=-1
+    )
 
 
 def _number(value: float | None) -> float:

@@ -106,7 +106,7 @@ class LearnerGroup:
             self._evaluations.add(event.env_steps)
         elif isinstance(event, Resumed | Evaluated) and self.name == MAIN_GROUP:
             self._has_new_evaluations = True
-            if self.goal_met and not had_met_goal:
+            if self._retests and self.goal_met and not had_met_goal:
                 self._evaluations.close()
 
     def flush(self) -> None:

@@ -25,6 +25,7 @@ class Vote(NamedTuple):
     waiting: bool  # the next iteration's data is not ready
     ordered: bool  # the coordinator has ordered a stop
     signalled: bool
+    hurried: bool  # the stop is urgent, and the run will go on later
     overdue: bool  # an urgent stop has waited for `GRACE_SECONDS`
     out_of_time: bool
     save: bool
@@ -65,6 +66,7 @@ class Aggregator:
             waiting=waiting,
             ordered=self._coordinator.orders.stop,
             signalled=len(self._signals) > 0,
+            hurried=self._hurried_at <= now,
             overdue=now - self._hurried_at >= GRACE_SECONDS,
             out_of_time=leads and limit is not None and self.seconds >= limit,
             save=leads and now >= self._next_save,

@@ -289,6 +289,8 @@ class Learner:
     def _act_on(self, vote: Vote) -> None:
         """Stops, saves or reports between two iterations, as the vote demands."""
         self._coordinator.keep_alive()
+        if vote.ordered and not vote.hurried:  # a controller ends the run, so these are its last weights
+            self._request_evaluation()
         if vote.ordered or vote.signalled:
             raise _Stop(Finished("ordered" if vote.ordered else "signal", ""))
         if vote.out_of_time:
