@@ -74,7 +74,8 @@ def print_search(status: SearchStatus) -> None:
     state = "has failed" if status.state == "failed" else f"is {status.state}"
     print(f"\nThe search {state}. Of {status.tune.trials} trials: {tally or 'none has begun'}.")
     if leader:
-        print(f"The leader is trial {leader.number}: {_settings(leader)}.")
+        score = f"{status.metric} {number(leader.score)}"
+        print(f"The leader is trial {leader.number}, with {score}: {_settings(leader)}.")
         print(*standing(leader, status.metric, number), sep="\n")
         if trial_in_best(status.search) == leader.number and status.state != "failed":
             print(f"  hpcrl run {quoted(str(status.search.best))}")

@@ -140,7 +140,7 @@ def test_an_unused_class_changes_nothing_but_another_precision_or_evaluation_is_
     Path("paying.py").write_text(PAYING.format(1) + "class Harder(Echo):\n    pass\n")
     assert run() == first
     for key, value in ("learner.precision", "bf16"), ("eval.max_episode_steps", 3):
-        with pytest.raises(InputError, match=f"not those of this change: {key}"):
+        with pytest.raises(InputError, match=f"completed without this change: {key}"):
             run(**{key: value})
     Path("paying.py").write_text(PAYING.format(1) + "class Echo:\n    pass\n")
     with pytest.raises(InputError, match="its code has changed"):

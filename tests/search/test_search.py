@@ -44,7 +44,7 @@ def test_asha_prunes_by_the_mean_of_the_seeds_and_the_leaders_config_runs_from_a
         lags = rewards[number] < max(rewards[: number + 1])
         assert (trial.state, trial.score) == ("pruned" if lags else "completed", 4 * rewards[number])
         assert min(one.record.main.progress.env_steps for one in trial.runs) == (128 if lags else 1152)
-    assert f"The leader is trial {rewards.index(3)}: " in printed
+    assert f"The leader is trial {rewards.index(3)}, with eval/return 12: " in printed
     assert "Its ranking score is eval/return 12," in printed
 
     statuses = json.loads(in_process("status", run.path, "--json").stdout)
