@@ -137,6 +137,7 @@ def test_two_ranks_compile_for_longer_than_a_hang_and_stay_equal(run):
     assert list(run.dir.compiled.iterdir())
 
 
+@pytest.mark.slow
 def test_a_node_without_a_compiler_says_so_once_and_trains(run):
     run.write(PPO, learner=dict(compile=True), stop=dict(updates=12))
     run.command("run", "--serial", "--no-check", env=os.environ | {"CXX": "no-such-compiler"})

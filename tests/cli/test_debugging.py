@@ -44,6 +44,7 @@ def test_roles_started_by_hand_join_or_take_over_and_show_their_stacks(run):
     assert run.status.restarts == 0
 
 
+@pytest.mark.slow
 def test_a_list_of_hosts_needs_no_scheduler(run):
     run.write(DQN, learner=dict(hosts=["there"]), cluster=dict(interface="lo")).start("--hosts", "here,there")
     run.until(lambda status: status.reason == "waiting for `hpcrl role learners-main RUN` on there")

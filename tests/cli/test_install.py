@@ -6,11 +6,14 @@ import sys
 import sysconfig
 import venv
 
+import pytest
+
 from harness import ROOT
 
 INSTALL = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--ignore-installed"]
 
 
+@pytest.mark.slow
 def test_a_copy_installed_from_git_trains_outside_the_checkout(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
@@ -29,6 +32,7 @@ def test_a_copy_installed_from_git_trains_outside_the_checkout(tmp_path):
     assert "reached stop.updates (1)" in status[0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_wheel_that_only_pythonpath_finds_works_in_every_role(tmp_path, run):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)

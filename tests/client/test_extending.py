@@ -117,6 +117,7 @@ def test_encoders_take_a_tree_with_an_image(run, model):
     assert "loss" in check(run, PPO, env=toy("Mixed"), model=model)["updates"]
 
 
+@pytest.mark.slow
 def test_batch_norms_and_env_workers_on_two_ranks(run):
     sections = dict(model=dict(factory="toy_models:normed"), collector=dict(workers=2), stop=dict(updates=12))
     run.write(PPO, learner=dict(ranks_per_node=2), **sections).command("run", "--no-check")

@@ -369,7 +369,7 @@ def test_a_setting_that_may_be_a_credential_is_hidden_but_keeps_tasks_apart():
 
 
 def test_a_score_is_of_the_last_weights_and_of_the_limit_that_the_run_now_has():
-    sections = dict(env=toy("Echo", length=None), eval=dict(every_steps=128, episodes=1, max_episode_steps=2))
+    sections = dict(env=toy("Echo", length=4), eval=dict(every_steps=128, episodes=1, max_episode_steps=2))
     serial(PPO, "runs/0", stop=dict(env_steps=128), **sections)
     library.resume("runs/0", overrides={"stop.env_steps": 256, "eval.every_steps": None}, check=False)
     assert "played just now" in table()["notes"][0]

@@ -48,6 +48,7 @@ def flat(path="data.h5", steps=20, **replaced):
         file.update({name: array for name, array in (arrays | replaced).items() if array is not None})
 
 
+@pytest.mark.slow
 def test_a_clone_on_two_ranks_plays_as_its_expert_and_starts_ppo(run):
     done = hpcrl(
         "record", run.write(PPO).config_file, "-o", "data.h5", "--episodes", 6, "--policy", "toys:balance"

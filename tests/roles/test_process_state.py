@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import gymnasium
+import pytest
 
 import hpcrl as library
 from harness import PPO, hpcrl
@@ -47,6 +48,7 @@ config = {!r}
 """
 
 
+@pytest.mark.slow
 def test_an_env_may_register_itself_change_folder_parse_arguments_hold_a_port_and_draw_globally(
     run, monkeypatch
 ):

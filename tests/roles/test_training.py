@@ -42,6 +42,7 @@ def test_the_demo_learns_and_every_command_can_look_at_it(run):
 
 
 @pytest.mark.parametrize("base", [PPO, DQN], ids=["ppo", "dqn"])
+@pytest.mark.slow
 def test_deterministic_weights_are_the_same_whatever_the_timing_and_serially(run, base):
     same = dict(
         deterministic=True,
@@ -59,6 +60,7 @@ def test_deterministic_weights_are_the_same_whatever_the_timing_and_serially(run
     assert run.status.eval_return == alone.eval_return
 
 
+@pytest.mark.slow
 def test_two_ranks_with_one_collector_and_no_lag_end_equal_and_repeat(run, tmp_path):
     run.write(PPO, deterministic=True, env=toy("Faulty", fault="jitter"), algo=dict(max_lag=0),
               learner=dict(ranks_per_node=2), stop=dict(env_steps=1000))  # fmt: skip
@@ -79,6 +81,7 @@ def test_two_ranks_with_one_collector_and_no_lag_end_equal_and_repeat(run, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_resuming_with_other_ranks_keeps_replay_and_records_the_change(run):
     run.write(DQN, stop=dict(env_steps=640)).command("run", "--serial")
     run.command("resume", "--local", "--set", "learner.ranks_per_node=2", "--set", "stop.env_steps=1280")
@@ -90,6 +93,7 @@ def test_resuming_with_other_ranks_keeps_replay_and_records_the_change(run):
     run.assert_one_curve()
 
 
+@pytest.mark.slow
 def test_a_live_run_scales_refuses_a_twin_keeps_its_secret_and_stops(run):
     run.write(PPO).start().progressed()
     assert "already running" in run.command("run", expect=2).stderr
@@ -132,6 +136,7 @@ def test_a_breakpoint_in_an_env_works_serially(run):
     assert "(Pdb) 420" in run.command("run", "--serial", input="p self.steps * 42\nc\n").stdout
 
 
+@pytest.mark.slow
 def test_later_edits_do_not_reach_a_resumed_run(run):
     folder = run.config_file.parent
     (folder / "lab").mkdir()
@@ -165,6 +170,7 @@ def test_trees_of_observations_are_learned(base, precision):
     assert "eval_return" in status.reason
 
 
+@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_a_warning_or_an_error(run):
     missing = os.environ | {"CUDA_VISIBLE_DEVICES": "99"}
     run.write(PPO, stop=dict(updates=1))
