@@ -14,8 +14,7 @@ from hpcrl.core.retry import Retry
 from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
 from hpcrl.platforms.scheduler import Submission
 from hpcrl.store.identity import KubernetesPlace, Launch, new_id
-from hpcrl.store.owner import Owner
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 from k8s_adapter import bundle, pods
 from k8s_adapter.api import Api, Object, Refused
 from k8s_adapter.manifests import CLAIM, RUN_LABEL, Manifests

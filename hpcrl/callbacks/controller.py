@@ -17,8 +17,8 @@ from hpcrl.placement import MAIN_GROUP
 from hpcrl.runtime.coordinator.controller import Controller
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.store.metrics import Row, is_measured
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import Progress
+from hpcrl.store.rundir import Owner
 
 
 class CallbackController(Controller):

@@ -26,9 +26,8 @@ from hpcrl.platforms.slurm.sbatch_options import slurm_options
 from hpcrl.roles.coordinator_main import coordinate
 from hpcrl.runtime.coordinator.run_outcome import Observer
 from hpcrl.store.identity import Launch, SlurmOptions
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 
 class How(NamedTuple):

@@ -12,8 +12,8 @@ from hpcrl.core.processes import this_process
 from hpcrl.platforms.run_status import Status, read_status, read_statuses
 from hpcrl.platforms.scheduler import AGAIN
 from hpcrl.runtime.coordinator.run_outcome import Observer
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES
+from hpcrl.store.rundir import Owner
 
 # Returns the observer of one run's training, for as long as that lasts.
 Watch = Callable[[Request], contextlib.AbstractContextManager[Observer]]

@@ -43,9 +43,8 @@ from hpcrl.store.digests import code_digest, data_digest, dataset_paths
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions, new_id
 from hpcrl.store.inputs import freeze_inputs
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
 
 # Keys that a run may change as it goes on, but on which the results that it already has depend.

@@ -23,7 +23,7 @@ from hpcrl.league.state import FIXED, League, Period, Player
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.runtime.coordinator.controller import Controller
 from hpcrl.store.files import read_json
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,8 @@ from hpcrl.roles.coordinator_main import coordinate
 from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.runtime.coordinator.progress_log import note_incident
 from hpcrl.runtime.coordinator.run_outcome import Observer
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import Record
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from typing import NamedTuple, Protocol
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.store.identity import Launch, Site, SlurmOptions
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import Record, State
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 AGAIN = "Continue with `hpcrl resume`."
 IS_ENDING = "is ending"  # how the reason of a live run ends while its job does

@@ -20,9 +20,8 @@ from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store.files import names_in
 from hpcrl.store.identity import Launch
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES, State
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 from hpcrl.store.searches import SearchDir, has_identity
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS, Observer, Outcome, run_and_record
 from hpcrl.search.controller import TrialController
 from hpcrl.store.code import using_frozen
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 _WAIT_SECONDS = 0.1
 

@@ -33,7 +33,7 @@ from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
 from hpcrl.runtime.learner.lease_table import LeaseTable
 from hpcrl.store.code import using_frozen
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 
 class _Ended(BaseException):

@@ -17,7 +17,7 @@ from hpcrl.core.processes import exit_with_children, find, this_process
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Slot
 from hpcrl.runtime.stack_report import own_stacks
-from hpcrl.store.owner import Start
+from hpcrl.store.rundir import Start
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,7 @@ from hpcrl.search.scores import finite, is_nan, retest_of, score_of
 from hpcrl.search.space import algo_settings, optuna, perturbed, require_perturbable
 from hpcrl.search.trials import Trial, metric_of, read_trials
 from hpcrl.store.files import to_json
-from hpcrl.store.owner import Owner
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 from hpcrl.store.searches import Exploit, SearchDir, TrialRecord, read_trial, snapshot_path, trial_path
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,8 @@ from hpcrl.platforms.slurm.collector_array import CollectorArray
 from hpcrl.platforms.slurm.launcher import SlurmLauncher
 from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS
 from hpcrl.store.files import await_path
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger("hpcrl.batch_job")
 

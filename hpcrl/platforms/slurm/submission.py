@@ -21,9 +21,8 @@ from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
 from hpcrl.store.identity import Launch, Packing, SlurmOptions
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.evaluations import EvaluationFiles
 from hpcrl.store.metrics import Row
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 
 def best_steps(rows: Sequence[Row]) -> int | None:

@@ -34,8 +34,8 @@ from hpcrl.runtime.coordinator.progress_log import note_incident
 from hpcrl.runtime.coordinator.run_outcome import Outcome
 from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
 from hpcrl.runtime.stack_report import StackReport
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import State
+from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from hpcrl.runtime.coordinator.controller import Controller
 from hpcrl.runtime.coordinator.evaluation_queue import EvaluationQueue
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.runtime.coordinator.supervisor import Supervisor, UnitState
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 
 class LearnerGroup:

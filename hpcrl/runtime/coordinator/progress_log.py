@@ -8,8 +8,8 @@ from collections.abc import Collection
 from hpcrl.comm.messages import Evaluated, Event, Finished, Report, Resumed, Saved, Stats, Survived, Warned
 from hpcrl.envs.info import is_success, success_rates
 from hpcrl.store.metrics import MetricsWriter, Row
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import Progress, Record
+from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,8 @@ from hpcrl.core.errors import HpcrlError, RunDirGone, Superseded, explain
 from hpcrl.core.failures import Cause, cause_of, first_line
 from hpcrl.runtime.coordinator.progress_log import note_incident
 from hpcrl.store.logs import logging_to
-from hpcrl.store.owner import Owner
 from hpcrl.store.record import Record, State
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.rundir import Owner, RunDir
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from hpcrl.placement import Plan, Unit
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.runtime.coordinator.progress_log import note_incident
 from hpcrl.store.logs import last_lines
-from hpcrl.store.owner import Owner
+from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
 
