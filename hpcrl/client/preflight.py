@@ -3,6 +3,7 @@
 The check runs in a child process, so that whatever the user's code imports stays out of the caller.
 """
 
+import faulthandler
 import json
 import os
 import subprocess
@@ -24,6 +25,7 @@ _SECONDS = 300
 _SKIP = "If the env works only on compute nodes, pass --no-check."
 _SAMPLE_UNROLLS = 4
 _STEPS = 8
+_SHOWN_CHARACTERS = 8000  # a crash's stack comes before a long list of extension modules
 _PLAY_SECONDS = 10.0  # after which a slow env takes no more than the steps that are needed
 _ENVIRONMENT = {"PYTHONBREAKPOINT": "0", "OMP_NUM_THREADS": "1"}  # the child may run on a login node
 
@@ -60,7 +62,7 @@ def preflight(
                 f"Cannot start {python[0]}: {error.strerror}. Correct the profile. {_SKIP}"
             ) from None
         if not answer.exists():
-            output = child.stdout.decode(errors="replace").strip()[-2000:]
+            output = child.stdout.decode(errors="replace").strip()[-_SHOWN_CHARACTERS:]
             raise InputError(
                 f"{output}\nThe process that made the env {describe_exit(child.returncode)}. {_SKIP}".strip()
             )
@@ -96,6 +98,7 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
 
 def _main(code: Path, answer: Path, is_new: bool) -> None:
     """Reads the config from stdin, checks it, and writes the result or an error message to `answer`."""
+    faulthandler.enable(all_threads=False)  # so that a crash in a simulator shows where it was
     config = validate(json.loads(sys.stdin.buffer.read()))
     try:
         with using_frozen(code):

@@ -46,7 +46,9 @@ def test_an_exception_in_one_rank_ends_them_all(run):
 @pytest.mark.slow
 def test_a_crash_loop_fails_and_shows_where(run):
     run.write(PPO, env=toy("Faulty", fault="crash"), coordinator=dict(max_fruitless_starts=2))
-    error = run.command("run", expect=1).stderr
+    refusal = run.command("run", expect=2).stderr
+    assert ("toys.py" in refusal, "killed by SIGSEGV" in refusal) == (True, True)
+    error = run.command("run", "--no-check", expect=1).stderr
     assert error.startswith("collector-0 was killed by SIGSEGV")
     assert "toys.py" in error
     assert run.log("collector-0").count("collector-0 starts") == 2
