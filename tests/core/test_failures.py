@@ -8,6 +8,9 @@ from hpcrl import InputError
 from hpcrl.core.errors import Crashed, SiteError
 from hpcrl.core.failures import PATIENCE, Outage, cause_of
 
+# Up to 2.11, torch ends every CUDA error with this line.
+TORCH_ADVICE = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+
 
 @pytest.mark.parametrize(
     ("error", "cause"),
@@ -22,6 +25,8 @@ from hpcrl.core.failures import PATIENCE, Outage, cause_of
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "gpu"),
         (DistBackendError("NCCL error: unhandled cuda error"), "gpu"),
         (RuntimeError("CUDA error: device-side assert triggered"), "code"),
+        (RuntimeError(f"CUDA error: unspecified launch failure\n{TORCH_ADVICE}"), "gpu"),
+        (RuntimeError(f"CUDA error: device-side assert triggered\n{TORCH_ADVICE}"), "code"),
         (OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), "code"),
         (DistBackendError("NCCL error: remote process exited or there was a network error"), "process"),
         (Crashed("an env worker was killed"), "process"),
