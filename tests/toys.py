@@ -422,7 +422,7 @@ class Unseeded(Echo):
     """Its episodes are random, by a generator that no seed reaches."""
 
     def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed)[0] * 0 + np.random.default_rng().integers(2), {}
+        return super().reset(seed=seed)[0] * 0 + np.random.default_rng().random(), {}
 
 
 def balance_until_killed(observation):
