@@ -1,11 +1,9 @@
 """hpcrl runs distributed reinforcement learning on HPC clusters. docs/commands.md lists its public names."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from hpcrl.core.errors import HpcrlError, InputError, RunError
-from hpcrl.forwarding import MovedModules
 
 if TYPE_CHECKING:
     from hpcrl.callbacks.callback import Callback
@@ -30,8 +28,6 @@ __all__ = [
     "tune",
     "wait",
 ]
-
-sys.meta_path.insert(0, MovedModules())
 
 # These are imported on first use, so that commands on a login node need not load torch.
 _MODULES = {
