@@ -31,6 +31,8 @@ class Algorithm(ABC):
     Config: ClassVar[type[AlgoConfig]]
     # The attributes of the model that `explore` never uses, such as critics. Collectors are not sent them.
     learner_only: ClassVar[tuple[str, ...]] = ()
+    # The attributes that checkpoints leave out, such as caches. A subclass's names add to those of its bases.
+    unsaved: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Clears an inherited `learner_only` if the subclass builds or acts differently.

@@ -22,6 +22,7 @@ from hpcrl.algos import (
 )
 from hpcrl.algos.built_in import BuiltIn
 from hpcrl.config.algos import BCConfig
+from hpcrl.models.modes import evaluating
 
 
 class BC(BuiltIn):
@@ -80,17 +81,17 @@ class BC(BuiltIn):
 
     @torch.no_grad()
     def _validate(self, unrolls: Unrolls, trainer: Trainer) -> Metrics:
-        self.model.eval()
         samples = Samples(unrolls, trainer)
         totals: dict[str, tuple[Any, Any]] = {}
         count = math.ceil(samples.size / max(1, trainer.share(self.config.batch_size)))  # so that each fits
         for batch in filter(lambda one: one.size, samples.minibatches(self._labels(unrolls), count)):
             # The loss is a mean over all steps, and the accuracy one over those that have a weight.
             weights: dict[str, Any] = {"loss": batch.size, "accuracy": batch.targets["weight"].sum()}
-            for name, value in self._losses(batch, trainer).items():
+            with evaluating(self.model):
+                losses = self._losses(batch, trainer)
+            for name, value in losses.items():
                 total, weight = totals.get(name, (0, 1e-9))
                 totals[name] = total + value * weights[name], weight + weights[name]
-        self.model.train()
         return {f"validation_{name}": total / weight for name, (total, weight) in totals.items()}
 
     def _losses(self, batch: Minibatch, trainer: Trainer, samples: Samples | None = None) -> Metrics:

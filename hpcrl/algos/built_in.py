@@ -1,7 +1,7 @@
 """Defines `BuiltIn`, the base class that lets users add modules and losses to a built-in algorithm."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class BuiltIn(Algorithm):
 
     _features: Tensor  # of the policy's latest forward pass that records gradients
     _has_checked_extra_losses = False
+    unsaved: ClassVar[tuple[str, ...]] = ("_features", "_has_checked_extra_losses")
 
     def extra_modules(self) -> dict[str, nn.Module]:
         """Returns modules that are trained with the policy. `self.extra` holds them, on learner ranks."""

@@ -22,6 +22,7 @@ from hpcrl.envs import Arrays, Spec
 from hpcrl.models import Memory, load_arrays, to_arrays
 from hpcrl.models.cnns import CNN
 from hpcrl.models.encoder import example_observation
+from hpcrl.models.modes import evaluating
 from hpcrl.rollout.actors import Acting
 
 _HOOKS = ("extra_losses", "extra_modules", "transform_rewards")
@@ -29,7 +30,7 @@ _CRITIC = ("critic", "value_")  # name prefixes of the weights that the policy d
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
-    """Returns the algorithm on the CPU, ready to act, with initial weights determined by `config.seed`."""
+    """Returns the algorithm on the CPU, with initial weights determined by `config.seed`."""
     config.algo.require_support(spec)
     name = config.algo.name
     kind = resolve(name if ":" in name else f"hpcrl.algos.{name}:{name.upper()}", "algo.name")
@@ -42,13 +43,14 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
         algorithm = kind(config.algo, config.model, spec)
     if not isinstance(algorithm.model, nn.Module):
         raise InputError(f"{name}'s build() must return a torch.nn.Module, not {algorithm.model!r:.60}.")
-    for module in algorithm.model.eval().modules():
+    for module in algorithm.model.modules():
         if isinstance(module, CNN):  # not a user's network, whose view() calls could fail
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    _require_outputs(algorithm, name)
-    _require_decisions(algorithm, name)
-    if config.model.critic_only or spec.critic_only:
-        _require_unprivileged(algorithm, name)
+    with evaluating(algorithm.model):
+        _require_outputs(algorithm, name)
+        _require_decisions(algorithm, name)
+        if config.model.critic_only or spec.critic_only:
+            _require_unprivileged(algorithm, name)
     return algorithm
 
 

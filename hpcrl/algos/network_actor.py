@@ -27,6 +27,7 @@ class NetworkActor:
         self.greedy = greedy
         self._device = device
         self._scheduled_for = -1  # the env steps to which the algorithm's schedules have been advanced
+        algorithm.model.eval()
         if device:
             algorithm.model.to(device)
         elif not greedy and type(algorithm).__module__.startswith(

@@ -24,6 +24,7 @@ from hpcrl.algos.batches import in_chunks
 from hpcrl.algos.built_in import BuiltIn
 from hpcrl.algos.losses import generalized_advantages
 from hpcrl.config.algos import PolicyGradientConfig
+from hpcrl.models.modes import evaluating
 
 # A subclass that overrides one of these expects NumPy arrays in its unrolls.
 _USE_NUMPY = ("explore", "outputs", "transform_rewards", "learn", "minibatches")
@@ -35,6 +36,7 @@ class PolicyGradient(BuiltIn):
     config: PolicyGradientConfig
     model: ActorCritic
     learner_only: ClassVar[tuple[str, ...]] = ("critic", "critic_encoder")
+    unsaved: ClassVar[tuple[str, ...]] = ("_samples",)
 
     def build(self, model: ModelConfig) -> ActorCritic:
         values = self.spec.reward_channels if self.config.value_per_channel else 1
@@ -79,7 +81,8 @@ class PolicyGradient(BuiltIn):
         samples.observation = self.model.encoder.arrange(samples.observation)
         if observes:
             self.model.observe(samples.observation, trainer.ranks.sum)
-        values = step_values(self.model, unrolls, samples, trainer, max(1, trainer.share(minibatch_size)))
+        with evaluating(self.model):  # so that a value does not depend on the other steps of its pass
+            values = step_values(self.model, unrolls, samples, trainer, max(1, trainer.share(minibatch_size)))
         targets = self._targets(trainer.tensors(unrolls.steps), *values, trainer)
         return samples, targets | (samples.transitions() if self._has_extra_losses else {})
 

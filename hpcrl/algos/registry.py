@@ -86,6 +86,11 @@ class StateRegistry:
                 if parameter not in known:
                     self.add(f"{name}.{index}", parameter)
 
+    def held_ids(self) -> set[int]:
+        """Returns the `id` of each entry, and of each part and tensor of a module among them."""
+        buffers = (buffer for module in self.of_type(nn.Module).values() for buffer in module.buffers())
+        return set(map(id, (*self._entries.values(), *self._submodules(), *self._parameters(), *buffers)))
+
     def _parameters(self) -> Iterator[Tensor]:
         return (one for module in self.of_type(nn.Module).values() for one in module.parameters())
 
@@ -188,7 +193,9 @@ class StateRegistry:
             settings, state = _unpack(arrays[name].tobytes())
             entry = self.of_type(torch.optim.Optimizer | LRScheduler)[name]
             entry.load_state_dict(_with_changes(state, _unpack(settings), _unpack(self._settings[name])))
-        return {name.partition("/")[0] for name in (*tensors, *self._settings) if name not in arrays}
+        loaded = {tensor.data_ptr() for name, tensor in tensors.items() if name in arrays}  # under any name
+        missing = [name for name, tensor in tensors.items() if tensor.data_ptr() not in loaded]
+        return {name.partition("/")[0] for name in (*missing, *self._settings) if name not in arrays}
 
 
 def _stepped_by(optimizer: Optimizer | torch.optim.Optimizer) -> list[nn.Parameter]:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,11 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hpcrl.algos.attributes import nearest, walk
 from hpcrl.algos.compiler import Compiler, outside_graph
 from hpcrl.algos.hindsight import make_hindsight
 from hpcrl.algos.losses import Values
 from hpcrl.algos.metrics import PendingMetrics
 from hpcrl.algos.optimizer import Optimizer
+from hpcrl.algos.plain_state import PlainState
 from hpcrl.algos.registry import MODEL, Registrable, StateRegistry
 from hpcrl.algos.update_rules import FusedAdam
 from hpcrl.comm.collective import Collective
@@ -27,12 +28,11 @@ from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
 from hpcrl.core.seeds import stream
+from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
 from hpcrl.models.encoder import FieldEncoder
 from hpcrl.replay import Replay, Unrolls
 from hpcrl.store.record import PlayerState
-
-log = logging.getLogger(__name__)
 
 _READ_BYTES = 1 << 20  # of observations, which `Trainer.draws` reads at once
 
@@ -154,20 +154,26 @@ class Trainer:
     def prepare(self, algorithm: Any) -> None:
         """Registers the model, calls the algorithm's `prepare`, and registers its attributes.
 
-        The runtime calls it. It also looks one level deep into lists, tuples and dicts.
+        The runtime calls it. It looks into containers and helper objects, at any depth.
         """
-        self.register(MODEL, algorithm.model).train()
+        self.register(MODEL, algorithm.model)
         algorithm.prepare(self)
-        found = {}
-        for attribute, value in vars(algorithm).items():
-            parts = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
-            for key, part in value.items() if isinstance(value, dict) else parts:
-                found[f"self.{attribute}.{key}".rstrip(".")] = part
-        for kind in Registrable, nn.Parameter:  # a parameter may belong to one of the modules
-            for name, part in found.items():
-                if isinstance(part, kind):
-                    self.register(name, part)
-        self.registry.add_stepped_parameters()
+        for found in nearest(algorithm), walk(algorithm):  # this order decides the names in checkpoints
+            for kind in Registrable, nn.Parameter:  # a parameter may belong to one of the modules
+                for name, part in found.items():
+                    if isinstance(part, kind):
+                        self.register(name, part)
+            self.registry.add_stepped_parameters()
+        self._plain_state = PlainState(algorithm, self.registry, self.ranks, self.device)
+
+    def state(self) -> Arrays:
+        """Returns all of the algorithm's state but its model and replay. All ranks call it together."""
+        return self.registry.state() | self._plain_state.gather()
+
+    def load(self, arrays: Arrays) -> set[str]:
+        """Restores `state`. Returns the names of the registered entries that it lacks."""
+        self._plain_state.restore(arrays)
+        return self.registry.load(arrays)
 
     def iterate(self, algorithm: Any, unrolls: Any) -> Iterator[None]:
         """Lets the algorithm learn from an iteration's unrolls, and yields after each update.
@@ -179,13 +185,11 @@ class Trainer:
             algorithm.config = self.algo = self._applied = current
             for optimizer in self.registry.of_type(Optimizer).values():
                 optimizer.max_grad_norm = current.max_grad_norm
-                optimizer.weight_decay = current.optimizer_settings().weight_decay
+                optimizer.weight_decay = current.weight_decay
         self.env_steps += self.new_steps
-        if (
-            len(unrolls)
-            and (reward := algorithm.transform_rewards(unrolls, self)) is not unrolls.steps["reward"]
-        ):
-            reward = _checked_rewards(reward, unrolls.steps["reward"].shape)
+        if len(unrolls) and isinstance(unrolls, Unrolls):  # steps on the device have no transform
+            shape = unrolls.steps["reward"].shape
+            reward = _checked_rewards(algorithm.transform_rewards(unrolls, self), shape)
             unrolls = dataclasses.replace(unrolls, steps=unrolls.steps | {"reward": reward})
         for metrics in algorithm.learn(unrolls, self):
             self.updates += 1
@@ -219,20 +223,18 @@ class Trainer:
 
         Without `decays`, `algo.weight_decay` does not apply to it.
         """
-        parameters, limit, settings = (
-            list(parameters),
-            self.algo.max_grad_norm,
-            self.algo.optimizer_settings(),
-        )
-        for key in self.algo.own_optimizer_keys():
-            log.warning(
-                "The algorithm's Config declares %s itself, so make_optimizer does not apply it.", key
-            )
-        for parameter in parameters:  # those of an extra module may still be on the CPU
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        for parameter in trained:  # those of an extra module may still be on the CPU
             parameter.data = parameter.data.to(self.device, torch.float32)
         optimizer = Optimizer(
-            parameters, self.ranks, max_grad_norm=limit, epsilon=epsilon, settings=settings, decays=decays
+            trained,
+            self.ranks,
+            max_grad_norm=self.algo.max_grad_norm,
+            epsilon=epsilon,
+            settings=self.algo.optimizer_settings(),
+            decays=decays,
         )
+        optimizer.weight_decay = self.algo.weight_decay
         return self.register(name, optimizer)
 
     def _optimizer_state(self) -> list[Tensor]:

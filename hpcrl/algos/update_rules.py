@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.config.algo_base import OptimizerSettings
+from hpcrl.config.fields import is_reference
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
 
@@ -91,7 +92,10 @@ class FusedAdam:
 
 
 class TorchRule:
-    """Any torch optimiser, with the interface of `FusedAdam`."""
+    """Any torch optimiser, with the interface of `FusedAdam`.
+
+    A parameter group keeps the ratio of its rate and its decay to those that the optimiser's class was given.
+    """
 
     def __init__(
         self,
@@ -113,21 +117,40 @@ class TorchRule:
             raise InputError(
                 f"algo.optimizer_kwargs has {taken[0]}. Use algo.learning_rate and algo.weight_decay."
             )
-        options: dict[str, Any] = {"lr": 1e-3, **({"eps": epsilon} if name in _CLASSES else {}), **kwargs}
-        options |= {"weight_decay": settings.weight_decay} if settings.weight_decay else {}
+        options: dict[str, Any] = {"lr": settings.learning_rate}
+        if name in _CLASSES:
+            options["eps"] = epsilon
+        takes_decay = "weight_decay" in inspect.signature(kind).parameters
+        if settings.weight_decay or (takes_decay and settings.weight_decay is not None):
+            options["weight_decay"] = settings.weight_decay
+        options |= kwargs
         try:
             self.optimizer = kind(parameters, **options)
         except (TypeError, ValueError) as error:
             raise InputError(f"algo.optimizer: {name} refuses {options}: {error}") from None
         self._parameters, self._gradients = parameters, gradients
         self.state: dict[str, Tensor] = {}  # the registry saves `optimizer` itself
+        self._settings = settings
+        self._groups_as_built = [
+            (float(group["lr"]), group.get("weight_decay", 0.0)) for group in self.optimizer.param_groups
+        ]
+
+    def _group_rate(self, as_built: float, learning_rate: float) -> float:
+        given = self._settings.learning_rate
+        return learning_rate * (as_built / given) if given else learning_rate
+
+    def _group_decay(self, as_built: float, weight_decay: float | None) -> float:
+        if weight_decay is None:
+            return as_built
+        if given := self._settings.weight_decay:
+            return weight_decay * (as_built / given)
+        is_default = as_built == self.optimizer.defaults.get("weight_decay", 0.0)
+        return weight_decay if is_default else as_built
 
     def step(self, unused: list[int], learning_rate: float | Tensor, weight_decay: float | None) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = float(learning_rate)
-            group["weight_decay"] = (
-                self.optimizer.defaults.get("weight_decay", 0) if weight_decay is None else weight_decay
-            )
+        for group, (rate, decay) in zip(self.optimizer.param_groups, self._groups_as_built, strict=True):
+            group["lr"] = self._group_rate(rate, float(learning_rate))
+            group["weight_decay"] = self._group_decay(decay, weight_decay)
         earlier = [parameter.grad for parameter in self._parameters]  # another optimiser may be using them
         for index, parameter in enumerate(self._parameters):
             parameter.grad = None if index in unused else self._gradients[index]
@@ -139,6 +162,12 @@ class TorchRule:
 def make_rule(
     parameters: list[nn.Parameter], gradients: list[Tensor], settings: OptimizerSettings, epsilon: float
 ) -> FusedAdam | TorchRule:
-    if settings.optimizer in ("adam", "adamw") and not settings.optimizer_kwargs:
-        return FusedAdam(parameters, gradients, epsilon, decoupled=settings.optimizer == "adamw")
+    name = settings.optimizer
+    if not (isinstance(name, str) and (name in _CLASSES or is_reference(name))):  # a Config has redeclared it
+        raise InputError(
+            f'algo.optimizer must be "adam", "adamw", "rmsprop" or a class, such as "torch.optim:SGD", not '
+            f"{name!r}. If your Config means something else by that key, rename it."
+        )
+    if name in ("adam", "adamw") and not settings.optimizer_kwargs:
+        return FusedAdam(parameters, gradients, epsilon, decoupled=name == "adamw")
     return TorchRule(parameters, gradients, settings, epsilon)

@@ -1,6 +1,5 @@
 """This module holds the base classes of the config's `algo` section. It does not import torch."""
 
-import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -79,7 +78,9 @@ class OptimizerSettings(NamedTuple):
 
     optimizer: str = "adam"
     optimizer_kwargs: Mapping[str, Any] = {}
+    # If one of these follows a schedule, this is its largest value.
     weight_decay: float | None = None
+    learning_rate: float = 1e-3
 
 
 def _known_optimizer(name: str) -> str:
@@ -179,20 +180,13 @@ class AlgoConfig(Section):
         return self.model_copy(update=values) if values else self
 
     def optimizer_settings(self) -> OptimizerSettings:
-        """Returns the optimiser's keys, less those that a subclass declares for its own use."""
-        own = self.own_optimizer_keys()
         return OptimizerSettings(
-            **{key: getattr(self, key) for key in OptimizerSettings._fields if key not in own}
+            self.optimizer, self.optimizer_kwargs, self._peak("weight_decay"), self._peak("learning_rate")
         )
 
-    @classmethod
-    def own_optimizer_keys(cls) -> list[str]:
-        """Returns the optimiser's keys that a subclass declares too. Its algorithm applies them itself."""
-        return [key for key in OptimizerSettings._fields if cls._redeclares(key, AlgoConfig)]
-
-    @classmethod
-    def _redeclares(cls, key: str, base: type) -> bool:
-        return any(key in inspect.get_annotations(one) for one in cls.__mro__ if one not in base.__mro__)
+    def _peak(self, key: str) -> Any:
+        schedule = self._schedules.get(key)
+        return max(schedule.start, schedule.end) if schedule else getattr(self, key)
 
     def idle_keys(self) -> dict[str, str]:
         """Returns the keys that differ from their defaults to no effect, with the setting that each needs."""
@@ -361,8 +355,7 @@ class ReplayConfig(AlgoConfig):
         )
 
     def datasets(self) -> list[str]:
-        # A user's class that declares the key itself reads the files itself.
-        return [] if self._redeclares("dataset", ReplayConfig) else as_list(self.dataset)
+        return as_list(self.dataset)
 
     def updates_earned(self, env_steps: int) -> int:
         """Returns the total number of updates that the replay ratio allows after `env_steps` steps."""

@@ -11,6 +11,7 @@ from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.envs import Spec
 from hpcrl.models.cnns import CNN, ImpalaResNet, NatureCNN
+from hpcrl.models.modes import evaluating
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 Tensors = dict[str, Tensor]
@@ -128,8 +129,8 @@ class UsersEncoder(Encoder):
             self.module = factory(space, **config.model_dump()["kwargs"])
             if not isinstance(self.module, nn.Module):
                 raise InputError(f"{name} returned {self.module!r:.60}; it must return a torch.nn.Module.")
-            with torch.no_grad():  # which also gives lazy layers their shapes
-                features = self.eval()(example_observation(spec, 3))
+            with torch.no_grad(), evaluating(self):  # the pass also gives lazy layers their shapes
+                features = self(example_observation(spec, 3))
         except InputError:
             raise
         except Exception as error:
@@ -149,7 +150,6 @@ class UsersEncoder(Encoder):
                 f"the heads. For a batch of 3 it returned {came}."
             )
         self.size = features.shape[1]
-        self.train()
 
     def describe(self) -> dict[str, str]:
         return dict.fromkeys(self._spec.inputs, f"{type(self.module).__name__}, from model.factory")

@@ -11,8 +11,10 @@ from hpcrl.config import ModelConfig
 from hpcrl.envs import MASK, Spec
 from hpcrl.models.distributions import FORBIDDEN, Distribution
 from hpcrl.models.encoder import Encoder, Tensors, make_encoder
-from hpcrl.models.layers import Memory, Trunk
+from hpcrl.models.layers import Memory, OutputLinear, Tanh, Trunk, WideLinear
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
+
+_DENSE = (nn.Linear, WideLinear, OutputLinear)
 
 
 def masked(outputs: Tensor, observation: Tensors) -> Tensor:
@@ -127,20 +129,49 @@ class Critics(nn.Module):
         )
 
     def forward(self, observation: Tensors, action: Tensor | None = None, count: int | None = None) -> Tensor:
-        """Runs all critics, or the first `count`. Each layer of theirs is one batched product."""
+        """Runs all critics, or the first `count`."""
         critics: list[Any] = list(self.each)[:count]
         features = self.encoder(observation)
         features = features if action is None else torch.cat([features, action], 1)
-        features = features.expand(len(critics), -1, -1)
-        *hidden, output = zip(*critics, strict=True)
-        for layers in hidden:
-            if isinstance(layers[0], nn.Linear):
-                weight, bias = _stacked(layers)
-                features = torch.bmm(features, weight.mT).add_(bias)
-            else:
-                features = layers[0](features)
-        weight, bias = _stacked(output)
-        return (features * weight).sum(2) + bias[:, 0]  # float32 even under autocast, as in `OutputLinear`
+        if _are_plain_and_alike(critics):
+            return _run_together(critics, features)
+        return torch.stack([critic(features)[:, 0] for critic in critics])
+
+
+def _are_plain_and_alike(critics: list[Any]) -> bool:
+    """Returns whether the critics have the same dense layers and activations, and nothing else."""
+    if any(type(critic) is not nn.Sequential or _has_hooks(critic) for critic in critics):
+        return False
+    if any(len(critic) != len(critics[0]) for critic in critics) or type(critics[0][-1]) not in _DENSE:
+        return False
+    for layers in zip(*critics, strict=True):
+        kind = type(layers[0])
+        if kind not in (*_DENSE, Tanh, nn.ReLU):
+            return False
+        for layer in layers:
+            if type(layer) is not kind or _has_hooks(layer):
+                return False
+            if kind in _DENSE and (layer.bias is None or layer.out_features != layers[0].out_features):
+                return False
+    return True
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def _run_together(critics: list[Any], features: Tensor) -> Tensor:
+    """Returns the critics' values, [count, N], with one batched product for each of their layers."""
+    features = features.expand(len(critics), -1, -1)
+    *hidden, output = zip(*critics, strict=True)
+    for layers in hidden:
+        if isinstance(layers[0], nn.Linear):
+            weight, bias = _stacked(layers)
+            features = torch.bmm(features, weight.mT).add_(bias)
+        else:
+            features = layers[0](features)
+    weight, bias = _stacked(output)
+    return (features * weight).sum(2) + bias[:, 0]  # float32 even under autocast, as in `OutputLinear`
 
 
 def _stacked(layers: Sequence[nn.Linear]) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ class TrialLearner(Learner):
             self._await_controllers()
 
     def _write_snapshot(self, comparison: int) -> None:
-        parts = {_MODEL: self._checkpointer.model_arrays(), _TRAINER: self.trainer.registry.state()}
+        parts = {_MODEL: self._checkpointer.model_arrays(), _TRAINER: self.trainer.state()}
         if self._ranks.rank == 0:
             arrays = {prefix + name: one for prefix, part in parts.items() for name, one in part.items()}
             data = weights.encode(arrays, self._checkpointer.metadata(self._progress))
@@ -65,4 +65,4 @@ class TrialLearner(Learner):
             for prefix in (_MODEL, _TRAINER)
         )
         load_arrays(self.algorithm.model, model)
-        self.trainer.registry.load(trainer)
+        self.trainer.load(trainer)

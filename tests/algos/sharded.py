@@ -118,6 +118,36 @@ def drift(ranks):
         trainer.registry.require_equal_ranks()
 
 
+class Nested:
+    """Its optimiser is in a helper, and each rank has a count and a generator of its own."""
+
+    def __init__(self, ranks):
+        self.model = torch.nn.Linear(1, 1)
+        self.trainer = Trainer(configured(PPO), ranks, torch.device("cpu"))
+        self.trainer.prepare(self)
+
+    def prepare(self, trainer):
+        weight = torch.nn.Parameter(torch.zeros(()))
+        self.helper = SimpleNamespace(weight=weight, optimizer=torch.optim.SGD([weight], 1.0), count=0)
+        self.rng = np.random.default_rng(trainer.ranks.rank)
+
+
+def nested_state(ranks):
+    original = Nested(ranks)
+    (original.helper.weight * ranks.rank).backward()
+    original.helper.optimizer.step()
+    assert original.helper.weight.item() == -1  # the mean of the gradients 0, 1 and 2
+    original.helper.count = 10 + ranks.rank
+    original.rng.random()
+    saved = original.trainer.state()
+    del saved["attributes/rank2"]  # as if the resumed run had a rank more
+    resumed = Nested(ranks)
+    resumed.trainer.load(saved)
+    assert ranks.gather(resumed.helper.count) == [10, 11, 10]
+    expected = original.rng if ranks.rank < 2 else np.random.default_rng(2)
+    assert resumed.rng.random() == expected.random()
+
+
 def one_bad_gpu(ranks):
     """Only the last rank's GPU fails, and no rank may go on with its own."""
     slot, told = SimpleNamespace(kind="learner", gpu=ranks.rank), []
@@ -168,7 +198,7 @@ def main(size, device):
             before = ranks.seconds
             ranks.start_sum(torch.ones(3))()
             assert ranks.seconds > before
-    for check in importance_weights, drift, one_bad_gpu:
+    for check in importance_weights, drift, nested_state, one_bad_gpu:
         check(MpiCollective())
     print("equal", flush=True)
 

@@ -285,14 +285,19 @@ def test_a_bad_optimiser_is_refused(algo, text):
 
 class OwnDecay(BuiltInPPO):
     class Config(BuiltInPPO.Config):
-        optimizer: int = 3
+        optimizer: str = "adamw"
         weight_decay: float = 0.5
         bonus: float = 0.0
 
 
-def test_optimiser_keys_that_a_users_class_declares_stay_its_own():
-    algo = resolved(configured(PPO, algo=dict(name=OwnDecay, optimizer=4))).algo
-    assert (algo.optimizer, algo.weight_decay, algo.optimizer_settings()) == (4, 0.5, ("adam", {}, None))
+def test_optimiser_keys_that_a_users_class_declares_again_take_effect():
+    algorithm, _, _ = prepared(resolved(configured(PPO, algo=dict(name=OwnDecay))))
+    weight = algorithm.model.policy_head[0].weight
+    before = weight.clone()
+    algorithm.optimizer.step(0 * weight.sum(), 1, 0.1)
+    torch.testing.assert_close(weight, 0.95 * before)
+    with pytest.raises(InputError, match="If your Config means something else by that key"):
+        prepared(resolved(configured(PPO, algo=dict(name=OwnDecay, optimizer="sgd"))))
 
 
 def test_schedules_reach_every_float_of_any_algorithm_and_go_on_after_a_resume():

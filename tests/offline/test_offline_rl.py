@@ -181,8 +181,8 @@ def test_an_offline_run_on_two_ranks_goes_on_online_with_its_data(run):
     assert online.replay_size == 800 + online.env_steps - offline.env_steps > 800
 
 
-def test_an_algorithm_that_declares_its_own_dataset_key_keeps_its_collectors():
+def test_a_dataset_that_a_users_config_gives_as_its_default_is_learned_from():
     class Own(ReplayConfig):
-        dataset: str = "demonstrations.npz"
+        dataset: str = "demonstrations.h5"
 
-    assert Own(name="mine:Own").datasets() == []
+    assert Own(name="mine:Own").datasets() == ["demonstrations.h5"]

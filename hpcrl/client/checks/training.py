@@ -11,13 +11,14 @@ import torch
 
 from hpcrl.algos import Algorithm, Trainer, Unrolls
 from hpcrl.algos.batches import DeviceUnrolls
+from hpcrl.algos.built_in import BuiltIn
 from hpcrl.algos.factory import state_size
 from hpcrl.algos.loading import actor_for, initial
 from hpcrl.algos.update_rules import make_rule
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
-from hpcrl.config.algo_base import OptimizerSettings, ReplayConfig
+from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.config.loading import load, on_one_rank
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import RunError
@@ -53,8 +54,8 @@ def try_policies(config: Config, spec: Spec, code: Path) -> None:
     """Builds the learner's network, its kind of optimiser, and every other policy that the config names."""
     algorithm = initial(config, spec, code)
     parameters = [one for one in algorithm.model.parameters() if one.requires_grad]
-    if (settings := config.algo.optimizer_settings()) != OptimizerSettings():
-        make_rule(parameters, list(parameters), settings, 1e-8)
+    if isinstance(algorithm, BuiltIn):  # any other may have no use for algo.optimizer
+        make_rule(parameters, list(parameters), config.algo.optimizer_settings(), 1e-8)
     for key, source in config.policies.items():
         actor_for(source, key, spec, code)
 
@@ -81,7 +82,7 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
         twin, twins_trainer, _ = _learner(config, spec, code, Path(folder))
     saved, loaded = _state(algorithm, trainer), _state(twin, twins_trainer)
     if saved != loaded:
-        raise RunError("The model or its optimisers differ after saving and loading.")
+        raise RunError("The algorithm's state differs after saving and loading.")
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
     encoder = next((one for one in algorithm.model.modules() if isinstance(one, Encoder | TeamEncoder)), None)
     encoders = encoder.describe() if encoder else dict.fromkeys(spec.inputs, "the algorithm's own network")
@@ -129,4 +130,4 @@ def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls | Devi
 
 
 def _state(algorithm: Algorithm, trainer: Trainer) -> bytes:
-    return weights.encode(to_arrays(algorithm.model.state_dict()) | trainer.registry.state())
+    return weights.encode(to_arrays(algorithm.model.state_dict()) | trainer.state())

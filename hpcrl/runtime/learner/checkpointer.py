@@ -63,7 +63,7 @@ class Checkpointer:
             return Resumed(None)
         trainer, rank = self._trainer, self._ranks.rank
         load_arrays(self._model, weights.decode(self._store.read(manifest.model)))
-        if new := trainer.registry.load(weights.decode(self._store.read(manifest.trainer))):
+        if new := trainer.load(weights.decode(self._store.read(manifest.trainer))):
             warn(f"The checkpoint has no state for {', '.join(sorted(new))}, which therefore starts anew.")
         trainer.env_steps, trainer.updates = manifest.progress.env_steps, manifest.progress.updates
         trainer.player_state = manifest.player_state
@@ -144,6 +144,7 @@ class Checkpointer:
         store, ranks, trainer = self._store, self._ranks, self._trainer
         self.model_arrays()  # checked first, so that NaNs are reported as divergence, not as unequal ranks
         trainer.registry.require_equal_ranks()
+        state = require_finite(trainer.state())
         with self._writing():
             number = 0 if ranks.rank else store.next_number()
         number, model = ranks.broadcast(number), self.model_arrays()
@@ -165,21 +166,26 @@ class Checkpointer:
         # This ends in a barrier. The commit deletes unlisted segments, so no rank may write new ones yet.
         with self._writing():
             if ranks.rank == 0:
-                self._commit(number, progress, model, shards, states or {})
+                self._commit(number, progress, model, state, shards, states or {})
         return Saved(progress, self.replay_size(), [one.weights_digest for one in shards])
 
     def _commit(
-        self, number: int, progress: Progress, model: Arrays, shards: list[RankState], states: dict[str, str]
+        self,
+        number: int,
+        progress: Progress,
+        model: Arrays,
+        state: Arrays,
+        shards: list[RankState],
+        states: dict[str, str],
     ) -> None:
         store, fence = self._store, self._fence
         data = weights.encode(model, self.metadata(progress))
-        state = weights.encode(require_finite(self._trainer.registry.state()))
         manifest = Manifest(
             number=number,
             progress=progress,
             player_state=self._trainer.player_state,
             model=store.write(fence, store.path(number, "model.safetensors"), data),
-            trainer=store.write(fence, store.path(number, "trainer.safetensors"), state),
+            trainer=store.write(fence, store.path(number, "trainer.safetensors"), weights.encode(state)),
             shards=shards,
             controllers=states,
         )

@@ -15,6 +15,7 @@ from hpcrl.comm.messages import Event, Lease, Settings, Stats, Weights
 from hpcrl.config import Config
 from hpcrl.core.seeds import child_seed, env_seeds
 from hpcrl.envs.tensor import TensorEnvs
+from hpcrl.models.modes import evaluating
 from hpcrl.replay import Unrolls
 from hpcrl.runtime.collector.collector import Collector
 from hpcrl.runtime.learner.device_statistics import DeviceStatistics
@@ -61,9 +62,8 @@ class DeviceSource:
     @torch.no_grad()
     def take(self) -> tuple[DeviceUnrolls, Stats]:
         started, length = time.perf_counter(), self._config.cadence.unroll_steps
-        self._model.eval()
-        seen, led_to, steps = zip(*(self._step() for _ in range(self._rounds * length)), strict=True)
-        self._model.train()
+        with evaluating(self._model):
+            seen, led_to, steps = zip(*(self._step() for _ in range(self._rounds * length)), strict=True)
 
         def joined(parts: tuple[Tensors, ...], name: str) -> Tensor:  # [envs * rounds, length, ...]
             return torch.stack([part[name] for part in parts], 1).unflatten(1, (-1, length)).flatten(0, 1)

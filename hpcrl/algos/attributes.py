@@ -1,0 +1,66 @@
+"""Finds the objects that an algorithm holds in its attributes, at any depth.
+
+A *helper* is an object that groups attributes, such as a user's `RunningMean`.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+ROOT = "self"  # the path of the algorithm itself
+# Objects of these packages are settings, services, batches and handles, or else the registry saves them.
+_LIBRARIES = {"hpcrl", "numpy", "pydantic", "torch", *sys.stdlib_module_names} - {"abc", "typing"}
+
+
+def packages_of(value: Any) -> set[str]:
+    """Returns the top-level packages that define the value's class and its bases, apart from `object`."""
+    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__[:-1]}
+
+
+def is_helper(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) or packages_of(value).isdisjoint(_LIBRARIES)
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """Returns an object's attributes, with those in `__slots__` and without those that it calls `unsaved`."""
+    classes = type(holder).__mro__
+    slots = [name for kind in classes for name in vars(kind).get("__slots__", ())]
+    found = {name: getattr(holder, name) for name in slots if name[:2] != "__" and hasattr(holder, name)}
+    found |= getattr(holder, "__dict__", {})
+    unsaved = {name for kind in classes for name in vars(kind).get("unsaved", ())}
+    return {name: value for name, value in found.items() if name not in unsaved}
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def nearest(algorithm: Any) -> dict[str, Any]:
+    """Returns the attributes, with each list, tuple or dict replaced by its items, by their paths."""
+    found = {}
+    for name, value in attributes_of(algorithm).items():
+        if isinstance(value, list | tuple | dict):
+            found |= {f"{ROOT}.{name}.{key}": item for key, item in _items(value)}
+        else:
+            found[f"{ROOT}.{name}"] = value
+    return found
+
+
+def walk(algorithm: Any) -> dict[str, Any]:
+    """Returns each object within the attributes by its shortest path, such as `self.helpers.0.network`."""
+    found: dict[str, Any] = {}
+    seen = {id(algorithm)}
+    pending = deque((f"{ROOT}.{name}", value) for name, value in attributes_of(algorithm).items())
+    while pending:
+        path, value = pending.popleft()
+        if id(value) in seen or isinstance(value, int | float | str):
+            continue
+        seen.add(id(value))
+        found[path] = value
+        if isinstance(value, list | tuple | deque | dict):
+            pending.extend((f"{path}.{key}", item) for key, item in _items(value))
+        elif is_helper(value):
+            pending.extend((f"{path}.{name}", item) for name, item in attributes_of(value).items())
+    return found
