@@ -83,7 +83,7 @@ def offline(overrides: dict[str, Any]) -> bool:
 
 def main(arguments: list[str]) -> int:
     overrides = {"learner.ranks_per_node": 2} | parse_overrides([one for one in arguments if "=" in one])
-    print(f"The best evaluation and its env steps, on {machine()}.")
+    print(f"The retest of the last weights, and their env steps, on {machine()}.")
     header("Config", "Seed 0", "Seed 1", "Seed 2")
     names, missed = [one for one in arguments if "=" not in one] or [*SEEDS, "offline"], False
     for name in [one for one in names if one != "offline"]:

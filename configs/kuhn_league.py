@@ -15,7 +15,6 @@ config = EasyDict(
         batch_steps=4096,
         minibatch_size=1024,
         epochs=3,
-        max_lag=0,
         normalize_observations=False,
     ),
     league=dict(matchmaker="psro", period_steps=100_000),

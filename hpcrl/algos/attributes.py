@@ -39,7 +39,7 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 def nearest(algorithm: Any) -> dict[str, Any]:
     """Returns the attributes, with each list, tuple or dict replaced by its items, by their paths."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in attributes_of(algorithm).items():
         if isinstance(value, list | tuple | dict):
             found |= {f"{ROOT}.{name}.{key}": item for key, item in _items(value)}

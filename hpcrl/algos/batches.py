@@ -172,10 +172,13 @@ class Samples:
         return Memory(self._trainer.tensor(unrolls.origin["state"][rows]), starts)
 
 
-def in_chunks(network: Callable[[Tensors], Tensor], observation: Tensors, size: int) -> Tensor:
-    """Returns the network's result from passes over `size` observations each, so that they fit a GPU."""
+def in_chunks(
+    network: Callable[[Tensors], tuple[Tensor, ...]], observation: Tensors, size: int
+) -> tuple[Tensor, ...]:
+    """Returns the network's results from passes over `size` observations each, so that they fit a GPU."""
     chunks = zip(*(one.split(size) for one in observation.values()), strict=True)
-    return torch.cat([network(dict(zip(observation, chunk, strict=True))) for chunk in chunks])
+    results = [network(dict(zip(observation, chunk, strict=True))) for chunk in chunks]
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 def _select(tensors: Tensors, index: Tensor) -> Tensors:

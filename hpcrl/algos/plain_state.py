@@ -152,7 +152,7 @@ def _array_from_json(fields: dict[str, Any]) -> Any:
 @torch.no_grad()
 def _assign(holder: Any, name: str, value: Any) -> None:
     """Gives an attribute the value, in place if it can, because other objects may share the present one."""
-    present = attributes_of(holder).get(name)
+    present: Any = attributes_of(holder).get(name)
     if _can_take(present, value):
         present[...] = value
     elif isinstance(present, np.random.Generator) and isinstance(value, np.random.Generator):

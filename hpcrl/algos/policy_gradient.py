@@ -1,6 +1,6 @@
 """Defines `PolicyGradient`, the base of PPO and A2C."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -81,9 +81,14 @@ class PolicyGradient(BuiltIn):
         samples.observation = self.model.encoder.arrange(samples.observation)
         if observes:
             self.model.observe(samples.observation, trainer.ranks.sum)
+        steps = trainer.tensors(unrolls.steps)
+        is_lagging = self.config.max_lag > 0 and isinstance(unrolls, Unrolls)
         with evaluating(self.model):  # so that a value does not depend on the other steps of its pass
-            values = step_values(self.model, unrolls, samples, trainer, max(1, trainer.share(minibatch_size)))
-        targets = self._targets(trainer.tensors(unrolls.steps), *values, trainer)
+            size = max(1, trainer.share(minibatch_size))
+            estimates = estimate(self.model, unrolls, samples, trainer, size, is_lagging=is_lagging)
+        targets = self._targets(steps, estimates.value, estimates.next_value, trainer)
+        if estimates.log_prob is not None:
+            targets["present_log_prob"] = estimates.log_prob
         return samples, targets | (samples.transitions() if self._has_extra_losses else {})
 
     def _minibatch_count(self, size: int) -> int:
@@ -121,30 +126,47 @@ class PolicyGradient(BuiltIn):
         return self._extra_loss(self._samples.loss_batch(batch, outputs, self._features), metrics, trainer)
 
 
+class Estimates(NamedTuple):
+    """What the learner's present weights make of B unrolls of T steps."""
+
+    log_prob: Tensor | None  # [B, T, ...]: of each action taken. None unless the data lags.
+    value: Tensor  # [B, T, values]: of each step's observation
+    next_value: Tensor  # the same, of the observation that followed
+
+
 @torch.no_grad()
-def step_values(
-    model: ActorCritic, unrolls: Unrolls, samples: Samples, trainer: Trainer, size: int
-) -> tuple[Tensor, Tensor]:
-    """Returns the values of each step's observation and next observation, each [B, T, values].
+def estimate(
+    model: ActorCritic, unrolls: Unrolls, samples: Samples, trainer: Trainer, size: int, *, is_lagging: bool
+) -> Estimates:
+    """Runs the model over the unrolls, in passes of at most `size` steps or one recurrent unroll.
 
-    No pass is larger than `size`, or than one unroll of a recurrent model.
+    Unless the data `is_lagging`, the present weights made it, so what the collectors recorded still holds.
     """
+    steps = unrolls.steps
+    shape = len(unrolls), unrolls.length
 
-    def critic(observation: Tensors, memory: Memory | None = None) -> Tensor:
-        return model.value_scale.inverse(trainer.forward(model, observation, memory).value)
+    def predict(observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor]:
+        outputs, value, _ = trainer.forward(model, observation, memory)
+        return outputs, model.value_scale.inverse(value)
 
     if model.state_size:
-        now, following, rows = [], [], max(1, size // unrolls.length)
+        parts = []
+        rows = max(1, size // unrolls.length)
         for start in range(0, len(unrolls), rows):
             batch = Sequences(unrolls.take(slice(start, start + rows)), trainer)
-            values = critic(batch.observation, batch.memory)
-            now.append(batch.now(values))
-            following.append(batch.next(values))
-        return torch.cat(now), torch.cat(following)
-    if "value" in unrolls.steps:
-        value = trainer.tensor(unrolls.steps["value"])
+            outputs, values = predict(batch.observation, batch.memory)
+            parts.append((batch.now(outputs).flatten(0, 1), batch.now(values), batch.next(values)))
+        outputs, value, next_value = map(torch.cat, zip(*parts, strict=True))
     else:
-        value = in_chunks(critic, samples.observation, size).unflatten(0, (len(unrolls), -1))
-    index, last = samples.cuts()
-    next_value = value.roll(-1, 1).flatten(0, 1).index_copy_(0, index, in_chunks(critic, last, size))
-    return value, next_value.view_as(value)
+        if "value" in steps and not is_lagging:
+            value = trainer.tensor(steps["value"])
+        else:
+            outputs, value = in_chunks(predict, samples.observation, size)
+            value = value.unflatten(0, shape)
+        index, last = samples.cuts()
+        _, last_value = in_chunks(predict, last, size)
+        next_value = value.roll(-1, 1).flatten(0, 1).index_copy_(0, index, last_value).view_as(value)
+    if not is_lagging:
+        return Estimates(None, value, next_value)
+    log_prob, _ = model.distribution(outputs, trainer.tensor(steps["action"]).flatten(0, 1))
+    return Estimates(log_prob.unflatten(0, shape), value, next_value)

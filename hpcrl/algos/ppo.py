@@ -13,6 +13,8 @@ from hpcrl.algos.losses import clipped_surrogate, policy_change
 from hpcrl.algos.policy_gradient import PolicyGradient
 from hpcrl.config.algos import PPOConfig
 
+_MAX_IMPORTANCE = 100.0  # bounds the say of a step whose action was very unlikely when it was taken
+
 
 class PPO(PolicyGradient):
     """PPO with a clipped surrogate and GAE, and optionally a critic warm-up and a KL penalty to a teacher."""
@@ -42,6 +44,9 @@ class PPO(PolicyGradient):
         # During the critic's warm-up, new statistics would change the policy.
         samples, targets = self._prepared(unrolls, trainer, size, observes=not self._is_warming_up(trainer))
         targets["advantage"] = trainer.standardized(targets["advantage"])
+        if "present_log_prob" in targets:
+            importance = (targets["present_log_prob"] - targets["log_prob"]).exp().clamp(max=_MAX_IMPORTANCE)
+            targets["weighted_advantage"] = importance * targets["advantage"]
         return samples.minibatches(targets, self._minibatch_count(size), self.config.epochs)
 
     def _is_warming_up(self, trainer: Trainer) -> bool:
@@ -74,8 +79,12 @@ class PPO(PolicyGradient):
             log_prob, entropy = self.model.distribution(outputs, targets["action"])
             mean = functools.partial(self._policy_mean, targets=targets)
             metrics["entropy"] = mean(entropy)
-            ratio: dict = dict(log_prob=log_prob, acting_log_prob=targets["log_prob"], clip=clip)
-            metrics["policy_loss"] = mean(clipped_surrogate(advantage=targets["advantage"], **ratio))
+            # On data from older weights, the range is around the policy with which this iteration began, and
+            # each step is weighted by that policy's ratio to the one that acted (Hilton et al., 2021).
+            anchor = targets.get("present_log_prob", targets["log_prob"])
+            advantage = targets.get("weighted_advantage", targets["advantage"])
+            ratio: dict = dict(log_prob=log_prob, acting_log_prob=anchor, clip=clip)
+            metrics["policy_loss"] = mean(clipped_surrogate(advantage=advantage, **ratio))
             metrics |= policy_change(**ratio, mean=mean)
             loss = loss + metrics["policy_loss"] - entropy_weight * metrics["entropy"]
             if config.teacher:

@@ -37,6 +37,7 @@ from hpcrl.store.copies import copy_code
 from hpcrl.store.digests import code_digest, data_digest, has_other_datasets
 from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs
+from hpcrl.store.migrations import search_config
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.search_starts import cannot_write, next_start, taking_turn
@@ -224,7 +225,7 @@ def resuming(
             where, scheduler="k8s" if launch.kubernetes else "slurm" if launch.slurm or as_job else None
         )
         where.serial = launch.serial
-    data = plain_config(search.record().config, overrides)
+    data = plain_config(_as_begun(search).config, overrides)
     return _continued(search, data, profile, where, number, check=check)
 
 
@@ -241,10 +242,18 @@ def _last_launch(search: SearchDir) -> Launch:
     ).launch
 
 
+def _as_begun(search: SearchDir) -> SearchRecord:
+    """Returns the search's record, with any default that has changed since its first trials written out."""
+    record = search.record()
+    for run in search.runs()[:1]:
+        record.config = search_config(record.config, run.config())
+    return record
+
+
 def _continued(
     search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, number: int, *, check: bool
 ) -> SearchStart:
-    record = search.record()
+    record = _as_begun(search)
     changes = differences(load(record.config), load(data))
     if fixed := {key: change for key, change in beyond_credentials(changes).items() if changes_scores(key)}:
         raise InputError(

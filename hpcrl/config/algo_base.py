@@ -274,8 +274,8 @@ class OnPolicyConfig(AlgoConfig):
     unroll_steps: Size = Field(128, description="Consecutive steps of one env in an unroll.")
     batch_steps: Size = Field(2048, description="Env steps per iteration, over all ranks.")
     max_lag: Count = Field(
-        1,
-        description="Largest policy lag, in iterations. With 0, collectors wait while the ranks learn.",
+        0,
+        description="Largest policy lag, in iterations. Above 0, collectors go on while the ranks learn.",
     )
 
     def _divisors(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Brings a config.json of an earlier release up to date, so that its run goes on as it began."""
+"""Brings the configs that an earlier release stored up to date, so that their runs go on as they began."""
 
 import contextlib
 from pathlib import Path
@@ -20,6 +20,20 @@ def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
     added = config.env.kwargs.keys() - stored["env"]["kwargs"]
     config.env.kwargs.update({key: True for key in _ATARI_TRAINING if key in added})
     return config
+
+
+def search_config(written: dict[str, Any], trial: Config) -> dict[str, Any]:
+    """Returns the config of a search, as its user wrote it, with the algo.max_lag that a `trial` of it has.
+
+    A search stores no defaults, and PPO's was 1 in release 0.1.0.
+    """
+    is_chosen = "max_lag" in written["algo"] or written["tune"]["space"].keys() & {
+        "algo.max_lag",
+        "algo.name",
+    }
+    if is_chosen or getattr(trial.algo, "max_lag", None) != 1:
+        return written
+    return written | {"algo": written["algo"] | {"max_lag": 1}}
 
 
 def _has_basic_images(checkpoints: Path) -> bool:

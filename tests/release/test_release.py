@@ -110,6 +110,11 @@ def test_a_search_has_its_trials_and_its_leader(stored, name):
         assert released_part(run, released) == released | {"run_dir": run["run_dir"]}
 
 
+def test_a_searchs_new_trials_have_the_lag_of_its_first(stored):
+    hpcrl("resume", "asha", "--no-check", "--set", "tune.trials=4")
+    assert [run.config().algo.max_lag for run in RunDir.within(Path("asha"))] == [1] * 4
+
+
 @each_release
 def test_two_ranks_resume_as_two_ranks(stored):
     hpcrl("resume", "runs/dqn", "--no-check", "--set", "stop.env_steps=768")

@@ -40,7 +40,6 @@ class A2CConfig(PolicyGradientConfig):
 
     unroll_steps: Size = inherited(OnPolicyConfig, "unroll_steps", 16)
     batch_steps: Size = inherited(OnPolicyConfig, "batch_steps", 128)
-    max_lag: Count = inherited(OnPolicyConfig, "max_lag", 0)
     minibatch_size: Size | None = Field(
         None, description="Steps per update, over all ranks. Default: the whole batch."
     )
