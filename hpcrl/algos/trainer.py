@@ -189,7 +189,8 @@ class Trainer:
         self.env_steps += self.new_steps
         if len(unrolls) and isinstance(unrolls, Unrolls):  # steps on the device have no transform
             shape = unrolls.steps["reward"].shape
-            reward = _checked_rewards(algorithm.transform_rewards(unrolls, self), shape)
+            is_known = np.isfinite(unrolls.steps["reward"])  # a dataset for cloning may have no rewards
+            reward = _checked_rewards(algorithm.transform_rewards(unrolls, self), shape, is_known)
             unrolls = dataclasses.replace(unrolls, steps=unrolls.steps | {"reward": reward})
         for metrics in algorithm.learn(unrolls, self):
             self.updates += 1
@@ -396,13 +397,13 @@ class Trainer:
         return self.compiler.call(update, *inputs)
 
 
-def _checked_rewards(reward: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _checked_rewards(reward: Any, shape: tuple[int, ...], is_known: np.ndarray) -> np.ndarray:
     reward = np.asarray(reward.numpy(force=True) if isinstance(reward, Tensor) else reward, np.float32)
     if reward.shape != shape:
         raise RunError(
             f'transform_rewards() must return the shape of unrolls.steps["reward"], which is {shape}: '
             f"unrolls, steps and channels. It returned {reward.shape}."
         )
-    if not np.isfinite(reward).all():
+    if not np.isfinite(reward[is_known]).all():
         raise RunError("transform_rewards() returned a non-finite reward. Correct it, or clip its result.")
     return reward

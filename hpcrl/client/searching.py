@@ -245,8 +245,9 @@ def _last_launch(search: SearchDir) -> Launch:
 def _as_begun(search: SearchDir) -> SearchRecord:
     """Returns the search's record, with any default that has changed since its first trials written out."""
     record = search.record()
-    for run in search.runs()[:1]:
-        record.config = search_config(record.config, run.config())
+    for run in search.runs():
+        with contextlib.suppress(InputError):  # the trial has lost its config.json
+            return msgspec.structs.replace(record, config=search_config(record.config, run.config()))
     return record
 
 

@@ -60,7 +60,14 @@ def test_updates_stay_on_the_device_and_never_wait_for_it(name, sections):
 
 
 def test_a_tensor_env_waits_as_often_however_long_its_unrolls_are(monkeypatch):
-    monkeypatch.setattr(torch, "Generator", lambda device, real=torch.Generator: real())  # meta has none
+    class CpuGenerator(torch.Generator):  # the meta device has none
+        def __new__(cls, device):
+            return super().__new__(cls)
+
+        def __init__(self, device):
+            pass
+
+    monkeypatch.setattr(torch, "Generator", CpuGenerator)
     waits = []
     for steps in 2, 16:
         config = configured(TENSOR_PPO, algo=dict(unroll_steps=steps, batch_steps=32 * steps))

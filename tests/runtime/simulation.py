@@ -35,6 +35,7 @@ from hpcrl.store.rundir import RunDir
 HANG, FAULTY, RECOVERY = 3, 24, 60  # seconds; one tick is a second
 CONFIG = configured(
     PPO,
+    algo=dict(max_lag=1),  # so that leases of two iterations are open at once
     collector=dict(count=2),
     coordinator=dict(hang_seconds=HANG, start_seconds=2 * FAULTY, max_fruitless_starts=FAULTY),
 )

@@ -86,7 +86,7 @@ def test_ranks_that_never_confer_spread_an_iteration_over_all_collectors():
 
 
 def test_in_order_a_lease_waits_for_its_own_collector_and_keeps_its_weights():
-    table = opened(configured(PPO, collector=dict(count=2)), 1, in_order=True)
+    table = opened(configured(PPO, algo=dict(max_lag=1), collector=dict(count=2)), 1, in_order=True)
     assert [(who, lease.number, lease.turn) for who, lease in table.grants(0.0)] == [(0, 0, 0), (0, 2, 1)]
     table.request(Weights(5, b"later"), 0)
     table.greet(1, is_new=True)
