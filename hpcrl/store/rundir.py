@@ -310,7 +310,10 @@ class RunDir:
         return Fence(self.path, revoked=self._gone).be_patient().do(self.path, work)
 
     def _revoked(self, generation: int) -> Superseded:
-        return Superseded() if self.latest_generation() > generation else self._gone()
+        with contextlib.suppress(OSError):  # a folder that cannot be read has not been shown to be gone
+            if self.latest_generation() <= generation:
+                return self._gone()
+        return Superseded()
 
     def _gone(self) -> RunDirGone:
         return RunDirGone(f"The run directory {self.path} was moved or deleted while the run was live.")

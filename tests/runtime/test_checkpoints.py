@@ -1,3 +1,4 @@
+import errno
 import functools
 import itertools
 import json
@@ -231,6 +232,19 @@ def test_replay_is_dealt_out_anew_to_any_number_of_ranks(tmp_path, monkeypatch, 
         replays, writers = archives(ranks, 240 // ranks)
         assert [writer.load(shards, rank, ranks) for rank, writer in enumerate(writers)] == [[]] * ranks
         assert contents(replays) == expected
+
+
+def test_a_former_owner_learns_that_it_is_one_while_the_run_directory_cannot_be_listed(tmp_path, monkeypatch):
+    def stale(_run):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    run = RunDir(tmp_path)
+    old = run.claim()
+    run.claim()
+    monkeypatch.setattr(RunDir, "latest_generation", stale)
+    with pytest.raises(Superseded) as raised:
+        old.fence.check()
+    assert type(raised.value) is Superseded  # and not its subclass for a deleted run
 
 
 def test_a_former_owner_can_change_nothing(tmp_path):
