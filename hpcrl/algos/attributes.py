@@ -3,15 +3,23 @@
 A *helper* is an object that groups attributes, such as a user's `RunningMean`.
 """
 
+import argparse
+import enum
 import sys
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
+from hpcrl.algos.registry import Registrable
+
 ROOT = "self"  # the path of the algorithm itself
 # Objects of these packages are settings, services, batches and handles, or else the registry saves them.
-_LIBRARIES = {"hpcrl", "numpy", "pydantic", "torch", *sys.stdlib_module_names} - {"abc", "typing"}
+_LIBRARIES = {"hpcrl", "numpy", "pydantic", "torch", *sys.stdlib_module_names}
+_GROUPS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 
 
 def packages_of(value: Any) -> set[str]:
@@ -20,7 +28,9 @@ def packages_of(value: Any) -> set[str]:
 
 
 def is_helper(value: Any) -> bool:
-    return isinstance(value, SimpleNamespace) or packages_of(value).isdisjoint(_LIBRARIES)
+    if isinstance(value, Registrable | Tensor | enum.Enum | type) or "hpcrl" in packages_of(value):
+        return False
+    return isinstance(value, _GROUPS) or type(value).__module__.partition(".")[0] not in _LIBRARIES
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:
@@ -55,12 +65,12 @@ def walk(algorithm: Any) -> dict[str, Any]:
     pending = deque((f"{ROOT}.{name}", value) for name, value in attributes_of(algorithm).items())
     while pending:
         path, value = pending.popleft()
-        if id(value) in seen or isinstance(value, int | float | str):
+        if id(value) in seen or isinstance(value, int | float | str | np.generic | None):
             continue
         seen.add(id(value))
         found[path] = value
         if isinstance(value, list | tuple | deque | dict):
             pending.extend((f"{path}.{key}", item) for key, item in _items(value))
-        elif is_helper(value):
+        if is_helper(value):
             pending.extend((f"{path}.{name}", item) for name, item in attributes_of(value).items())
     return found

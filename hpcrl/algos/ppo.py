@@ -45,8 +45,8 @@ class PPO(PolicyGradient):
         samples, targets = self._prepared(unrolls, trainer, size, observes=not self._is_warming_up(trainer))
         targets["advantage"] = trainer.standardized(targets["advantage"])
         if "present_log_prob" in targets:
-            importance = (targets["present_log_prob"] - targets["log_prob"]).exp().clamp(max=_MAX_IMPORTANCE)
-            targets["weighted_advantage"] = importance * targets["advantage"]
+            log_ratio = targets["present_log_prob"] - targets["log_prob"]
+            targets["importance"] = log_ratio.exp().clamp(max=_MAX_IMPORTANCE)
         return samples.minibatches(targets, self._minibatch_count(size), self.config.epochs)
 
     def _is_warming_up(self, trainer: Trainer) -> bool:
@@ -82,7 +82,9 @@ class PPO(PolicyGradient):
             # On data from older weights, the range is around the policy with which this iteration began, and
             # each step is weighted by that policy's ratio to the one that acted (Hilton et al., 2021).
             anchor = targets.get("present_log_prob", targets["log_prob"])
-            advantage = targets.get("weighted_advantage", targets["advantage"])
+            advantage = targets["advantage"]
+            if "importance" in targets:
+                advantage = advantage * targets["importance"]
             ratio: dict = dict(log_prob=log_prob, acting_log_prob=anchor, clip=clip)
             metrics["policy_loss"] = mean(clipped_surrogate(advantage=advantage, **ratio))
             metrics |= policy_change(**ratio, mean=mean)

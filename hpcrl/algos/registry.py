@@ -86,10 +86,10 @@ class StateRegistry:
                 if parameter not in known:
                     self.add(f"{name}.{index}", parameter)
 
-    def held_ids(self) -> set[int]:
-        """Returns the `id` of each entry, and of each part and tensor of a module among them."""
+    def tensor_ids(self) -> set[int]:
+        """Returns the `id` of each registered tensor, and of each parameter and buffer of a module."""
         buffers = (buffer for module in self.of_type(nn.Module).values() for buffer in module.buffers())
-        return set(map(id, (*self._entries.values(), *self._submodules(), *self._parameters(), *buffers)))
+        return set(map(id, (*self._parameters(), *buffers)))
 
     def _parameters(self) -> Iterator[Tensor]:
         return (one for module in self.of_type(nn.Module).values() for one in module.parameters())

@@ -27,7 +27,7 @@ from hpcrl.comm.collective import Collective
 from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
-from hpcrl.core.seeds import stream
+from hpcrl.core.seeds import GlobalGenerators, stream
 from hpcrl.envs import Arrays
 from hpcrl.models import Tensors
 from hpcrl.models.encoder import FieldEncoder
@@ -157,7 +157,9 @@ class Trainer:
         The runtime calls it. It looks into containers and helper objects, at any depth.
         """
         self.register(MODEL, algorithm.model)
-        algorithm.prepare(self)
+        # The seed is the same at every start, so that a random constant is too.
+        with GlobalGenerators(int(stream(self._config.seed, "learner").integers(2**31))):
+            algorithm.prepare(self)
         for found in nearest(algorithm), walk(algorithm):  # this order decides the names in checkpoints
             for kind in Registrable, nn.Parameter:  # a parameter may belong to one of the modules
                 for name, part in found.items():
@@ -171,9 +173,8 @@ class Trainer:
         return self.registry.state() | self._plain_state.gather()
 
     def load(self, arrays: Arrays) -> set[str]:
-        """Restores `state`. Returns the names of the registered entries that it lacks."""
-        self._plain_state.restore(arrays)
-        return self.registry.load(arrays)
+        """Restores `state`. Returns the names of what it has no fitting state for."""
+        return self._plain_state.restore(arrays) | self.registry.load(arrays)
 
     def iterate(self, algorithm: Any, unrolls: Any) -> Iterator[None]:
         """Lets the algorithm learn from an iteration's unrolls, and yields after each update.

@@ -144,6 +144,11 @@ class TorchRule:
             return as_built
         if given := self._settings.weight_decay:
             return weight_decay * (as_built / given)
+        if weight_decay and len(self._groups_as_built) > 1:  # nothing shows which of the groups should decay
+            raise InputError(
+                "algo.weight_decay cannot be turned on in mid-run, as the optimiser has several parameter "
+                "groups. Start with a small value above 0."
+            )
         is_default = as_built == self.optimizer.defaults.get("weight_decay", 0.0)
         return weight_decay if is_default else as_built
 

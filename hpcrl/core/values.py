@@ -6,14 +6,16 @@ import random
 import sys
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+Special = Callable[[Any], Any]
+
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, set)} | _MAPPINGS  # of a defaultdict
+FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, deque)} | _MAPPINGS  # of a defaultdict
 _DATA = (
     numbers.Number, np.generic, np.ndarray, str, list, tuple, dict, set, deque, type(None),
     np.random.Generator, np.random.RandomState, random.Random,
@@ -29,23 +31,25 @@ def is_data(value: Any) -> bool:
     return isinstance(value, _DATA) or _is_torch(value, "Tensor") or _is_torch(value, "Generator")
 
 
-def fingerprint(value: Any, opaque: Container[int] = ()) -> str:
-    """Returns a text that changes with the value.
-
-    An object inside it counts by its identity, and so does a tensor whose `id` is in `opaque`.
-    """
-    return json.dumps(encoded(value, opaque), default=_array_checksum)
+def fingerprint(value: Any) -> str:
+    """Returns a text that changes with the value. An object inside it counts by its identity."""
+    return json.dumps(encoded(value), default=_array_checksum)
 
 
 def _array_checksum(value: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(value).tobytes()) if isinstance(value, np.ndarray) else id(value)
 
 
-def encoded(value: Any, opaque: Container[int] = ()) -> Any:
-    """Returns the value with each container as [its kind, its contents, a detail]. Arrays stay arrays."""
+def encoded(value: Any, special: Special | None = None) -> Any:
+    """Returns the value with each container as [its kind, its contents, a detail]. Arrays stay arrays.
+
+    `special` is asked first about each object within, and returns such a form of its own kind, or None.
+    """
+    if special and (form := special(value)):
+        return form
     if isinstance(value, np.ndarray):
         return ["array", value, value.dtype.str]
-    if _is_torch(value, "Tensor") and id(value) not in opaque:
+    if _is_torch(value, "Tensor"):
         dtype = str(value.dtype).removeprefix("torch.")
         exact = value.float() if dtype == "bfloat16" else value  # NumPy lacks that type
         return ["tensor", encoded(exact.numpy(force=True)), [dtype, not value.is_cpu]]
@@ -60,24 +64,28 @@ def encoded(value: Any, opaque: Container[int] = ()) -> Any:
     kind = type(value).__name__
     if isinstance(value, dict) and (kind in _MAPPINGS or isinstance(value, defaultdict)):
         factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-        return [kind, [[encoded(key), encoded(item, opaque)] for key, item in value.items()], factory]
+        return [
+            kind,
+            [[encoded(key, special), encoded(item, special)] for key, item in value.items()],
+            factory,
+        ]
     if isinstance(value, list | tuple | set | deque):
         base = next(name for name, base in (_SEQUENCES | {"deque": deque}).items() if isinstance(value, base))
         items = sorted(value, key=repr) if isinstance(value, set) else value
-        return [base, [encoded(item, opaque) for item in items], getattr(value, "maxlen", None)]
+        return [base, [encoded(item, special) for item in items], getattr(value, "maxlen", None)]
     if isinstance(value, dict):
-        return encoded(dict(value), opaque)
+        return encoded(dict(value), special)
     return value.item() if isinstance(value, np.generic) else value
 
 
-def decoded(form: Any, device: Any = "cpu") -> Any:
-    """Inverts `encoded`. A tensor that was not on the CPU goes to the torch device `device`."""
+def decoded(form: Any, device: Any = "cpu", special: Special | None = None) -> Any:
+    """Inverts `encoded`, with `special` for its own kinds. A tensor that was off the CPU goes to `device`."""
     if not isinstance(form, list):
         return form
     kind, contents, detail = form
     match kind:
         case "array":
-            return np.array(contents, detail)
+            return contents if isinstance(contents, np.ndarray) else np.array(contents, detail)
         case "tensor":
             import torch
 
@@ -102,8 +110,10 @@ def decoded(form: Any, device: Any = "cpu") -> Any:
             source.setstate(decoded(contents))
             return source
         case "deque":
-            return deque((decoded(item, device) for item in contents), detail)
+            return deque((decoded(item, device, special) for item in contents), detail)
     if kind in _SEQUENCES:
-        return _SEQUENCES[kind](decoded(item, device) for item in contents)
-    items = {decoded(key): decoded(value, device) for key, value in contents}
-    return _MAPPINGS[kind](items) if kind in _MAPPINGS else defaultdict(_FACTORIES.get(detail), items)
+        return _SEQUENCES[kind](decoded(item, device, special) for item in contents)
+    if special and kind not in (*_MAPPINGS, "defaultdict"):
+        return special(form)
+    items = {decoded(key, device, special): decoded(value, device, special) for key, value in contents}
+    return _MAPPINGS[kind](items) if kind in _MAPPINGS else defaultdict(FACTORIES.get(detail), items)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import io
 import random
 
@@ -39,6 +40,15 @@ class Helper:
 @dataclasses.dataclass(slots=True)
 class Slotted:
     total: float = 0.0
+
+
+class Phase(enum.IntEnum):
+    WARM_UP = 0
+    MAIN = 1
+
+
+class SizedHelper(Helper, torch.utils.data.Dataset):
+    pass
 
 
 class Holding:
@@ -89,6 +99,9 @@ def test_numbers_tensors_and_nested_helpers_go_on_after_a_resume():
         float("inf"),
         "é\n",
         None,
+        Phase.MAIN,
+        torch.device("cpu"),
+        np.zeros(2, [("a", int), ("b", float)]),
         (1, [2.5, {"a": {3}}]),
         {(0, 1): 2},
         collections.Counter("aab"),
@@ -135,6 +148,87 @@ def test_shared_arrays_stay_shared_and_slots_are_saved():
     assert (resumed.whole.tolist(), resumed.sums.total, resumed.counts) == ([1, 2, 2], 7, {"a": 2})
 
 
+def test_an_attribute_that_is_set_anew_leaves_its_former_value_alone():
+    def build():
+        levels = [[1], [1, 2, 3]]
+        zeros = torch.zeros(())
+        return Holding(
+            levels=levels, level=levels[0], a=zeros, b=zeros, nets=[nn.Linear(1, 1), nn.Linear(1, 1)]
+        )
+
+    original = build()
+    original.level = original.levels[1]
+    original.a = original.a + 1
+    original.nets.reverse()
+    resumed = build()
+    first, second = resumed.nets
+    resumed.restore(original)
+    assert resumed.level is resumed.levels[1]
+    assert (resumed.levels, resumed.a, resumed.b, resumed.nets) == ([[1], [1, 2, 3]], 1, 0, [second, first])
+
+
+def test_shared_and_nested_objects_are_refilled_in_place():
+    def build():
+        source = random.Random(0)
+        tree = {"values": collections.defaultdict(lambda: 1.0), "network": nn.Linear(1, 1), "source": source}
+        tree["itself"] = tree
+        constant = torch.eye(2).to_sparse()
+        return Holding(
+            source=source, tree=tree, helper=SizedHelper(), scaler=torch.amp.GradScaler("cpu"), c=constant
+        )
+
+    original = build()
+    original.source.random()
+    original.tree["values"]["a"] += 1
+    original.tree["steps"] = 3
+    original.helper.step()
+    original.scaler.set_growth_interval(7)
+    resumed = build().restore(original)
+    assert resumed.tree["source"] is resumed.source
+    assert resumed.source.random() == original.source.random()
+    assert [resumed.tree["values"][key] for key in "ab"] == [2, 1]
+    assert (resumed.tree["steps"], resumed.helper.count, resumed.helper.network.weight.item()) == (3, 1, 1)
+    assert resumed.scaler.get_growth_interval() == 7
+
+
+def test_a_part_that_was_unfrozen_stays_so():
+    def build():
+        return Holding(backbone=nn.Linear(1, 1).requires_grad_(False).eval())
+
+    original = build()
+    original.backbone.requires_grad_(True).train()
+    backbone = build().restore(original).backbone
+    assert (backbone.training, backbone.weight.requires_grad) == (True, True)
+
+
+def test_a_member_of_a_population_keeps_none_of_its_own_changes():
+    donor = Holding(count=0, gone=1, history=[])
+    del donor.gone
+    member = Holding(count=0, gone=1, history=[])
+    member.count = 7
+    member.added = 1
+    member.history.append(1)
+    member.restore(donor)
+    assert (member.count, member.history, vars(member).keys()) == (0, [], vars(donor).keys())
+
+
+class Projecting(BuiltInPPO):
+    def prepare(self, trainer):
+        super().prepare(trainer)
+        self.constant = torch.randn(()) + np.random.rand()
+
+    def learn(self, unrolls, trainer):
+        trainer.log(constant=self.constant)
+        yield from super().learn(unrolls, trainer)
+
+
+def test_a_random_constant_is_the_same_after_a_resume():
+    serial(PPO, algo=dict(name=Projecting), stop=dict(env_steps=128))
+    library.resume("run", overrides={"stop.env_steps": 256}, check=False)
+    first, second = library.metrics("run")
+    assert first["constant"] == second["constant"]
+
+
 def test_a_value_that_only_prepare_sets_follows_the_config():
     original = Holding(from_config=1, count=0)
     original.count = 5
@@ -163,12 +257,13 @@ def test_a_helpers_weights_load_from_the_names_that_release_0_1_0_gave_them():
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        (lambda own: dict(late=nn.Linear(1, 1)), "self.late, because it was made after prepare"),
-        (lambda own: dict(items=[Slotted()]), "self.items.0, because it was made after prepare"),
-        (lambda own: dict(items=[io.StringIO()]), "self.items, because it has changed and holds a StringIO"),
+        (lambda own: dict(late=nn.Linear(1, 1)), "self.late, because it holds a Linear that was made after"),
+        (lambda own: dict(items=[Slotted()]), "self.items, because it holds a Slotted"),
+        (lambda own: dict(items=[io.StringIO()]), "self.items, because it holds a StringIO"),
         (lambda own: dict(items=[collections.namedtuple("Step", "a")(1)]), "holds a Step"),
-        (lambda own: dict(first=own.second, second=own.first), "self.first, because it was set to another"),
-        (lambda own: dict(is_open=True, file=io.StringIO()), "self.file, because it was made after"),
+        (lambda own: dict(first=max), "self.first, because it holds a builtin_function"),
+        (lambda own: dict(items=collections.defaultdict(lambda: 1)), "holds a defaultdict"),
+        (lambda own: dict(is_open=True, file=io.StringIO()), "self.file, because it holds a StringIO"),
         (lambda own: dict(items=np.ones(1000)), "self.items, because the attributes take over"),
     ],
 )

@@ -57,6 +57,9 @@ def test_each_step_is_weighted_by_the_present_policys_ratio_to_the_acting_one(ba
     unrolls = collected(config, config.cadence.unrolls).unpacked()
     unrolls.steps["log_prob"] -= np.log(2)  # as if the acting policy had found each action half as likely
     batch = next(algorithm.minibatches(unrolls, trainer))
-    targets = batch.targets
-    torch.testing.assert_close(targets["weighted_advantage"], 2 * targets["advantage"], rtol=1e-4, atol=1e-5)
-    assert algorithm.update(batch, trainer)["clip_fraction"] == 0
+    batch.targets["advantage"].fill_(1)
+    metrics = algorithm.update(batch, trainer)
+    counted = (
+        batch.targets.get("weight", torch.ones(1)).mean().item()
+    )  # in a team, only the agents that acted
+    assert (metrics["policy_loss"].item(), metrics["clip_fraction"]) == (pytest.approx(-2 * counted, 1e-4), 0)

@@ -9,7 +9,7 @@ from torch import nn
 import hpcrl as library
 from builders import collected, collector_for
 from harness import ALGORITHMS, PPO, configured, serial
-from hpcrl import RunError
+from hpcrl import InputError, RunError
 from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
@@ -145,6 +145,15 @@ def test_parameter_groups_keep_their_rates_and_decays(algo, rate, steps):
     optimizer = Trainer(config, Collective(), torch.device("cpu")).make_optimizer("own", parameters)
     optimizer.step(sum(parameters), 1, rate)
     assert [1 - parameter.item() for parameter in parameters] == pytest.approx(steps, rel=1e-3)
+
+
+def test_a_decay_that_no_group_was_built_with_is_refused():
+    trainer = Trainer(configured(PPO, algo=dict(optimizer=Grouped)), Collective(), torch.device("cpu"))
+    parameters = [nn.Parameter(torch.ones(())) for _ in range(4)]
+    optimizer = trainer.make_optimizer("own", parameters)
+    optimizer.weight_decay = 0.1
+    with pytest.raises(InputError, match="cannot be turned on in mid-run"):
+        optimizer.step(sum(parameters), 1, 0.1)
 
 
 def test_a_nan_from_a_transform_in_place_reaches_no_replay():
