@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from hpcrl.algos import Trainer
 from hpcrl.algos.factory import make_algorithm
+from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.envs import Spec, Step
 from hpcrl.replay import Unrolls
@@ -29,6 +31,14 @@ def lease_of(unrolls, **fields):
 
 def collected(config, count):
     return collector_for(config).fill(lease_of(count))[0]
+
+
+def learner_for(config):
+    """The config's algorithm, and the trainer that has prepared it on the CPU."""
+    algorithm = make_algorithm(config, collector_for(config).envs.spec)
+    trainer = Trainer(config, Collective(), torch.device("cpu"))
+    trainer.prepare(algorithm)
+    return algorithm, trainer
 
 
 def device_source(config, device="cpu"):

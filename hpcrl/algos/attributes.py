@@ -18,19 +18,23 @@ from hpcrl.algos.registry import Registrable
 
 ROOT = "self"  # the path of the algorithm itself
 # Objects of these packages are settings, services, batches and handles, or else the registry saves them.
-_LIBRARIES = {"hpcrl", "numpy", "pydantic", "torch", *sys.stdlib_module_names}
+_LIBRARIES = {"numpy", "pydantic", "torch", *sys.stdlib_module_names}
 _GROUPS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 
 
-def packages_of(value: Any) -> set[str]:
-    """Returns the top-level packages that define the value's class and its bases, apart from `object`."""
-    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__[:-1]}
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def is_from_hpcrl(value: Any) -> bool:
+    """Returns whether the value's class is or extends one of hpcrl's, such as a batch or a `Config`."""
+    return any(_package(kind) == "hpcrl" for kind in type(value).__mro__)
 
 
 def is_helper(value: Any) -> bool:
-    if isinstance(value, Registrable | Tensor | enum.Enum | type) or "hpcrl" in packages_of(value):
+    if isinstance(value, Registrable | Tensor | enum.Enum | type) or is_from_hpcrl(value):
         return False
-    return isinstance(value, _GROUPS) or type(value).__module__.partition(".")[0] not in _LIBRARIES
+    return isinstance(value, _GROUPS) or _package(type(value)) not in _LIBRARIES
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:

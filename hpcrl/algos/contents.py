@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpcrl.algos.attributes import ROOT, attributes_of, is_helper, packages_of
+from hpcrl.algos.attributes import ROOT, attributes_of, is_from_hpcrl, is_helper
 from hpcrl.algos.registry import Registrable
 from hpcrl.core.values import FACTORIES, decoded, encoded, is_data
 
@@ -102,19 +102,7 @@ class Contents:
             return ["device", value.type == "cpu", None]
         if self._is_plain(value):
             return None
-        cause = f"it holds a {type(value).__name__} that was made after prepare()"
-        if isinstance(value, Registrable | Tensor) or is_helper(value) or is_data(value):
-            is_empty = isinstance(value, nn.Module) and not value.state_dict()
-            if not is_empty and not ("hpcrl" in packages_of(value) and not isinstance(value, Registrable)):
-                fix = (
-                    "Make objects in prepare(), and later change only their numbers, text, arrays and tensors"
-                )
-                raise Unsavable("state", id(value), cause, fix)
-        fix = "Make it in prepare(), or set it to None there and make it whenever it is None"
-        if "hpcrl" in packages_of(value):
-            raise Unsavable("hpcrl", id(value), cause, fix)
-        is_distribution = isinstance(value, torch.distributions.Distribution)
-        raise Unsavable("distribution" if is_distribution else "handle", id(value), cause, fix)
+        raise _unsavable(value)
 
     def _is_plain(self, value: Any) -> bool:
         """Returns whether the value comes back as it is. A named tuple, for one, would lose its names."""
@@ -155,6 +143,26 @@ class Contents:
             target.load_state_dict(value)
         else:
             object.__setattr__(target, part, value)  # as a frozen dataclass refuses setattr()
+
+
+def _unsavable(value: Any) -> Unsavable:
+    cause = f"it holds a {type(value).__name__} that was made after prepare()"
+    if _holds_state(value):
+        fix = "Make objects in prepare(), and later change only their numbers, text, arrays and tensors"
+        return Unsavable("state", id(value), cause, fix)
+    fix = "Make it in prepare(), or set it to None there and make it whenever it is None"
+    if is_from_hpcrl(value):
+        return Unsavable("hpcrl", id(value), cause, fix)
+    is_distribution = isinstance(value, torch.distributions.Distribution)
+    return Unsavable("distribution" if is_distribution else "handle", id(value), cause, fix)
+
+
+def _holds_state(value: Any) -> bool:
+    if isinstance(value, nn.Module):
+        return bool(value.state_dict())
+    if isinstance(value, Registrable):
+        return True
+    return is_helper(value) or (is_data(value) and not is_from_hpcrl(value))
 
 
 def _set_modes(network: nn.Module, modes: list[bool], are_trained: list[bool]) -> None:

@@ -27,11 +27,13 @@ class Optimizer:
         max_grad_norm: float | None,
         epsilon: float,
         settings: OptimizerSettings,
+        weight_decay: float | None = None,
         decays: bool = True,
     ) -> None:
         self.parameters = list(dict.fromkeys(one for one in parameters if one.requires_grad))
         self._ranks, self.max_grad_norm = ranks, max_grad_norm
-        self.weight_decay, self._decays = settings.weight_decay, decays
+        self.weight_decay = weight_decay
+        self._decays = decays
         count, size = len(self.parameters), sum(parameter.numel() for parameter in self.parameters)
         # The allreduce buffer: the sample count, that count per parameter (0 if unused), and the gradient.
         self._message = torch.zeros(1 + count + size, device=self.parameters[0].device)

@@ -234,9 +234,9 @@ class Trainer:
             max_grad_norm=self.algo.max_grad_norm,
             epsilon=epsilon,
             settings=self.algo.optimizer_settings(),
+            weight_decay=self.algo.weight_decay,
             decays=decays,
         )
-        optimizer.weight_decay = self.algo.weight_decay
         return self.register(name, optimizer)
 
     def _optimizer_state(self) -> list[Tensor]:

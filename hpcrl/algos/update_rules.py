@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcrl.config.algo_base import OptimizerSettings
-from hpcrl.config.fields import is_reference
+from hpcrl.config.algo_base import OptimizerSettings, is_optimizer_name
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
 
@@ -168,7 +167,7 @@ def make_rule(
     parameters: list[nn.Parameter], gradients: list[Tensor], settings: OptimizerSettings, epsilon: float
 ) -> FusedAdam | TorchRule:
     name = settings.optimizer
-    if not (isinstance(name, str) and (name in _CLASSES or is_reference(name))):  # a Config has redeclared it
+    if not is_optimizer_name(name):  # a Config has redeclared it
         raise InputError(
             f'algo.optimizer must be "adam", "adamw", "rmsprop" or a class, such as "torch.optim:SGD", not '
             f"{name!r}. If your Config means something else by that key, rename it."

@@ -1,12 +1,16 @@
 """Saves and restores the attributes that a callback changes on itself, such as `self.best`."""
 
+import json
+import zlib
 from collections import defaultdict
 from typing import Any
+
+import numpy as np
 
 from hpcrl.callbacks.callback import Callback
 from hpcrl.callbacks.state import plain
 from hpcrl.core.errors import RunError
-from hpcrl.core.values import decoded, encoded, fingerprint, is_data
+from hpcrl.core.values import decoded, encoded, is_data
 
 Saved = dict[str, Any]  # name -> value, in the form that `encoded` gives
 
@@ -16,7 +20,7 @@ class Attributes:
 
     def __init__(self, callback: Callback) -> None:
         self._callback = callback
-        self._as_built = {name: fingerprint(value) for name, value in vars(callback).items()}
+        self._as_built = {name: _fingerprint(value) for name, value in vars(callback).items()}
 
     def changed(self) -> Saved:
         """Returns those that the constructor made otherwise. Raises RunError if they cannot be restored."""
@@ -25,7 +29,7 @@ class Attributes:
         changed = {
             name: plain(encoded(value), f"{owner}.{name}")
             for name, value in data.items()
-            if self._as_built.get(name) != fingerprint(value)
+            if self._as_built.get(name) != _fingerprint(value)
         }
         if changed and (added := sorted(attributes.keys() - data.keys() - self._as_built.keys())):
             raise RunError(
@@ -40,3 +44,12 @@ class Attributes:
             if isinstance(built, defaultdict) and isinstance(value, defaultdict):
                 value.default_factory = built.default_factory  # which may be a function of the user's
             setattr(self._callback, name, value)
+
+
+def _fingerprint(value: Any) -> str:
+    """Returns a text that changes with the value. An object inside it counts by its identity."""
+    return json.dumps(encoded(value), default=_array_checksum)
+
+
+def _array_checksum(value: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(value).tobytes()) if isinstance(value, np.ndarray) else id(value)

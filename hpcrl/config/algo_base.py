@@ -83,8 +83,12 @@ class OptimizerSettings(NamedTuple):
     learning_rate: float = 1e-3
 
 
+def is_optimizer_name(name: object) -> bool:
+    return isinstance(name, str) and (name in ("adam", "adamw", "rmsprop") or is_reference(name))
+
+
 def _known_optimizer(name: str) -> str:
-    if name not in ("adam", "adamw", "rmsprop") and not is_reference(name):
+    if not is_optimizer_name(name):
         raise ValueError(
             f'must be "adam", "adamw", "rmsprop" or a class, such as "torch.optim:SGD", not {name!r}'
         )

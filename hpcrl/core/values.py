@@ -1,10 +1,8 @@
 """Gives the data that users keep in attributes a form that can be saved without pickling."""
 
-import json
 import numbers
 import random
 import sys
-import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -29,15 +27,6 @@ def _is_torch(value: Any, kind: str) -> bool:
 
 def is_data(value: Any) -> bool:
     return isinstance(value, _DATA) or _is_torch(value, "Tensor") or _is_torch(value, "Generator")
-
-
-def fingerprint(value: Any) -> str:
-    """Returns a text that changes with the value. An object inside it counts by its identity."""
-    return json.dumps(encoded(value), default=_array_checksum)
-
-
-def _array_checksum(value: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(value).tobytes()) if isinstance(value, np.ndarray) else id(value)
 
 
 def encoded(value: Any, special: Special | None = None) -> Any:

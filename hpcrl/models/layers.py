@@ -78,6 +78,11 @@ class _SigmoidTanh(torch.autograd.Function):
         return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Returns whether a hook may change the module's result, so that no faster form can stand in for it."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
     """Returns linear layers, each followed by the activation. `widths` begins with the input's width."""
     layers: list[nn.Module] = []

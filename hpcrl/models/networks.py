@@ -11,7 +11,7 @@ from hpcrl.config import ModelConfig
 from hpcrl.envs import MASK, Spec
 from hpcrl.models.distributions import FORBIDDEN, Distribution
 from hpcrl.models.encoder import Encoder, Tensors, make_encoder
-from hpcrl.models.layers import Memory, OutputLinear, Tanh, Trunk, WideLinear
+from hpcrl.models.layers import Memory, OutputLinear, Tanh, Trunk, WideLinear, has_hooks
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 _DENSE = (nn.Linear, WideLinear, OutputLinear)
@@ -140,7 +140,7 @@ class Critics(nn.Module):
 
 def _are_plain_and_alike(critics: list[Any]) -> bool:
     """Returns whether the critics have the same dense layers and activations, and nothing else."""
-    if any(type(critic) is not nn.Sequential or _has_hooks(critic) for critic in critics):
+    if any(type(critic) is not nn.Sequential or has_hooks(critic) for critic in critics):
         return False
     if any(len(critic) != len(critics[0]) for critic in critics) or type(critics[0][-1]) not in _DENSE:
         return False
@@ -149,15 +149,11 @@ def _are_plain_and_alike(critics: list[Any]) -> bool:
         if kind not in (*_DENSE, Tanh, nn.ReLU):
             return False
         for layer in layers:
-            if type(layer) is not kind or _has_hooks(layer):
+            if type(layer) is not kind or has_hooks(layer):
                 return False
             if kind in _DENSE and (layer.bias is None or layer.out_features != layers[0].out_features):
                 return False
     return True
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _run_together(critics: list[Any], features: Tensor) -> Tensor:

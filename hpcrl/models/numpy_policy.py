@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.models.encoder import CLIP, FieldEncoder, Tensors
-from hpcrl.models.layers import Memory, OutputLinear, Tanh
+from hpcrl.models.layers import Memory, OutputLinear, Tanh, has_hooks
 from hpcrl.models.networks import ActorCritic, masked
 
 _MAX_WEIGHTS = 100_000  # above this, the products take most of the time
@@ -17,7 +17,7 @@ def with_numpy_policy(model: nn.Module) -> None:
         return
     layers = [*model.actor.layers, *model.policy_head]
     is_plain = all(type(one) in (nn.Linear, OutputLinear, Tanh, nn.ReLU) for one in layers) and not any(
-        one._forward_hooks or one._forward_pre_hooks for one in model.modules()
+        map(has_hooks, model.modules())
     )
     size = sum(one.numel() for layer in layers for one in layer.parameters())
     if is_plain and size <= _MAX_WEIGHTS and model.encoder.has_only_vectors:

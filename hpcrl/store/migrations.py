@@ -27,10 +27,8 @@ def search_config(written: dict[str, Any], trial: Config) -> dict[str, Any]:
 
     A search stores no defaults, and PPO's was 1 in release 0.1.0.
     """
-    is_chosen = "max_lag" in written["algo"] or written["tune"]["space"].keys() & {
-        "algo.max_lag",
-        "algo.name",
-    }
+    space = written["tune"]["space"]
+    is_chosen = "max_lag" in written["algo"] or "algo.max_lag" in space or "algo.name" in space
     if is_chosen or getattr(trial.algo, "max_lag", None) != 1:
         return written
     return written | {"algo": written["algo"] | {"max_lag": 1}}

@@ -12,11 +12,10 @@ import torch
 from torch import nn
 
 import hpcrl as library
-from builders import collected, collector_for
+from builders import collected, learner_for
 from harness import ALGORITHMS, PPO, configured, serial
 from hpcrl import RunError
 from hpcrl.algos import Trainer, plain_state
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.ppo import PPO as BuiltInPPO
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
@@ -287,9 +286,7 @@ def test_unsaved_attributes_and_an_updates_leftovers_are_left_out():
 @pytest.mark.parametrize("name", ALGO_CONFIGS)
 def test_a_built_in_algorithm_saves_no_plain_data(name):
     config = configured(ALGORITHMS[name])
-    algorithm = make_algorithm(config, collector_for(config).envs.spec)
-    trainer = Trainer(config, Collective(), torch.device("cpu"))
-    trainer.prepare(algorithm)
+    algorithm, trainer = learner_for(config)
     trainer.env_steps = 1024
     assert list(trainer.iterate(algorithm, collected(config, config.cadence.unrolls)))
     assert trainer.state().keys() == trainer.registry.state().keys()

@@ -8,22 +8,18 @@ import torch
 from torch import tensor
 
 import hpcrl as library
-from builders import collected, collector_for
+from builders import collected, collector_for, learner_for
 from harness import ALGORITHMS, DQN, configured, serial, toy
 from hpcrl import InputError
-from hpcrl.algos import Acting, Batch, Draw, Memory, Trainer
+from hpcrl.algos import Acting, Batch, Draw, Memory
 from hpcrl.algos.factory import make_algorithm
-from hpcrl.comm.collective import Collective
 from hpcrl.models.noisy import NoisyLinear
 
 
 def prepared(base, **algo):
     """Its networks have no hidden layer, and its steps are too small to change them."""
     config = configured(base, model=dict(hidden=[]), algo=dict(learning_rate=1e-12) | algo)
-    algorithm = make_algorithm(config, collector_for(config).envs.spec)
-    trainer = Trainer(config, Collective(), torch.device("cpu"))
-    trainer.prepare(algorithm)
-    return algorithm, trainer
+    return learner_for(config)
 
 
 @torch.no_grad()

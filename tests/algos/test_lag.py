@@ -6,11 +6,8 @@ import pytest
 import torch
 
 import hpcrl as library
-from builders import collected, collector_for
+from builders import collected, learner_for
 from harness import ALGORITHMS, PPO, configured
-from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.comm.collective import Collective
 from hpcrl.config.loading import load
 
 
@@ -51,9 +48,7 @@ def test_a_lag_of_one_iteration_costs_a_bandit_only_that_iteration(lag):
 )
 def test_each_step_is_weighted_by_the_present_policys_ratio_to_the_acting_one(base):
     config = configured(base, algo=dict(max_lag=1, normalize_observations=False))
-    algorithm = make_algorithm(config, collector_for(config).envs.spec)
-    trainer = Trainer(config, Collective(), torch.device("cpu"))
-    trainer.prepare(algorithm)
+    algorithm, trainer = learner_for(config)
     unrolls = collected(config, config.cadence.unrolls).unpacked()
     unrolls.steps["log_prob"] -= np.log(2)  # as if the acting policy had found each action half as likely
     batch = next(algorithm.minibatches(unrolls, trainer))

@@ -10,13 +10,11 @@ import pytest
 import torch
 
 import hpcrl as library
-from builders import collected, collector_for, lease_of
+from builders import collected, collector_for, learner_for, lease_of
 from harness import ALGORITHMS, KUHN, PPO, ROOT, configured, in_process, serial
 from hpcrl import InputError
-from hpcrl.algos import Draw, Sequences, Trainer
-from hpcrl.algos.factory import make_algorithm
+from hpcrl.algos import Draw, Sequences
 from hpcrl.client.checks.env import try_env
-from hpcrl.comm.collective import Collective
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError
 from hpcrl.offline.reader import EpisodeFile
@@ -31,9 +29,7 @@ OWN, STATE = "observation.agents_0", "observation.state"
 
 def prepared(base, **sections):
     config = configured(base, **sections)
-    algorithm = make_algorithm(config, collector_for(config).envs.spec)
-    trainer = Trainer(config, Collective(), torch.device("cpu"))
-    trainer.prepare(algorithm)
+    algorithm, trainer = learner_for(config)
     return algorithm, trainer, collected(config, config.cadence.unrolls)
 
 

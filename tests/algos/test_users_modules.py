@@ -7,11 +7,10 @@ from gymnasium import spaces
 from torch import nn
 
 import hpcrl as library
-from builders import collected, collector_for
+from builders import collected, learner_for
 from harness import ALGORITHMS, PPO, configured, serial
 from hpcrl import InputError, RunError
 from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.collective import Collective
 
@@ -45,9 +44,7 @@ class HeldByTrain(Pretrained):
 
 
 def prepared(config):
-    algorithm = make_algorithm(config, collector_for(config).envs.spec)
-    trainer = Trainer(config, Collective(), torch.device("cpu"))
-    trainer.prepare(algorithm)
+    algorithm, trainer = learner_for(config)
     trainer.env_steps = 1024  # past any warm-up
     return algorithm, trainer, collected(config, config.cadence.unrolls)
 
