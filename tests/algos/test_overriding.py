@@ -17,6 +17,7 @@ from hpcrl.algos import ModelConfig, Spec, Trainer
 from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.losses import policy_change
 from hpcrl.algos.ppo import PPO as BuiltInPPO
+from hpcrl.client.checks.training import try_policies
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.loading import load
@@ -281,6 +282,13 @@ def test_each_optimiser_steps_as_torchs_does_also_across_a_checkpoint(algo, kind
 def test_a_bad_optimiser_is_refused(algo, text):
     with pytest.raises(InputError, match=text):
         prepared(configured(PPO, algo=algo))
+
+
+def test_the_start_up_check_tries_the_optimiser_of_an_algorithm_from_scratch(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    config = resolved(load(dict(env=PPO["env"], algo=dict(name="a2c:A2C", optimizer_kwargs=dict(lr=1)))))
+    with pytest.raises(InputError, match="optimizer_kwargs has lr"):
+        try_policies(config, collector_for(config).envs.spec, tmp_path)
 
 
 class OwnDecay(BuiltInPPO):

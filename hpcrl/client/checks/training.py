@@ -18,7 +18,7 @@ from hpcrl.algos.update_rules import make_rule
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
-from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.algo_base import ReplayConfig, is_optimizer_name
 from hpcrl.config.loading import load, on_one_rank
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import RunError
@@ -54,8 +54,12 @@ def try_policies(config: Config, spec: Spec, code: Path) -> None:
     """Builds the learner's network, its kind of optimiser, and every other policy that the config names."""
     algorithm = initial(config, spec, code)
     parameters = [one for one in algorithm.model.parameters() if one.requires_grad]
-    if isinstance(algorithm, BuiltIn):  # any other may have no use for algo.optimizer
-        make_rule(parameters, list(parameters), config.algo.optimizer_settings(), 1e-8)
+    settings = config.algo.optimizer_settings()
+    is_plain_adam = settings.optimizer == "adam" and not settings.optimizer_kwargs  # which cannot be refused
+    # An algorithm that never calls make_optimizer may give the key a meaning of its own.
+    may_be_own = not is_optimizer_name(settings.optimizer) and not isinstance(algorithm, BuiltIn)
+    if not is_plain_adam and not may_be_own:
+        make_rule(parameters, list(parameters), settings, 1e-8)
     for key, source in config.policies.items():
         actor_for(source, key, spec, code)
 
