@@ -73,7 +73,9 @@ def advice(status: Status) -> str | None:
             return "the learners wait for the dataset: add ranks, or raise algo.epochs or algo.unroll_steps"
         if shares["collecting"] > 0.7:
             return "the learners wait for data: add collectors"
-        return "learners and collectors take turns: algo.max_lag=1 is faster, but a step then teaches less"
+        return (
+            "learners and collectors take turns: a higher algo.max_lag is faster, but each step teaches less"
+        )
     if shares["allreduce"] > 0.4:
         return "the ranks wait for each other: use fewer ranks or larger batches"
     if shares["saving"] > 0.2:
