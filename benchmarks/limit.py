@@ -21,12 +21,12 @@ import torch
 
 from common import ROOT
 from hpcrl.algos import Acting, Draw, Trainer
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
 from hpcrl.core.processes import tune_allocator
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.placement import transform
 from hpcrl.platforms.local_launcher import this_machine
 from hpcrl.roles.envs import make_run_envs

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from common import HPCRL, ROOT, header, hpcrl, machine, row, settings, until
 from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.config.loading import load
-from hpcrl.replay import Replay, Unrolls
+from hpcrl.replay import HostStorage, PackedUnrolls
 from hpcrl.roles.factory import make_collector
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
@@ -38,16 +38,16 @@ ONE_RANK = {
 
 
 def played() -> list[dict]:
-    """Unrolls of random play, as they come off the wire. Replay is filled with copies of them."""
+    """PackedUnrolls of random play, as they come off the wire. HostStorage is filled with copies of them."""
     torch.set_num_threads(1)
     collector = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT, threads=2)
     lease = Lease(number=0, unrolls=16, oldest=-1, version=0, env_steps=0)
     return [pack(collector.fill(lease)[0].to_arrays()) for _ in range(PLAYED // 512)]
 
 
-def add(replay: Replay, batches: list[dict], transitions: int, after=lambda: None) -> None:
+def add(replay: HostStorage, batches: list[dict], transitions: int, after=lambda: None) -> None:
     for i in range(-(-transitions // 512)):
-        replay.add(Unrolls.from_arrays(unpack(batches[i % len(batches)])))
+        replay.add(PackedUnrolls.from_arrays(unpack(batches[i % len(batches)])))
         after()
 
 
@@ -57,7 +57,7 @@ def resident() -> int:
 
 def memory(batches: list[dict]) -> tuple[int, int]:
     """Growth of the process when the replay is full, and when it has been overwritten twice more."""
-    before, replay = resident(), Replay(CAPACITY, 32, alpha=0.6)
+    before, replay = resident(), HostStorage(CAPACITY, 32, alpha=0.6)
     add(replay, batches, CAPACITY)
     full = resident() - before
     add(replay, batches, 2 * CAPACITY)
@@ -68,7 +68,7 @@ def sampling_microseconds(batches: list[dict]) -> list[list[float]]:
     """For 100k and 1M: drawing and reprioritizing a batch of 32, and that with its frames."""
     rng, replays, times = (
         np.random.default_rng(0),
-        [Replay(size, 32, alpha=0.6) for size in (10**5, 10**6)],
+        [HostStorage(size, 32, alpha=0.6) for size in (10**5, 10**6)],
         [[], []],
     )
     for replay in replays:
@@ -90,7 +90,7 @@ def prefill(run: RunDir, batches: list[dict]) -> None:
     store, fence, replay = (
         Checkpoints(run.checkpoints("main")),
         run.claim().fence,
-        Replay(CAPACITY, 32, alpha=0.6),
+        HostStorage(CAPACITY, 32, alpha=0.6),
     )
     archive, manifest, number = (
         ReplayArchive(replay, store, fence, lambda: None),
@@ -135,7 +135,7 @@ def resume_and_signal(run: RunDir, steps: int) -> tuple[int, float, int]:
 
 def save_without_spilling(batches: list[dict], folder: Path) -> float:
     """A learner writes a segment whenever it can fill one. Here all that is unsaved is left to write."""
-    replay = Replay(CAPACITY, 32, alpha=0.6)
+    replay = HostStorage(CAPACITY, 32, alpha=0.6)
     archive = ReplayArchive(replay, Checkpoints(folder), Fence(folder), lambda: None)
     add(replay, batches, CAPACITY)
     archive.save("first.h5")

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+from hpcrl.runtime.collector.weights_refresh import WeightsRefresh
 
 from common import HPCRL, ROOT, header, machine, row, until
 from hpcrl.client.request import Request
@@ -32,7 +33,6 @@ from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.platforms.slurm import commands
 from hpcrl.roles.coordinator_main import coordinate
-from hpcrl.runtime.collector.weights_refresh import WeightsRefresh
 from hpcrl.runtime.coordinator.launcher import Handle
 from hpcrl.runtime.coordinator_client import SocketCoordinatorClient
 from hpcrl.store.identity import Launch

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import HPCRL, ROOT, has_bf16, header, machine, row, spread, tree_cpu_seconds, until
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.config.loading import load
 from hpcrl.core.processes import cpu_count, kill_tree
 from hpcrl.envs import make_envs
+from hpcrl.learning.factory import make_algorithm
 
 WARM_UP_SECONDS = 2
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algos import ALGO_CONFIGS
-from hpcrl.config.changes import ALWAYS_FIXED, flat
+from hpcrl.config.changes import flat
 from hpcrl.config.validation import ATARI_DEFAULTS, section_type
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -35,16 +35,25 @@ The first rule in `stop` that is met ends the run. With no rule, the run trains 
 """
 
 
+def description_of(section: type[BaseModel], name: str) -> str | None:
+    """A class that gives a key another default keeps its base's description."""
+    fields = [
+        getattr(base, "model_fields", {}).get(name) for base in section.__mro__ if base is not BaseModel
+    ]
+    return next((field.description for field in fields if field and field.description), None)
+
+
 def rows(section: type[BaseModel], prefix: str, atari: dict[str, Any]) -> Iterator[str]:
     """Yields a table row for each key of a section. `atari` maps dotted keys to their Atari defaults."""
     for name, field in section.model_fields.items():
         key, inner = prefix + name, section_type(field.annotation)
-        if inner and not field.description:
+        description = description_of(section, name)
+        if inner and not description:
             yield from () if inner is AlgoConfig else rows(inner, f"{key}.", atari)
             continue
         default = "required" if field.is_required() else "" if inner else f"`{field.default!r}`"
         default += f"; Atari `{atari[key]!r}`" if key in atari else ""
-        yield f"| `{key}` | {default.replace(chr(39), chr(34))} | {field.description} |"
+        yield f"| `{key}` | {default.replace(chr(39), chr(34))} | {description} |"
 
 
 def table(lines: Iterator[str]) -> str:
@@ -54,7 +63,7 @@ def table(lines: Iterator[str]) -> str:
 def page() -> str:
     parts = [INTRODUCTION, table(rows(Config, "", flat(ATARI_DEFAULTS)))]
     for name, section in ALGO_CONFIGS.items():
-        fixed = ", ".join(f"`algo.{key}`" for key in sorted({*ALWAYS_FIXED, *section.fixed_keys}))
+        fixed = ", ".join(f"`algo.{key}`" for key in sorted(section.fixed_keys))
         parts += [f"## `{name}`\n", table(rows(section, "algo.", flat(section.atari_defaults, "algo.")))]
         online = " The dataset can only be set to `None`." * ("dataset" in section.fixed_keys)
         parts.append(f"These cannot change in mid-run: {fixed}.{online}\n")

@@ -39,17 +39,17 @@ class A2C(Algorithm):
         value = batch.now(values[:, 0])  # [unrolls, steps]
         advantage = generalized_advantages(
             reward=trainer.weigh(unrolls.steps["reward"]),
-            value=value.detach().cpu().numpy(),
-            next_value=batch.next(values[:, 0]).detach().cpu().numpy(),
+            value=value.detach(),
+            next_value=batch.next(values[:, 0]).detach(),
             terminated=unrolls.steps["terminated"],
             cut=unrolls.steps["truncated"],
             discount=self.config.discount,
             trace_decay=1.0,
         )
-        action = batch.steps["action"].flatten(0, 1)
+        action = unrolls.steps["action"].flatten(0, 1)
         log_prob, entropy = self.model.distribution(batch.now(outputs).flatten(0, 1), action)
-        policy_loss = -(log_prob * trainer.tensor(trainer.standardized(advantage)).flatten()).mean()
-        value_loss = (trainer.tensor(advantage) + value.detach() - value).square().mean()
+        policy_loss = -(log_prob * trainer.standardized(advantage).flatten()).mean()
+        value_loss = (advantage + value.detach() - value).square().mean()
         loss = policy_loss + 0.05 * value_loss - self.config.entropy_weight * entropy.mean()
         self.optimizer.step(loss, value.numel(), trainer.learning_rate)  # averaged over all ranks
         yield {"policy_loss": policy_loss, "value_loss": value_loss}

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
+from hpcrl.algos import Trainer, Unrolls
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.envs import Spec, Step
-from hpcrl.replay import Unrolls
-from hpcrl.roles.factory import make_collector, make_env_source, make_rank_envs
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.replay import PackedUnrolls
+from hpcrl.roles.factory import make_collector, make_rank_envs
+from hpcrl.rollout.recorder import Before, Recorder
+from hpcrl.runtime.learner.device_source import DeviceSource
 
 ENVS = 2
 
@@ -29,8 +30,16 @@ def lease_of(unrolls, **fields):
     return Lease(**dict(number=0, unrolls=unrolls, oldest=0, version=0, env_steps=0) | fields)
 
 
-def collected(config, count):
+def as_tensors(packed, device="cpu"):
+    return Unrolls.from_packed(packed, torch.device(device))
+
+
+def packed_from(config, count):
     return collector_for(config).fill(lease_of(count))[0]
+
+
+def collected(config, count):
+    return as_tensors(packed_from(config, count))
 
 
 def learner_for(config):
@@ -42,11 +51,11 @@ def learner_for(config):
 
 
 def device_source(config, device="cpu"):
-    """The source of a rank that steps envs itself, and the algorithm that acts in it."""
+    """The source of a rank that steps envs itself, and the algorithm whose weights it acts with."""
     rng = np.random.default_rng(0)
     envs = make_rank_envs(config, 0, torch.device(device), rng)
     algorithm = make_algorithm(config, envs.spec)
-    return make_env_source(config, envs, algorithm, 0, rng, Path("code"), print), algorithm
+    return DeviceSource(config, envs, algorithm, 0, rng, Path("code")), algorithm
 
 
 def experience(rng, *, stack, image, end_chance):
@@ -84,6 +93,6 @@ def filled(replay, count, rng, n_step=1, **kind):
         while not recorder.full:
             history.append(next(steps))
             observation, action, result, _ = history[-1]
-            recorder.add(observation, np.zeros((ENVS, 0)), {"action": action}, result, 0)
-        replay.add(Unrolls.from_arrays(unpack(pack(recorder.cut().to_arrays()))))
+            recorder.add(observation, Before.episodes(spec, ENVS), {"action": action}, result, 0)
+        replay.add(PackedUnrolls.from_arrays(unpack(pack(recorder.cut().to_arrays()))))
     return history

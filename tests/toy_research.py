@@ -76,6 +76,11 @@ class Scripted(hpcrl.Callback):
         exec(self.lines.get(f"at_{run.env_steps}", ""))
 
 
+class Quarter(hpcrl.Callback):
+    def on_start(self, run):
+        run.set("algo.learning_rate", 0.25)
+
+
 class FromElsewhere(hpcrl.Callback):
     def _on_step(self):
         return True

@@ -1,18 +1,20 @@
 """Exports the names needed to write an algorithm. The loss functions are in `hpcrl.algos.losses`."""
 
-from hpcrl.algos.base import Algorithm, Decision, Metrics
-from hpcrl.algos.batches import Minibatch, Samples, Sequences
-from hpcrl.algos.built_in import LossBatch
-from hpcrl.algos.trainer import Batch, Draw, Trainer
 from hpcrl.config import ModelConfig
-from hpcrl.config.algo_base import OnPolicyConfig, ReplayConfig
+from hpcrl.config.algo_base import OnPolicyConfig, ReplayConfig, SequenceConfig
+from hpcrl.config.fields import Fixed, Startup
 from hpcrl.envs import Spec
+from hpcrl.learning.algorithm import Algorithm, Decision, Metrics
+from hpcrl.learning.batches import Batch, Minibatch, Samples, Sequences
+from hpcrl.learning.extras import Extras, LossBatch
+from hpcrl.learning.replay import Draw
+from hpcrl.learning.trainer import Trainer
+from hpcrl.learning.unrolls import Unrolls
 from hpcrl.models import ActorCritic, Critics, DistributionalQNetwork, Memory, Network, QNetwork, Tensors
-from hpcrl.models.distributions import squashed_gaussian
+from hpcrl.models.distributions import normal_noise, squashed_gaussian
 from hpcrl.models.networks import masked
 from hpcrl.models.noisy import make_noisy, set_noise
 from hpcrl.models.normalizer import Normalizer
-from hpcrl.replay import Unrolls
 from hpcrl.rollout.actors import Acting
 
 __all__ = [
@@ -24,6 +26,8 @@ __all__ = [
     "Decision",
     "DistributionalQNetwork",
     "Draw",
+    "Extras",
+    "Fixed",
     "LossBatch",
     "Memory",
     "Metrics",
@@ -35,13 +39,16 @@ __all__ = [
     "QNetwork",
     "ReplayConfig",
     "Samples",
+    "SequenceConfig",
     "Sequences",
     "Spec",
+    "Startup",
     "Tensors",
     "Trainer",
     "Unrolls",
     "make_noisy",
     "masked",
+    "normal_noise",
     "set_noise",
     "squashed_gaussian",
 ]

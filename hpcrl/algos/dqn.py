@@ -1,4 +1,4 @@
-"""Implements deep Q-learning, with each part of Rainbow (Hessel et al., 2018) as a setting."""
+"""Deep Q-learning, with each part of Rainbow (Hessel et al., 2018) as a setting."""
 
 import functools
 from collections.abc import Iterator
@@ -9,136 +9,150 @@ from torch import Tensor
 
 from hpcrl.algos import (
     Acting,
+    Algorithm,
     Batch,
     Decision,
     DistributionalQNetwork,
     Draw,
+    Extras,
+    LossBatch,
     Memory,
     Metrics,
     ModelConfig,
     Network,
+    QNetwork,
     Tensors,
     Trainer,
     Unrolls,
     make_noisy,
     set_noise,
 )
-from hpcrl.algos.losses import categorical_loss, munchausen_target, q_learning_error, quantile_loss
-from hpcrl.algos.q_learning import QLearning
+from hpcrl.algos.exploration import epsilon_greedy
+from hpcrl.algos.losses import categorical_loss, huber, munchausen_target, q_learning_error, quantile_loss
 from hpcrl.config.algos import DQNConfig
 
-_Losses = tuple[Tensor, Tensor, Tensor, Metrics]  # the action values, each loss, each priority, and metrics
 
-
-class DQN(QLearning):
+class DQN(Algorithm):
     """Q-learning on single transitions from replay, with a feed-forward network."""
 
     Config = DQNConfig
     config: DQNConfig
     model: Any  # a QNetwork or a DistributionalQNetwork
-    target: Any
 
     def build(self, model: ModelConfig) -> Network:
         config = self.config
+        network: Network
         if config.distribution:
             values = torch.linspace(config.min_value, config.max_value, config.atoms)
             support = values if config.distribution == "categorical" else None
-            network: Network = DistributionalQNetwork(
-                self.spec, model, config.atoms, support, dueling=config.dueling
-            )
+            network = DistributionalQNetwork(self.spec, model, config.atoms, support, dueling=config.dueling)
         else:
-            network = super().build(model)
+            network = QNetwork(self.spec, model, dueling=config.dueling)
         if config.noisy:
             make_noisy(network)
         return network
 
+    def outputs(self, observation: Tensors, memory: Memory) -> tuple[Tensor, Any]:
+        return self.model(observation, memory)
+
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
-        if not self.config.noisy:
-            return super().explore(observation, memory, acting)
-        set_noise(self.model, True)
-        decision = super().explore(observation, memory, acting)
-        set_noise(self.model, False)  # the same network may also play greedily
-        return decision
+        if self.config.noisy:
+            set_noise(self.model, True)
+        q, state = self.model(observation, memory)
+        if self.config.noisy:
+            set_noise(self.model, False)  # the same network may also play greedily
+        return {"action": epsilon_greedy(self, q, observation, acting)}, state
 
     def prepare(self, trainer: Trainer) -> None:
         set_noise(self.model, True)
-        super().prepare(trainer)
+        self.target = trainer.make_target("target", self.model)
+        self._extras = Extras(self, trainer)
+        self.optimizer = trainer.make_optimizer("adam", [*self.model.parameters(), *self.extra.parameters()])
+        self.replay = trainer.make_replay()
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
+        config, rate = self.config, trainer.learning_rate
+        trainer.log(learning_rate=rate)
         self.replay.add(unrolls)
         upcoming = None
         for left in reversed(range(trainer.updates_due())):
-            self._move_target(trainer)
-            batch = upcoming() if upcoming else self.batch(trainer.draw(), trainer)
+            if trainer.updates % config.target_every_updates == 0:
+                trainer.move_target(self.target, self.model, config.target_step)
+            batch, next_values = upcoming() if upcoming else self._read(trainer.draw(), trainer)
             upcoming = None
             # Prefetch the next batch only if no new unrolls or target move come before its update.
             # A noisy target draws random numbers, which a prefetch must not.
-            if left and (trainer.updates + 1) % self.config.target_every_updates and not self.config.noisy:
-                upcoming = trainer.ahead(functools.partial(self.batch, trainer.draw(), trainer))
-            yield self.update(batch, trainer)
+            if left and (trainer.updates + 1) % config.target_every_updates and not config.noisy:
+                upcoming = trainer.ahead(functools.partial(self._read, trainer.draw(), trainer))
+            metrics, priority = trainer.compiled(self.update, batch, next_values, trainer, rate)
+            self.replay.reprioritize(batch.place, priority)
+            yield metrics
 
     @torch.no_grad()
-    def batch(self, draw: Draw, trainer: Trainer) -> Batch:
-        """Reads the drawn transitions from replay and runs the target network on their next observations."""
+    def _read(self, draw: Draw, trainer: Trainer) -> tuple[Batch, Tensor]:
+        """Returns the drawn transitions, and the target network's values or atoms for what followed them."""
         batch, arrange = trainer.read(draw), self.model.encoder.arrange
-        following = arrange(batch.next_observation)
+        batch = batch._replace(
+            observation=arrange(batch.observation), next_observation=arrange(batch.next_observation)
+        )
         if self.config.distribution:
-            next_q = trainer.forward(self.target.atoms, following)
-        else:
-            next_q, _ = trainer.forward(self.target, following)
-        return batch._replace(
-            observation=arrange(batch.observation), next_observation=following, next_q=next_q
-        )
+            return batch, trainer.forward(self.target.atoms, batch.next_observation)
+        return batch, trainer.forward(self.target, batch.next_observation)[0]
 
-    def update(self, batch: Batch, trainer: Trainer) -> Metrics:
-        metrics, error = trainer.compiled(
-            self._update, batch, batch.next_q, trainer, self._learning_rate(trainer)
-        )
-        if batch.weight is not None:
-            trainer.fetch(error, functools.partial(self.replay.reprioritize, batch.place))
-        return metrics
-
-    def _update(self, batch: Batch, next_q: Tensor, trainer: Trainer, rate: float) -> tuple[Metrics, Tensor]:
+    def update(
+        self, batch: Batch, next_values: Tensor, trainer: Trainer, rate: float
+    ) -> tuple[Metrics, Tensor]:
         """Returns the metrics, and each transition's priority."""
-        learn = self._distribution_losses if self.config.distribution else self._value_losses
-        q, losses, priority, metrics = learn(batch, next_q, trainer)
+        metrics: Metrics = {}
+        if self.config.distribution:
+            atoms, features = self._extras.forward(self.model.atoms, batch.observation)
+            q = self.model.means(atoms, batch.observation)
+            losses, error = self._distribution_losses(batch, q, atoms, next_values, trainer, metrics)
+            priority = losses
+        else:
+            (q, _), features = self._extras.forward(self.model, batch.observation)
+            priority = error = self._error(batch, q, next_values, trainer)
+            losses = huber(error) if self.config.loss == "huber" else error.square()
+        metrics |= {"q": q.detach().amax(1).mean(), "td_error": error.detach().abs().mean()}
         loss = (losses if batch.weight is None else losses * batch.weight).mean()
-        loss = self._with_extra_loss(loss, batch, q, metrics, trainer)
+        loss = self._extras.added_to(loss, LossBatch(lambda: batch, features, q), metrics)
         return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, len(q), rate)}, priority
 
     @torch.no_grad()
     def _selector(self, batch: Batch, next_q: Tensor, trainer: Trainer) -> Tensor:
+        """Returns the values by which the next action is chosen."""
         return trainer.forward(self.model, batch.next_observation)[0] if self.config.double else next_q
 
-    def _value_losses(self, batch: Batch, next_q: Tensor, trainer: Trainer) -> _Losses:
+    def _error(self, batch: Batch, q: Tensor, next_q: Tensor, trainer: Trainer) -> Tensor:
         config = self.config
         step: dict = dict(action=batch.action, reward=batch.reward, discount=batch.discount, next_q=next_q)
-        q, _ = trainer.forward(self.model, batch.observation)
         if config.munchausen is None:
-            error = q_learning_error(q=q, next_selector=self._selector(batch, next_q, trainer), **step)
-        else:
-            step |= dict(weight=config.munchausen, temperature=config.munchausen_temperature)
-            now, _ = trainer.forward(self.target, batch.observation)
-            error = munchausen_target(q=now, **step) - _at(q, batch.action)
-        return q, self._losses(error), error, self._diagnostics(q, error)
+            return q_learning_error(q=q, next_selector=self._selector(batch, next_q, trainer), **step)
+        target_q, _ = trainer.forward(self.target, batch.observation)
+        target = munchausen_target(
+            q=target_q, weight=config.munchausen, temperature=config.munchausen_temperature, **step
+        )
+        return target - _at(q, batch.action)
 
-    def _distribution_losses(self, batch: Batch, next_atoms: Tensor, trainer: Trainer) -> _Losses:
-        model, next_q = self.model, self.model.means(next_atoms, batch.next_observation)
+    def _distribution_losses(
+        self, batch: Batch, q: Tensor, atoms: Tensor, next_atoms: Tensor, trainer: Trainer, metrics: Metrics
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each transition's loss, and the error of its mean."""
+        support = self.model.support
+        next_q = self.model.means(next_atoms, batch.next_observation)
         next_action = self._selector(batch, next_q, trainer).argmax(1)
-        atoms, following = trainer.forward(model.atoms, batch.observation), _at(next_atoms, next_action)
-        q, taken = model.means(atoms, batch.observation), _at(atoms, batch.action)
+        taken = _at(atoms, batch.action)
+        following = _at(next_atoms, next_action)
         error = batch.reward + batch.discount * _at(next_q, next_action) - _at(q, batch.action)
-        metrics, support = self._diagnostics(q, error), model.support
-        next_returns = following if support is None else support
-        returns = batch.reward[:, None] + batch.discount[:, None] * next_returns
+        returns = batch.reward[:, None] + batch.discount[:, None] * (
+            following if support is None else support
+        )
         if support is None:
-            losses = quantile_loss(quantiles=taken, returns=returns)
-        else:
-            chances = following.softmax(1)
-            losses = categorical_loss(logits=taken, returns=returns, probabilities=chances, support=support)
-            is_outside = (returns < support[0]) | (returns > support[-1])
-            metrics["clipped_mass"] = (chances * is_outside).sum(1).mean()
-        return q, losses, losses, metrics
+            return quantile_loss(quantiles=taken, returns=returns), error
+        chances = following.softmax(1)
+        is_outside = (returns < support[0]) | (returns > support[-1])
+        metrics["clipped_mass"] = (chances * is_outside).sum(1).mean()
+        return categorical_loss(logits=taken, returns=returns, probabilities=chances, support=support), error
 
 
 def _at(values: Tensor, action: Tensor) -> Tensor:

@@ -1,16 +1,26 @@
-"""Implements IMPALA (Espeholt et al., 2018)."""
+"""IMPALA (Espeholt et al., 2018)."""
 
 from collections.abc import Iterator
 
 import torch
 
-from hpcrl.algos import ActorCritic, LossBatch, Metrics, ModelConfig, Sequences, Trainer, Unrolls
-from hpcrl.algos.built_in import BuiltIn
+from hpcrl.algos import (
+    ActorCritic,
+    Algorithm,
+    Batch,
+    Extras,
+    LossBatch,
+    Metrics,
+    ModelConfig,
+    Sequences,
+    Trainer,
+    Unrolls,
+)
 from hpcrl.algos.losses import policy_change, vtrace
 from hpcrl.config.algos import IMPALAConfig
 
 
-class IMPALA(BuiltIn):
+class IMPALA(Algorithm):
     """An actor-critic algorithm that corrects for policy lag with V-trace."""
 
     Config = IMPALAConfig
@@ -22,20 +32,24 @@ class IMPALA(BuiltIn):
         return ActorCritic(self.spec, model, normalize_observations=self.config.normalize_observations)
 
     def prepare(self, trainer: Trainer) -> None:
-        self.optimizer = self._policy_optimizer(trainer, "adam", self.model, epsilon=1e-5)
+        self._extras = Extras(self, trainer)
+        parameters = [*self.model.parameters(), *self.extra.parameters()]
+        self.optimizer = trainer.make_optimizer("adam", parameters, epsilon=1e-5)
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         batch = Sequences(unrolls, trainer)
         batch.observation = self.model.encoder.arrange(batch.observation)
         self.model.observe(batch.seen(), trainer.ranks.sum)
+        trainer.log(learning_rate=trainer.learning_rate)
         for _ in range(self.config.epochs):
-            scheduled = self._learning_rate(trainer), self.config.entropy_weight
-            yield trainer.compiled(self._update, batch, trainer, *scheduled)
+            yield trainer.compiled(
+                self.update, batch, trainer, trainer.learning_rate, self.config.entropy_weight
+            )
 
-    def _update(self, batch: Sequences, trainer: Trainer, rate: float, entropy_weight: float) -> Metrics:
+    def update(self, batch: Sequences, trainer: Trainer, rate: float, entropy_weight: float) -> Metrics:
         config, model, steps = self.config, self.model, batch.steps
         reward = trainer.weigh(steps["reward"])
-        outputs, values, _ = trainer.forward(model, batch.observation, batch.memory)
+        (outputs, values, _), features = self._extras.forward(model, batch.observation, batch.memory)
         value = batch.now(values[:, 0])
         log_prob, entropy = model.distribution(
             batch.now(outputs).flatten(0, 1), steps["action"].flatten(0, 1)
@@ -60,15 +74,12 @@ class IMPALA(BuiltIn):
         with torch.no_grad():
             change = policy_change(log_prob=log_prob, acting_log_prob=steps["log_prob"], clip=0.0)
             metrics |= dict(approx_kl=change["approx_kl"], td_error=(target - value).abs().mean())
-        if self._has_extra_losses:
-            extra = LossBatch(
-                observation=batch.seen(),
-                action=steps["action"].flatten(0, 1),
-                reward=reward.flatten(),
-                terminated=steps["terminated"].flatten(),
-                next_observation=batch.led_to(),
-                features=batch.now(self._features).flatten(0, 1),
-                outputs=batch.now(outputs).flatten(0, 1),
-            )
-            loss = loss + self._extra_loss(extra, metrics, trainer)
+
+        def transitions() -> Batch:
+            action = steps["action"].flatten(0, 1)
+            discount = (~steps["terminated"].flatten()).float()
+            return Batch(None, None, batch.seen(), action, reward.flatten(), discount, batch.following())
+
+        extra = LossBatch(transitions, features, outputs, lambda rows: batch.now(rows).flatten(0, 1))
+        loss = self._extras.added_to(loss, extra, metrics)
         return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, value.numel(), rate)}

@@ -1,37 +1,37 @@
-"""Holds the algorithms' losses and targets as pure functions. Losses are per sample, not averaged."""
+"""The algorithms' losses and targets as pure functions. Losses are per sample, not averaged."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
-
-Values = TypeVar("Values", np.ndarray, Tensor)
 
 _SLOPE = 1e-3  # keeps the inverse of `rescaled` Lipschitz
 
 
 def generalized_advantages(
     *,
-    reward: Values,
-    value: Values,
-    next_value: Values,
-    terminated: Values,
-    cut: Values,
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    cut: Tensor,
     discount: float,
     trace_decay: float,
-) -> Values:
+) -> Tensor:
     """Returns generalised advantage estimates (Schulman et al., 2016), [unrolls, steps, ...].
 
     `next_value` is the value of each step's next observation. `cut` marks steps that the next column does not
     continue. A cut that is not a termination, such as a time limit, still bootstraps.
     """
+    reward = torch.as_tensor(reward)
+    value, next_value, terminated, cut = (
+        torch.as_tensor(values, device=reward.device) for values in (value, next_value, terminated, cut)
+    )
     advantage = reward + discount * ~terminated * next_value - value
     carry = discount * trace_decay * ~(cut | terminated)
     for t in reversed(range(reward.shape[1] - 1)):
         advantage[:, t] += carry[:, t] * advantage[:, t + 1]
-    return advantage.astype(np.float32) if isinstance(advantage, np.ndarray) else advantage
+    return advantage.float()
 
 
 def clipped_surrogate(*, log_prob: Tensor, acting_log_prob: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -74,6 +74,16 @@ def soft_q_target(
 ) -> Tensor:
     """Returns SAC's Q target, [N], using the minimum over the critics of `next_qs`, [critics, N]."""
     return reward + discount * (next_qs.amin(0) - temperature * next_log_prob)
+
+
+def critic_loss(*, qs: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the mean squared error of `qs`, [critics, N], and each transition's mean absolute error, [N].
+
+    `weight` has the importance weights of a prioritized replay, [N].
+    """
+    errors = target - qs
+    losses = errors.square().mean(0)
+    return (losses if weight is None else losses * weight).mean(), errors.detach().abs().mean(0)
 
 
 def rescaled(value: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
-"""Implements proximal policy optimisation (Schulman et al., 2017)."""
+"""Proximal policy optimisation (Schulman et al., 2017).
 
-import functools
+Each iteration computes advantages for a fresh batch once, and then passes over it for some epochs, with one
+update for each minibatch. The network is `ActorCritic`, and the settings are `PPOConfig`.
+"""
+
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -8,91 +11,179 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcrl.algos import Metrics, Minibatch, Tensors, Trainer, Unrolls
-from hpcrl.algos.losses import clipped_surrogate, policy_change
-from hpcrl.algos.policy_gradient import PolicyGradient
+from hpcrl.algos import (
+    Acting,
+    ActorCritic,
+    Algorithm,
+    Decision,
+    Extras,
+    LossBatch,
+    Memory,
+    Metrics,
+    Minibatch,
+    ModelConfig,
+    Samples,
+    Tensors,
+    Trainer,
+    Unrolls,
+)
+from hpcrl.algos.estimates import estimate
+from hpcrl.algos.losses import clipped_surrogate, generalized_advantages, policy_change
 from hpcrl.config.algos import PPOConfig
 
 _MAX_IMPORTANCE = 100.0  # bounds the say of a step whose action was very unlikely when it was taken
 
 
-class PPO(PolicyGradient):
+class PPO(Algorithm):
     """PPO with a clipped surrogate and GAE, and optionally a critic warm-up and a KL penalty to a teacher."""
 
     Config: ClassVar[type[PPOConfig]] = PPOConfig
     config: PPOConfig
+    model: ActorCritic
+    learner_only: ClassVar[tuple[str, ...]] = ("critic", "critic_encoder")
+
+    def build(self, model: ModelConfig) -> ActorCritic:
+        values = self.spec.reward_channels if self.config.value_per_channel else 1
+        normalize = self.config.normalize_observations
+        return ActorCritic(self.spec, model, normalize_observations=normalize, values=values)
+
+    def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
+        """Samples from the policy, and records each action's "log_prob"."""
+        if self.model.critic is not None or self.model.state_size:
+            return super().explore(observation, memory, acting)
+        # With shared layers the value comes almost free, and saves the learner a pass.
+        outputs, value, state = self.model(observation, memory)
+        action, log_prob = self.model.distribution.sample(outputs, acting.rng)
+        return {"action": action, "log_prob": log_prob, "value": self.model.value_scale.inverse(value)}, state
+
+    def prepare(self, trainer: Trainer) -> None:
+        if not self.config.normalize_returns:  # the weights of init_from may have come with a scale
+            self.model.value_scale.reset()
+        self._extras = Extras(self, trainer)
+        parameters = [*self.model.parameters(), *self.extra.parameters()]
+        self.optimizer = trainer.make_optimizer("adam", parameters, epsilon=1e-5)
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
-        target, epoch = self.config.target_kl, []
-        for minibatch in self.minibatches(unrolls.unpacked(), trainer):
-            yield (metrics := self.update(minibatch, trainer))
-            if target is not None:
-                epoch.append((metrics.get("approx_kl", 0.0) * minibatch.size, minibatch.size))
-            if len(epoch) == self._minibatch_count(
-                self.config.minibatch_size
-            ):  # not at each update, as reading it waits for the GPU
-                kl, steps = trainer.ranks.sum(
-                    np.array([float(sum(part)) for part in zip(*epoch, strict=True)])
-                )
-                if kl / steps > target:
+        config, rate = self.config, trainer.learning_rate
+        trainer.log(learning_rate=rate)
+        settings = rate, config.clip, config.entropy_weight, self._is_warming_up(trainer)
+        epoch = []  # each update's approx_kl, with its steps
+        for batch in self.minibatches(unrolls, trainer):
+            metrics = trainer.compiled(self.update, batch, trainer, *settings)
+            yield metrics
+            epoch.append((metrics.get("approx_kl", 0.0), batch.size))
+            if len(epoch) == self._minibatch_count:
+                if config.target_kl is not None and _mean_over_ranks(epoch, trainer) > config.target_kl:
                     return
                 epoch = []
 
     def minibatches(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Minibatch]:
-        """Updates the normalisers, computes the targets, and returns the minibatches of all epochs."""
-        size = self.config.minibatch_size
-        # During the critic's warm-up, new statistics would change the policy.
-        samples, targets = self._prepared(unrolls, trainer, size, observes=not self._is_warming_up(trainer))
-        targets["advantage"] = trainer.standardized(targets["advantage"])
-        if "present_log_prob" in targets:
-            log_ratio = targets["present_log_prob"] - targets["log_prob"]
-            targets["importance"] = log_ratio.exp().clamp(max=_MAX_IMPORTANCE)
-        return samples.minibatches(targets, self._minibatch_count(size), self.config.epochs)
+        """Returns the shuffled minibatches of all epochs."""
+        samples = Samples(unrolls, trainer)
+        samples.observation = self.model.encoder.arrange(samples.observation)
+        if not self._is_warming_up(trainer):  # new statistics would change the policy
+            self.model.observe(samples.observation, trainer.ranks.sum)
+        return samples.minibatches(self._targets(samples, trainer), self._minibatch_count, self.config.epochs)
 
-    def _is_warming_up(self, trainer: Trainer) -> bool:
-        return trainer.player_steps - trainer.new_steps < self.config.value_warmup_steps
+    @torch.no_grad()
+    def _targets(self, samples: Samples, trainer: Trainer) -> Tensors:
+        """Returns what `update` needs of each step, [unrolls, steps, ...]."""
+        config, steps = self.config, samples.unrolls.steps
+        is_lagging = config.max_lag > 0
+        present = estimate(self.model, samples, trainer, config.minibatch_size, log_prob=is_lagging)
+        # [unrolls, steps, values]: the critic has a value for each reward channel, or one for their sum.
+        advantages = generalized_advantages(
+            reward=steps["reward"] if config.value_per_channel else trainer.weigh(steps["reward"])[..., None],
+            value=present.value,
+            next_value=present.next_value,
+            terminated=steps["terminated"][..., None],
+            cut=steps["truncated"][..., None],
+            discount=config.discount,
+            trace_decay=config.gae_lambda,
+        )
+        returns = advantages + present.value
+        if config.normalize_returns:
+            self.model.value_scale.update(returns.flatten(0, 1), trainer.ranks.sum)
+        value = self._combined(present.value, trainer)
+        advantage = self._combined(advantages, trainer)
+        trainer.log(**trainer.explained_variance(value, value + advantage))
 
-    def update(self, batch: Minibatch, trainer: Trainer) -> Metrics:
-        if not batch.size:
-            self.optimizer.step(None, 0, trainer.learning_rate)
-            return {}
-        scheduled = self._learning_rate(trainer), self.config.clip, self.config.entropy_weight
-        return trainer.compiled(self._update, batch, self._is_warming_up(trainer), trainer, *scheduled)
+        targets = {"action": steps["action"], "log_prob": steps["log_prob"]}
+        if config.teacher:
+            targets["teacher_outputs"] = steps["teacher_outputs"]
+        targets["return"] = self.model.value_scale(returns)
+        targets["advantage"] = trainer.standardized(advantage)  # over the whole batch
+        if present.log_prob is not None:
+            # Older weights acted. The ratio is then clipped around the present policy, and each step is
+            # weighted by that policy's ratio to the one that acted (Hilton et al., 2021).
+            targets["advantage"] *= (present.log_prob - steps["log_prob"]).exp().clamp(max=_MAX_IMPORTANCE)
+            targets["log_prob"] = present.log_prob
+        return targets
 
-    def _policy_mean(self, values: Tensor, targets: Tensors) -> Tensor:
-        return values.mean()
-
-    def _update(
+    def update(
         self,
         batch: Minibatch,
-        warming_up: bool,
         trainer: Trainer,
         rate: float,
         clip: float,
         entropy_weight: float,
+        is_warming_up: bool,
     ) -> Metrics:
-        config, targets = self.config, batch.targets
-        outputs, value, _ = trainer.forward(self.model, batch.observation, batch.memory, warming_up)
+        """Takes one step on policy_loss + value_weight * value_loss - entropy_weight * entropy."""
+        config, model, targets = self.config, self.model, batch.targets
+        if not batch.size:  # the other ranks have steps, and need this one for the average
+            self.optimizer.step(None, 0, rate)
+            return {}
+
+        def mean(values: Tensor) -> Tensor:  # in a team, only the agents that acted have a weight
+            return (values * targets["weight"] if "weight" in targets else values).mean()
+
+        (outputs, value, _), features = self._extras.forward(
+            model, batch.observation, batch.memory, is_warming_up
+        )
         metrics = {"value_loss": torch.nn.functional.mse_loss(value, targets["return"])}
         loss = config.value_weight * metrics["value_loss"]
-        if not warming_up:
-            log_prob, entropy = self.model.distribution(outputs, targets["action"])
-            mean = functools.partial(self._policy_mean, targets=targets)
+        if not is_warming_up:
+            log_prob, entropy = model.distribution(outputs, targets["action"])
+            surrogate = clipped_surrogate(
+                log_prob=log_prob,
+                acting_log_prob=targets["log_prob"],
+                advantage=targets["advantage"],
+                clip=clip,
+            )
+            metrics["policy_loss"] = mean(surrogate)
             metrics["entropy"] = mean(entropy)
-            # On data from older weights, the range is around the policy with which this iteration began, and
-            # each step is weighted by that policy's ratio to the one that acted (Hilton et al., 2021).
-            anchor = targets.get("present_log_prob", targets["log_prob"])
-            advantage = targets["advantage"]
-            if "importance" in targets:
-                advantage = advantage * targets["importance"]
-            ratio: dict = dict(log_prob=log_prob, acting_log_prob=anchor, clip=clip)
-            metrics["policy_loss"] = mean(clipped_surrogate(advantage=advantage, **ratio))
-            metrics |= policy_change(**ratio, mean=mean)
+            metrics |= policy_change(
+                log_prob=log_prob, acting_log_prob=targets["log_prob"], clip=clip, mean=mean
+            )
             loss = loss + metrics["policy_loss"] - entropy_weight * metrics["entropy"]
             if config.teacher:
-                metrics["teacher_kl"] = self.model.distribution.divergence(
-                    outputs, targets["teacher_outputs"]
-                ).mean()
+                divergence = model.distribution.divergence(outputs, targets["teacher_outputs"])
+                metrics["teacher_kl"] = divergence.mean()
                 loss = loss + config.teacher_weight * metrics["teacher_kl"]
-            loss = loss + self._added_loss(batch, outputs, metrics, trainer)
+            loss = self._extras.added_to(loss, LossBatch(batch.transitions, features, outputs), metrics)
+        # The step averages the gradient over the ranks, and clips its norm to algo.max_grad_norm.
         return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, batch.size, rate)}
+
+    def _combined(self, values: Tensor, trainer: Trainer) -> Tensor:
+        """Turns values or advantages, [unrolls, steps, values], into one for each log-probability."""
+        return trainer.weigh(values) if self.config.value_per_channel else values[..., 0]
+
+    def _is_warming_up(self, trainer: Trainer) -> bool:
+        """Returns whether only the critic learns in this iteration."""
+        return trainer.player_steps - trainer.new_steps < self.config.value_warmup_steps
+
+    @property
+    def _minibatch_count(self) -> int:
+        """Returns the updates of an epoch. A recurrent model's minibatch has at least one whole unroll."""
+        config = self.config
+        return config.batch_steps // max(
+            config.minibatch_size, config.unroll_steps if self.model.state_size else 1
+        )
+
+
+def _mean_over_ranks(means: list[tuple[Tensor | float, int]], trainer: Trainer) -> float:
+    """Combines means, each with its count. Reading them waits for the GPU."""
+    total = float(sum(mean * count for mean, count in means))
+    total, steps = trainer.ranks.sum(np.array([total, sum(count for _, count in means)]))
+    return total / steps

@@ -1,4 +1,4 @@
-"""Implements random network distillation (Burda et al., 2019), as a reward bonus for PPO."""
+"""Random network distillation (Burda et al., 2019), as a reward bonus for PPO."""
 
 import math
 
@@ -53,7 +53,7 @@ class RND(PPO):
         self.error_scale.update(errors, trainer.ranks.sum)
         bonus = config.rnd_weight * errors / self.error_scale.std
         trainer.log(rnd_error=errors.mean(), rnd_bonus=bonus.mean())
-        reward = trainer.tensor(unrolls.steps["reward"]).clone()
+        reward = unrolls.steps["reward"].clone()
         reward[..., 0] += bonus.view(len(unrolls), -1)
         return reward
 

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from hpcrl.callbacks.attributes import Attributes
 from hpcrl.callbacks.callback import make_callback
 from hpcrl.callbacks.run import Run
-from hpcrl.callbacks.state import CallbackState, plain
+from hpcrl.callbacks.state import CALLBACKS, CallbackState, plain
 from hpcrl.comm.messages import Evaluated, Event, Iterated, Resumed, Settings, Stats
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError, RunError, without_own_frames
@@ -28,7 +28,7 @@ class CallbackController(Controller):
     the restart.
     """
 
-    name = "callbacks"
+    name = CALLBACKS
 
     def __init__(self, config: Config, owner: Owner | None) -> None:
         self._config, self._owner = config, owner
@@ -45,6 +45,10 @@ class CallbackController(Controller):
 
     def begin(self, log: ProgressLog) -> None:
         self._log = log
+
+    def order(self, group: str, kind: str) -> bool | None:
+        """Tells the ranks whether the settings in their orders are known yet."""
+        return self.state is not None if kind == "learner" else None
 
     def on_event(self, group: str, event: Event) -> None:
         if group != MAIN_GROUP or not isinstance(event, Resumed | Iterated | Evaluated):

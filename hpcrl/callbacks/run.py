@@ -49,14 +49,12 @@ class Run:
 
     def set_env(self, **attributes: Any) -> None:
         """Sets attributes of every training env, and of those that start later."""
-        self._require_no_league("set_env")
         if self._config.algo.datasets():
             raise InputError("run.set_env: this run learns from a dataset, so it has no training envs.")
         self._saved.env |= plain(attributes, "run.set_env")
 
     def set(self, key: str, value: Any) -> None:
         """Changes a key of the config's `algo` section, such as "algo.learning_rate"."""
-        self._require_no_league("set")
         if not key.startswith("algo."):
             raise InputError(
                 f'run.set changes only keys of algo, such as "algo.learning_rate", and not {key!r}. For an '
@@ -86,9 +84,3 @@ class Run:
     @functools.cached_property
     def _current(self) -> Config:
         return with_settings(self._config, self._saved.algo) if self._saved.algo else resolved(self._config)
-
-    def _require_no_league(self, method: str) -> None:
-        if self._config.league:
-            raise InputError(
-                f"run.{method} is not for leagues, whose matchmaker gives each player its settings."
-            )

@@ -9,6 +9,7 @@ from hpcrl.config import Config
 from hpcrl.config.changes import flat
 from hpcrl.core.errors import RunError
 
+CALLBACKS = "callbacks"  # the controller's name
 MAX_BYTES = 256 << 10  # the state travels with every order to the ranks
 
 

@@ -73,9 +73,8 @@ def advice(status: Status) -> str | None:
             return "the learners wait for the dataset: add ranks, or raise algo.epochs or algo.unroll_steps"
         if shares["collecting"] > 0.7:
             return "the learners wait for data: add collectors"
-        return (
-            "learners and collectors take turns: a higher algo.max_lag is faster, but each step teaches less"
-        )
+        key = "algo.max_lag" if status.replay_size is None else "algo.max_weights_age"
+        return f"learners and collectors take turns: a higher {key} is faster, but each step teaches less"
     if shares["allreduce"] > 0.4:
         return "the ranks wait for each other: use fewer ranks or larger batches"
     if shares["saving"] > 0.2:
@@ -109,6 +108,8 @@ def print_status(status: Status) -> None:
         rows.append(("time", f"learners: {learners}{collectors}"))
         rows += [] if "stepping" in shares else [("policy lag", f"{number(status.policy_lag)} updates")]
         rows += [("for speed", hint)] if (hint := advice(status)) else []
+    if status.turn_taking:
+        rows.append(("envs", status.turn_taking))
     if status.replay_size is not None:
         rows.append(("replay", f"{status.replay_size:,} transitions"))
     if status.checkpoint_env_steps is not None:

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcrl.algos.loading import from_weights
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.client.results import video
 from hpcrl.client.results.standalone import export_policy
 from hpcrl.config import Config
@@ -21,6 +19,8 @@ from hpcrl.core.user_code import absolute
 from hpcrl.envs import MASK, Arrays, Episode
 from hpcrl.games.tuples import tuple_seats
 from hpcrl.league.opponents import set_eval_opponent
+from hpcrl.learning.loading import from_weights
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.rollout.episodes import play_episodes, require_variant, round_size

@@ -1,6 +1,6 @@
-"""This module holds the brief check of the env and the user's code that comes before a run is written.
+"""Runs the user's code before a run is written: it asks an algorithm's class, and briefly checks the env.
 
-The check runs in a child process, so that whatever the user's code imports stays out of the caller.
+That happens in a child process, so that whatever the user's code imports stays out of the caller.
 """
 
 import faulthandler
@@ -9,17 +9,20 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from hpcrl.config import Config
+from hpcrl.config.class_answers import ClassAnswer, ask_class
 from hpcrl.config.league import RANDOM
-from hpcrl.config.validation import resolved, validate
+from hpcrl.config.validation import as_written, resolved, validate
 from hpcrl.core.errors import HpcrlError, InputError, user_traceback
 from hpcrl.core.processes import describe_exit, exit_with_children, without_launcher_variables
 from hpcrl.platforms.child_process import python_module
-from hpcrl.store.code import using_frozen
+from hpcrl.store.code import freeze, using_frozen
 
 _SECONDS = 300
 _SKIP = "If the env works only on compute nodes, pass --no-check."
@@ -34,20 +37,41 @@ class PreflightResult(NamedTuple):
     """A preflight result holds the facts that can be learned only by running the user's code."""
 
     replay_bytes: int  # an estimate, for a full replay
-    fixed_keys: list[str]  # the algorithm's keys that cannot change in mid-run
     warnings: list[str]
 
 
 def preflight(
     config: Config, code: Path, cwd: str, python: Sequence[str], *, is_new: bool
 ) -> PreflightResult:
-    """Runs the check in a child process, with the frozen `code`. Raises InputError if it fails."""
+    """Runs the check with the frozen `code`. Raises InputError if it fails."""
+    return PreflightResult(*_in_child({"config": as_written(config), "is_new": is_new}, code, cwd, python))
+
+
+def class_answer(
+    config: Config,
+    config_file: Path | None,
+    code: Path | None,
+    cwd: str,
+    python: Sequence[str] = (sys.executable,),
+    earlier: Mapping[str, Any] | None = None,
+) -> ClassAnswer:
+    """Asks the class of a user's algorithm, in the frozen `code` or else as it is now. See `ask_class`."""
+    with tempfile.TemporaryDirectory() as folder:
+        if code is None:
+            freeze(config, config_file, code := Path(folder))
+        question = {"config": as_written(config), "earlier": earlier or {}}
+        if "torch" in sys.modules and tuple(python) == (sys.executable,):  # a child would import it again
+            return msgspec.convert(_checked(_answer(question, code)), ClassAnswer)
+        return msgspec.convert(_in_child(question, code, cwd, python), ClassAnswer)
+
+
+def _in_child(question: dict[str, Any], code: Path, cwd: str, python: Sequence[str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         try:
             child = subprocess.run(
-                python_module("hpcrl.client.preflight", code, answer, int(is_new), python=python),
-                input=config.model_dump_json().encode(),
+                python_module("hpcrl.client.preflight", code, answer, python=python),
+                input=json.dumps(question).encode(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=without_launcher_variables(os.environ) | _ENVIRONMENT,
@@ -66,10 +90,13 @@ def preflight(
             raise InputError(
                 f"{output}\nThe process that made the env {describe_exit(child.returncode)}. {_SKIP}".strip()
             )
-        result = json.loads(answer.read_text())
+        return _checked(json.loads(answer.read_text()))
+
+
+def _checked(result: Any) -> Any:
     if isinstance(result, str):
         raise InputError(result)
-    return PreflightResult(*result)
+    return result
 
 
 def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
@@ -93,23 +120,29 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
         from hpcrl.client.checks.training import try_policies
 
         try_policies(config, env.spec, code)
-    return PreflightResult(int(env.step_bytes * replay_steps), sorted(config.algo.fixed_keys), env.warnings)
+    return PreflightResult(int(env.step_bytes * replay_steps), env.warnings)
 
 
-def _main(code: Path, answer: Path, is_new: bool) -> None:
-    """Reads the config from stdin, checks it, and writes the result or an error message to `answer`."""
-    faulthandler.enable(all_threads=False)  # so that a crash in a simulator shows where it was
-    config = validate(json.loads(sys.stdin.buffer.read()))
+def _answer(question: dict[str, Any], code: Path) -> Any:
+    """Returns the result as JSON's types, or an error message."""
+    config = validate(question["config"])
     try:
         with using_frozen(code):
-            result: PreflightResult | str = _try(config, code, is_new)
+            if "earlier" in question:
+                return msgspec.to_builtins(ask_class(config, question["earlier"]))
+            return _try(config, code, question["is_new"])
     except HpcrlError as error:
-        result = str(error)
+        return str(error)
     except (Exception, SystemExit) as error:
-        result = f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {_SKIP}"
-    answer.write_text(json.dumps(result))
+        return f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {_SKIP}"
+
+
+def _main(code: Path, answer: Path) -> None:
+    """Reads a question from stdin, and writes its answer to the file."""
+    faulthandler.enable(all_threads=False)  # so that a crash in a simulator shows where it was
+    answer.write_text(json.dumps(_answer(json.loads(sys.stdin.buffer.read()), code)))
     exit_with_children(0)
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "1")
+    _main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,24 +1,24 @@
 """This module holds `Request`, which checks a start against the run directory before anything changes."""
 
 import contextlib
-import functools
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from hpcrl.client.preflight import PreflightResult, preflight
+from hpcrl.client.preflight import PreflightResult, class_answer, preflight
 from hpcrl.client.provenance import origin
 from hpcrl.client.staleness import Present, changed_weights, listed
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
-from hpcrl.config.algos.hindsight import with_hindsight
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.algos.transitions import with_hindsight
 from hpcrl.config.changes import (
     Changes,
     beyond_credentials,
@@ -28,8 +28,10 @@ from hpcrl.config.changes import (
     differences,
     require_changeable,
 )
+from hpcrl.config.class_answers import ClassAnswer, as_given, with_answer
 from hpcrl.config.fields import is_reference
 from hpcrl.config.loading import load
+from hpcrl.config.validation import as_written
 from hpcrl.core.errors import InputError
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.placement import MAIN_GROUP
@@ -39,10 +41,11 @@ from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze
 from hpcrl.store.copies import copy_code
-from hpcrl.store.digests import code_digest, data_digest, dataset_paths
+from hpcrl.store.digests import code_digest, data_digest
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions, new_id
-from hpcrl.store.inputs import freeze_inputs
+from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions
+from hpcrl.store.inputs import freeze_inputs, trained_settings
+from hpcrl.store.migrations import with_first_defaults
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
@@ -75,6 +78,7 @@ class Frozen(NamedTuple):
 class Shared:
     """What the requests of one command work out only once, as it is the same for most."""
 
+    answers: dict[str, ClassAnswer] = field(default_factory=dict)
     preflights: dict[str, PreflightResult] = field(default_factory=dict)
     frozen: dict[str, Frozen] = field(default_factory=dict)  # while the request that made it is `checked`
     present: Present = field(default_factory=Present)
@@ -134,9 +138,10 @@ class Request:
         """Like `from_config`, for a config that has been read from `file` already."""
         run, changes = RunDir(run_dir or RUNS / config.name), {}
         if run.exists():
-            old = RunDir.open(run.path).config()
+            old = as_given(RunDir.open(run.path).config())
+            config = with_first_defaults(config, old, run.identity())
             if "images" not in config.model.model_fields_set:  # a run keeps the rules that it began with
-                config = load(config.model_dump(), {"model.images": old.model.images})
+                config = load(as_written(config), {"model.images": old.model.images})
             changes = differences(old, config)
             if other := {
                 key: change for key, change in beyond_credentials(changes).items() if defines_experiment(key)
@@ -154,17 +159,17 @@ class Request:
     @classmethod
     def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
         """Returns a request to continue `run` with its frozen code and its config plus `overrides`."""
-        old = run.config()
+        stored = run.config()
+        old = as_given(stored)
         if overrides.get("algo.name", old.algo.name) != old.algo.name:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
-        config = load(old.model_dump(), overrides)
+        config = load(as_written(old), overrides)
         goes_online = getattr(old.algo, "dataset", None) and not getattr(config.algo, "dataset", None)
         if goes_online and "algo.replay_capacity" not in overrides and (held := read_status(run).replay_size):
-            # A user's algorithm is not imported here, so its own default is unknown.
-            capacity = held + getattr(config.algo, "replay_capacity", held)
-            config = load(config.model_dump(), {"algo.replay_capacity": capacity})
+            capacity = held + getattr(stored.algo, "replay_capacity", held)
+            config = load(as_written(config), {"algo.replay_capacity": capacity})
         changes = differences(old, config)
-        require_changeable(changes, old.algo.fixed_keys)
+        require_changeable(changes, config.algo.unchangeable_keys())
         _require_comparable(run, changes)
         launch = run.identity().launch
         site = launch.site if profile.site == Site() else profile.site  # the site's modules may have changed
@@ -202,7 +207,7 @@ class Request:
     def _require_same_code_and_data(self) -> None:
         run, present = self.run, self.shared.present
         code = present.changed_code(run, self.config_file)
-        data = present.changed_datasets(run, self.cwd) + changed_weights(self.config, run.code)
+        data = present.changed_datasets(run, self.cwd) + changed_weights(run.config(), run.code)
         if code or data:
             raise InputError(
                 f"{run.path} has completed, but its {'code' if code else 'data'} has changed since: "
@@ -245,6 +250,7 @@ class Request:
                 "train further from its weights, start a new run with init_from."
             )
         self._check_continuation()
+        self._ask_class(python_of(self.site, set_up=set_up))
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
             make_matchmaker(league)
         with contextlib.ExitStack() as stack:
@@ -274,9 +280,27 @@ class Request:
                 )
             for text in self.shared.preflights[key].warnings:
                 self.shared.warn(text)
-            # The fixed keys of a user's algorithm are known only after the check has imported it.
-            require_changeable(self.changes, self.shared.preflights[key].fixed_keys)
             yield code, self.shared.preflights[key].replay_bytes
+
+    def _ask_class(self, python: Sequence[str]) -> None:
+        """Fills in the config of a user's algorithm, with the defaults with which its run has trained."""
+        config = self.config
+        if not isinstance(config.algo, UnresolvedAlgoConfig) or config.algo.class_facts:
+            return
+        code = self.run.code if self.keeps_code else self.frozen and self.frozen.code
+        earlier = trained_settings(self.run)
+        key = repr((config.model_dump(exclude={"name", "seed"}), self.config_file, code, earlier))
+        if key not in self.shared.answers:
+            try:
+                self.shared.answers[key] = class_answer(
+                    config, self.config_file, code, self.cwd, python, earlier
+                )
+            except InputError:
+                if self.check:
+                    raise
+                return  # the class may be importable only in the job, which reports any mistake
+        self.config = with_answer(config, self.shared.answers[key])
+        require_changeable(self.changes, self.config.algo.unchangeable_keys())
 
     def _freeze(self, stack: contextlib.ExitStack) -> Frozen:
         """Returns the current code, which stays frozen until the stack closes."""
@@ -289,11 +313,11 @@ class Request:
             stack.callback(self.shared.frozen.pop, self._frozen_key)
         return self.shared.frozen[self._frozen_key]
 
-    @functools.cached_property
+    @property
     def _frozen_key(self) -> str:
         config = self.config
         own_inputs = self.run.path if config.inputs and self.run.exists() else None
-        return repr((self.config_file, config.references, config.inputs, own_inputs, dataset_paths(config)))
+        return repr((self.config_file, config.references, config.inputs, own_inputs, config.algo.datasets()))
 
     def _origin(self, code: Path, source: Path | Origin) -> Origin:
         return origin(source, code_digest(code, self.config), data_digest(code, self.config, Path(self.cwd)))
@@ -328,7 +352,7 @@ class Request:
                 copy_code(code, draft)
                 old_code = owner.fence.move_in(run.code) if run.code.exists() else None
                 draft.rename(run.code)
-        identity = Identity(id=run_id or new_id(), launch=launch) if is_new else run.identity()
+        identity = Identity.new(launch, run_id) if is_new else run.identity()
         if frozen := self.frozen or next(
             (one for one in self.shared.frozen.values() if one.code == code), None
         ):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import msgspec
 
 from hpcrl.client import control, submission
 from hpcrl.client.checks.search import checked_space
+from hpcrl.client.preflight import class_answer
 from hpcrl.client.provenance import origin
 from hpcrl.client.request import Frozen, Request, Shared
 from hpcrl.client.resuming import require_one_place
@@ -20,7 +22,9 @@ from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.client.staleness import changed_weights
 from hpcrl.compat.loading import read_any
 from hpcrl.config import Config
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.changes import beyond_credentials, changes_scores, describe, differences
+from hpcrl.config.class_answers import ClassAnswer, answered, shared_answer
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import this_process
@@ -151,6 +155,9 @@ def starting(
     config, file = load(data), source if isinstance(source, Path) else None
     search, cwd = SearchDir(folder or RUNS / f"{config.name}-search"), Path.cwd()
     number = next_start(search)
+    python = python_of(profile.site, set_up=where.scheduler == "slurm")
+    answers = _class_answers([config, *variants], file, python, check=check)
+    config, *variants = (answered(variant, answers) for variant in (config, *variants))
     with tempfile.TemporaryDirectory() as temporary:
         freeze(config, file, code := Path(temporary), variants)
         if search.has_begun():
@@ -161,6 +168,7 @@ def starting(
         digests = code_digest(code, config), data_digest(code, config, cwd)
         record = SearchRecord(
             config=data,
+            class_answers=answers,
             origin=origin(file.absolute().parent if file else cwd, *digests),
             code_files=sorted(str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()),
         )
@@ -242,12 +250,29 @@ def _last_launch(search: SearchDir) -> Launch:
     ).launch
 
 
+def _class_answers(
+    configs: Sequence[Config], file: Path | None, python: Sequence[str], *, check: bool
+) -> dict[str, ClassAnswer]:
+    """Returns what each of the users' algorithms says of all these configs, by its name."""
+    answers = defaultdict(list)
+    for config in configs:
+        if isinstance(config.algo, UnresolvedAlgoConfig):
+            try:
+                answers[config.algo.name].append(class_answer(config, file, None, str(Path.cwd()), python))
+            except InputError:
+                if check:
+                    raise
+    return {name: shared_answer(found) for name, found in answers.items()}
+
+
 def _as_begun(search: SearchDir) -> SearchRecord:
     """Returns the search's record, with any default that has changed since its first trials written out."""
     record = search.record()
     for run in search.runs():
         with contextlib.suppress(InputError):  # the trial has lost its config.json
-            return msgspec.structs.replace(record, config=search_config(record.config, run.config()))
+            return msgspec.structs.replace(
+                record, config=search_config(record.config, run.config(), run.identity())
+            )
     return record
 
 
@@ -272,7 +297,8 @@ def _continued(
     control.await_ending_jobs(search.runs())
     runs = search.runs()
     statuses, launch = read_statuses(runs), _last_launch(search)
-    if has_other_datasets([record.origin.data_digest], search.code, load(data), Path(launch.cwd)):
+    config = answered(load(data), record.class_answers)
+    if has_other_datasets([record.origin.data_digest], search.code, config, Path(launch.cwd)):
         raise InputError(
             f"The dataset of {search.path} has changed, so its trials would no longer compare. Put the "
             "earlier data back, or start a new search in another --run-dir."

@@ -14,7 +14,6 @@ from hpcrl.store.code import freeze
 from hpcrl.store.copies import FROZEN_CONFIG
 from hpcrl.store.digests import (
     code_digest,
-    dataset_paths,
     has_other_datasets,
     statements_by_file,
 )
@@ -69,7 +68,7 @@ class Present:
     def changed_datasets(self, run: RunDir, cwd: str) -> list[str]:
         """Returns the run's datasets if they differ from those of its last start that could read them."""
         config = run.config()
-        if not (paths := dataset_paths(config)):
+        if not (paths := config.algo.datasets()):
             return []
         recorded = [origin.data_digest for origin in run.identity().origins]
         key = repr((paths, cwd, recorded))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hpcrl.config import Config
 from hpcrl.config.changes import defines_experiment, flat
+from hpcrl.config.class_answers import as_given
 from hpcrl.config.credentials import without_sure_credentials
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RUNS, RunDir
@@ -73,7 +74,7 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
 
 
 def _settings(config: Config) -> Settings:
-    return flat(without_sure_credentials(config.model_dump()))
+    return flat(without_sure_credentials(as_given(config).model_dump()))
 
 
 def _read(run: RunDir) -> _Stored:

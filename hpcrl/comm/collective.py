@@ -1,6 +1,5 @@
 """Defines the collective operations of a learner group. All ranks must call them in the same order."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +15,6 @@ class Collective:
     rank = 0
     size = 1
     seconds = 0.0  # spent in collectives, waiting for slower ranks included
-    # If set, this starts an in-place sum in the background and returns a function that waits for it.
-    start_sum: Callable[["Tensor"], Callable[[], object]] | None = None
 
     def require_size(self, size: int) -> None:
         """Raises InputError if the group does not have `size` ranks."""

@@ -62,6 +62,7 @@ class Resumed(Message, frozen=True):
 
     checkpoint: "Saved | None"
     states: dict[str, str] = {}  # the `Orders.states` that the checkpoint holds
+    turn_taking: str | None = None  # as in `Config`, which only a rank can ask of a user's algorithm
 
 
 class Iterated(Message, frozen=True):
@@ -219,7 +220,6 @@ class Hello(Message, frozen=True):
     """A collector's request for leases. It is sent only to ranks of which the collector holds none."""
 
     collector: int
-    home_share: float = 1.0  # the share of all ranks that it feeds
 
 
 class Goodbye(Message, frozen=True):

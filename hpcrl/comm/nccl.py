@@ -1,11 +1,9 @@
 """Sums gradients over NCCL. MPI passes on the rendezvous address and carries all other collectives."""
 
 import datetime
-import functools
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
 
 import torch.distributed
 from torch import Tensor
@@ -17,7 +15,7 @@ _TIMEOUT = datetime.timedelta(days=1)  # long, because the coordinator detects h
 
 
 def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
-    """Sets `ranks.start_sum` to use NCCL. All ranks call this together, each with its address as `host`."""
+    """Makes `ranks.sum_in_place` use NCCL. All ranks call this together, each with its address as `host`."""
     if not torch.distributed.is_backend_available(backend):
         raise InputError(
             f'This torch has no {backend}. Install one for CUDA, or set cluster.allreduce="mpi".'
@@ -36,35 +34,30 @@ def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
     torch.distributed.init_process_group(
         backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT
     )
-    ranks.start_sum = _TimedSums(ranks).start
+    ranks.sum_in_place = _TimedSums(ranks).sum_in_place  # type: ignore[method-assign]
 
 
 class _TimedSums:
-    """All-reduces whose waits are added to `ranks.seconds`.
+    """All-reduces whose times are added to `ranks.seconds`.
 
-    On a GPU a wait blocks the stream and not the host, so events time it, and are read once they have passed.
+    On a GPU a sum blocks the stream and not the host, so events time it, and are read once they have passed.
     """
 
     def __init__(self, ranks: Collective) -> None:
         self._ranks = ranks
         self._unread: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
-    def start(self, buffer: Tensor) -> Callable[[], object]:
-        """Starts an all-reduce and returns the function that waits for it."""
-        wait = torch.distributed.all_reduce(buffer, async_op=True).wait
-        return functools.partial(self._wait_on_gpu if buffer.is_cuda else self._wait_on_host, wait)
-
-    def _wait_on_host(self, wait: Callable[[], object]) -> None:
-        started = time.perf_counter()
-        wait()
-        self._ranks.seconds += time.perf_counter() - started
-
-    def _wait_on_gpu(self, wait: Callable[[], object]) -> None:
+    def sum_in_place(self, buffer: Tensor) -> None:
+        if not buffer.is_cuda:
+            started = time.perf_counter()
+            torch.distributed.all_reduce(buffer)
+            self._ranks.seconds += time.perf_counter() - started
+            return
         while self._unread and self._unread[0][1].query():
             before, after = self._unread.popleft()
             self._ranks.seconds += before.elapsed_time(after) / 1000
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         before.record()
-        wait()
+        torch.distributed.all_reduce(buffer)
         after.record()
         self._unread.append((before, after))

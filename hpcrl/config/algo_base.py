@@ -1,5 +1,6 @@
-"""This module holds the base classes of the config's `algo` section. It does not import torch."""
+"""The base classes of the config's `algo` section. It does not import torch."""
 
+import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -29,7 +30,19 @@ from pydantic import (
     model_validator,
 )
 
-from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight, as_list, is_reference
+from hpcrl.config.fields import (
+    Count,
+    Fixed,
+    Fraction,
+    Mutability,
+    Positive,
+    Section,
+    Size,
+    Startup,
+    Weight,
+    as_list,
+    is_reference,
+)
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
 
@@ -44,18 +57,17 @@ class Cadence:
     unroll_steps: int
     unrolls: int  # per iteration, over all ranks
     overlap: int = 0  # steps that an unroll repeats from the start of the next
-    max_lag: int | None = None  # in iterations; None means that data of any age will do
+    max_lag: int = 0  # the iterations that are collected in advance, and so with older weights
     replay_capacity: int = 0
-    max_weights_age: int = 0  # in updates; how long a collector may put off fetching newer weights
 
     @property
     def iteration_steps(self) -> int:
         return self.unrolls * self.unroll_steps
 
     @property
-    def needs_fresh_unrolls(self) -> bool:
-        """Returns whether an unroll that its iteration does not use is too old for the next."""
-        return self.max_lag is not None and not self.overlap
+    def usable_envs(self) -> int:
+        """Returns how many envs can be stepped at once. Any others take turns with them."""
+        return self.unrolls * max(1, self.max_lag)
 
     def lease_sizes(self, rank: int, ranks: int, envs: int) -> list[int]:
         """Returns the unrolls in each of a rank's leases for one iteration. A collector has `envs` envs."""
@@ -101,26 +113,28 @@ class AlgoConfig(Section):
     A config may give a `Schedule` for a float. The attribute is a float all the same, which `at` advances.
     """
 
+    # Other defaults for Atari, and for a model.factory.
     atari_defaults: ClassVar[dict[str, Any]] = {}
-    # Keys that shape the model or the stored replay, and so cannot change in mid-run.
+    factory_defaults: ClassVar[dict[str, Any]] = {}
+    # The keys that are marked `Fixed` and `Startup`, here or in a base class. A class may list more.
     fixed_keys: ClassVar[frozenset[str]] = frozenset()
-    # Keys that are read only when a process starts, so that no schedule or callback can change them.
     startup_keys: ClassVar[frozenset[str]] = frozenset()
+    takes_any_game: ClassVar[bool] = False  # whether it can learn in one seat of a game, without a league
     has_critic: ClassVar[bool] = True  # whether model.critic_only has a network to give its fields to
     # Keys that apply only while another key is set, or is set to the given value.
     dependent_keys: ClassVar[dict[str, tuple[str, str | None]]] = {}
     # The values of model.recurrent that the algorithm works with. The first is the default.
     recurrence: ClassVar[tuple[bool, ...]] = (False, True)
 
-    name: str = Field(description="A built-in algorithm, or `module:Class`.")
+    name: Fixed[str] = Field(description="A built-in algorithm, or `module:Class`.")
     learning_rate: Positive = Field(1e-3, description="The optimiser's step size.")
     learning_rate_schedule: Literal["constant", "linear"] = Field(
         "constant", description="`linear` falls to zero at `stop.env_steps`."
     )
-    optimizer: Annotated[str, AfterValidator(_known_optimizer)] = Field(
+    optimizer: Fixed[Annotated[str, AfterValidator(_known_optimizer)]] = Field(
         "adam", description="`adam`, `adamw`, `rmsprop`, or a torch optimiser as `module:Class`."
     )
-    optimizer_kwargs: dict[str, JsonValue] = Field(
+    optimizer_kwargs: Fixed[dict[str, JsonValue]] = Field(
         {}, description="Further arguments of the optimiser's class, such as `eps` or `momentum`."
     )
     weight_decay: Weight | None = Field(
@@ -133,6 +147,32 @@ class AlgoConfig(Section):
     )
 
     _schedules: dict[str, Schedule] = PrivateAttr({})
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        classes = [base for base in cls.__mro__ if issubclass(base, AlgoConfig)]
+        for name, mark in ("fixed_keys", Mutability.FIXED), ("startup_keys", Mutability.STARTUP):
+            keys = {key for base in classes for key in getattr(base, name)}
+            keys |= {
+                key for base in classes for key, field in base.model_fields.items() if mark in field.metadata
+            }
+            setattr(cls, name, frozenset(keys))
+
+    @classmethod
+    def special_defaults(cls, kind: Literal["atari_defaults", "factory_defaults"]) -> dict[str, Any]:
+        """Returns those defaults, less the keys to which a subclass has given defaults of its own since."""
+        redeclared: set[str] = set()
+        for base in cls.__mro__:
+            if kind in vars(base):
+                break
+            redeclared |= inspect.get_annotations(base).keys()
+        return {key: value for key, value in getattr(cls, kind).items() if key not in redeclared}
+
+    @classmethod
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
+        """Returns other defaults for the settings `algo`, if the ranks step so many envs in all."""
+        return {}
 
     @model_validator(mode="wrap")
     @classmethod
@@ -205,6 +245,14 @@ class AlgoConfig(Section):
         """Returns how the algorithm consumes data. Raises ValueError if its sizes do not suit `ranks`."""
         raise NotImplementedError
 
+    def unchangeable_keys(self) -> frozenset[str]:
+        """Returns the keys that `resume --set` cannot change, given these settings."""
+        return self.fixed_keys
+
+    def setting_for(self, unrolls: int) -> str:
+        """Returns the setting with which an iteration has that many unrolls, and so uses that many envs."""
+        return f"algo.batch_steps={unrolls * self.cadence(1).unroll_steps}"
+
     def unsupported(self, spec: "Spec") -> str | None:
         """Returns why the algorithm cannot learn an env with these spaces, or None if it can."""
         return None
@@ -236,11 +284,6 @@ class AlgoConfig(Section):
             raise InputError(problem)
 
 
-def inherited(base: type[AlgoConfig], key: str, default: Any) -> Any:
-    """Returns a field with the description of a base class's key and another default."""
-    return Field(default, description=base.model_fields[key].description)
-
-
 def _is_float(annotation: Any) -> bool:
     """Returns whether the type is float, which may be constrained or optional."""
     if get_origin(annotation) is Annotated:
@@ -250,26 +293,43 @@ def _is_float(annotation: Any) -> bool:
     return annotation is float
 
 
-class UnresolvedAlgoConfig(AlgoConfig):
-    """The unchecked settings of a user's algorithm.
+class ClassFacts(Section):
+    """What a user's algorithm class answered when its run was started."""
 
-    The algorithm's own class imports torch, so the check waits until `validation.resolved` is called.
+    given: dict[str, JsonValue]  # the `algo` section, before the class filled in its defaults
+    filled: list[str]  # the dotted keys of other sections that it filled in
+    datasets: list[str]
+    guide: list[str] | None
+    unchangeable_keys: list[str]
+
+
+class UnresolvedAlgoConfig(AlgoConfig):
+    """The settings of a user's algorithm, in a process that has not imported its class, and so not torch.
+
+    `validation.resolved` imports it, and checks them.
     """
 
     model_config = ConfigDict(extra="allow")
 
+    class_facts: ClassFacts | None = None  # None until the class has been asked
     # The algorithm's class may declare these with other types.
     optimizer: Any = "adam"
     optimizer_kwargs: Any = None
     weight_decay: Any = None
 
+    def datasets(self) -> list[str]:
+        return self.class_facts.datasets if self.class_facts else []
+
     def guide(self) -> tuple[str, str] | None:
-        """Returns what would be the guide if the class is a subclass of PPO or BC, so that it gets frozen."""
-        given = [(f"algo.{key}", value) for key, value in self if key in ("teacher", "expert")]
-        return next(((key, value) for key, value in given if value and isinstance(value, str)), None)
+        guide = self.class_facts and self.class_facts.guide
+        return (guide[0], guide[1]) if guide else None
+
+    def unchangeable_keys(self) -> frozenset[str]:
+        return self.fixed_keys | frozenset(self.class_facts.unchangeable_keys if self.class_facts else ())
 
     def _stored(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in self if key in self.model_fields_set}
+        given = {key: value for key, value in self if key in self.model_fields_set}
+        return given | ({"class_facts": self.class_facts.model_dump()} if self.class_facts else {})
 
 
 class OnPolicyConfig(AlgoConfig):
@@ -306,34 +366,32 @@ class OnPolicyConfig(AlgoConfig):
 class ReplayConfig(AlgoConfig):
     """The settings of algorithms that learn from replay."""
 
-    fixed_keys = frozenset({"n_step", "unroll_steps", "dataset"})
-    startup_keys = frozenset(
-        {"steps_per_update", "warmup_steps", "prioritized", "priority_alpha", "max_weights_age"}
-    )
-
-    max_grad_norm: Positive | None = Field(10.0, description="Limit on the averaged gradient's norm.")
-    dataset: str | list[str] | None = Field(
+    max_grad_norm: Positive | None = 10.0
+    dataset: Fixed[str | list[str] | None] = Field(
         None,
         description="HDF5 files or Minari folders to learn from offline. Resume with None to go online.",
     )
     batch_size: Size = Field(128, description="Transitions per update, over all ranks.")
-    steps_per_update: Positive = Field(4.0, description="Env steps per update. Sets the replay ratio.")
-    n_step: Size = Field(3, description="Rewards summed before bootstrapping.")
+    steps_per_update: Startup[Positive] = Field(
+        4.0, description="Env steps per update. Sets the replay ratio."
+    )
+    n_step: Fixed[Size] = Field(3, description="Rewards summed before bootstrapping.")
     replay_capacity: Size = Field(100_000, description="Transitions kept, over all ranks.")
-    warmup_steps: Count = Field(1_000, description="Env steps before the first update.")
-    prioritized: bool = Field(False, description="Use prioritized replay, which draws by TD error.")
-    priority_alpha: Weight = Field(0.6, description="Exponent of the priorities.")
+    warmup_steps: Startup[Count] = Field(1_000, description="Env steps before the first update.")
+    prioritized: Startup[bool] = Field(False, description="Use prioritized replay, which draws by TD error.")
+    priority_alpha: Startup[Weight] = Field(0.6, description="Exponent of the priorities.")
     priority_beta: Fraction = Field(0.4, description="Initial exponent of the importance weights.")
     priority_beta_updates: Count = Field(
         100_000, description="Updates over which `priority_beta` rises to 1. With 0, it stays constant."
     )
-    unroll_steps: Size = Field(32, description="Consecutive steps of one env in an unroll.")
-    publish_every_steps: Size = Field(
-        256, description="Env steps between new weights for collectors, rounded up to whole unrolls per rank."
+    unroll_steps: Fixed[Size] = Field(32, description="Consecutive steps of one env in an unroll.")
+    max_weights_age: Startup[Count] = Field(
+        64, description="Largest policy lag, in updates. Raise it to step more envs at once."
     )
-    max_weights_age: Count = Field(
-        1_000,
-        description="Updates by which a collector's weights may lag, while fetching them would be costly.",
+    publish_every_steps: Startup[Size | None] = Field(
+        None,
+        description="Env steps per iteration, rounded up to whole unrolls per rank. Default: as many as earn "
+        "`max_weights_age` updates.",
     )
 
     @property
@@ -349,14 +407,23 @@ class ReplayConfig(AlgoConfig):
             raise ValueError(
                 f"algo.replay_capacity must hold an unroll for each rank: {ranks * self.unroll_steps} or more"
             )
-        unrolls = ranks * math.ceil(self.publish_every_steps / self.unroll_steps / ranks)
-        return Cadence(
-            self.unroll_steps,
-            unrolls,
-            self.overlap,
-            replay_capacity=self.replay_capacity,
-            max_weights_age=self.max_weights_age,
-        )
+        # The env steps that may be learned from between the making of an unroll and its arrival.
+        allowed = int(min(self.max_weights_age * self.steps_per_update, self.replay_capacity))
+        if self.publish_every_steps:
+            unrolls = ranks * math.ceil(self.publish_every_steps / self.unroll_steps / ranks)
+        else:
+            unrolls = ranks * max(1, allowed // self.unroll_steps // ranks)
+        max_lag = allowed // (unrolls * self.unroll_steps)
+        return Cadence(self.unroll_steps, unrolls, self.overlap, max_lag, self.replay_capacity)
+
+    def setting_for(self, unrolls: int) -> str:
+        steps = unrolls * self.unroll_steps
+        settings = [f"algo.max_weights_age={math.ceil(steps / self.steps_per_update)}"]
+        if self.publish_every_steps:
+            settings.append("algo.publish_every_steps=None")
+        if steps > self.replay_capacity:
+            settings.append(f"algo.replay_capacity={steps} or more")
+        return " and ".join(settings)
 
     def datasets(self) -> list[str]:
         return as_list(self.dataset)
@@ -367,5 +434,16 @@ class ReplayConfig(AlgoConfig):
 
     def priority_beta_at(self, updates: int) -> float:
         """Returns the importance weights' exponent, which rises linearly from `priority_beta` to 1."""
-        start, span = self.priority_beta, self.priority_beta_updates
-        return start + (1 - start) * min(1.0, updates / span) if span else start
+        if not self.priority_beta_updates:
+            return self.priority_beta
+        return Schedule(start=self.priority_beta, end=1.0, steps=self.priority_beta_updates).at(updates)
+
+
+class SequenceConfig(ReplayConfig):
+    """The settings of algorithms that draw sequences, which may begin at any step, from replay."""
+
+    sequence_steps: Fixed[Size] = Field(16, description="The most steps in a sequence that replay draws.")
+
+    @property
+    def overlap(self) -> int:
+        return max(self.sequence_steps, self.n_step) - 1

@@ -8,7 +8,6 @@ from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
 Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
-ALWAYS_FIXED = ("name", "optimizer", "optimizer_kwargs")  # of every algorithm's keys
 _ALWAYS_CHANGEABLE = ("env.error_budget", "env.log_info", "env.log_episode")
 
 
@@ -33,6 +32,8 @@ def defines_experiment(key: str) -> bool:
     sections = {"name", "seed", "init_from", "env", "model", "algo", "callbacks"}
     if key.startswith("league"):  # except the keys that only affect placement and memory
         return key.removeprefix("league.") not in ("groups", "groups_per_node", "cache_size")
+    if key.startswith("algo.class_facts."):  # which follow from the other keys
+        return False
     return key.partition(".")[0] in sections and key not in _ALWAYS_CHANGEABLE
 
 
@@ -57,7 +58,7 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
         if key == "algo.dataset" and changes[key][1] is None:  # the run goes online, and keeps its replay
             return False
         if section == "algo":
-            return name.partition(".")[0] in (*ALWAYS_FIXED, *fixed_algo_keys)
+            return name.partition(".")[0] in fixed_algo_keys
         return defines_experiment(key)
 
     if fixed := {key: change for key, change in beyond_credentials(changes).items() if is_fixed(key)}:

@@ -1,8 +1,9 @@
 """This module holds the base class and the value types of all config sections."""
 
+import enum
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -30,6 +31,18 @@ Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 REFERENCE_PATTERN = r"^[\w.]+:[\w.]+$"  # module:name
 Reference = Annotated[str, Field(pattern=REFERENCE_PATTERN)]
+
+
+class Mutability(enum.Enum):
+    """Marks a key of `algo` that schedules and callbacks cannot change."""
+
+    FIXED = enum.auto()  # it shapes the model or the stored replay, so not even `resume --set` can
+    STARTUP = enum.auto()  # it is read only when a process starts
+
+
+_Value = TypeVar("_Value")
+Fixed = Annotated[_Value, Mutability.FIXED]
+Startup = Annotated[_Value, Mutability.STARTUP]
 
 
 class CallConfig(Section):

@@ -1,12 +1,14 @@
-"""This module holds the config schema. Sizes and schedules are global, whatever the number of processes."""
+"""The config schema. Sizes and schedules are global, whatever the number of processes."""
 
+import dataclasses
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, SerializeAsAny, ValidationError, model_validator
 
-from hpcrl.config.algo_base import AlgoConfig, Cadence, UnresolvedAlgoConfig
-from hpcrl.config.algos.hindsight import with_hindsight
+from hpcrl.config.algo_base import AlgoConfig, Cadence, OnPolicyConfig, ReplayConfig, UnresolvedAlgoConfig
 from hpcrl.config.algos.teams import TeamConfig
+from hpcrl.config.algos.transitions import with_hindsight
 from hpcrl.config.env import EnvConfig, EvalConfig
 from hpcrl.config.fields import (
     Call,
@@ -42,6 +44,11 @@ class ModelConfig(Section):
         None, description="`module:function`, or the function itself, that returns your own encoder."
     )
     kwargs: dict[str, JsonValue] = Field({}, description="Further arguments of `model.factory`.")
+    raw_inputs: bool = Field(
+        True,
+        description="`model.factory`'s module gets observations as they are. Default: on, unless the config "
+        "sets `algo.normalize_observations=True`.",
+    )
     encoder: Literal["nature", "impala"] = Field(
         "nature", description="For images: the Nature CNN, or IMPALA's ResNet."
     )
@@ -233,7 +240,7 @@ class Config(Section):
         if self.model.recurrent not in self.algo.recurrence:
             raise ValueError(
                 f"algo.name={self.algo.name!r} needs model.recurrent={not self.model.recurrent}; "
-                "ppo and impala take either, and r2d2 is the recurrent dqn"
+                "ppo, a2c, impala, bc, mappo and qmix take either, and r2d2 is the recurrent dqn"
             )
         if isinstance(self.algo, TeamConfig):
             clashes = {
@@ -247,7 +254,7 @@ class Config(Section):
         if self.model.critic_only and not self.algo.has_critic:
             raise ValueError(
                 f"{self.algo.name} acts by its value network, so it has no critic for model.critic_only; "
-                "use ppo, impala or sac"
+                "use an actor-critic, such as ppo or sac"
             )
         if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
             raise ValueError(
@@ -269,7 +276,7 @@ class Config(Section):
             )
         if not self.league and self.stop.periods:
             raise ValueError("stop.periods is for leagues, and the config has no league section")
-        if self.league and not isinstance(self.algo, UnresolvedAlgoConfig) and self.cadence.max_lag is None:
+        if self.league and not isinstance(self.algo, UnresolvedAlgoConfig | OnPolicyConfig):
             raise ValueError(
                 "players take turns on a group, so a league needs an on-policy algorithm such as ppo "
                 f"or impala, and not {self.algo.name}"
@@ -283,6 +290,15 @@ class Config(Section):
             raise ValueError(
                 "a league's games run in their collector; raise collector.count in place of collector.workers"
             )
+        if self.league and len(self.league.learners) > 1 and self.tune and self.tune.scheduler == "pbt":
+            raise ValueError(
+                'tune.scheduler="pbt" copies one player, and this league has several; use "asha", or '
+                'league.matchmaker="population"'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _collectors_fit(self) -> Self:
         if self.inference.count and self.algo.datasets():
             raise ValueError("a run on a dataset has no collectors to serve; set inference.count=0")
         if self.collectors > MAX_COLLECTORS:
@@ -309,7 +325,7 @@ class Config(Section):
         if key := next((key for key, is_set in clashes.items() if is_set), None):
             raise ValueError(f"with learner.envs, the ranks make all data themselves; leave out {key}")
         cadence = None if isinstance(self.algo, UnresolvedAlgoConfig) else self.cadence
-        if cadence and cadence.max_lag is not None and cadence.unrolls % envs:
+        if cadence and cadence.unrolls % envs:
             raise ValueError(
                 f"the ranks step {envs:,} envs in all, for {cadence.unroll_steps} steps at a time; set "
                 f"algo.batch_steps={envs * cadence.unroll_steps} or a multiple of it, or change learner.envs"
@@ -353,7 +369,28 @@ class Config(Section):
 
     @property
     def cadence(self) -> Cadence:
-        return self.algo.cadence(self.learner.ranks)
+        return self.cadence_for(self.learner.ranks)
+
+    def cadence_for(self, ranks: int) -> Cadence:
+        cadence = self.algo.cadence(ranks)
+        if not self.learner.envs:
+            return cadence
+        # Ranks act with their latest weights, and a tensor env steps all its envs at once.
+        envs = self.learner.envs * ranks
+        unrolls = cadence.unrolls
+        if isinstance(self.algo, ReplayConfig):
+            unrolls = envs * max(1, unrolls // envs)
+        return dataclasses.replace(cadence, unrolls=unrolls, max_lag=0)
+
+    @property
+    def turn_taking(self) -> str | None:
+        """Says how to keep all envs busy, if collectors have more than the algorithm can use at once."""
+        envs, usable = self.collector.count * self.collector.envs, self.cadence.usable_envs
+        if not self.collectors or envs <= usable:
+            return None
+        ranks = self.learner.ranks
+        setting = self.algo.setting_for(ranks * math.ceil(envs / ranks))
+        return f"the {envs:,} envs take turns, {usable:,} at a time; to step all at once, set {setting}"
 
     @property
     def groups(self) -> list[str]:

@@ -14,7 +14,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """Returns the config with other values for keys of `algo`. Raises InputError if they cannot change."""
     config = resolved(config)
     changed = resolved(load(config.model_dump(), {f"algo.{key}": value for key, value in settings.items()}))
-    require_changeable(differences(config, changed), config.algo.fixed_keys)
+    require_changeable(differences(config, changed), changed.algo.unchangeable_keys())
     if changed.cadence != config.cadence or any(
         getattr(changed.algo, key) != getattr(config.algo, key) for key in config.algo.startup_keys
     ):

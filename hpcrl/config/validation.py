@@ -1,6 +1,7 @@
-"""This module turns plain data into a `Config`, with errors that say what to correct."""
+"""Turns plain data into a `Config`, with errors that say what to correct."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from types import NoneType
@@ -23,10 +24,9 @@ ATARI_DEFAULTS = {"eval": {"every_steps": 250_000}}
 def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None) -> Config:
     """Checks the data, fills in the defaults (which differ for Atari), and returns the config."""
     algo_type = algo_type or _algo_type(data.get("algo"))
-    data = merged({"model": {"recurrent": algo_type.recurrence[0]}}, data)
     env = data.get("env")
-    if on_atari := isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"]):
-        data = merged({"algo": algo_type.atari_defaults, **ATARI_DEFAULTS}, data)
+    on_atari = isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"])
+    data = merged(_defaults(data, algo_type, on_atari=on_atari), data)
     problems = []
     try:
         algo = algo_type.model_validate(data["algo"])
@@ -43,11 +43,45 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
     return config
 
 
+def _defaults(data: Mapping[str, Any], algo_type: type[AlgoConfig], *, on_atari: bool) -> dict[str, Any]:
+    """Returns the defaults that depend on other keys. The data has not been checked yet."""
+    algo, model, learner = (
+        section if isinstance(section := data.get(name), Mapping) else {}
+        for name in ("algo", "model", "learner")
+    )
+    defaults: dict[str, Any] = {"algo": {}, "model": {}}
+    if algo_type is not UnresolvedAlgoConfig:
+        defaults["model"]["recurrent"] = algo_type.recurrence[0]
+    if on_atari:
+        defaults |= {"algo": algo_type.special_defaults("atari_defaults"), **ATARI_DEFAULTS}
+    if model.get("factory"):
+        defaults["algo"] |= algo_type.special_defaults("factory_defaults")
+        defaults["model"]["raw_inputs"] = algo.get("normalize_observations") is not True
+    sizes = learner.get("envs", 0), learner.get("nodes", 1), learner.get("ranks_per_node", 1)
+    if all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
+        defaults["algo"] |= algo_type.defaults_for_rank_envs(algo, math.ceil(math.prod(sizes)))
+    return defaults
+
+
 def resolved(config: Config) -> Config:
     """Returns the config with a user's algorithm settings checked. This imports the user's module."""
     if not isinstance(config.algo, UnresolvedAlgoConfig):
         return config
-    name = config.algo.name
+    data = as_written(config)
+    data["algo"].pop("class_facts", None)
+    return validate(data, config_class(config.algo.name))
+
+
+def as_written(config: Config) -> dict[str, Any]:
+    """Returns the config's data, less a default of model.recurrent that a user's algorithm may change."""
+    data = config.model_dump()
+    if "recurrent" not in config.model.model_fields_set:
+        del data["model"]["recurrent"]
+    return data
+
+
+def config_class(name: str) -> type[AlgoConfig]:
+    """Imports a user's algorithm, and returns the class of its settings."""
     algo_type = getattr(resolve(name, "algo.name"), "Config", None)
     is_config = isinstance(algo_type, type) and issubclass(algo_type, AlgoConfig)
     if not algo_type or not is_config or algo_type.cadence is AlgoConfig.cadence:
@@ -55,7 +89,7 @@ def resolved(config: Config) -> Config:
             f"algo.name: {name} must be a subclass of hpcrl.algos.Algorithm, whose attribute `Config` is a "
             f"subclass of OnPolicyConfig or ReplayConfig. That attribute is {algo_type!r}."
         )
-    return validate(config.model_dump(), algo_type)
+    return algo_type
 
 
 def _algo_type(algo: Any) -> type[AlgoConfig]:

@@ -99,9 +99,7 @@ class Envs(ABC):
 
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         """Sets attributes of all envs. Any that an earlier call set, and this one does not, are restored."""
-        raise InputError(
-            "run.set_env cannot reach into a game or Atari's native envs. For Atari, add env.wrappers."
-        )
+        raise InputError("run.set_env cannot reach into Atari's native envs. Add env.wrappers, which it can.")
 
     def render(self) -> np.ndarray:
         """Returns the first env's picture, [height, width, 3]. The envs must have been made for rendering."""

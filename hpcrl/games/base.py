@@ -55,6 +55,11 @@ class Game(ABC):
     def state(self) -> Any:
         raise NotImplementedError
 
+    @property
+    def configurable(self) -> Any:
+        """Returns the object whose attributes `run.set_env` sets."""
+        return self
+
     def close(self) -> None:
         pass
 

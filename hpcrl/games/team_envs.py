@@ -9,6 +9,7 @@ import numpy as np
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.envs import Arrays, Envs, Episode, Step
+from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import render_frame
 from hpcrl.envs.info import episode_numbers, step_numbers
 from hpcrl.games.base import Game
@@ -24,6 +25,7 @@ class TeamEnvs(Envs):
     def __init__(self, games: Sequence[Game], config: EnvConfig, *, global_state: bool) -> None:
         super().__init__(len(games), config, unit=1)
         self.games, first = games, games[0]
+        self._attributes = Attributes([game.configurable for game in games])
         if first.is_turn_based:
             raise InputError(
                 f"The agents of {config.label} take turns, but a team's act at once. Use PettingZoo's "
@@ -91,6 +93,9 @@ class TeamEnvs(Envs):
             for game, seats in zip(games, active, strict=True)
         ]
         return self._team.batch(views, [game.state() for game in games if self._has_state])
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        self._attributes.set(values)
 
     def render(self) -> np.ndarray:
         return render_frame(self.games[0].render)

@@ -35,6 +35,10 @@ class TupleGame(Game):
     def specs(self) -> list[Spec]:
         return self._specs
 
+    @property
+    def configurable(self) -> Any:
+        return self._env
+
     def reset(self, seed: int | None) -> None:
         self._start_returns()
         self._seen, self._info = self._env.reset(seed=seed)

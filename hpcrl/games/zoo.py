@@ -49,6 +49,10 @@ class _ZooGame(Game):
             if np.ndim(reward) or reward:
                 self.returns[self._numbers[agent]] += self.spec.rewards([reward])[0]
 
+    @property
+    def configurable(self) -> Any:
+        return self._env
+
     def render(self) -> Any:
         return self._env.render()
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpcrl.algos import Memory
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.envs import MASK
 from hpcrl.games.base import Game
 from hpcrl.games.spiel import SpielGame
 from hpcrl.league.state import Payoff
+from hpcrl.learning.network_actor import NetworkActor
+from hpcrl.models import Memory
 from hpcrl.rollout.actors import Actor, RandomActor
 
 _MAX_HISTORIES = 50_000  # Leduc poker has 9,457

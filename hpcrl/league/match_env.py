@@ -10,6 +10,7 @@ import numpy as np
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError
 from hpcrl.envs import Arrays, Envs, Episode, Step
+from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Match, render_frame
 from hpcrl.envs.info import step_numbers
 from hpcrl.games.base import Game, require_same_spaces, sides
@@ -46,6 +47,7 @@ class MatchEnv(Envs):
         require_same_spaces(games[0])
         self.games, self.spec = games, games[0].spec
         self.matches, self._sides = [MatchState(game) for game in games], sides(games[0], teams)
+        self._attributes = Attributes([game.configurable for game in games])
         self.seat: int | None = None  # if set, the agent always has this seat
         # Called with each finished match, before its game is reset.
         self.on_end: Callable[[MatchState], None] = lambda _: None
@@ -165,6 +167,9 @@ class MatchEnv(Envs):
 
     def _observe(self, matches: Sequence[MatchState]) -> Arrays:
         return self._batch([(match, match.seat) for match in matches])
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        self._attributes.set(values)
 
     def render(self) -> np.ndarray:
         return render_frame(self.matches[0].game.render)

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcrl.algos.loading import actor_for, from_weights, initial, require_spaces
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.config import Config
 from hpcrl.core.retry import Retry
 from hpcrl.envs import Envs, Spec
@@ -16,6 +14,8 @@ from hpcrl.envs.base import Match
 from hpcrl.league.match_env import MatchEnv, OpponentSampler
 from hpcrl.league.messages import Matchups, PlayerRef
 from hpcrl.league.state import Payoff
+from hpcrl.learning.loading import actor_for, from_weights, initial, require_spaces
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.rollout.actors import Actor, script_actor
 
 _LOAD_SECONDS = 0.1  # least time between redraws, each of which may load a snapshot

@@ -1,9 +1,9 @@
 """Exports the built-in networks."""
 
 from hpcrl.models.encoder import Tensors
-from hpcrl.models.layers import Memory
+from hpcrl.models.memory import Memory, StateLayout
 from hpcrl.models.networks import ActorCritic, Critics, DistributionalQNetwork, Network, QNetwork
-from hpcrl.models.state import load_arrays, to_arrays
+from hpcrl.models.state import load_arrays, to_arrays, to_device
 
 __all__ = [
     "ActorCritic",
@@ -12,7 +12,9 @@ __all__ = [
     "Memory",
     "Network",
     "QNetwork",
+    "StateLayout",
     "Tensors",
     "load_arrays",
     "to_arrays",
+    "to_device",
 ]

@@ -1,17 +1,18 @@
 """Defines the action distributions that a policy network's outputs describe.
 
-The outputs are a logit for each discrete option, then a mean for each continuous dimension. Sampling uses
-numpy and the caller's generator. That is several times faster than torch.distributions at a collector's batch
-sizes, and does not depend on global random state.
+The outputs are a logit for each discrete option, then a mean for each continuous dimension. The noise for
+sampling comes from the caller's NumPy generator, so that it is the same on every device.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpcrl.envs import Actions, Spec
+from hpcrl.models.state import to_device
 
 FORBIDDEN = -1e9  # the logit of an option that cannot be taken; finite, so that 0 times it is 0
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -40,6 +41,16 @@ def best_action(outputs: Tensor, actions: Actions) -> Tensor:
     return torch.cat([choices, outputs[:, -actions.numbers :]], 1) if actions.numbers else choices
 
 
+def normal_noise(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
+    return to_device(rng.standard_normal(tuple(shape), np.float32), device)
+
+
+def _sample_choices(logits: Tensor, rng: np.random.Generator) -> Tensor:
+    """Samples along the last axis, by the Gumbel-max trick."""
+    noise = rng.gumbel(size=tuple(logits.shape)).astype(np.float32)
+    return (logits + to_device(noise, logits.device)).argmax(-1)
+
+
 class Distribution(nn.Module):
     """A policy's distribution: independent categoricals and normals for discrete and continuous parts.
 
@@ -52,36 +63,20 @@ class Distribution(nn.Module):
         if actions.numbers:
             self.log_std = nn.Parameter(torch.full((actions.numbers,), -0.5))
 
-    def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Samples actions, and returns them with their log-probabilities, [N]."""
-        actions, log_prob = self._actions, np.zeros(len(outputs), np.float32)
-        outputs = outputs.cpu()
-        choices = numbers = np.zeros((len(outputs), 0), np.float32)
+        actions = self._actions
+        if actions.is_discrete:  # the commonest case, in the fewest operations
+            choice = _sample_choices(outputs, rng)
+            return choice, -nn.functional.cross_entropy(outputs, choice, reduction="none")
+        parts = []
         if actions.choices:
-            logits = (
-                outputs.numpy()[:, None] if actions.is_discrete else logit_table(outputs, actions).numpy()
-            )
-            choices = (logits + rng.gumbel(size=logits.shape)).argmax(2)  # the Gumbel-max trick
-            chosen = logits[np.arange(len(logits))[:, None], np.arange(logits.shape[1]), choices]
-            log_prob += (chosen - np.logaddexp.reduce(logits, 2)).sum(1)
-        if actions.numbers:
-            log_std = self.log_std.numpy(force=True)
-            noise = rng.standard_normal((len(outputs), actions.numbers), np.float32)
-            numbers = outputs.numpy()[:, -actions.numbers :] + np.exp(log_std) * noise
-            log_prob += (-0.5 * noise**2 - log_std - _LOG_SQRT_2PI).sum(1)
-        return actions.joined(choices, numbers), log_prob
-
-    def sample_on_device(self, outputs: Tensor, generator: torch.Generator) -> Tensor:
-        """Samples actions as `sample` does, without leaving the device."""
-        actions, parts = self._actions, []
-        if actions.choices:
-            logits = logit_table(outputs, actions)
-            noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20)
-            parts.append((logits - noise.log()).argmax(2))
+            parts.append(_sample_choices(logit_table(outputs, actions), rng))
         if actions.numbers:
             mean = outputs[:, -actions.numbers :]
-            parts.append(mean + self.log_std.exp() * mean.new_empty(mean.shape).normal_(generator=generator))
-        return parts[0][:, 0] if actions.is_discrete else torch.cat(parts, 1)
+            parts.append(mean + self.log_std.exp() * normal_noise(rng, mean.shape, mean.device))
+        action = torch.cat(parts, 1)
+        return action, self(outputs, action)[0]
 
     def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the actions' log-probabilities, [N], and the entropies, [N]."""
@@ -140,10 +135,6 @@ class TeamDistribution(Distribution):
         for part, columns in zip(spec.actions.parts, spec.actions.columns, strict=True):
             owners[columns, spec.agents.index(str(part.path[0]))] = 1
         self.register_buffer("owners", owners, persistent=False)
-
-    def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        action, _ = super().sample(outputs, rng)
-        return action, self(outputs, torch.from_numpy(action).to(outputs.device))[0].numpy(force=True)
 
     def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs, entropies = zip(*self._parts(outputs, action), strict=True)

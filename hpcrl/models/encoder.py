@@ -25,6 +25,8 @@ class Encoder(nn.Module):
     size: int  # the number of output features
     default_hidden: Sequence[int]  # the default widths of the dense layers after it
     is_learned: bool  # whether it has CNNs or a user's module
+    vectors: list[str]  # the fields that hold neither images nor categories
+    normalizer: Normalizer | None  # of all their numbers
 
     def describe(self) -> dict[str, str]:
         """Returns how each field is encoded, by the field's name."""
@@ -38,10 +40,17 @@ class Encoder(nn.Module):
         self, observation: Tensors, sum_over_ranks: SumOverRanks, counted: Tensor | None = None
     ) -> None:
         """Adds a batch to the normaliser's statistics, if there is one, as `Normalizer.update` does."""
+        if self.normalizer:
+            self.normalizer.update(self._numbers(observation), sum_over_ranks, counted)
+
+    def _numbers(self, observation: Tensors) -> Tensor:
+        return _joined([observation[name][:, None].flatten(1).float() for name in self.vectors])
 
 
 def make_encoder(spec: Spec, config: ModelConfig, *, normalize: bool = False) -> Encoder:
-    return UsersEncoder(spec, config) if config.factory else FieldEncoder(spec, config, normalize=normalize)
+    if config.factory:
+        return UsersEncoder(spec, config, normalize=normalize and not config.raw_inputs)
+    return FieldEncoder(spec, config, normalize=normalize)
 
 
 def example_observation(spec: Spec, count: int) -> Tensors:
@@ -103,15 +112,6 @@ class FieldEncoder(Encoder):
             name: cnn.arrange(observation[name]) for name, cnn in cnns if isinstance(cnn, CNN)
         }
 
-    def observe(
-        self, observation: Tensors, sum_over_ranks: SumOverRanks, counted: Tensor | None = None
-    ) -> None:
-        if self.normalizer:
-            self.normalizer.update(self._numbers(observation), sum_over_ranks, counted)
-
-    def _numbers(self, observation: Tensors) -> Tensor:
-        return _joined([observation[name][:, None].flatten(1).float() for name in self.vectors])
-
 
 class UsersEncoder(Encoder):
     """An encoder around the module that `model.factory` returns.
@@ -121,9 +121,14 @@ class UsersEncoder(Encoder):
 
     default_hidden, is_learned = (), True
 
-    def __init__(self, spec: Spec, config: ModelConfig) -> None:
+    def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool) -> None:
         super().__init__()
-        self._spec, name = spec, f"model.factory {config.factory}"
+        self._spec = spec
+        self.vectors = [name for name, field in spec.inputs.items() if field.dtype == "float32"]
+        self.vectors = [name for name in self.vectors if not spec.inputs[name].is_image]
+        self._widths = [math.prod(spec.inputs[name].shape) for name in self.vectors]
+        self.normalizer = Normalizer(sum(self._widths)) if normalize and self.vectors else None
+        name = f"model.factory {config.factory}"
         factory, space = resolve(str(config.factory), "model.factory"), spec.observation_space()
         try:
             self.module = factory(space, **config.model_dump()["kwargs"])
@@ -152,9 +157,17 @@ class UsersEncoder(Encoder):
         self.size = features.shape[1]
 
     def describe(self) -> dict[str, str]:
-        return dict.fromkeys(self._spec.inputs, f"{type(self.module).__name__}, from model.factory")
+        how = f"{type(self.module).__name__}, from model.factory"
+        normalized = self.vectors if self.normalizer else []
+        return dict.fromkeys(self._spec.inputs, how) | dict.fromkeys(normalized, f"normalised, then {how}")
 
     def forward(self, observation: Tensors) -> Tensor:
+        if self.normalizer:
+            parts = self.normalizer(self._numbers(observation)).clamp(-CLIP, CLIP).split(self._widths, 1)
+            observation = observation | {
+                name: part.reshape(observation[name].shape)
+                for name, part in zip(self.vectors, parts, strict=True)
+            }
         return self.module(self._spec.tree(observation))
 
 

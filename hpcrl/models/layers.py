@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
+from hpcrl.models.memory import Memory
 
 _WIDE = 500_000  # the number of weights from which a layer is a `WideLinear`
 _LARGE = 1 << 16  # the number of activations from which `Tanh` gains by its other form
@@ -16,14 +16,6 @@ _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU.startswith("AVX")
 # The batch size from which oneDNN pays for converting its operands.
 _ONEDNN_ROWS = 1 if _CPU == "AVX512" else 128
-
-
-class Memory(NamedTuple):
-    """The recurrent context of N inputs, which are B sequences of equal length, one after another."""
-
-    state: Tensor  # [B, state_size], before each sequence's first step
-    starts: np.ndarray | None = None  # [B, N / B]: the steps that begin an episode. None: one step, no start.
-    burn_in: int = 0  # the number of initial steps into which no gradient flows
 
 
 class WideLinear(nn.Linear):
@@ -119,16 +111,25 @@ class Trunk(nn.Module):
         assert memory, "a recurrent network needs the memory of its inputs"
         # A loop over the cell, as torch's whole-sequence LSTM cannot reset its state in mid-sequence.
         hidden, cell = memory.state.chunk(2, 1)
-        starts, outputs = memory.starts, []
-        kept = (
-            None if starts is None else torch.from_numpy(~starts.T[..., None]).to(hidden, non_blocking=True)
-        )
+        starts = memory.starts
         steps = [features] if starts is None else features.unflatten(0, starts.shape).unbind(1)
+        kept = _kept_states(starts)
+        outputs = []
         for t, inputs in enumerate(steps):
-            if starts is not None and kept is not None and starts[:, t].any():
+            if t in kept:
                 hidden, cell = hidden * kept[t], cell * kept[t]
             hidden, cell = self.lstm(inputs, (hidden, cell))
             if t < memory.burn_in:
                 hidden, cell = hidden.detach(), cell.detach()
             outputs.append(hidden)
         return torch.stack(outputs, 1).flatten(0, 1), torch.cat([hidden, cell], 1).float()
+
+
+def _kept_states(starts: Tensor | None) -> dict[int, Tensor]:
+    """Returns which sequences keep their state, [B, 1], for each time at which one may start an episode."""
+    if starts is None:
+        return {}
+    kept = ~starts.T[..., None]
+    # Finding those times would make the host wait for a GPU.
+    times = starts.any(0).nonzero()[:, 0].tolist() if starts.is_cpu else range(len(kept))
+    return {t: kept[t] for t in times}

@@ -11,7 +11,8 @@ from hpcrl.config import ModelConfig
 from hpcrl.envs import MASK, Spec
 from hpcrl.models.distributions import FORBIDDEN, Distribution
 from hpcrl.models.encoder import Encoder, Tensors, make_encoder
-from hpcrl.models.layers import Memory, OutputLinear, Tanh, Trunk, WideLinear, has_hooks
+from hpcrl.models.layers import OutputLinear, Tanh, Trunk, WideLinear, has_hooks
+from hpcrl.models.memory import Memory
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 _DENSE = (nn.Linear, WideLinear, OutputLinear)

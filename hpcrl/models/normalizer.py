@@ -36,6 +36,12 @@ class Normalizer(nn.Module):
         self.mean.copy_(total / count)
         self.std.copy_(((squares / count - (total / count).square()).clamp(min=0) + 1e-8).sqrt())
 
+    def reset(self) -> None:
+        """Forgets all values, so that it changes nothing."""
+        self.sums.zero_()
+        self.mean.zero_()
+        self.std.fill_(1)
+
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.mean) / self.std
 

@@ -1,45 +1,85 @@
 """Runs a small policy in NumPy, whose calls cost a fraction of torch's at a collector's batch sizes."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpcrl.models.encoder import CLIP, FieldEncoder, Tensors
-from hpcrl.models.layers import Memory, OutputLinear, Tanh, has_hooks
+from hpcrl.models.layers import OutputLinear, Tanh, Trunk, has_hooks
+from hpcrl.models.memory import Memory
 from hpcrl.models.networks import ActorCritic, masked
 
 _MAX_WEIGHTS = 100_000  # above this, the products take most of the time
+_MAX_ROWS = 256  # and so they do with more observations
 
 
 def with_numpy_policy(model: nn.Module) -> None:
-    """Replaces the `policy` of a small, unchanged `ActorCritic` on vectors. Other models stay as they are."""
-    if type(model) is not ActorCritic or model.state_size or type(model.encoder) is not FieldEncoder:
-        return
-    layers = [*model.actor.layers, *model.policy_head]
-    is_plain = all(type(one) in (nn.Linear, OutputLinear, Tanh, nn.ReLU) for one in layers) and not any(
-        map(has_hooks, model.modules())
-    )
-    size = sum(one.numel() for layer in layers for one in layer.parameters())
-    if is_plain and size <= _MAX_WEIGHTS and model.encoder.has_only_vectors:
-        model.policy = _NumpyPolicy(model.encoder, layers)  # type: ignore[method-assign]
+    """Lets an `ActorCritic` run its `policy` in NumPy whenever its structure allows that."""
+    if type(model) is ActorCritic and "policy" not in vars(model):
+        model.policy = _NumpyPolicy(model)  # type: ignore[method-assign]
 
 
 class _NumpyPolicy:
     """Does what `ActorCritic.policy` does. Its arrays share the model's memory, and so its weights."""
 
-    def __init__(self, encoder: FieldEncoder, layers: list[nn.Module]) -> None:
-        self._names, normalizer = encoder.vectors, encoder.normalizer
+    def __init__(self, model: ActorCritic) -> None:
+        self._model = model
+        self._read_model()
+
+    def _read_model(self) -> None:
+        model = self._model
+        parts = model.encoder, model.actor, model.policy_head
+        self._modules = [module for part in parts for module in part.modules()]
+        self._built_from = self._structure()
+        self._layers: list[Any] | None = None
+        if not self._is_plain():
+            return
+        normalizer = model.encoder.normalizer
+        self._names = model.encoder.vectors
         self._scale = normalizer and (normalizer.mean.numpy(), normalizer.std.numpy())
         self._layers = [
-            (one.weight.detach().numpy().T, one.bias.detach().numpy())
-            if isinstance(one, nn.Linear)
-            else type(one)
-            for one in layers
+            (layer.weight.detach().numpy().T, layer.bias.detach().numpy())
+            if isinstance(layer, nn.Linear)
+            else type(layer)
+            for layer in (*model.actor.layers, *model.policy_head)
         ]
 
+    def _is_plain(self) -> bool:
+        model = self._model
+        if type(model.encoder) is not FieldEncoder or not model.encoder.has_only_vectors:
+            return False
+        if type(model.actor) is not Trunk or model.state_size or any(map(has_hooks, self._modules)):
+            return False
+        if not type(model.actor.layers) is type(model.policy_head) is nn.Sequential:
+            return False
+        layers = [*model.actor.layers, *model.policy_head]
+        dense = [layer for layer in layers if type(layer) in (nn.Linear, OutputLinear)]
+        return (
+            all(layer in dense or type(layer) in (Tanh, nn.ReLU) for layer in layers)
+            and all(layer.bias is not None and layer.weight.dtype == torch.float32 for layer in dense)
+            and sum(layer.weight.numel() for layer in dense) <= _MAX_WEIGHTS
+        )
+
+    def _structure(self) -> list[Any]:
+        """Returns what changes when code replaces a layer or a tensor, or adds a hook."""
+        found: list[Any] = [*self._model._modules.values()]
+        for module in self._modules:
+            found += module._modules.values()
+            found.append(has_hooks(module))
+            for tensor in (*module._parameters.values(), *module._buffers.values()):
+                found.append(tensor is not None and tensor.data_ptr())
+        return found
+
     def __call__(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        if self._structure() != self._built_from:
+            self._read_model()
+        is_large = next(iter(observation.values())).shape[0] > _MAX_ROWS
+        if self._layers is None or is_large or torch.is_grad_enabled():
+            return ActorCritic.policy(self._model, observation, memory)
         fields = [observation[name].numpy() for name in self._names]
-        values = np.concatenate([one.reshape(len(one), -1) for one in fields], 1, dtype=np.float32)
+        values = np.concatenate([field.reshape(len(field), -1) for field in fields], 1, dtype=np.float32)
         if self._scale:
             values = np.minimum(np.maximum((values - self._scale[0]) / self._scale[1], -CLIP), CLIP)
         for layer in self._layers:

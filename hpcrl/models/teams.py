@@ -13,7 +13,8 @@ from hpcrl.config import ModelConfig
 from hpcrl.envs import Spec
 from hpcrl.models.distributions import TeamDistribution
 from hpcrl.models.encoder import Encoder, Tensors, make_encoder
-from hpcrl.models.layers import Memory, Trunk
+from hpcrl.models.layers import Trunk
+from hpcrl.models.memory import Memory
 from hpcrl.models.networks import Prediction, init_orthogonally, masked
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 from hpcrl.spaces.teams import ACTIVE, by_group, state_spec
@@ -99,7 +100,7 @@ class TeamTrunk(nn.Module):
         ):
             # Each of the B sequences becomes one for each agent: [B, T, agents] to [B, agents, T] and back.
             agents = one.shape[1]
-            starts = None if memory.starts is None else np.repeat(memory.starts, agents, 0)
+            starts = None if memory.starts is None else memory.starts.repeat_interleave(agents, 0)
             rows = one.unflatten(0, (-1, steps)).transpose(1, 2).flatten(0, 2)
             rows, after = trunk(rows, Memory(state.reshape(-1, trunk.state_size), starts, memory.burn_in))
             features.append(rows.unflatten(0, (-1, agents, steps)).transpose(1, 2).flatten(0, 1).flatten(1))

@@ -12,8 +12,8 @@ from hpcrl.core.seeds import stream
 from hpcrl.envs import Arrays, Spec, Step
 from hpcrl.offline.reader import EpisodeFile
 from hpcrl.offline.shard import Episodes, episode_places
-from hpcrl.replay import Unrolls
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.replay import PackedUnrolls
+from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.spaces.spec import concatenated
 
 _CHUNK_BYTES = 32 << 20  # of uncompressed observations that are read at a time
@@ -37,7 +37,7 @@ class ReplayShard:
         self._start, self._stop = self.steps * rank // ranks, self.steps * (rank + 1) // ranks
         self.replay_unrolls = math.ceil(self.steps / ranks / self._cadence.unroll_steps)
         self._chunk_steps = max(1, _CHUNK_BYTES // (spec.stack * spec.frame_bytes))
-        self._none: Unrolls | None = None
+        self._none: PackedUnrolls | None = None
 
     def describe(self) -> str:
         return f"{self.steps:,} steps in {len(self._episodes.lengths):,} episodes, all for the replay"
@@ -46,18 +46,18 @@ class ReplayShard:
         for file in self._files:
             file.close()
 
-    def draw(self, env_steps: int, state_size: int, count: int | None = None) -> Unrolls:
+    def draw(self, env_steps: int, state_size: int, count: int | None = None) -> PackedUnrolls:
         """Returns all unrolls, or the first `count`, for a run's first iteration, and none for later ones.
 
         A checkpoint's replay holds them from then on.
         """
         if not env_steps:
-            return Unrolls.join(list(self._unrolls(state_size, count)))
+            return PackedUnrolls.join(list(self._unrolls(state_size, count)))
         if self._none is None:
             self._none = self.draw(0, state_size, 1).take(np.zeros(0, int))
         return self._none
 
-    def _unrolls(self, state_size: int, count: int | None) -> Iterator[Unrolls]:
+    def _unrolls(self, state_size: int, count: int | None) -> Iterator[PackedUnrolls]:
         steps, overlap = self._cadence.unroll_steps, self._cadence.overlap
         first, held, size = None, [], 0
         for window in self._windows():
@@ -87,10 +87,17 @@ class ReplayShard:
             start, stop = max(self._start, begin) - begin, min(self._stop, end) - begin
             # No chunk is a lone last step, as the one before it is cut off if that step has to be dropped.
             edges = [start, *range(start + self._chunk_steps + 1, stop - 1, self._chunk_steps + 1), stop]
+            last_action = None  # an episode that the share cuts counts as beginning at the cut
             for low, high in itertools.pairwise(edges) if start < stop else ():
-                yield _transitions(*self._episodes[index], low, high, is_last=high == stop)
+                window = _transitions(*self._episodes[index], low, high, is_last=high == stop)
+                action = window["action"]
+                window["first"] = (np.arange(len(action)) == 0) & (last_action is None)
+                window["previous_action"] = np.roll(action, 1, 0)
+                window["previous_action"][:1] = 0 if last_action is None else last_action
+                last_action = action[-1:]
+                yield window
 
-    def _recorded(self, steps: Arrays, rows: int, state_size: int) -> Unrolls:
+    def _recorded(self, steps: Arrays, rows: int, state_size: int) -> PackedUnrolls:
         """Cuts the steps into `rows` unrolls, as if each were an env of a collector."""
         cadence, state = self._cadence, np.zeros((rows, state_size), np.float32)
         recorder, starts = (
@@ -107,7 +114,8 @@ class ReplayShard:
             for name, array in fields(_NOW, (at[ended] + 1) % len(steps["action"])).items():
                 following[name][ended] = array
             result = Step(following, steps["reward"][at], terminated, truncated, fields(_NEXT, at[ended]), [])
-            recorder.add(fields(_NOW, at), state, {"action": steps["action"][at]}, result, 0)
+            before = Before(state, steps["first"][at], steps["previous_action"][at])
+            recorder.add(fields(_NOW, at), before, {"action": steps["action"][at]}, result, 0)
         return recorder.cut()
 
 

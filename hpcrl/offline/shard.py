@@ -9,8 +9,9 @@ from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Spec
 from hpcrl.offline.reader import EpisodeFile, Window
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.replay.frames import PlainFrames
+from hpcrl.replay.unrolls import Ends
 from hpcrl.spaces.spec import concatenated
 
 
@@ -67,7 +68,7 @@ class DatasetShard:
         training, held = self.training.lengths, self.held_out.lengths
         return f"{training.sum():,} steps in {len(training):,} episodes, and {len(held):,} episodes held out"
 
-    def draw(self, env_steps: int, state_size: int, count: int | None = None) -> Unrolls:
+    def draw(self, env_steps: int, state_size: int, count: int | None = None) -> PackedUnrolls:
         """Returns `count` training unrolls, by default this rank's share of an iteration, then held-out ones.
 
         The sample depends only on the seed, the rank and `env_steps`, so a resumed run needs no reader state.
@@ -86,13 +87,14 @@ class DatasetShard:
             for data, (row, _) in zip(frames[name].data, rows, strict=True):
                 data[: len(row[name])] = row[name]
         steps = {name: np.stack([columns[name] for _, columns in rows]) for name in rows[0][1]}
-        ended = steps["terminated"] | steps["truncated"]
-        steps["position"] = (np.arange(self._length) + ended.cumsum(1) - ended).astype(np.int32)
+        steps["position"] = Ends(steps["terminated"], steps["truncated"]).positions(stack=1)
         origin = {
             "state": np.zeros((len(rows), state_size), np.float32),
+            "first": np.ones(len(rows), bool),  # each window is learned from as an episode of its own
+            "previous_action": np.zeros_like(steps["action"][:, 0]),
             "held_out": np.arange(len(rows)) >= count,
         }
-        return Unrolls(dict(frames), steps | {"teacher_action": steps["action"]}, origin)
+        return PackedUnrolls(dict(frames), steps | {"teacher_action": steps["action"]}, origin)
 
     def _row(self, episodes: Episodes, windows: Iterator[list[int]], burn_in: int) -> Window:
         """Joins windows of episodes into one unroll. Each window keeps its final observation."""

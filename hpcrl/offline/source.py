@@ -8,7 +8,7 @@ from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.envs import Spec
 from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.offline.shard import DatasetShard
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 
 
 def open_shard(config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> DatasetShard | ReplayShard:
@@ -23,7 +23,7 @@ class DatasetSource:
     def __init__(self, shard: DatasetShard | ReplayShard, iteration_steps: int, state_size: int) -> None:
         self._shard, self._steps, self._state_size = shard, iteration_steps, state_size
         self._thread = ThreadPoolExecutor(1, "reader")
-        self._reading: list[Future[Unrolls]] = []
+        self._reading: list[Future[PackedUnrolls]] = []
 
     def request(self, weights: Weights, env_steps: int) -> None:
         for ahead in range(len(self._reading), 2):
@@ -34,7 +34,7 @@ class DatasetSource:
     def wait(self, timeout: float) -> bool:
         return bool(wait(self._reading[:1], timeout).done)
 
-    def take(self) -> tuple[Unrolls, Stats]:
+    def take(self) -> tuple[PackedUnrolls, Stats]:
         return self._reading.pop(0).result(), Stats()
 
     def close(self) -> None:

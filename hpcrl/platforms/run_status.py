@@ -67,6 +67,7 @@ class Status(Struct, frozen=True, kw_only=True):
     incidents: list[Incident] = []
     unresponsive: bool = False  # live, but its coordinator is paused or hangs
     trial: TrialRecord | None = None
+    turn_taking: str | None = None
 
     @property
     def is_pruned(self) -> bool:

@@ -1,6 +1,6 @@
 """Exports unrolls, the unit of experience, and the replay that stores them."""
 
-from hpcrl.replay.buffer import Replay, Transitions
-from hpcrl.replay.unrolls import Unrolls
+from hpcrl.replay.storage import HostStorage, Transitions
+from hpcrl.replay.unrolls import PackedUnrolls
 
-__all__ = ["Replay", "Transitions", "Unrolls"]
+__all__ = ["HostStorage", "PackedUnrolls", "Transitions"]

@@ -6,7 +6,7 @@ from typing import Self
 import lz4.block
 import numpy as np
 
-from hpcrl.envs import Arrays
+from hpcrl.envs import Arrays, Field
 
 # Neighbouring frames are nearly equal, so a block of eight is little larger than one frame, and a
 # transition still lies within two blocks.
@@ -120,6 +120,11 @@ class PackedFrames:
 
 
 Frames = PlainFrames | PackedFrames
+
+
+def frames_for(field: Field, data: np.ndarray, used: np.ndarray) -> Frames:
+    """Stores the first used[i] frames of each data[i], compressed if they are images."""
+    return PackedFrames.pack(data, used) if field.is_image and field.dtype == "uint8" else PlainFrames(data)
 
 
 def frames_from_arrays(arrays: Mapping[str, np.ndarray]) -> Frames:

@@ -1,9 +1,9 @@
-"""Defines `Unrolls`, the form in which all experience is sent, stored and learned from."""
+"""`PackedUnrolls`, the form in which experience is sent, kept in the host's replay and saved."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,45 @@ from hpcrl.envs import Arrays
 from hpcrl.replay.frames import Frames, Rows, frames_from_arrays
 
 
+class Span(NamedTuple):
+    """The steps that N returns of up to n steps cover."""
+
+    rows: np.ndarray  # [N, 1]
+    times: np.ndarray  # [N, n]
+    weights: np.ndarray  # [N, n]: each reward's discount, and zero after the episode's end
+    discount: np.ndarray  # [N]: on the value of what followed the last step; zero after termination
+    last: np.ndarray  # [N]: that step's time
+
+
+class Ends(NamedTuple):
+    """Which steps of B unrolls end an episode, each [B, T]."""
+
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    def positions(self, stack: int) -> np.ndarray:
+        """Returns the frame at which each step's observation begins, [B, T]."""
+        ended = self.ended
+        earlier_ends = ended.cumsum(1) - ended
+        return (np.arange(ended.shape[1]) + stack * earlier_ends).astype(np.int32)
+
+    def n_step_span(self, rows: np.ndarray, times: np.ndarray, n_step: int, discount: float) -> Span:
+        index = rows[:, None], times[:, None] + np.arange(n_step)
+        ended = self.terminated[index] | self.truncated[index]
+        counted = ended.cumsum(1) == ended  # up to and with the first end
+        weights = (counted * discount ** np.arange(n_step)).astype(np.float32)
+        length = counted.sum(1)
+        last = times + length - 1
+        remaining = (discount**length * ~self.terminated[rows, last]).astype(np.float32)
+        return Span(*index, weights, remaining, last)
+
+
 @dataclass(frozen=True)
-class Unrolls:
+class PackedUnrolls:
     """A batch of B unrolls, each T consecutive steps of one env. T includes any overlap with the next.
 
     Each frame is stored once. Step t's observation is the `stack` frames from `position[t]` on, and its next
@@ -24,7 +61,8 @@ class Unrolls:
     # [B, T, ...]: position, action, reward (with a channel axis), terminated, truncated, and whatever
     # else the algorithm's `explore` returned. An unroll runs on through episodes, so it needs no padding.
     steps: Arrays
-    # [B, ...]: the policy's recurrent state before the first step, and the version of its weights.
+    # [B, ...]: the version of the weights, and what came before the first step: the recurrent `state`, the
+    # `previous_action`, and whether it is the `first` of its episode.
     origin: Arrays
     stack: int = 1
 
@@ -46,47 +84,43 @@ class Unrolls:
         windows = {name: frames.windows(rows, starts, self.stack) for name, frames in self.frames.items()}
         return windows if self.stack > 1 else {name: window[:, 0] for name, window in windows.items()}
 
-    def n_step_returns(
-        self, rows: np.ndarray, times: np.ndarray, n_step: int, discount: float
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns the n-step rewards, discounts and last times of the N steps at `rows` and `times`.
+    @property
+    def ends(self) -> Ends:
+        return Ends(self.steps["terminated"], self.steps["truncated"])
 
-        The reward, [N, channels], is a discounted sum over n steps or up to the episode's end. The discount,
-        [N], applies to the value of the next observation of the last step summed, and is zero after
-        termination. The last time, [N], is that step's.
-        """
-        steps, span = self.steps, (rows[:, None], times[:, None] + np.arange(n_step))
-        ended = steps["terminated"][span] | steps["truncated"][span]
-        counted = ended.cumsum(1) == ended  # up to and with the first end
-        weights = (counted * discount ** np.arange(n_step)).astype(np.float32)
-        length = counted.sum(1)
-        last = times + length - 1
-        remaining = (discount**length * ~steps["terminated"][rows, last]).astype(np.float32)
-        return (steps["reward"][span] * weights[..., None]).sum(1), remaining, last
+    def windows(self, times: np.ndarray, length: int) -> "PackedUnrolls":
+        """Returns each unroll's `length` steps from its time on. Their recurrent state is zero."""
+        rows = np.arange(len(self))
+        index = rows[:, None], times[:, None] + np.arange(length)
+        first = np.concatenate([self.origin["first"][:, None], self.ends.ended], 1)
+        previous = np.concatenate([self.origin["previous_action"][:, None], self.steps["action"]], 1)
+        before = {
+            "state": np.zeros_like(self.origin["state"]),
+            "first": first[rows, times],
+            "previous_action": previous[rows, times],
+        }
+        steps = {name: array[index] for name, array in self.steps.items()}
+        return replace(self, steps=steps, origin=self.origin | before)
 
-    def take(self, rows: Rows) -> "Unrolls":
+    def take(self, rows: Rows) -> "PackedUnrolls":
         frames = {name: part.take(rows) for name, part in self.frames.items()}
-        return Unrolls(frames, _take(self.steps, rows), _take(self.origin, rows), self.stack)
+        return PackedUnrolls(frames, _take(self.steps, rows), _take(self.origin, rows), self.stack)
 
-    def blank(self, count: int) -> "Unrolls":
+    def blank(self, count: int) -> "PackedUnrolls":
         """Returns zeroed storage for `count` such unrolls, enough even if every step ends an episode."""
         most = self.length * (1 + self.stack)
         frames = {name: part.blank(count, most) for name, part in self.frames.items()}
-        return Unrolls(frames, _blank(self.steps, count), _blank(self.origin, count), self.stack)
+        return PackedUnrolls(frames, _blank(self.steps, count), _blank(self.origin, count), self.stack)
 
-    def put(self, rows: Rows, other: "Unrolls") -> None:
+    def put(self, rows: Rows, other: "PackedUnrolls") -> None:
         for name, frames in self.frames.items():
             frames.put(rows, other.frames[name])  # type: ignore[arg-type]
         for mine, theirs in (self.steps, other.steps), (self.origin, other.origin):
             for name, array in mine.items():
                 array[rows] = theirs[name]
 
-    def unpacked(self) -> "Unrolls":
-        """Returns the same unrolls with decompressed frames, which are faster to read many times."""
-        return replace(self, frames={name: part.unpacked() for name, part in self.frames.items()})
-
     @staticmethod
-    def join(parts: Sequence["Unrolls"]) -> "Unrolls":
+    def join(parts: Sequence["PackedUnrolls"]) -> "PackedUnrolls":
         if len(parts) == 1:
             return parts[0]
         whole, start = parts[0].blank(sum(map(len, parts))), 0
@@ -106,7 +140,7 @@ class Unrolls:
         return arrays
 
     @staticmethod
-    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "Unrolls":
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> "PackedUnrolls":
         groups: dict[str, Arrays] = defaultdict(dict)
         for path, array in arrays.items():
             group, _, name = path.rpartition("/")
@@ -116,7 +150,10 @@ class Unrolls:
             for group, parts in groups.items()
             if group.startswith("frames/")
         }
-        return Unrolls(frames, groups["steps"], groups["origin"], int(arrays["stack"]))
+        action = groups["steps"]["action"]
+        # A replay that release 0.1.0 saved does not say what came before an unroll.
+        unknown = {"first": np.zeros(len(action), bool), "previous_action": np.zeros_like(action[:, 0])}
+        return PackedUnrolls(frames, groups["steps"], unknown | groups["origin"], int(arrays["stack"]))
 
 
 def _take(arrays: Arrays, rows: Rows) -> Arrays:

@@ -63,7 +63,7 @@ def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
         try:
             return make_envs(env, count, **options)
         except IsAGame:
-            if config.algo.name != "bc":  # behaviour cloning learns from its expert, whoever else plays
+            if not algo.takes_any_game:
                 raise
     games = [make_game(env, first + i, rendering=rendering) for i in range(count)]
     return MatchEnv(games, config.league.teams if config.league else None, env)

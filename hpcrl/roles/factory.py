@@ -1,28 +1,30 @@
 """Makes the learner, the collectors and the evaluator of a run, for role processes and for `--serial`."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Sized
+from collections.abc import Sized
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from hpcrl.algos import Algorithm
-from hpcrl.algos.factory import state_size
-from hpcrl.algos.loading import initial
+from hpcrl.callbacks.learner_hook import callback_hook
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import Event
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import child_seed, seed_globals, stream
 from hpcrl.envs import Spec
 from hpcrl.envs.tensor import TensorEnvs
-from hpcrl.league.collector import LeagueCollector
-from hpcrl.league.evaluator import LeagueEvaluator
-from hpcrl.league.learner import LeagueLearner
+from hpcrl.league.collector_hook import MatchHook
+from hpcrl.league.evaluator_hook import DuelHook
+from hpcrl.league.learner_hook import LeagueHook
+from hpcrl.league.match_env import MatchEnv
+from hpcrl.learning.factory import state_size
+from hpcrl.learning.loading import initial
+from hpcrl.learning.trainer import Trainer
+from hpcrl.learning.unrolls import Unrolls
 from hpcrl.offline.source import DatasetSource, open_shard
-from hpcrl.placement import Slot
+from hpcrl.placement import MAIN_GROUP, Slot
+from hpcrl.replay import PackedUnrolls
 from hpcrl.roles.envs import first_env_index, make_run_envs
 from hpcrl.roles.limits import (
     lease_unrolls,
@@ -34,14 +36,12 @@ from hpcrl.rollout.episodes import round_size
 from hpcrl.runtime.collector.collector import Collector, stepping_unit
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
-from hpcrl.runtime.learner.env_sources import CollectorSource, DeviceSource
-from hpcrl.runtime.learner.learner import Learner
-from hpcrl.runtime.learner.source import Source
-from hpcrl.search.learner import TrialLearner
+from hpcrl.runtime.learner.device_source import DeviceSource
+from hpcrl.runtime.learner.learner import Hook, Learner
+from hpcrl.runtime.learner.source import Source, Unpacking
+from hpcrl.search.learner_hook import TrialHook
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
-
-log = logging.getLogger(__name__)
 
 
 def shared_spec(config: Config, ranks: Collective, slot: Slot) -> Spec:
@@ -69,11 +69,11 @@ def make_learner(
     ranks: Collective,
     device: torch.device,
     coordinator: CoordinatorClient,
-    source: Source,
+    collectors: Source[PackedUnrolls],
     signals: Sized = (),
     spec: Spec | None = None,
 ) -> Learner:
-    """Returns this rank's learner. It learns from its own envs, from datasets, or else from `source`.
+    """Returns this rank's learner. It learns from its own envs, from datasets, or else from `collectors`.
 
     Given the env's `spec`, it need not make an env to read that.
     """
@@ -83,23 +83,32 @@ def make_learner(
     spec = envs.spec if envs else spec or shared_spec(config, ranks, slot)
     seed_role(config, slot, restarts)
     require_room_for_batches(config, spec)
-    algorithm, kind = initial(config, spec, code), _learner_type(config)
-    replay_unrolls = 0
+    algorithm = initial(config, spec, code)
+    dataset_unrolls = 0
+    source: Source[Unrolls] = Unpacking(collectors, device)
     if envs:
-        source = make_env_source(config, envs, algorithm, ranks.rank, rng, code, coordinator.tell)
+        source = DeviceSource(config, envs, algorithm, ranks.rank, rng, code)
         envs.keep_alive = coordinator.keep_alive
     elif config.algo.datasets():
         shard = open_shard(config, spec, ranks.rank, ranks.size)
-        replay_unrolls = shard.replay_unrolls
-        require_room_for_dataset(config, spec, replay_unrolls)
-        source = DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm))
-    return kind(config, algorithm, ranks, device, coordinator, source, signals, replay_unrolls)
+        dataset_unrolls = shard.replay_unrolls
+        require_room_for_dataset(config, spec, dataset_unrolls)
+        source = Unpacking(
+            DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm)), device
+        )
+    trainer = Trainer(config, ranks, device, dataset_unrolls)
+    return Learner(config, algorithm, trainer, coordinator, source, _hooks(config, slot.group), signals)
 
 
-def _learner_type(config: Config) -> type[Learner]:
-    if config.is_trial and config.tune and config.tune.scheduler:
-        return TrialLearner
-    return LeagueLearner if config.league else Learner
+def _hooks(config: Config, group: str) -> list[Hook]:
+    hooks: list[Hook] = []
+    if config.callbacks:
+        hooks.append(callback_hook(group))
+    if config.league:
+        hooks.append(LeagueHook(config))
+    if config.is_trial and config.tune and config.tune.scheduler and group == MAIN_GROUP:
+        hooks.append(TrialHook(config))
+    return hooks
 
 
 def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> TensorEnvs:
@@ -112,27 +121,6 @@ def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.rand
             "num_envs, and leave that out of env.kwargs."
         )
     return envs
-
-
-def make_env_source(
-    config: Config,
-    envs: TensorEnvs,
-    algorithm: Algorithm,
-    rank: int,
-    rng: np.random.Generator,
-    code: Path,
-    tell: Callable[[Event], None],
-) -> Source:
-    """Returns the source of a rank that steps envs itself."""
-    unrolls = len(range(rank, config.cadence.unrolls, config.learner.ranks))
-    if policy := algorithm.device_policy():
-        return DeviceSource(config, envs, algorithm, policy, unrolls, rng)
-    log.info("%s needs its unrolls in NumPy arrays, so each step is copied to the host.", config.algo.name)
-    as_collectors = config.collector.model_copy(update={"count": config.learner.ranks, "envs": envs.count})
-    collector = Collector(
-        config.model_copy(update={"collector": as_collectors}), envs, rank, rng, code, envs.device
-    )
-    return CollectorSource(collector, unrolls, config.cadence.max_lag is not None, tell)
 
 
 def make_collector(
@@ -150,8 +138,8 @@ def make_collector(
     )
     require_room_for_unrolls(config, envs.spec, lease_unrolls(config))
     seed_globals(child_seed(rng))
-    kind = LeagueCollector if config.league else Collector
-    return kind(config, envs, index // len(config.groups), rng, code)
+    hooks = [MatchHook(config, envs, code)] if config.league and isinstance(envs, MatchEnv) else []
+    return Collector(config, envs, index // len(config.groups), rng, code, hooks)
 
 
 def make_evaluator(config: Config, run: RunDir, fence: Fence) -> Evaluator:
@@ -166,5 +154,5 @@ def make_evaluator(config: Config, run: RunDir, fence: Fence) -> Evaluator:
         )
         for number, env in enumerate([config.env, *config.eval_envs.values()])
     )
-    kind = LeagueEvaluator if config.league else Evaluator
-    return kind(config, envs, dict(zip(config.eval.envs, variants, strict=True)), run, fence)
+    hooks = [DuelHook(config, envs, run)] if config.league and isinstance(envs, MatchEnv) else []
+    return Evaluator(config, envs, dict(zip(config.eval.envs, variants, strict=True)), run, fence, hooks)

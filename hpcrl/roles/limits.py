@@ -7,6 +7,7 @@ import psutil
 
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
+from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.config.schema import require_model_size
 from hpcrl.core.errors import InputError
 from hpcrl.envs import Spec
@@ -29,7 +30,9 @@ def lease_unrolls(config: Config) -> int:
 def batches(config: Config) -> dict[str, int]:
     """Returns the steps that all ranks together hold at once, by the key that sets their number."""
     cadence = config.cadence
-    iteration = "algo.batch_steps" if hasattr(config.algo, "batch_steps") else "algo.publish_every_steps"
+    iteration = "algo.batch_steps"
+    if isinstance(config.algo, ReplayConfig):
+        iteration = "algo.publish_every_steps" if config.algo.publish_every_steps else "algo.max_weights_age"
     return {iteration: cadence.iteration_steps, "algo.batch_size": getattr(config.algo, "batch_size", 0)}
 
 
@@ -42,7 +45,9 @@ def require_sizes(config: Config) -> None:
         )
     for key, steps in batches(config).items():
         if steps > MAX_BATCH_STEPS:
-            raise InputError(f"{key} is {steps:,}, and the limit is {MAX_BATCH_STEPS:,}. Lower it.")
+            raise InputError(
+                f"{key} gives a batch of {steps:,} steps, and the limit is {MAX_BATCH_STEPS:,}. Lower it."
+            )
     for key in "hidden", "head_hidden", "value_head_hidden":
         widths = getattr(config.model, key) or ()
         require_model_size(4 * sum(a * b for a, b in itertools.pairwise(widths)), f"model.{key}")

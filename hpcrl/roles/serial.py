@@ -21,7 +21,7 @@ from hpcrl.core.errors import RunError, explain
 from hpcrl.core.processes import handling
 from hpcrl.core.seeds import GlobalGenerators, stream
 from hpcrl.placement import MAIN_GROUP, Plan, Unit
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.roles import factory
 from hpcrl.roles.coordinator_main import make_controllers
 from hpcrl.runtime import cpu_threads, devices
@@ -103,9 +103,9 @@ class _InProcessSource:
                 client.tell(event)
         return self._leases.is_ready()
 
-    def take(self) -> tuple[Unrolls, Stats]:
+    def take(self) -> tuple[PackedUnrolls, Stats]:
         parts, stats = self._leases.take()
-        return Unrolls.join(parts), stats
+        return PackedUnrolls.join(parts), stats
 
     def close(self) -> None:
         """Does nothing, as the run closes the collectors' envs."""

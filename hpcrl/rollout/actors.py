@@ -24,6 +24,14 @@ class Acting(NamedTuple):
     rung: np.ndarray | float = 0.0
 
 
+def exploration_rungs(envs: int, index: int, count: int) -> np.ndarray:
+    """Returns `Acting.rung` for the envs of number `index` among `count` collectors or ranks.
+
+    Those are interleaved, so that a missing one leaves no wide gap in the range.
+    """
+    return (np.arange(envs) * count + index % count) / max(1, envs * count - 1)
+
+
 class Actor(Protocol):
     """An object that chooses actions for a batch of envs, with a recurrent state of `state_size` each."""
 

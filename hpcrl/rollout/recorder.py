@@ -1,20 +1,41 @@
 """Defines `Recorder`, which cuts the steps of a vector env into unrolls."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hpcrl.envs import Arrays, Spec, Step
-from hpcrl.replay.frames import Frames, PackedFrames, PlainFrames
-from hpcrl.replay.unrolls import Unrolls
+from hpcrl.replay.frames import Frames, frames_for
+from hpcrl.replay.unrolls import Ends, PackedUnrolls
+from hpcrl.spaces.spec import concatenated
+
+
+class Before(NamedTuple):
+    """What E envs bring into a step."""
+
+    state: np.ndarray  # [E, state_size]: the policy's recurrent state
+    first: np.ndarray  # [E]: whether the step begins an episode
+    action: np.ndarray  # [E, ...]: of the step before, which means nothing where `first` is true
+
+    @staticmethod
+    def episodes(spec: Spec, count: int, state_size: int = 0) -> "Before":
+        """Returns what precedes the first step of `count` episodes."""
+        action = spec.actions.joined(
+            np.zeros((count, len(spec.actions.choices)), np.int64), np.zeros((count, spec.actions.numbers))
+        )
+        return Before(np.zeros((count, state_size), np.float32), np.ones(count, bool), action)
 
 
 class _Entry(NamedTuple):
     observation: Arrays
-    state: np.ndarray
+    before: Before
     decision: Arrays
     result: Step
     version: int
+
+
+Overlap = list[_Entry]  # the steps with which some envs' next unrolls begin
 
 
 class Recorder:
@@ -27,39 +48,65 @@ class Recorder:
         self._entries: list[_Entry] = []
         self._skipped: np.ndarray | int = 0  # for each env, the entries that were only a reset
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     @property
     def full(self) -> bool:
         count = len(self._entries)
         return count >= self._length and count - np.max(self._skipped) >= self._length
 
-    def add(
-        self, observation: Arrays, state: np.ndarray, decision: Arrays, result: Step, version: int
-    ) -> None:
-        """Records that a policy in `state` saw `observation`, did decision["action"] and got `result`."""
-        self._entries.append(_Entry(observation, state, decision, result, version))
+    def add(self, observation: Arrays, before: Before, decision: Arrays, result: Step, version: int) -> None:
+        """Records that a policy saw `observation`, did decision["action"] and got `result`."""
+        self._entries.append(_Entry(observation, before, decision, result, version))
         if result.skipped is not None:
             self._skipped = self._skipped + result.skipped
 
-    def cut(self) -> Unrolls:
+    def _take_entries(self) -> list[_Entry]:
+        entries = self._entries
+        self._entries = []
+        self._skipped = 0
+        return entries
+
+    def set_aside(self, parts: int) -> list[Overlap]:
+        """Empties the buffer, and returns its steps for each of so many equal parts of the envs."""
+        entries = self._take_entries()
+        shares = np.split(np.arange(len(entries[0].result.reward)), parts)
+        return [[_rows_of(entry, rows) for entry in entries] for rows in shares]
+
+    def go_on_from(self, overlaps: Sequence[Overlap]) -> None:
+        """Puts back steps that were set aside, with their envs side by side."""
+        for entries in zip(*overlaps, strict=True):
+            self.add(*_side_by_side(entries))
+
+    def cut(self) -> PackedUnrolls:
         """Returns an unroll for each env, and keeps the last `overlap` steps as the start of the next."""
-        entries, self._entries, self._skipped = self._entries, [], 0
+        entries = self._take_entries()
         for entry in entries[len(entries) - self._overlap :]:
             self.add(*entry)
+        version = entries[-1].version  # that of all steps which no earlier unroll has had
         if entries[0].result.skipped is not None:
             entries = _without_skipped(entries, self._length)
         steps = {name: np.stack([e.decision[name] for e in entries], 1) for name in entries[0].decision}
         steps["reward"] = np.stack([e.result.reward for e in entries], 1).astype(np.float32)
         steps["terminated"] = np.stack([e.result.terminated for e in entries], 1)
         steps["truncated"] = np.stack([e.result.truncated for e in entries], 1)
-        ended = steps["terminated"] | steps["truncated"]
-        earlier_ends = ended.cumsum(1) - ended
-        steps["position"] = (np.arange(self._length) + self._spec.stack * earlier_ends).astype(np.int32)
-        frames = {name: self._frames(name, entries, steps["position"], ended) for name in self._spec.fields}
-        origin = {"state": entries[0].state, "version": np.full(len(ended), entries[0].version, np.int64)}
-        return Unrolls(frames, steps, origin, self._spec.stack)
+        ends = Ends(steps["terminated"], steps["truncated"])
+        steps["position"] = ends.positions(self._spec.stack)
+        frames = {
+            name: self._frames(name, entries, steps["position"], ends.ended) for name in self._spec.fields
+        }
+        before = entries[0].before
+        origin = {
+            "state": before.state,
+            "first": before.first,
+            "previous_action": before.action.astype(steps["action"].dtype),
+            "version": np.full(len(before.first), version, np.int64),
+        }
+        return PackedUnrolls(frames, steps, origin, self._spec.stack)
 
     def _frames(self, name: str, entries: list[_Entry], position: np.ndarray, ended: np.ndarray) -> Frames:
-        """Lays out one observation field as `Unrolls` describes, with each frame stored once."""
+        """Lays out one observation field as `PackedUnrolls` describes, with each frame stored once."""
         field, stack = self._spec.fields[name], self._spec.stack
 
         def windows(observations: Arrays) -> np.ndarray:  # [N, stack, ...]
@@ -77,9 +124,47 @@ class Recorder:
             if t + 1 < len(entries):
                 columns = position[rows, t + 1, None] + np.arange(stack)
                 data[rows[:, None], columns] = windows(result.observation)[rows]
-        return (
-            PackedFrames.pack(data, used) if field.is_image and field.dtype == "uint8" else PlainFrames(data)
-        )
+        return frames_for(field, data, used)
+
+
+def _rows_of(entry: _Entry, rows: np.ndarray) -> _Entry:
+    def picked(arrays: Arrays, index: np.ndarray = rows) -> Arrays:
+        return {name: array[index] for name, array in arrays.items()}
+
+    result = entry.result
+    ended = result.terminated | result.truncated
+    part = Step(
+        observation=picked(result.observation),
+        reward=result.reward[rows],
+        terminated=result.terminated[rows],
+        truncated=result.truncated[rows],
+        final=picked(result.final, (ended.cumsum() - 1)[rows][ended[rows]]),
+        episodes=[],
+        skipped=None if result.skipped is None else result.skipped[rows],
+    )
+    before = Before._make(array[rows] for array in entry.before)
+    return _Entry(picked(entry.observation), before, picked(entry.decision), part, entry.version)
+
+
+def _side_by_side(entries: Sequence[_Entry]) -> _Entry:
+    results = [entry.result for entry in entries]
+    skipped = [result.skipped for result in results if result.skipped is not None]
+    whole = Step(
+        observation=concatenated([result.observation for result in results]),
+        reward=np.concatenate([result.reward for result in results]),
+        terminated=np.concatenate([result.terminated for result in results]),
+        truncated=np.concatenate([result.truncated for result in results]),
+        final=concatenated([result.final for result in results if result.final]),
+        episodes=[],
+        skipped=np.concatenate(skipped) if skipped else None,
+    )
+    return _Entry(
+        concatenated([entry.observation for entry in entries]),
+        Before._make(map(np.concatenate, zip(*(entry.before for entry in entries), strict=True))),
+        concatenated([entry.decision for entry in entries]),
+        whole,
+        entries[0].version,
+    )
 
 
 def _without_skipped(entries: list[_Entry], length: int) -> list[_Entry]:
@@ -98,7 +183,8 @@ def _without_skipped(entries: list[_Entry], length: int) -> list[_Entry]:
         return [{name: array[t] for name, array in whole.items()} for t in range(length)]
 
     seen, led_to = each([e.observation for e in entries]), each([e.result.observation for e in entries])
-    decisions, states = each([e.decision for e in entries]), picked([e.state for e in entries])
+    decisions = each([e.decision for e in entries])
+    befores = [picked(list(arrays)) for arrays in zip(*(e.before for e in entries), strict=True)]
     reward, terminated, truncated = (
         picked([getattr(e.result, name) for e in entries]) for name in ("reward", "terminated", "truncated")
     )
@@ -106,5 +192,6 @@ def _without_skipped(entries: list[_Entry], length: int) -> list[_Entry]:
     for t, following in enumerate([*seen[1:], led_to[-1]]):
         final = {name: array[terminated[t] | truncated[t]] for name, array in led_to[t].items()}
         result = Step(following, reward[t], terminated[t], truncated[t], final, [])
-        compact.append(_Entry(seen[t], states[t], decisions[t], result, entries[0].version))
+        before = Before._make(array[t] for array in befores)
+        compact.append(_Entry(seen[t], before, decisions[t], result, entries[0].version))
     return compact

@@ -1,5 +1,6 @@
 """Defines `Rollout`, the loop that steps envs with an actor to make unrolls."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from hpcrl.config.algo_base import Cadence
 from hpcrl.core.seeds import child_seed, env_seeds
 from hpcrl.envs import Arrays, Envs, Step
-from hpcrl.replay import Unrolls
-from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.replay import PackedUnrolls
+from hpcrl.rollout.actors import Acting, Actor
+from hpcrl.rollout.recorder import Before, Overlap, Recorder
 
 
 class Rollout:
@@ -17,43 +18,48 @@ class Rollout:
 
     def __init__(self, envs: Envs, cadence: Cadence, rng: np.random.Generator, state_size: int) -> None:
         """Resets the envs. `state_size` is the learning policy's, so a teacher's state is not recorded."""
-        self._envs, self._cadence, self._rng, self._state_size = envs, cadence, rng, state_size
+        self._envs = envs
+        self._cadence = cadence
+        self._rng = rng
+        self._state_size = state_size
         self._observation: Arrays | None = envs.reset(env_seeds(rng, envs.count))
-        self._state: np.ndarray | None = None
-        # In a shuffled order, the envs whose turn it is are spread over all of a collector's workers.
-        units = np.random.default_rng(child_seed(rng)).permutation(envs.count // envs.unit)
-        self._turns = (units[:, None] * envs.unit + np.arange(envs.unit)).ravel()
+        self._before: Before | None = None
+        # The units of envs, in the order of their turns. Shuffling spreads a turn over a collector's workers.
+        self._turns = np.random.default_rng(child_seed(rng)).permutation(envs.count // envs.unit)
         self.restart()
 
     def restart(self, *, new_episodes: bool = False) -> None:
         """Drops the steps that are not yet in an unroll. With `new_episodes`, `collect` resets the envs."""
         self._recorder = Recorder(self._envs.spec, self._cadence.unroll_steps, self._cadence.overlap)
+        self._recorded: list[int] = []  # the units whose overlap is in the recorder
+        self._waiting: dict[int, Overlap] = {}  # that of the other units
         if new_episodes:
-            self._observation = self._state = None
+            self._observation = self._before = None
 
     def collect(
         self, actor: Actor, acting: Acting, version: int, on_step: Callable[[Step], None], count: int
-    ) -> Unrolls:
+    ) -> PackedUnrolls:
         """Returns an unroll for each of `count` envs. `version` is that of the actor's weights.
 
         If that is not all envs, they take turns, and the others wait in mid-episode. `count` must then be a
-        multiple of the envs' unit, and unrolls must not overlap.
+        multiple of the envs' unit.
         """
-        envs = self._envs
-        observation = self._observation or envs.reset(env_seeds(self._rng, envs.count))
-        state = initial_state(actor, envs.count) if self._state is None else self._state
-        self._observation = self._state = None  # an exception may leave a step half done
-        if count == envs.count:
-            observation, state = self._play(actor, acting, version, on_step, observation, state, None)
-        else:
-            rows, self._turns = np.sort(self._turns[:count]), np.roll(self._turns, -count)
-            acting = acting._replace(rung=np.broadcast_to(acting.rung, envs.count)[rows])
-            seen = {name: array[rows] for name, array in observation.items()}
-            seen, state[rows] = self._play(actor, acting, version, on_step, seen, state[rows], rows)
-            for name, array in observation.items():
-                array[rows] = seen[name]
-        self._observation, self._state = observation, state
+        units = sorted(self._turns[: count // self._envs.unit].tolist())
+        self._turns = np.roll(self._turns, -len(units))
+        play = functools.partial(self._play, actor, acting, version, on_step)
+        overlap = self._cadence.overlap
+        if overlap and self._recorded not in ([], units):
+            self._set_aside(self._recorded)
+            if new := [unit for unit in units if unit not in self._waiting]:
+                play(new, lambda: len(self._recorder) == overlap)
+                self._set_aside(new)
+            self._recorder.go_on_from([self._waiting.pop(unit) for unit in units])
+        self._recorded = units
+        play(units, lambda: self._recorder.full)
         return self._recorder.cut()
+
+    def _set_aside(self, units: list[int]) -> None:
+        self._waiting.update(zip(units, self._recorder.set_aside(len(units)), strict=True))
 
     def _play(
         self,
@@ -61,16 +67,40 @@ class Rollout:
         acting: Acting,
         version: int,
         on_step: Callable[[Step], None],
-        observation: Arrays,
-        state: np.ndarray,
-        rows: np.ndarray | None,
-    ) -> tuple[Arrays, np.ndarray]:
-        """Steps the envs until the recorder is full, and returns their next observations and states."""
-        while not self._recorder.full:
-            self._envs.keep_alive()
-            decision, next_state = actor.act(observation, state, acting)
-            result = self._envs.step(decision["action"], rows)
-            self._recorder.add(observation, state[:, : self._state_size], decision, result, version)
-            observation, state = result.observation, reset_state(next_state, result)
+        units: list[int],
+        is_done: Callable[[], bool],
+    ) -> None:
+        """Steps those units of envs, and records their steps."""
+        envs = self._envs
+        all_seen = self._observation or envs.reset(env_seeds(self._rng, envs.count))
+        all_before = self._before or Before.episodes(envs.spec, envs.count, actor.state_size)
+        self._observation = self._before = None  # an exception may leave a step half done
+        observation, before, rows = all_seen, all_before, None
+        if len(units) * envs.unit < envs.count:
+            rows = (np.array(units)[:, None] * envs.unit + np.arange(envs.unit)).ravel()
+            acting = acting._replace(rung=np.broadcast_to(acting.rung, envs.count)[rows])
+            observation = {name: array[rows] for name, array in all_seen.items()}
+            before = Before._make(array[rows] for array in all_before)
+        while not is_done():
+            envs.keep_alive()
+            decision, state = actor.act(observation, before.state, acting)
+            result = envs.step(decision["action"], rows)
+            if actor.state_size > self._state_size:
+                before = before._replace(state=before.state[:, : self._state_size])
+            self._recorder.add(observation, before, decision, result, version)
+            starting = result.starting
+            observation = result.observation
+            before = Before(state * ~starting[:, None] if state.size else state, starting, decision["action"])
             on_step(result)
-        return observation, state
+        if rows is not None:
+            observation = {name: _with_rows(all_seen[name], rows, observation[name]) for name in all_seen}
+            before = Before._make(map(_with_rows, all_before, [rows] * len(before), before))
+        self._observation = observation
+        self._before = before
+
+
+def _with_rows(whole: np.ndarray, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Returns a changed copy, as recorded steps may still refer to the array."""
+    whole = whole.copy()
+    whole[rows] = values
+    return whole

@@ -5,9 +5,9 @@ import os
 import torch
 from torch import nn
 
-from hpcrl.algos import Trainer
 from hpcrl.config import Config
 from hpcrl.core.processes import cpu_count
+from hpcrl.learning.trainer import Trainer
 
 # Below both of these, threads cost more than they save.
 _SMALL_MODEL = 200_000  # parameters
@@ -35,16 +35,16 @@ def use_learning_threads(
 
     A small update gets one. With replay and one core or a GPU, a second thread prepares the next batch.
     """
-    if trainer.replay is not None and not config.learner.cpus:
+    if trainer.replays and not config.learner.cpus:
         cpus = max(cpus, 2)  # the collectors mostly wait for the replay ratio, so their core is free
     cpus, on_gpu = min(cpus, max(1, cpu_count() // ranks)), trainer.device.type == "cuda"
     parameters = sum(parameter.numel() for parameter in model.parameters())
     steps = getattr(config.algo, "minibatch_size", 0) or getattr(config.algo, "batch_size", 0)
     if parameters < _SMALL_MODEL and parameters * trainer.share(steps) < _SMALL_UPDATE:
         return use_threads(config, 1)
-    if trainer.replay is not None and (cpus == 1 or config.deterministic or on_gpu):
+    if trainer.replays and (cpus == 1 or config.deterministic or on_gpu):
         captures_graphs = on_gpu and config.learner.compile is True  # meanwhile, no thread may pin memory
         if not captures_graphs:
-            trainer.enable_prefetch()
+            trainer.transfers.enable_prefetch()
         return use_threads(config, 1)
     return use_threads(config, cpus)

@@ -1,15 +1,13 @@
 """Plays the weights that the coordinator names, to measure the policy during training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.messages import Evaluated, Evaluation, Event, Orders
 from hpcrl.config import Config
 from hpcrl.core.seeds import stream
-from hpcrl.envs import Envs, Episode
+from hpcrl.envs import Envs
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.rollout.actors import Actor
 from hpcrl.rollout.episodes import play_episodes, require_variant, summarize
 from hpcrl.store import weights
@@ -18,14 +16,35 @@ from hpcrl.store.files import Fence, await_path
 from hpcrl.store.rundir import RunDir
 
 
+class EvaluatorHook:
+    """The part of a controller that runs in the evaluator."""
+
+    def before_playing(self, envs: Envs, actor: Actor) -> None:
+        """Is called before the evaluated weights play these envs."""
+
+    def apply_orders(self, orders: Orders) -> Iterator[Event]:
+        """Carries out the controller's own orders, and yields the resulting events."""
+        return iter(())
+
+
 class Evaluator:
     """The role that plays whole episodes with greedy actions."""
 
     def __init__(
-        self, config: Config, envs: Envs, variants: dict[str, Envs], run: RunDir, fence: Fence
+        self,
+        config: Config,
+        envs: Envs,
+        variants: dict[str, Envs],
+        run: RunDir,
+        fence: Fence,
+        hooks: Sequence[EvaluatorHook] = (),
     ) -> None:
         """`variants` holds the envs of eval.envs, by name."""
-        self.envs, self._variants, self._config, self._run, self._fence = envs, variants, config, run, fence
+        self.envs = envs
+        self._variants = variants
+        self._config = config
+        self._fence = fence
+        self._hooks = hooks
         for name, variant in variants.items():
             require_variant(envs.spec, variant.spec, f"eval.envs.{name}")
             variant.keep_alive = lambda: self.envs.keep_alive()
@@ -38,19 +57,23 @@ class Evaluator:
         if orders.evaluation and orders.evaluation != self._done:
             self._done = orders.evaluation
             yield self._evaluate(orders.evaluation)
+        for hook in self._hooks:
+            yield from hook.apply_orders(orders)
 
     def close(self) -> None:
         for envs in self.envs, *self._variants.values():
             envs.close()
 
-    def _play(self, actor: Actor, envs: Envs, episodes: int, rng: np.random.Generator) -> list[Episode]:
-        return play_episodes(
-            actor, envs, rng, episodes=episodes, max_steps=self._config.eval.max_episode_steps
-        )
-
     def _measure(self, envs: Envs, order: Evaluation) -> dict[str, float]:
+        for hook in self._hooks:
+            hook.before_playing(envs, self._actor)
+        settings = self._config.eval
         rng = stream(self._config.seed, "retest" if order.is_retest else "evaluation", order.env_steps)
-        return summarize(self._play(self._actor, envs, self._config.eval.episodes, rng))
+        return summarize(
+            play_episodes(
+                self._actor, envs, rng, episodes=settings.episodes, max_steps=settings.max_episode_steps
+            )
+        )
 
     def _evaluate(self, order: Evaluation) -> Evaluated:
         """Plays eval.episodes episodes of the env, and of each of eval.envs."""

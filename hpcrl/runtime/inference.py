@@ -12,14 +12,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.messages import Act, Acted, Settings, WantWeights, Weights, pack, unpack
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
 from hpcrl.core.retry import Retry
 from hpcrl.envs import Arrays, Spec
+from hpcrl.learning.loading import training_actor
 from hpcrl.rollout.actors import Acting
 from hpcrl.runtime.coordinator_client import AttemptOver, CoordinatorClient
 
@@ -43,7 +42,7 @@ class InferenceServer:
         settings = config.inference
         self._server, self._rng, self._timeout = server, rng, settings.timeout_ms / 1000
         self._config, self._settings = config, Settings()
-        self._actor = NetworkActor(make_algorithm(config, spec), greedy=False, device=device)
+        self._actor = training_actor(config, spec, device)
         # By default a batch holds half of this server's collectors, so the others step envs meanwhile.
         collectors = math.ceil(config.collector.count / max(1, settings.count) / 2)
         self._full = settings.batch_size or collectors * config.collector.envs

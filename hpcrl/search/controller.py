@@ -76,8 +76,9 @@ class TrialController(Controller):
             self._reached = msgspec.convert(event.body, Reached)
         if self._is_scored and isinstance(event, Resumed | Evaluated | Saved | Finished):
             self._update_score(is_last=isinstance(event, Finished) and event.cause == "budget")
-        if self._reached and (self._kind == "train" or self._log.evaluated_steps >= self._reached.env_steps):
-            reached, self._reached = self._reached, None
+        reached = self._reached
+        if reached and (self._kind == "train" or self._log.evaluated_steps >= reached.evaluated_steps):
+            self._reached = None
             if self._is_scored and reached.comparison > self._trial.judged:
                 self._judge(reached)
             self._give_verdict(reached.comparison)

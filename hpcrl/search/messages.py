@@ -10,6 +10,7 @@ class Reached(Struct, frozen=True):
 
     comparison: int
     env_steps: int
+    evaluated_steps: int  # of the weights to be judged: in a league, those of the first player's last turn
 
 
 class Verdict(Struct, frozen=True):

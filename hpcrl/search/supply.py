@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcrl.config import Config
+from hpcrl.config.class_answers import answered
 from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError
@@ -22,7 +23,7 @@ from hpcrl.search.space import draw
 from hpcrl.search.trials import Trial, TrialRun, common_failure, read_trials
 from hpcrl.store.copies import copy_code
 from hpcrl.store.files import names_in, to_json
-from hpcrl.store.identity import Identity, Launch, new_id
+from hpcrl.store.identity import Identity, Launch
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir, SearchRecord, TrialRecord, trial_path
@@ -58,6 +59,7 @@ def missing_runs(
             else:
                 values = draw(record.config, number, list(known.values()))
             config = load(record.config, values | {"seed": seed, "tune.trial": number})
+            config = answered(config, record.class_answers)
             trial = TrialRecord(number=number, values=values)
             known.setdefault(number, Trial(number, [TrialRun(run, trial, Record())], tune.seeds))
             yield run, config, trial
@@ -145,7 +147,7 @@ class TrialSupply:
             owner = draft.claim()
             copy_code(self._search.code, draft.code)
             owner.fence.write(trial_path(draft), to_json(trial), private=True)
-            owner.set_up(config, Identity(id=new_id(), launch=self._launch, origins=[origin]), {}, "starting")
+            owner.set_up(config, replace(Identity.new(self._launch), origins=[origin]), {}, "starting")
             owner.record.job_ids = [self._job_id] if self._job_id else []
             owner.record.queued_in = None if self._job_id else this_process("search", "sweep")
             # Durably, unlike a heartbeat.

@@ -51,6 +51,13 @@ class SegmentRows(Struct, frozen=True):
         return SegmentRows(self.segment, rows.start, rows.stop, rows.step)
 
 
+class SavedReplay(Struct, frozen=True):
+    """One rank's shard of one replay."""
+
+    pieces: list[SegmentRows]  # oldest first
+    priorities: File  # a row for each of their unrolls
+
+
 class RankState(Struct, frozen=True, kw_only=True):
     """The part of a checkpoint that each rank has for itself, such as its random state and replay shard."""
 
@@ -58,9 +65,22 @@ class RankState(Struct, frozen=True, kw_only=True):
     numpy_rng: str  # JSON, whose integers may have 128 bits
     torch_rng: bytes
     cuda_rng: bytes = b""
-    replay: list[SegmentRows] = []  # oldest first
+    replay: list[SegmentRows] = []  # this and `priorities` are the first replay's `SavedReplay`
     replay_size: int | None = None
-    priorities: File | None = None  # a row for each unroll of `replay`
+    priorities: File | None = None
+    more_replays: list[SavedReplay] = []
+
+    @property
+    def replays(self) -> list[SavedReplay]:
+        return [SavedReplay(self.replay, self.priorities), *self.more_replays] if self.priorities else []
+
+    def with_replays(self, replays: list[SavedReplay]) -> "RankState":
+        if not replays:
+            return self
+        first, *others = replays
+        return msgspec.structs.replace(
+            self, replay=first.pieces, priorities=first.priorities, more_replays=others
+        )
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -158,7 +178,7 @@ class Checkpoints:
         for number in self.numbers():
             try:
                 manifest = self.manifest(number)
-                priorities = [shard.priorities for shard in manifest.shards if shard.priorities]
+                priorities = [replay.priorities for shard in manifest.shards for replay in shard.replays]
                 for file in manifest.model, manifest.trainer, *priorities:
                     self.read(file)
                 return manifest, faults
@@ -194,7 +214,8 @@ class Checkpoints:
         for name in names_in(self.folder):
             if name.isdigit() and name not in wanted:
                 fence.remove(self.folder / name)
-        used = {piece.segment.path for one in kept for shard in one.shards for piece in shard.replay}
+        replays = [replay for manifest in kept for shard in manifest.shards for replay in shard.replays]
+        used = {piece.segment.path for replay in replays for piece in replay.pieces}
         for name in names_in(self.folder / "replay"):
             if name.endswith(".h5") and f"replay/{name}" not in used:
                 fence.remove(self.folder / "replay" / name)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hpcrl.config import Config
-from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.store.copies import FROZEN_CONFIG
 
@@ -70,16 +69,6 @@ def _assigned(statement: ast.stmt) -> set[str]:
     return {name for target in targets for name in _names(target)}
 
 
-def dataset_paths(config: Config) -> list[str]:
-    """Returns the run's datasets. A user's algorithm is not imported here, so its `dataset` key is taken."""
-    if not isinstance(config.algo, UnresolvedAlgoConfig):
-        return config.algo.datasets()
-    value = getattr(config.algo, "dataset", None)
-    return [
-        path for path in (value if isinstance(value, list) else [value]) if path and isinstance(path, str)
-    ]
-
-
 def data_digest(code: Path, config: Config, folder: Path) -> str:
     """Returns a digest of the run's copied weights and its datasets, whose paths start at `folder`."""
     return _files_digest([code / "inputs", *_datasets(config, folder)], _whole)
@@ -102,7 +91,7 @@ def has_other_datasets(recorded: Sequence[str | None], code: Path, config: Confi
 
 
 def _datasets(config: Config, folder: Path) -> list[Path]:
-    return [folder / Path(name).expanduser() for name in dataset_paths(config)]
+    return [folder / Path(name).expanduser() for name in config.algo.datasets()]
 
 
 def _files_digest(sources: Sequence[Path], read: Callable[[Path], Iterator[bytes]]) -> str:

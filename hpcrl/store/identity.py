@@ -110,6 +110,9 @@ class Origin(Struct, frozen=True, kw_only=True):
     from_start: bool = False  # the run had no checkpoint, so no earlier start has left a trace
 
 
+DEFAULTS = 2  # the present edition. `migrations` lists the defaults that differ in the first.
+
+
 def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
@@ -123,3 +126,8 @@ class Identity(Struct, kw_only=True):
     changes: list[Change] = []
     origins: list[Origin] = []
     replay_deleted: bool = False  # by `hpcrl clean`
+    defaults: int = 1  # the edition of hpcrl's defaults with which the run began
+
+    @staticmethod
+    def new(launch: Launch, run_id: str | None = None) -> "Identity":
+        return Identity(id=run_id or new_id(), launch=launch, defaults=DEFAULTS)

@@ -1,12 +1,13 @@
 """Holds the code that finds a run's weights, and copies the weights that a config names into a new run."""
 
+import contextlib
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from hpcrl.config import Config
-from hpcrl.config.algo_base import UnresolvedAlgoConfig
-from hpcrl.core.errors import HpcrlError, InputError
+from hpcrl.config.credentials import HIDDEN
+from hpcrl.core.errors import HpcrlError, InputError, RunError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
@@ -73,6 +74,16 @@ def weights_at(run: RunDir, env_steps: int) -> Path:
     )
 
 
+def trained_settings(run: RunDir) -> dict[str, Any]:
+    """Returns the whole `algo` section that the run's newest weights hold, or nothing if it has none."""
+    store = Checkpoints(run.checkpoints(MAIN_GROUP))
+    for number in store.numbers():
+        with contextlib.suppress(RunError, OSError):
+            algo = weights.read_metadata(store.folder / store.manifest(number).model.path).config["algo"]
+            return {key: value for key, value in algo.items() if HIDDEN not in repr(value)}
+    return {}
+
+
 def locate(source: str, key: str) -> Path:
     """Returns the weights file that `source` names: a run directory, a checkpoint's folder or a file.
 
@@ -102,12 +113,7 @@ def freeze_inputs(config: Config, code: Path, earlier_code: Path | None = None) 
         if kept and kept.exists():
             write_new(input_path(code, key), kept.read_bytes(), mode_of(kept))
             continue
-        try:
-            file = locate(source, key)
-        except InputError:
-            if key.startswith("algo.") and isinstance(config.algo, UnresolvedAlgoConfig):
-                continue  # a user's own algorithm may mean something else by the key
-            raise
+        file = locate(source, key)
         data = file.read_bytes()
         # Encoding it again drops the whole config that older files have.
         data = weights.encode(weights.decode(data), weights.metadata(data))

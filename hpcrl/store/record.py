@@ -52,6 +52,7 @@ class GroupRecord(Struct, kw_only=True):
     weights_digests: list[str] = []
     time_shares: dict[str, float] = {}
     policy_lag: float | None = None
+    turn_taking: str | None = None  # how to keep all envs busy, if they take turns
 
     @property
     def restarts_once_resumed(self) -> int:

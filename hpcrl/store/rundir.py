@@ -169,6 +169,10 @@ class RunDir:
     def best_weights(self, group: str) -> Path:
         return self.path / "best" / f"{group}.safetensors"
 
+    def player_state(self, snapshot: str) -> Path:
+        """Returns the file with a learning player's optimisers and other state, as of that snapshot."""
+        return self.path / "players" / f"{snapshot}.safetensors"
+
     def snapshot(self, name: str) -> Path:
         return self.path / "pool" / f"{name}.safetensors"
 

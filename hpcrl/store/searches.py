@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from hpcrl.config.class_answers import ClassAnswer
 from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import Process, find, host_name, this_process
@@ -108,6 +109,7 @@ class SearchRecord(Struct, kw_only=True):
     config: dict[str, Any]  # as the user wrote it, because a default may depend on a key that is searched
     origin: Origin  # of the frozen code
     code_files: list[str] = msgspec.field(default_factory=lambda: ["origins.json"])  # paths within code/
+    class_answers: dict[str, ClassAnswer] = {}  # of each user's algorithm, as far as all trials share them
 
     @property
     def tune(self) -> TuneConfig:

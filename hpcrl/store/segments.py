@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 
 from hpcrl.envs import Arrays
-from hpcrl.replay import Replay, Unrolls
-from hpcrl.store.checkpoints import Checkpoints, Damaged, File, RankState, SegmentRows
+from hpcrl.replay import HostStorage, PackedUnrolls
+from hpcrl.store.checkpoints import Checkpoints, Damaged, SavedReplay, SegmentRows
 from hpcrl.store.files import FORMAT, Fence
 
 # Bounds what is left to write at a checkpoint, and the memory that loading needs beside the replay.
@@ -29,7 +29,7 @@ class ReplayArchive:
     """The saved copy of one rank's replay. It calls `keep_alive` after each segment written or loaded."""
 
     def __init__(
-        self, replay: Replay, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
+        self, replay: HostStorage, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
     ) -> None:
         self._replay = replay
         self._store = store
@@ -49,13 +49,14 @@ class ReplayArchive:
             if len(unsaved) * self._unroll_bytes >= SEGMENT_BYTES:
                 self._write_unsaved()
 
-    def save(self, priorities_path: str) -> tuple[list[SegmentRows], File]:
-        """Writes the unsaved unrolls and all priorities. Returns the saved rows and the priorities file."""
+    def save(self, priorities_path: str) -> SavedReplay:
+        """Writes the unsaved unrolls and all priorities."""
         self.spill()
         self._write_unsaved()
         self._spilled.clear()
         priorities = {"priorities": self._replay.priorities(self._replay.held)}
-        return list(self._pieces), self._store.write(self._fence, priorities_path, to_hdf5(priorities))
+        file = self._store.write(self._fence, priorities_path, to_hdf5(priorities))
+        return SavedReplay(list(self._pieces), file)
 
     def _unsaved(self) -> range:
         held = self._replay.held
@@ -87,12 +88,12 @@ class ReplayArchive:
                 self._fence.remove(self._store.folder / oldest.segment.path)
             surplus -= len(oldest.rows)
 
-    def load(self, shards: Sequence[RankState], rank: int, ranks: int) -> list[str]:
+    def load(self, shards: Sequence[SavedReplay], rank: int, ranks: int) -> list[str]:
         """Fills the replay with this rank's share, a segment at a time. Returns a message for each loss."""
         losses = []
         for piece, priorities in self._rows_of_rank(shards, rank, ranks):
             try:
-                unrolls = Unrolls.from_arrays(from_hdf5(self._store.read(piece.segment)))
+                unrolls = PackedUnrolls.from_arrays(from_hdf5(self._store.read(piece.segment)))
             except Damaged as error:
                 lost = len(piece.rows) * self._replay.unroll_steps
                 losses.append(f"{lost:,} transitions of replay were lost: {error}")
@@ -105,7 +106,7 @@ class ReplayArchive:
         return losses
 
     def _rows_of_rank(
-        self, shards: Sequence[RankState], rank: int, ranks: int
+        self, shards: Sequence[SavedReplay], rank: int, ranks: int
     ) -> Iterator[tuple[SegmentRows, np.ndarray]]:
         """Yields the rows that this rank loads, with their priorities, oldest first.
 
@@ -116,9 +117,8 @@ class ReplayArchive:
             shards, rank, ranks = [shards[rank]], 0, 1
         by_age = []
         for shard in shards:
-            assert shard.priorities
             priorities, start = from_hdf5(self._store.read(shard.priorities))["priorities"], 0
-            for piece in shard.replay:
+            for piece in shard.pieces:
                 stop = start + len(piece.rows)
                 by_age.append((stop / len(priorities), piece, priorities[start:stop]))
                 start = stop

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from builders import collector_for, lease_of
+from builders import as_tensors, collector_for, lease_of
 from harness import ALGORITHMS, DQN, PPO, configured
 from hpcrl import InputError, RunError
 from hpcrl.algos import Draw, Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.mpi import MpiCollective
 from hpcrl.comm.nccl import use_nccl
+from hpcrl.learning.factory import make_algorithm
 from hpcrl.models import to_arrays
 from hpcrl.runtime import devices
 from hpcrl.store import weights
@@ -29,14 +29,16 @@ def build(config, ranks, device):
     algorithm, trainer = make_algorithm(config, collector.envs.spec), Trainer(config, ranks, device)
     trainer.prepare(algorithm)
     lease = lease_of(UNROLLS)
-    return algorithm, trainer, collector.fill(lease)[0]
+    return algorithm, trainer, as_tensors(collector.fill(lease)[0], device)
 
 
 def on_policy(ranks, device, base, env=None):
     config = configured(base, env=dict(id=env), algo=dict(epochs=1, max_grad_norm=None))
     algorithm, trainer, unrolls = build(config, ranks, device)
     assert len(list(algorithm.learn(unrolls.take(slice(ranks.rank, None, ranks.size)), trainer))) == 1
-    return algorithm.optimizer.gradient, dict(algorithm.model.named_buffers())  # which are the normalisers
+    return algorithm.optimizer.gradient.flat, dict(
+        algorithm.model.named_buffers()
+    )  # which are the normalisers
 
 
 def dqn(ranks, device):
@@ -46,8 +48,10 @@ def dqn(ranks, device):
     algorithm.replay.add(unrolls)
     mine, rng = slice(ranks.rank, None, ranks.size), np.random.default_rng(1)
     index, weight = rng.integers(len(algorithm.replay), size=16), rng.uniform(0.2, 1, 16).astype(np.float32)
-    algorithm.update(algorithm.batch(Draw(index[mine], trainer.tensor(weight[mine])), trainer), trainer)
-    return algorithm.optimizer.gradient, {}
+    algorithm.update(
+        *algorithm._read(Draw(index[mine], trainer.tensor(weight[mine])), trainer), trainer, 1e-3
+    )
+    return algorithm.optimizer.gradient.flat, {}
 
 
 def td3_bc(ranks, device):
@@ -56,14 +60,15 @@ def td3_bc(ranks, device):
         configured(ALGORITHMS["td3"], algo=dict(target_noise=0.0)), ranks, device
     )
     algorithm.replay.add(unrolls)
-    algorithm.update(Draw(np.arange(16)[ranks.rank :: ranks.size], None), trainer)
-    return algorithm.actor_optimizer.gradient, {}
+    batch = trainer.read(Draw(np.arange(16)[ranks.rank :: ranks.size], None))
+    algorithm.update(batch, 0 * batch.action, trainer, 3e-4, 3e-4, 0.5, 2.5, True)
+    return algorithm.actor_optimizer.gradient.flat, {}
 
 
 def torch_optimizer(ranks, device, make):
-    """A least-squares fit, with the user's own optimiser and a module that only rank 0's loss reaches."""
+    """A least-squares fit, with clipping, the user's optimiser, and a module that only rank 0 reaches."""
     torch.manual_seed(0)
-    inputs, targets = torch.randn(6, 4, device=device), torch.randn(6, 1, device=device)
+    inputs, targets = torch.randn(UNROLLS, 4, device=device), torch.randn(UNROLLS, 1, device=device)
     torch.manual_seed(ranks.rank)  # the ranks build different weights, and must all take rank 0's
     trainer, mine = Trainer(configured(PPO), ranks, device), slice(ranks.rank, None, ranks.size)
     fit, extra = (trainer.register(name, torch.nn.Linear(4, 1)) for name in ("fit", "extra"))
@@ -72,8 +77,9 @@ def torch_optimizer(ranks, device, make):
     def closure():
         optimizer.zero_grad()
         loss = (fit(inputs[mine]) - targets[mine]).square().mean()
-        loss = loss + ranks.size * extra(inputs).square().mean() if ranks.rank == 0 else loss
+        loss = loss + UNROLLS / len(inputs[mine]) * extra(inputs).square().mean() if ranks.rank == 0 else loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(fit.parameters(), 0.3)
         return loss
 
     for _ in range(3):
@@ -136,7 +142,7 @@ def nested_state(ranks):
     original = Nested(ranks)
     (original.helper.weight * ranks.rank).backward()
     original.helper.optimizer.step()
-    assert original.helper.weight.item() == -1  # the mean of the gradients 0, 1 and 2
+    assert original.helper.weight.item() == -7 / 8  # the gradients 0, 1 and 2, of 3, 3 and 2 unrolls
     original.helper.count = 10 + ranks.rank
     original.rng.random()
     saved = original.trainer.state()
@@ -146,6 +152,32 @@ def nested_state(ranks):
     assert ranks.gather(resumed.helper.count) == [10, 11, 10]
     expected = original.rng if ranks.rank < 2 else np.random.default_rng(2)
     assert resumed.rng.random() == expected.random()
+
+
+def uneven_backward_passes(ranks):
+    """Rank r accumulates r gradients of 1 before its step, so rank 0 has none."""
+    helper = Nested(ranks).helper
+    for _ in range(ranks.rank):
+        helper.weight.backward()
+    helper.optimizer.step()
+    assert helper.weight.item() == pytest.approx(-(3 * 1 + 2 * 2) / 8)
+
+
+def new_weights(ranks):
+    trainer = Trainer(configured(PPO), ranks, torch.device("cpu"))
+    network = trainer.register("network", torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)))
+    optimizer = trainer.make_optimizer("adam", network.parameters())
+    optimizer.step(network(torch.ones(2)).sum(), 1, 0.1)
+    before = [layer.weight.clone() for layer in network]
+    torch.manual_seed(ranks.rank)
+    trainer.reinitialize(network[1])
+    trainer.registry.require_equal_ranks()
+    assert [torch.equal(layer.weight, old) for layer, old in zip(network, before, strict=True)] == [
+        True,
+        False,
+    ]
+    assert optimizer.state["steps"].tolist() == [1, 1, 0, 0]
+    assert (optimizer.state["mean"] != 0).tolist() == [True] * 6 + [False] * 3
 
 
 def one_bad_gpu(ranks):
@@ -179,10 +211,10 @@ CASES = [
 
 
 def main(size, device):
-    for way in "plain", "in rank order", "overlapped":
+    for way in "plain", "in rank order", "nccl":
         ranks = MpiCollective(in_rank_order=way == "in rank order")
         ranks.require_size(size)
-        if way == "overlapped":  # NCCL needs a GPU for each rank; gloo runs the same code of hpcrl's
+        if way == "nccl":  # NCCL needs a GPU for each rank; gloo runs the same code of hpcrl's
             has_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
             if has_gpus:
                 torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
@@ -194,11 +226,11 @@ def main(size, device):
             torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=1e-6)
             torch.testing.assert_close(buffers, expected_buffers, rtol=1e-5, atol=1e-5)
         tiny_minibatches(ranks, device)
-        if ranks.start_sum and device.type == "cpu":  # time_shares counts the wait for an overlapped sum
+        if way == "nccl" and device.type == "cpu":  # time_shares counts its sums too
             before = ranks.seconds
-            ranks.start_sum(torch.ones(3))()
+            ranks.sum_in_place(torch.ones(3))
             assert ranks.seconds > before
-    for check in importance_weights, drift, nested_state, one_bad_gpu:
+    for check in importance_weights, drift, nested_state, uneven_backward_passes, new_weights, one_bad_gpu:
         check(MpiCollective())
     print("equal", flush=True)
 

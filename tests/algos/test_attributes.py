@@ -15,10 +15,11 @@ import hpcrl as library
 from builders import collected, learner_for
 from harness import ALGORITHMS, PPO, configured, serial
 from hpcrl import RunError
-from hpcrl.algos import Trainer, plain_state
+from hpcrl.algos import Trainer
 from hpcrl.algos.ppo import PPO as BuiltInPPO
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.learning import plain_state
 from hpcrl.store import weights
 
 

@@ -12,7 +12,7 @@ from builders import collected, collector_for, learner_for
 from harness import ALGORITHMS, DQN, configured, serial, toy
 from hpcrl import InputError
 from hpcrl.algos import Acting, Batch, Draw, Memory
-from hpcrl.algos.factory import make_algorithm
+from hpcrl.learning.factory import make_algorithm
 from hpcrl.models.noisy import NoisyLinear
 
 
@@ -35,8 +35,11 @@ def transition(size, action):
 
 
 def updated(algorithm, trainer, batch):
-    trainer.read = lambda _: batch
-    return {name: one.item() for name, one in algorithm.update(Draw(batch.place, None), trainer).items()}
+    trainer.read, trainer.draw = lambda _: batch, lambda: Draw(batch.place, None)
+    trainer.draws, trainer.updates_due = lambda: [trainer.draw()], lambda: 1
+    algorithm.replay.add = algorithm.replay.reprioritize = trainer.observe = lambda *_: None
+    (metrics,) = algorithm.learn(None, trainer)
+    return {name: value.item() for name, value in metrics.items()}
 
 
 @pytest.mark.parametrize(("bc_alpha", "actor_loss"), [(None, -4), (2.0, 0.75**2 - 2)])
@@ -89,8 +92,8 @@ def test_a_distribution_is_fitted_to_that_of_the_chosen_next_action(algo, online
     dqn, trainer = prepared(DQN, atoms=2, dueling=False, **algo)
     constant(dqn.model.head[0], *map(float, online))
     constant(dqn.target.head[0], *map(float, target))
-    trainer.read = lambda _: transition(4, 0)
-    assert dqn.update(dqn.batch(None, trainer), trainer)["loss"].item() == pytest.approx(loss)
+    trainer.updates = 1  # so that the target stays
+    assert updated(dqn, trainer, transition(4, 0))["loss"] == pytest.approx(loss)
 
 
 def test_a_noisy_layer_has_the_variance_of_factorised_noise():
@@ -108,7 +111,10 @@ def test_noise_explores_in_each_env_and_is_off_in_greedy_play():
     dqn = make_algorithm(config, collector_for(config).envs.spec)
     seen, memory = {"observation": torch.ones(256, 4)}, Memory(torch.zeros(256, 0))
     with torch.no_grad():
-        assert set(dqn.explore(seen, memory, Acting(np.random.default_rng(0)))[0]["action"]) == {0, 1}
+        assert set(dqn.explore(seen, memory, Acting(np.random.default_rng(0)))[0]["action"].tolist()) == {
+            0,
+            1,
+        }
         assert dqn.outputs(seen, memory)[0].std(0).max() < 1e-6
 
 

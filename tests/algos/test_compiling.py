@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 import hpcrl as library
-from builders import collected, collector_for
+from builders import as_tensors, collector_for, packed_from
 from harness import ALGORITHMS, PPO, ROOT, configured, needs_gpu, serial
 from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.algos.ppo import PPO as BuiltInPPO
+from hpcrl.algos.sac import SAC
 from hpcrl.comm.collective import Collective
 from hpcrl.config.validation import resolved
+from hpcrl.learning.factory import make_algorithm
 from hpcrl.runtime.learner.compilation import Compilation
 from hpcrl.store.record import Progress
 
@@ -42,6 +43,7 @@ CASES = {
     "c51": (ALGORITHMS["dqn"], dict(prioritized=False, distribution="categorical")),
     "a2c": (ALGORITHMS["a2c"], {}),
     "mappo": (ALGORITHMS["mappo"], {}),
+    "qmix": (ALGORITHMS["qmix"], {}),
     "impala": (ALGORITHMS["impala"], dict(epochs=2)),
     "bc": (ALGORITHMS["bc"], {}),
     "own": (ALGORITHMS["dqn"], dict(name="q_learning:QLearning", prioritized=False)),
@@ -68,8 +70,8 @@ def trained(config, unrolls, device, *, compiles):
             trainer.compiler.start(pytest.fail)
             torch._dynamo.config.suppress_errors = False  # `stop` restores it
         for _ in range(3):
-            list(trainer.iterate(algorithm, unrolls))
-            trainer.finish_fetch()
+            list(trainer.iterate(algorithm, as_tensors(unrolls, device)))
+            trainer.transfers.finish()
             counts.append(trainer.compiler.compilations)
     finally:
         trainer.compiler.stop()
@@ -84,7 +86,7 @@ def _examples(monkeypatch):
 def assert_compiled_equals_eager(name, device):
     base, algo = CASES[name]
     config = resolved(configured(base, algo=algo | dict(learning_rate=FALLING)))
-    train = functools.partial(trained, config, collected(config, config.cadence.unrolls), device)
+    train = functools.partial(trained, config, packed_from(config, config.cadence.unrolls), device)
     (weights, metrics, counts), (eager_weights, eager_metrics, _) = (
         train(compiles=True),
         train(compiles=False),
@@ -145,9 +147,14 @@ def test_a_node_without_a_compiler_says_so_once_and_trains(run):
     assert (run.status.updates, "needs a C++ compiler" in warning) == (12, True)
 
 
+class Renamed(SAC):
+    pass
+
+
 class NeverCompiled(BuiltInPPO):
-    def update(self, batch, trainer):
-        return self._update(batch, False, trainer, 0.01, 0.2, 0.0)
+    def learn(self, unrolls, trainer):
+        for batch in self.minibatches(unrolls, trainer):
+            yield self.update(batch, trainer, 0.01, 0.2, 0.0, False)
 
 
 @pytest.mark.usefixtures("only_traced")
@@ -160,6 +167,7 @@ def test_an_algorithm_that_compiles_nothing_is_told():
     ("name", "sections", "seconds", "starts"),
     [
         ("sac", {}, 61, True),
+        ("sac", dict(algo=dict(name=Renamed)), 61, True),
         ("sac", {}, 59, False),
         ("sac", dict(stop=dict(env_steps=2000)), 61, False),
         ("sac", dict(stop=dict(env_steps=4000)), 61, True),
@@ -171,7 +179,7 @@ def test_an_algorithm_that_compiles_nothing_is_told():
     ],
 )
 def test_by_default_only_long_runs_that_gain_compile(tmp_path, name, sections, seconds, starts):
-    config, started = configured(ALGORITHMS[name], **sections), []
+    config, started = resolved(configured(ALGORITHMS[name], **sections)), []
     trainer = Trainer(config, Collective(), torch.device("cpu"))
     trainer.compiler.start = started.append
     algorithm = make_algorithm(config, collector_for(config).envs.spec)

@@ -4,12 +4,12 @@ import pytest
 import torch
 from fake_gpu import META, FakeGpu
 
-from builders import collected, collector_for, device_source
-from harness import ALGORITHMS, TENSOR_PPO, configured, toy
+from builders import as_tensors, collector_for, device_source, packed_from
+from harness import ALGORITHMS, configured, toy
 from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.learning.factory import make_algorithm
 
 FEED_FORWARD, RECURRENT = dict(model=dict(recurrent=False)), dict(model=dict(recurrent=True))
 PONG = dict(env=dict(id="PongNoFrameskip-v4"))
@@ -49,32 +49,33 @@ def on_fake_gpu(config, spec):
 @pytest.mark.parametrize(("name", "sections"), CASES.values(), ids=CASES)
 def test_updates_stay_on_the_device_and_never_wait_for_it(name, sections):
     config = configured(ALGORITHMS[name], **sections)
-    spec, unrolls = collector_for(config).envs.spec, collected(config, config.cadence.unrolls)
+    spec, unrolls = collector_for(config).envs.spec, packed_from(config, config.cadence.unrolls)
     with FakeGpu() as gpu:
         algorithm, trainer = on_fake_gpu(config, spec)
-        updates = trainer.iterate(algorithm, unrolls)
+        updates = trainer.iterate(algorithm, as_tensors(unrolls, META))
         next(updates)  # the first also prepares the iteration, which needs sums over the ranks
         gpu.waits.clear()
         assert len(list(updates)) > 1
     assert gpu.waits == []
 
 
-def test_a_tensor_env_waits_as_often_however_long_its_unrolls_are(monkeypatch):
-    class CpuGenerator(torch.Generator):  # the meta device has none
-        def __new__(cls, device):
-            return super().__new__(cls)
-
-        def __init__(self, device):
-            pass
-
-    monkeypatch.setattr(torch, "Generator", CpuGenerator)
+@pytest.mark.parametrize(
+    ("name", "recurrent"), [("ppo", False), ("impala", True), ("rnd", False), ("dqn", False), ("r2d2", True)]
+)
+def test_a_tensor_env_waits_as_often_however_long_its_unrolls_are(name, recurrent):
     waits = []
-    for steps in 2, 16:
-        config = configured(TENSOR_PPO, algo=dict(unroll_steps=steps, batch_steps=32 * steps))
+    for steps in 4, 16:
+        algo = dict(unroll_steps=steps)
+        algo |= dict(batch_steps=4 * steps, epochs=2) if "batch_steps" in ALGORITHMS[name]["algo"] else {}
+        algo |= dict(minibatch_size=2 * steps) if "minibatch_size" in ALGORITHMS[name]["algo"] else {}
+        env = dict(id=None, factory="toy_tensors:Clocks")
+        config = configured(
+            ALGORITHMS[name], env=env, algo=algo, model=dict(recurrent=recurrent), learner=dict(envs=4)
+        )
         with FakeGpu() as gpu:
-            source, algorithm = device_source(config, META)
-            trainer = Trainer(config, Collective(), META)
-            trainer.prepare(algorithm)
+            source, _ = device_source(config, META)
+            algorithm, trainer = on_fake_gpu(config, source._envs.spec)
+            source._learners_model = algorithm.model
             gpu.waits.clear()
             assert len(list(trainer.iterate(algorithm, source.take()[0]))) > 1
         waits.append(gpu.waits)

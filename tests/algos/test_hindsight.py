@@ -82,7 +82,7 @@ def drawn(env, count=4000, **algo):
     """Transitions from unrolls that are shorter than an episode."""
     config = config_for(env, **algo)
     replay, collector = (
-        Trainer(config, Collective(), torch.device("cpu")).make_replay(),
+        Trainer(config, Collective(), torch.device("cpu")).make_replay().storage,
         collector_for(config),
     )
     for _ in range(LENGTH):

@@ -49,12 +49,10 @@ def test_a_lag_of_one_iteration_costs_a_bandit_only_that_iteration(lag):
 def test_each_step_is_weighted_by_the_present_policys_ratio_to_the_acting_one(base):
     config = configured(base, algo=dict(max_lag=1, normalize_observations=False))
     algorithm, trainer = learner_for(config)
-    unrolls = collected(config, config.cadence.unrolls).unpacked()
+    unrolls = collected(config, config.cadence.unrolls)
+    fresh = next(algorithm.minibatches(unrolls, trainer))
+    algorithm, trainer = learner_for(config)
     unrolls.steps["log_prob"] -= np.log(2)  # as if the acting policy had found each action half as likely
     batch = next(algorithm.minibatches(unrolls, trainer))
-    batch.targets["advantage"].fill_(1)
-    metrics = algorithm.update(batch, trainer)
-    counted = (
-        batch.targets.get("weight", torch.ones(1)).mean().item()
-    )  # in a team, only the agents that acted
-    assert (metrics["policy_loss"].item(), metrics["clip_fraction"]) == (pytest.approx(-2 * counted, 1e-4), 0)
+    torch.testing.assert_close(batch.targets["advantage"], 2 * fresh.targets["advantage"], rtol=1e-4, atol=0)
+    assert algorithm.update(batch, trainer, 0.0, 0.2, 0.0, False)["clip_fraction"] == 0

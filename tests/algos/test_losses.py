@@ -26,11 +26,11 @@ from hpcrl.algos.losses import (
     unscaled,
     vtrace,
 )
-from hpcrl.algos.optimizer import Optimizer
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algo_base import OptimizerSettings
 from hpcrl.config.algos import EpsilonConfig
 from hpcrl.envs import Actions
+from hpcrl.learning.optimizer import Optimizer
 from hpcrl.models.distributions import Distribution, squashed_gaussian
 from hpcrl.models.layers import WideLinear
 

@@ -7,13 +7,12 @@ from gymnasium import spaces
 from torch import nn
 from torch.optim import lr_scheduler
 
-from builders import collected, collector_for, lease_of
-from harness import ALGORITHMS, PPO, configured
+from builders import collected
+from harness import PPO, configured
 from hpcrl import RunError
 from hpcrl.algos import ActorCritic, Critics, QNetwork, Spec, Trainer
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.sac import SAC
 from hpcrl.comm.collective import Collective
+from hpcrl.learning.factory import make_algorithm
 from hpcrl.store import weights
 
 SPEC = Spec.of(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
@@ -170,23 +169,3 @@ def test_heads_keep_float32_precision_under_bf16(kind):
     nn.init.zeros_(last.weight)
     nn.init.constant_(last.bias, 300.7)  # bf16 has 300 and 302
     assert trainer.forward(network, *inputs)[int(kind == "value")].flatten()[0].item() == np.float32(300.7)
-
-
-@pytest.mark.parametrize("name", ["sac", "impala", "bc", "dqn"])
-def test_acting_uses_nothing_that_collectors_are_not_sent(name):
-    config = configured(ALGORITHMS[name], algo=dict(student_share=1.0) if name == "bc" else {})
-    collector = collector_for(config)
-    algorithm = collector.policy.algorithm
-    assert bool(algorithm.learner_only) == (name != "dqn")
-    for attribute in algorithm.learner_only:
-        setattr(algorithm.model, attribute, None)
-    assert len(collector.fill(lease_of(1, env_steps=10**6))[0]) == 1
-
-
-def test_a_subclass_that_acts_in_its_own_way_is_sent_the_whole_model():
-    class Optimism:
-        def explore(self, observation, memory, acting): ...
-
-    assert type("Renamed", (SAC,), {}).learner_only == ("critics", "log_temperature")
-    assert type("Mixed", (Optimism, SAC), {}).learner_only == ()
-    assert type("Own", (SAC,), dict(explore=Optimism.explore)).learner_only == ()

@@ -114,7 +114,7 @@ def test_mappo_learns_nothing_from_what_absent_agents_would_have_done():
         active = Sequences(unrolls, trainer).seen()[ACTIVE].numpy().reshape(unrolls.steps["log_prob"].shape)
         steps = unrolls.steps | {"log_prob": unrolls.steps["log_prob"] - noise * (1 - active)}
         (metrics,) = mappo.learn(dataclasses.replace(unrolls, steps=steps), trainer)
-        gradients.append(mappo.optimizer.gradient)
+        gradients.append(mappo.optimizer.gradient.flat)
     torch.testing.assert_close(*gradients)
     # Each active agent has two options, though an absent one has three.
     assert metrics["entropy"].item() == pytest.approx(np.log(2), abs=1e-3)
@@ -129,10 +129,10 @@ def test_vdns_error_by_hand():
             head[-1].weight.data.zero_()
             head[-1].bias.data.copy_(torch.tensor(bias))
     unrolls.steps["action"][:] = 0
-    vdn.replay.add(unrolls)
+    trainer.draw, trainer.updates_due, trainer.updates = lambda: Draw(np.array([0]), None), lambda: 1, 1
     # Two agents are active: their value is 1 + 3, and the best next one that is allowed is 20 + 40.
     errors = np.array([1 + 30, 1 + 30, 5 / 3 + 30, 5 / 3]) - 4
-    assert vdn.update(Draw(np.array([0]), None), trainer)["loss"].item() == pytest.approx((errors**2).mean())
+    assert next(vdn.learn(unrolls, trainer))["loss"].item() == pytest.approx((errors**2).mean())
 
 
 def test_the_mixers_value_rises_with_each_agents():

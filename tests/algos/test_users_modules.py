@@ -11,8 +11,8 @@ from builders import collected, learner_for
 from harness import ALGORITHMS, PPO, configured, serial
 from hpcrl import InputError, RunError
 from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.collective import Collective
+from hpcrl.learning.network_actor import NetworkActor
 
 
 class Pretrained(nn.Module):
@@ -77,7 +77,6 @@ def test_a_frozen_part_comes_out_of_a_resumed_run_as_it_went_in():
 def test_ppos_targets_leave_a_batch_norm_alone_even_if_a_pass_has_one_row():
     config = configured(PPO, model=dict(factory=Pretrained), algo=dict(minibatch_size=8))
     algorithm, trainer, unrolls = prepared(config)
-    unrolls = unrolls.unpacked()
     unrolls.steps["truncated"][:] = False
     assert len(unrolls) == 8
     unrolls.steps["truncated"][0, 0] = True  # with each unroll's end, that makes passes of 8 rows and of 1

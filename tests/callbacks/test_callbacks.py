@@ -151,10 +151,10 @@ def test_a_run_that_a_callback_stops_is_evaluated_and_retested_where_it_ends():
     assert last("retest")["env_steps"] == 384
 
 
-def test_a_league_takes_callbacks_that_only_watch():
+def test_a_league_takes_callbacks():
     serial(KUHN, callbacks=scripted(at_384="run.log(seen=1); run.stop()"))
     assert (last()["seen"], last()["env_steps"]) == (1, 384)
-    with pytest.raises(RunError, match="not for leagues"):
+    with pytest.raises(InputError, match="nor a wrapper has an attribute 'a'"):
         serial(KUHN, "other", callbacks=scripted(at_128="run.set_env(a=1)"))
 
 

@@ -119,10 +119,9 @@ def test_a_run_neither_counts_as_done_nor_goes_on_with_a_changed_dataset():
     assert library.resume("run", overrides={"stop.updates": 2}, check=False).updates == 2
 
 
-@pytest.mark.parametrize("algo", ["bc", "own:Algorithm"])
-def test_every_byte_of_a_large_dataset_counts(monkeypatch, algo):
+def test_every_byte_of_a_large_dataset_counts(monkeypatch):
     monkeypatch.setattr(digests, "_BLOCK", 4)
-    config = configured(PPO | dict(algo=dict(name=algo, dataset="data.h5")))
+    config = configured(PPO | dict(algo=dict(name="bc", dataset="data.h5")))
     place = Path("code"), config, Path()
     unreadable = digests.data_digest(*place)
     Path("data.h5").write_bytes(bytes(4096))

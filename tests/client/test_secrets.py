@@ -12,9 +12,9 @@ import yaml
 
 import hpcrl as library
 from harness import ALGORITHMS, KUHN, PPO, configured, in_process, serial
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.loading import from_weights
 from hpcrl.config.validation import resolved
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.loading import from_weights
 from hpcrl.models import to_arrays
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.store import weights

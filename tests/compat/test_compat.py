@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 import hpcrl as library
 from harness import hpcrl
 from hpcrl import InputError
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.compat import translate
 from hpcrl.compat.loading import load_any
 from hpcrl.compat.native_config import source_of
 from hpcrl.config.fields import merged
 from hpcrl.envs import make_envs
+from hpcrl.learning.factory import make_algorithm
 
 SAMPLES = Path(__file__).with_name("foreign")
 

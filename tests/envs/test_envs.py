@@ -16,7 +16,7 @@ from hpcrl.config.loading import load
 from hpcrl.core.errors import Crashed
 from hpcrl.envs import Actions, Spec, make_envs
 from hpcrl.roles.envs import make_run_envs
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.spaces import trees
 from toys import Panel
 
@@ -26,7 +26,7 @@ def record(envs, steps, act):
     recorder, observation, episodes = Recorder(envs.spec, steps, 0), envs.reset([7] * envs.count), []
     for t in itertools.takewhile(lambda _: not recorder.full, itertools.count()):
         result = envs.step(action := np.full(envs.count, act(t)))
-        recorder.add(observation, np.zeros((envs.count, 0)), {"action": action}, result, 0)
+        recorder.add(observation, Before.episodes(envs.spec, envs.count), {"action": action}, result, 0)
         observation = result.observation
         episodes += [episode for episode in result.episodes if episode.env == 0]
     unrolls, index = recorder.cut(), (np.zeros(steps, int), np.arange(steps))

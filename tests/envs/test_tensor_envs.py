@@ -10,7 +10,7 @@ import hpcrl as library
 from builders import device_source
 from harness import ALGORITHMS, TENSOR_PPO, configured, in_process, serial
 from hpcrl import InputError
-from hpcrl.algos import Trainer
+from hpcrl.algos import Samples, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.core.errors import HpcrlError
 from toy_tensors import Aim, Clocks
@@ -32,8 +32,11 @@ def clocks(steps=6, rounds=1, algo=None, **kwargs):
 def test_unrolls_hold_what_happened_though_the_env_reuses_its_tensors(shows_final, following):
     source, _ = device_source(clocks(shows_final=shows_final))
     unrolls, stats = source.take()
-    assert unrolls.observation["observation"][:, 0].view(2, 6).tolist() == [[0, 1] * 3, [0, 1, 2] * 2]
-    assert unrolls.next_observation["observation"][:, 0].view(2, 6).tolist() == following
+    assert unrolls.observations.every()["observation"][:, 0].view(2, 6).tolist() == [
+        [0, 1] * 3,
+        [0, 1, 2] * 2,
+    ]
+    assert unrolls.observations.every(after=True)["observation"][:, 0].view(2, 6).tolist() == following
     assert unrolls.steps["terminated"].tolist() == [[0, 1] * 3, [0] * 6]
     assert unrolls.steps["truncated"].tolist() == [[0] * 6, [0, 0, 1] * 2]
     assert source._envs._env.action.tolist() == (unrolls.steps["action"][:, -1] + 5).tolist()
@@ -42,7 +45,7 @@ def test_unrolls_hold_what_happened_though_the_env_reuses_its_tensors(shows_fina
 
 def test_episodes_go_on_across_unrolls_and_iterations():
     source, _ = device_source(clocks(steps=2, rounds=2))
-    assert source.take()[0].observation["observation"][:, 0].tolist() == [0, 1, 0, 1, 0, 1, 2, 0]
+    assert source.take()[0].observations.every()["observation"][:, 0].tolist() == [0, 1, 0, 1, 0, 1, 2, 0]
     assert source.take()[1]["return"] == (2 + 2 + 3, 3)
 
 
@@ -52,8 +55,8 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not():
     trainer = Trainer(config, Collective(), torch.device("cpu"))
     trainer.prepare(algorithm)
     unrolls = source.take()[0]
-    values = algorithm.model(unrolls.next_observation).value.detach().view(2, 3)
-    returns = algorithm._prepared(unrolls, trainer, 6, observes=False)[1]["return"][..., 0]
+    values = algorithm.model(unrolls.observations.every(after=True)).value.detach().view(2, 3)
+    returns = algorithm._targets(Samples(unrolls, trainer), trainer)["return"][..., 0]
     torch.testing.assert_close(returns, 1 + 0.5 * values * torch.tensor([[1, 0, 1], [1, 1, 1]]))
     assert values.abs().min() > 1e-3
 
@@ -87,7 +90,7 @@ def test_what_a_callback_sets_reaches_the_envs_also_after_a_resume():
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "dqn", "sac"])  # that PPO is recurrent
-def test_algorithms_that_need_numpy_arrays_learn_from_the_ranks_envs_too(name):
+def test_other_algorithms_learn_from_the_ranks_envs_too(name):
     env = dict(id=None, factory=Clocks if name in ("dqn", "impala") else Aim)
     status = serial(ALGORITHMS[name], env=env, learner=dict(envs=4), stop=dict(updates=8))
     assert (status.updates, status.warnings, status.train_return is None) == (8, [], False)

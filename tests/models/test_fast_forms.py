@@ -8,8 +8,8 @@ from gymnasium import spaces
 from builders import collected, collector_for
 from harness import ALGORITHMS, PPO, configured
 from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
+from hpcrl.learning.factory import make_algorithm
 from hpcrl.models import ActorCritic
 from hpcrl.models.layers import Tanh
 from hpcrl.models.numpy_policy import with_numpy_policy
@@ -46,9 +46,31 @@ def test_the_numpy_policy_follows_new_weights_and_statistics(activation):
     learning.observe({name: 2 + torch.rand(9, 3) for name in spec.fields}, lambda sums: sums)
     acting.load_state_dict(learning.state_dict())
     observation = {name: 3 * torch.randn(5, 3) for name in spec.fields}
-    ours, theirs = acting.policy(observation)[0], learning.policy(observation)[0]
-    torch.testing.assert_close(ours, theirs)
-    assert (ours.requires_grad, theirs.requires_grad) == (False, True)
+    with torch.no_grad():
+        ours = acting.policy(observation)[0]
+    torch.testing.assert_close(ours, learning.policy(observation)[0])
+    assert not ours.untyped_storage().resizable()  # as it is a NumPy array's
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.policy_head.append(torch.nn.Softplus()),
+        lambda model: setattr(model, "policy_head", torch.nn.Linear(64, 4)),
+        lambda model: setattr(model.policy_head[0].bias, "data", torch.ones(4)),
+        lambda model: model.actor.register_forward_hook(lambda _, __, result: (2 * result[0], None)),
+    ],
+)
+@torch.no_grad()
+def test_the_numpy_policy_notices_changes_to_the_network(change):
+    model = ActorCritic(Spec.of(BOX, spaces.Discrete(4)), ModelConfig())
+    with_numpy_policy(model)
+    observation = {"observation": torch.randn(5, 3)}
+    before = model.policy(observation)[0]
+    change(model)
+    after = model.policy(observation)[0]
+    torch.testing.assert_close(after, ActorCritic.policy(model, observation)[0])
+    assert not torch.equal(before, after)
 
 
 def prepared(config):
@@ -83,7 +105,7 @@ def test_ppo_runs_no_pass_larger_than_a_minibatch_and_gets_the_same_targets(recu
         algorithm.model.register_forward_hook(
             lambda _, __, result, seen=passes: seen.append(len(result.value))
         )
-        batches = list(algorithm.minibatches(collected(config, 32).unpacked(), trainer))[: 512 // size]
+        batches = list(algorithm.minibatches(collected(config, 32), trainer))[: 512 // size]
         assert 0 < max(passes) <= size * 17 / 16  # a recurrent pass includes the last observations
         found.append(torch.cat([batch.targets["advantage"] for batch in batches]).sort().values)
     torch.testing.assert_close(*found)

@@ -21,7 +21,7 @@ from hpcrl.envs import Spec, make_envs
 from hpcrl.offline.reader import EpisodeFile
 from hpcrl.offline.shard import DatasetShard
 from hpcrl.offline.source import DatasetSource
-from hpcrl.replay import Replay
+from hpcrl.replay import HostStorage
 from hpcrl.store.metrics import read_rows
 from toys import Mixed, balance
 
@@ -154,7 +154,7 @@ def test_a_recurrent_clone_remembers_and_weights_choose_among_experts():
 def test_a_dataset_gives_unrolls_that_replay_turns_into_true_transitions():
     flat(rewards=10.0 * np.arange(20), next_observations=np.tile(np.arange(20)[:, None] + 0.5, 4))
     config = configured(BC, algo=dict(unroll_steps=4, validation_share=0))
-    source, replay = DatasetSource(DatasetShard(config, CARTPOLE), 512, 0), Replay(512, 4)
+    source, replay = DatasetSource(DatasetShard(config, CARTPOLE), 512, 0), HostStorage(512, 4)
     source.request(None, 0)
     replay.add(source.take()[0])
     drawn = replay.transitions(np.arange(512), 1, 0.9)
@@ -271,9 +271,9 @@ def test_a_start_refuses_a_recording_of_another_env(run):
 
 
 def test_replay_gives_no_unroll_out_more_often_than_its_cap():
-    source, rng = Replay(80, 4), np.random.default_rng(0)
+    source, rng = HostStorage(80, 4), np.random.default_rng(0)
     filled(source, 10, rng)
-    replay, uses = Replay(80, 4, alpha=1.0), []
+    replay, uses = HostStorage(80, 4, alpha=1.0), []
     for number in range(0, 20, 2):
         replay.add(source.unrolls(range(number, number + 2)), np.full((2, 4), 3.0))
         uses += [reward for _ in range(3) for reward in replay.spend(2, rng).steps["reward"][:, 0, 0]]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hpcrl as library
-from builders import collected
+from builders import packed_from
 from harness import ALGORITHMS, DQN, PPO, configured, serial
 from hpcrl import InputError
 from hpcrl.algos import ReplayConfig
@@ -17,7 +17,7 @@ from hpcrl.client.results.recording import record
 from hpcrl.envs import Spec, make_envs
 from hpcrl.offline import replay_shard
 from hpcrl.offline.replay_shard import ReplayShard
-from hpcrl.replay import Replay
+from hpcrl.replay import HostStorage
 
 SPEC = Spec.of(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
 LAYOUTS = [
@@ -62,7 +62,7 @@ def write(layout, episodes, without=None):
 def transitions(rank=0, ranks=1, n_step=1):
     config = configured(DQN, algo=dict(dataset="data.h5", unroll_steps=4, n_step=n_step))
     with contextlib.closing(ReplayShard(config, SPEC, rank, ranks)) as shard:
-        replay = Replay(4 * shard.replay_unrolls, 4)
+        replay = HostStorage(4 * shard.replay_unrolls, 4)
         replay.add(unrolls := shard.draw(0, 0))
         assert (len(unrolls) <= replay.slots, len(shard.draw(256, 0))) == (True, 0)
     drawn = replay.transitions(np.arange(len(replay)), n_step, 0.5)
@@ -132,11 +132,11 @@ def recorded(run, base, **sections):
 def test_recorded_stacks_of_frames_share_a_replay_with_collected_ones(run):
     sections = dict(env=dict(id="PongNoFrameskip-v4"), eval=dict(max_episode_steps=16))
     recorded(run, PPO, **sections)
-    online, replay = configured(DQN, **sections), Replay(1024, 16)
+    online, replay = configured(DQN, **sections), HostStorage(1024, 16)
     config = configured(DQN, algo=dict(dataset="data.h5"), **sections)
     with contextlib.closing(ReplayShard(config, make_envs(config.env, 1).spec)) as shard:
         replay.add(shard.draw(0, 0))
-    replay.add(collected(online, 2))
+    replay.add(packed_from(online, 2))
     drawn = replay.transitions(np.arange(64), 1, 1.0)
     with h5py.File("data.h5") as file:
         pairs = {

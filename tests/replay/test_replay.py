@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from builders import ENVS, filled
 from hpcrl.config import EnvConfig
 from hpcrl.envs import make_envs
-from hpcrl.replay import Replay
+from hpcrl.replay import HostStorage
 from hpcrl.replay.sumtree import SumTree
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.rollout.recorder import Before, Recorder
 
 
 @given(
@@ -22,7 +22,7 @@ from hpcrl.rollout.recorder import Recorder
     rounds=st.integers(1, 6),
 )
 def test_compact_replay_equals_a_naive_one(seed, stack, image, end_chance, unroll, n_step, slots, rounds):
-    replay, rng = Replay(slots * unroll, unroll), np.random.default_rng(seed)
+    replay, rng = HostStorage(slots * unroll, unroll), np.random.default_rng(seed)
     history = filled(replay, rounds, rng, n_step, stack=stack, image=image, end_chance=end_chance)
     assert len(replay) == min(slots, ENVS * rounds) * unroll
     for number in replay.held:
@@ -51,7 +51,7 @@ def test_the_tree_finds_what_a_running_sum_finds(masses, fraction):
 
 
 def test_draws_follow_the_priorities_and_new_steps_get_the_highest():
-    replay, rng = Replay(100, 2, alpha=0.5), np.random.default_rng(0)
+    replay, rng = HostStorage(100, 2, alpha=0.5), np.random.default_rng(0)
     filled(replay, 1, rng)
     replay.reprioritize(np.arange(4), np.array([1.0, -4.0, 9.0, 16.0]))
     filled(replay, 1, rng)
@@ -66,7 +66,7 @@ def test_atari_frames_are_stored_about_once_and_compressed():
     recorder, observation = Recorder(envs.spec, 32, 2), envs.reset([0, 1])
     while not recorder.full:
         result = envs.step(action := rng.integers(6, size=2))
-        recorder.add(observation, np.zeros((ENVS, 0)), {"action": action}, result, 0)
+        recorder.add(observation, Before.episodes(envs.spec, ENVS), {"action": action}, result, 0)
         observation = result.observation
     unrolls = recorder.cut()
     assert unrolls.steps["position"].max() + 5 == 32 + 2 + 4

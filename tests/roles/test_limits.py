@@ -18,9 +18,9 @@ LONG = dict(unroll_steps=128, batch_steps=1024)
 @pytest.mark.parametrize(
     ("base", "sections", "message"),
     [
-        (PPO, dict(algo=dict(batch_steps=2**33)), "algo.batch_steps is 8,589,934,592"),
-        (DQN, dict(algo=dict(batch_size=1e10)), "algo.batch_size is 10,000,000,000"),
-        (DQN, dict(algo=dict(publish_every_steps=1e10)), "algo.publish_every_steps is"),
+        (PPO, dict(algo=dict(batch_steps=2**33)), "algo.batch_steps gives a batch of 8,589,934,592"),
+        (DQN, dict(algo=dict(batch_size=1e10)), "algo.batch_size gives a batch of 10,000,000,000"),
+        (DQN, dict(algo=dict(publish_every_steps=1e10)), "algo.publish_every_steps gives"),
         (DQN, dict(algo=dict(n_step=1e9)), "Lower algo.unroll_steps or algo.n_step"),
         (PPO, dict(model=dict(hidden=[10**6, 10**6])), "more than 1 GiB, .* Lower model.hidden"),
         (PPO, dict(env=toy("Huge", noise=True), algo=LONG), "would deliver 1.4 GiB .* Lower collector.envs"),

@@ -12,13 +12,13 @@ import hpcrl
 from builders import collector_for
 from harness import ALGORITHMS, DQN, KUHN, PPO, TENSOR_PPO, configured, serial
 from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.config import EnvConfig
 from hpcrl.config.fields import merged
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.opponents import Opponents
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.models import to_arrays
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.store import weights

@@ -21,7 +21,7 @@ from hpcrl.comm.transport import MemoryTransport
 from hpcrl.core import retry
 from hpcrl.core.errors import SiteError, Superseded
 from hpcrl.placement import Node, transform
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.runtime.coordinator.coordinator import Coordinator
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.runtime.coordinator_client import CoordinatorClient
@@ -86,7 +86,7 @@ class Collector(Role):
         for learner, lease in self.leases:
             ids = np.array([next(self.world.ids) for _ in range(lease.unrolls)])
             origin = {"version": np.full(len(ids), lease.version), "id": ids}
-            unrolls = Unrolls({}, {"position": np.zeros((len(ids), 1))}, origin)
+            unrolls = PackedUnrolls({}, {"position": np.zeros((len(ids), 1))}, origin)
             self.world.send(learner, learner.deliver, (self.index, lease.number, unrolls))
             self.client.made_progress = True
         for address in () if self.leases else self.client.orders.learners:

@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 import torch
 
-from builders import collector_for, filled, lease_of
+from builders import as_tensors, collector_for, filled, lease_of
 from harness import ALGORITHMS, DQN, configured, needs_gpu
 from hpcrl import InputError, RunError
 from hpcrl.algos import Trainer
-from hpcrl.algos.factory import make_algorithm
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.fields import merged
 from hpcrl.core.errors import Superseded
-from hpcrl.replay import Replay
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.replay import HostStorage
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.store import segments
-from hpcrl.store.checkpoints import Checkpoints, RankState
+from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
 from hpcrl.store.rundir import RunDir
@@ -56,7 +56,7 @@ class Rank:
 
     def collect(self):
         lease = lease_of(self.config.cadence.unrolls)
-        return self.collector.fill(lease)[0]
+        return as_tensors(self.collector.fill(lease)[0])
 
     def learn(self, unrolls):
         self.trainer.new_steps = self.config.cadence.iteration_steps
@@ -127,7 +127,7 @@ def test_preparing_batches_in_a_helper_thread_changes_no_weight(tmp_path):
         (tmp_path / name).mkdir()
         rank = Rank(tmp_path / name, steps_per_update=2, target_every_updates=7)
         if name == "helped":
-            rank.trainer.enable_prefetch()
+            rank.trainer.transfers.enable_prefetch()
         digests.append(rank.advance().weights_digests)
     assert digests[0] == digests[1]
 
@@ -212,12 +212,8 @@ def test_replay_is_dealt_out_anew_to_any_number_of_ranks(tmp_path, monkeypatch, 
     )
 
     def archives(count, capacity):
-        replays = [Replay(capacity, 4, alpha=1.0) for _ in range(count)]
+        replays = [HostStorage(capacity, 4, alpha=1.0) for _ in range(count)]
         return replays, [ReplayArchive(replay, store, fence, lambda: None) for replay in replays]
-
-    def save(archive):
-        pieces, priorities = archive.save(f"{next(names)}.h5")
-        return RankState(weights_digest="", numpy_rng="", torch_rng=b"", replay=pieces, priorities=priorities)
 
     replays, writers = archives(2, 120)
     for replay, writer in zip(replays, writers, strict=True):
@@ -228,7 +224,7 @@ def test_replay_is_dealt_out_anew_to_any_number_of_ranks(tmp_path, monkeypatch, 
     assert len(list(tmp_path.glob("replay/*.h5"))) >= 10
     expected = contents(replays)
     for ranks in 3, 3, 1, 4:
-        shards = [save(writer) for writer in writers]
+        shards = [writer.save(f"{next(names)}.h5") for writer in writers]
         replays, writers = archives(ranks, 240 // ranks)
         assert [writer.load(shards, rank, ranks) for rank, writer in enumerate(writers)] == [[]] * ranks
         assert contents(replays) == expected
@@ -284,7 +280,7 @@ def test_of_many_who_claim_a_run_at_once_one_wins(tmp_path):
 def test_a_replay_that_turns_over_between_checkpoints_stays_within_the_estimate(tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "SEGMENT_BYTES", 1 << 17)
     rank, most = Rank(tmp_path, replay_capacity=32_000), 0
-    replay, unrolls = rank.trainer.replay, rank.collect().take(np.arange(250) % 4)
+    replay, unrolls = rank.trainer.replays[0].storage, rank.collect().packed().take(np.arange(250) % 4)
     for iteration in range(1, 161):  # 8 fill the replay
         replay.add(unrolls)
         rank.checkpointer.spill()
@@ -293,7 +289,7 @@ def test_a_replay_that_turns_over_between_checkpoints_stays_within_the_estimate(
             rank.checkpointer.save(Progress(iteration, iteration))
     held = replay.unrolls(replay.held).nbytes
     assert 2 * held < most <= segments.disk_bytes(held, 1, rank.config.checkpoint.keep)
-    assert len(Rank(tmp_path, replay_capacity=32_000).trainer.replay) == 32_000
+    assert len(Rank(tmp_path, replay_capacity=32_000).trainer.replays[0]) == 32_000
 
 
 def test_the_heartbeat_is_not_renamed_between_folders(tmp_path, monkeypatch):

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import toys
-from builders import collector_for, lease_of
+from builders import as_tensors, collector_for, lease_of
 from harness import DQN, PPO, configured, serial, toy
 from hpcrl import InputError
 from hpcrl.client.checks.env import try_env
 from hpcrl.comm.messages import Weights
 from hpcrl.models import to_arrays
 from hpcrl.roles.envs import first_env_index
-from hpcrl.runtime.collector.weights_refresh import WeightsRefresh
 from hpcrl.store import weights
 
 
@@ -33,6 +34,49 @@ def test_envs_that_take_turns_go_on_where_they_waited():
     assert np.array(firsts).tolist() == [[1] * 8] * 3 + [[17] * 8] * 3
 
 
+class Numbered(toys.Counting):
+    """It shows its number and all its steps so far, and pays the last action. Episodes have five steps."""
+
+    observation_space = toys.gymnasium.spaces.Box(0, np.inf, (2,))
+
+    def __init__(self, env_index):
+        self.index, self.steps = env_index, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([self.index, self.steps]), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.index, self.steps]), float(action), False, self.steps % 5 == 0, {}
+
+
+@settings(max_examples=20)
+@given(n_step=st.integers(1, 7), sizes=st.lists(st.integers(1, 5), min_size=8, max_size=8))
+def test_unrolls_that_overlap_lose_and_repeat_no_step_when_their_envs_take_turns(n_step, sizes):
+    algo = dict(n_step=n_step, unroll_steps=3, publish_every_steps=3)
+    collector = collector_for(
+        configured(DQN, env=dict(id=None, factory=Numbered), algo=algo, collector=dict(envs=5))
+    )
+    actions, begun = {}, {}
+    for version, size in enumerate(sizes):
+        collector.version = version
+        unrolls = as_tensors(collector.fill(lease_of(size, oldest=version, version=version))[0])
+        assert unrolls.origin["version"].tolist() == [version] * size
+        seen, following = (
+            unrolls.observations.every(after=after)["observation"].view(size, -1, 2)
+            for after in (False, True)
+        )
+        assert (following[..., 1] == seen[..., 1] + 1).all()
+        assert (unrolls.first == (seen[..., 1] % 5 == 0)).all()
+        assert (unrolls.steps["reward"][..., 0] == unrolls.steps["action"]).all()
+        for row, env in enumerate(seen[:, 0, 0].tolist()):
+            start = begun[env] = begun.get(env, -3) + 3
+            assert seen[row].tolist() == [[env, start + t] for t in range(3 + n_step - 1)]
+            for t, action in enumerate(unrolls.steps["action"][row].tolist(), start):
+                assert actions.setdefault((env, t), action) == action
+                assert unrolls.previous_action[row, t - start] == (actions[env, t - 1] if t % 5 else 0)
+
+
 def test_a_vector_env_that_would_waste_steps_is_refused_or_shown():
     sections = dict(env=toy("vector_of", kind="Echo", mode="SameStep"), collector=dict(envs=32))
     with pytest.raises(InputError, match=r"Lower collector\.envs .* algo\.batch_steps=512"):
@@ -52,21 +96,8 @@ def test_no_two_roles_share_an_env_index():
     assert indices == list(range(16, 16 + 32))
 
 
-@pytest.mark.parametrize(
-    ("max_age", "fetches"), [(1000, [0, 5, 10]), (2, [0, 3, 6, 9]), (0, list(range(12)))]
-)
-def test_weights_are_fetched_once_the_data_has_paid_for_them_or_they_are_too_old(max_age, fetches):
-    refresh, fetched = WeightsRefresh(max_age), [-1]
-    for version in range(12):
-        if refresh.is_due(fetched[-1], version):
-            fetched.append(version)
-            refresh.on_weights(2000)
-        refresh.on_unrolls(100)
-    assert fetched[1:] == fetches
-
-
-@pytest.mark.parametrize(("base", "needs"), [(PPO, [True, True]), (DQN, [False, True])], ids=["ppo", "dqn"])
-def test_only_an_off_policy_collector_puts_off_new_weights(base, needs):
+@pytest.mark.parametrize("base", [PPO, DQN], ids=["ppo", "dqn"])
+def test_a_collector_acts_with_the_weights_that_its_lease_names(base):
     collector = collector_for(configured(base))
     collector.load(Weights(1, weights.encode(to_arrays(collector._network.algorithm.model.state_dict()))))
-    assert [collector.needs_weights(lease_of(1, version=version)) for version in (2, 1002)] == needs
+    assert [collector.needs_weights(lease_of(1, version=version)) for version in (1, 2)] == [False, True]

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from harness import KUHN, PPO, configured, needs_gpu
-from hpcrl.algos.factory import make_algorithm
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.comm.messages import Orders, WantWeights, Weights
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.envs import make_envs
+from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.models import to_arrays
 from hpcrl.placement import Slot
 from hpcrl.rollout.actors import Acting, initial_state

@@ -87,8 +87,8 @@ def test_it_asks_its_own_rank_for_a_snapshot_until_that_comes_or_the_ranks_resta
 
 def test_it_feeds_only_its_home_ranks_and_gives_back_the_leases_of_one_that_it_leaves():
     ranks = Ranks(homes=[1])
-    assert set(ranks.run(5, Hello)) == {(1, Hello(1, home_share=0.5))}
+    assert set(ranks.run(5, Hello)) == {(1, Hello(1))}
     ranks.inbox.append((1, lease_of(4)))
     ranks.coordinator.receive(Orders(attempt=1, homes=[0]))
-    assert set(ranks.run(5, object)) == {(1, Goodbye(1)), (0, Hello(1, home_share=0.5))}
+    assert set(ranks.run(5, object)) == {(1, Goodbye(1)), (0, Hello(1))}
     assert ranks.left == [1]

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from harness import DQN, PPO, configured
 from hpcrl.comm.messages import Weights
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.runtime.learner.lease_table import LeaseTable
 
 
 def unrolls(lease, version=None):
     versions = np.full(lease.unrolls, lease.version if version is None else version)
-    return Unrolls({}, {"position": np.zeros((lease.unrolls, 1))}, {"version": versions})
+    return PackedUnrolls({}, {"position": np.zeros((lease.unrolls, 1))}, {"version": versions})
 
 
 def opened(config, collectors, *, rank=0, ranks=1, in_order=False):
@@ -47,12 +47,12 @@ def test_batches_are_exact_and_fresh_though_leases_are_lost_late_or_doubled(
                 accepted += lease.unrolls * table.deliver(collector, lease.number, unrolls(lease), now)
         else:
             table.greet(random.randrange(collectors), is_new=False)
-        ahead = -(-collectors * envs // config.algo.cadence(ranks).unrolls) if lag is None else lag
+        ahead = config.cadence_for(ranks).max_lag
         assert accepted <= (iteration + 1 + ahead) * share
         if table.is_ready():
             parts, _ = table.take()
             assert sum(map(len, parts)) == share
-            assert lag is None or all(part.origin["version"].min() >= iteration - lag for part in parts)
+            assert all(part.origin["version"].min() >= iteration - ahead for part in parts)
             if (iteration := iteration + 1) == 8:
                 break
             table.request(Weights(iteration, b""), 0)

@@ -11,7 +11,7 @@ from hpcrl.client.checks.games import GameReturns
 from hpcrl.client.checks.levels import require_varied_levels
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
-from hpcrl.config.algos.hindsight import ACHIEVED, DESIRED, with_hindsight
+from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, with_hindsight
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
@@ -20,13 +20,13 @@ from hpcrl.envs.goals import GoalRules
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
 from hpcrl.offline.source import open_shard
 from hpcrl.placement import MAIN_GROUP
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.replay.frames import BLOCK
 from hpcrl.roles import limits
 from hpcrl.roles.coordinator_main import make_controllers
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.episodes import require_variant
-from hpcrl.rollout.recorder import Recorder
+from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.runtime.collector.statistics import MAX_DISCARDED_SHARE, out_of_bounds
 
 _PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a random agent's
@@ -125,7 +125,7 @@ def _require_whole_episodes(config: Config, longest: int) -> None:
 def _waste(config: Config, envs: Envs) -> list[Problem]:
     """Returns a refusal if the env is a vector env whose size makes collectors throw many steps away."""
     cadence, settings = config.cadence, config.collector
-    if not (isinstance(envs, GymnasiumVectorEnvs) and cadence.needs_fresh_unrolls and config.collectors):
+    if not (isinstance(envs, GymnasiumVectorEnvs) and config.collectors):
         return []
     size = envs.count if envs.count > 1 else math.ceil(settings.envs / max(1, settings.workers))
     simulated = math.ceil(cadence.unrolls / size) * size
@@ -134,19 +134,19 @@ def _waste(config: Config, envs: Envs) -> list[Problem]:
     text = (
         f"A vector env steps all its {size:,} envs at once, so it would simulate {simulated:,} unrolls for "
         f"the {cadence.unrolls:,} that an iteration learns from. Lower collector.envs or "
-        f"algo.unroll_steps, or set algo.batch_steps={simulated * cadence.unroll_steps}."
+        f"algo.unroll_steps, or set {config.algo.setting_for(simulated)}."
     )
     return [Problem(text, refuses_new_run=True)]
 
 
 def _require_small_unrolls(config: Config, envs: Envs) -> None:
     """Refuses observations that are too large to deliver or to record, from a block of compressed frames."""
-    spec, rng, state = envs.spec, np.random.default_rng(0), np.zeros((envs.count, 0))
+    spec, rng, before = envs.spec, np.random.default_rng(0), Before.episodes(envs.spec, envs.count)
     if config.collectors and limits.delivery_bytes(config, spec.frame_bytes) > MAX_DATA_BYTES:
         recorder, observation = Recorder(spec, BLOCK, 0), _seeded_reset(envs, 0)
         while not recorder.full:
             action = spec.actions.random(rng, envs.count, observation.get(MASK))
-            recorder.add(observation, state, {"action": action}, result := envs.step(action), 0)
+            recorder.add(observation, before, {"action": action}, result := envs.step(action), 0)
             observation = result.observation
         unrolls = recorder.cut()
         frames = int(unrolls.steps["position"][:, -1].sum()) + (spec.stack + 1) * len(unrolls)
@@ -180,7 +180,10 @@ def _seeded_reset(envs: Envs, seed: int) -> Arrays:
 
 def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     cadence, rng, spec = config.cadence, np.random.default_rng(0), envs.spec
-    recorder, state = Recorder(spec, cadence.unroll_steps, cadence.overlap), np.zeros((envs.count, 0))
+    recorder, before = (
+        Recorder(spec, cadence.unroll_steps, cadence.overlap),
+        Before.episodes(spec, envs.count),
+    )
     (first, observation), size = [_seeded_reset(envs, config.seed % 2**31) for _ in range(2)], 0.0
     logged: set[str] = set()
     warnings = [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
@@ -193,7 +196,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         taken += 1
         action = spec.actions.random(rng, envs.count, observation.get(MASK))
         result = envs.step(action)
-        recorder.add(observation, state, {"action": action}, result, 0)
+        recorder.add(observation, before, {"action": action}, result, 0)
         observation, episodes = result.observation, episodes + result.episodes
         logged |= {key for key, _ in result.logged}
         brightest = {
@@ -227,7 +230,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     return EnvReport(spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)), longest)
 
 
-def _other_rewards(rules: GoalRules, unrolls: Unrolls) -> list[str]:
+def _other_rewards(rules: GoalRules, unrolls: PackedUnrolls) -> list[str]:
     """Returns a warning if relabelled steps would be rewarded in another way than real ones."""
     times = np.arange(unrolls.length)
     goals, real = unrolls.observations(0 * times, times, after=True), unrolls.steps["reward"][0]

@@ -8,6 +8,8 @@ import psutil
 
 from hpcrl.client.checks.env import steps_to_check, try_controllers, try_dataset, try_env
 from hpcrl.config import Config
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.class_answers import ask_class, with_answer
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import explained
 from hpcrl.roles.limits import batches, readable, require_sizes
@@ -20,6 +22,11 @@ WARNING = "warning"  # stands for a step's name where the text is a warning
 
 def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
     """Yields a name and a summary for each step that passes, and any warnings. A failing step raises."""
+    if isinstance(config.algo, UnresolvedAlgoConfig):  # its class says which further files the run needs
+        with tempfile.TemporaryDirectory() as folder:
+            freeze(config, config_file, Path(folder))
+            with explained(), using_frozen(Path(folder)):
+                config = with_answer(config, ask_class(config, {}))
     with tempfile.TemporaryDirectory() as folder:
         code = Path(folder)
         freeze(config, config_file, code)
@@ -35,6 +42,8 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
         "config",
         f"{config.algo.name} on {config.env.label}, {cadence.iteration_steps:,} steps an iteration",
     )
+    if config.turn_taking:
+        yield "envs", config.turn_taking
     try_controllers(config)
     env = try_env(config, steps_to_check(config), forgiving=False)
     yield "env", f"{env.steps:,} random steps and {env.episodes} episodes: {env.spec}"

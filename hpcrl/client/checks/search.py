@@ -52,10 +52,6 @@ def _require_scores(config: Config) -> None:
         raise InputError(f"tune.metric is {tune.metric}, but evaluations are off. Set eval.every_steps.")
     if not tune.scheduler:
         return
-    if config.league:
-        raise InputError(
-            "A league's players take turns, so no scheduler can compare it. Leave out tune.scheduler."
-        )
     steps = comparison_steps(config)
     if not steps or (stop.env_steps and steps >= stop.env_steps):
         raise InputError(

@@ -7,14 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from hpcrl.algos import Algorithm, Trainer, Unrolls
-from hpcrl.algos.batches import DeviceUnrolls
-from hpcrl.algos.built_in import BuiltIn
-from hpcrl.algos.factory import state_size
-from hpcrl.algos.loading import actor_for, initial
-from hpcrl.algos.update_rules import make_rule
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
@@ -23,13 +16,21 @@ from hpcrl.config.loading import load, on_one_rank
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import RunError
 from hpcrl.envs import Spec
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.factory import state_size
+from hpcrl.learning.loading import actor_for, initial, training_actor
+from hpcrl.learning.network_actor import CPU
+from hpcrl.learning.trainer import Trainer
+from hpcrl.learning.unrolls import Unrolls
+from hpcrl.learning.update_rules import make_rule
 from hpcrl.models import to_arrays
-from hpcrl.models.encoder import Encoder
+from hpcrl.models.encoder import Encoder, example_observation
 from hpcrl.models.teams import TeamEncoder
 from hpcrl.offline.source import open_shard
 from hpcrl.roles.factory import make_collector, make_rank_envs
+from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.runtime.learner.checkpointer import Checkpointer
-from hpcrl.runtime.learner.env_sources import DeviceSource
+from hpcrl.runtime.learner.device_source import DeviceSource
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.files import Fence
@@ -56,10 +57,13 @@ def try_policies(config: Config, spec: Spec, code: Path) -> None:
     parameters = [one for one in algorithm.model.parameters() if one.requires_grad]
     settings = config.algo.optimizer_settings()
     is_plain_adam = settings.optimizer == "adam" and not settings.optimizer_kwargs  # which cannot be refused
-    # An algorithm that never calls make_optimizer may give the key a meaning of its own.
-    may_be_own = not is_optimizer_name(settings.optimizer) and not isinstance(algorithm, BuiltIn)
-    if not is_plain_adam and not may_be_own:
+    if not is_plain_adam and is_optimizer_name(
+        settings.optimizer
+    ):  # a class may give the key its own meaning
         make_rule(parameters, list(parameters), settings, 1e-8)
+    actor = training_actor(config, spec)  # which fails if it needs a part that collectors are not sent
+    observation = to_arrays(example_observation(spec, 2))
+    actor.act(observation, initial_state(actor, 2), Acting(np.random.default_rng(0), _PAST_WARM_UP))
     for key, source in config.policies.items():
         actor_for(source, key, spec, code)
 
@@ -109,7 +113,7 @@ def _small(config: Config) -> Config:
 
 def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Checkpointer]:
     """Builds an algorithm, a trainer and a checkpointer, and restores any checkpoint in `folder`."""
-    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), torch.device("cpu"))
+    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), CPU)
     trainer.prepare(algorithm)
     store = Checkpoints(folder / "checkpoints")
     checkpointer = Checkpointer(store, Fence(folder), Collective(), config, algorithm, trainer, lambda: None)
@@ -117,20 +121,21 @@ def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algo
     return algorithm, trainer, checkpointer
 
 
-def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls | DeviceUnrolls:
-    """Returns a few unrolls, drawn from the dataset or collected with the algorithm's weights."""
+def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+    """Returns a few unrolls, drawn from the dataset or made with the algorithm's weights."""
     if config.algo.datasets():
         with contextlib.closing(open_shard(config, algorithm.spec)) as shard:
-            return shard.draw(0, state_size(algorithm), 2)
+            return Unrolls.from_packed(shard.draw(0, state_size(algorithm), 2), CPU)
     rng = np.random.default_rng(0)
-    if config.learner.envs and (policy := algorithm.device_policy()):
+    if config.learner.envs:
         few = config.model_copy(update={"learner": config.learner.model_copy(update={"envs": 2})})
-        with contextlib.closing(make_rank_envs(few, 0, torch.device("cpu"), rng)) as envs:
-            return DeviceSource(few, envs, algorithm, policy, 2, rng).take()[0]
+        with contextlib.closing(make_rank_envs(few, 0, CPU, rng)) as envs:
+            return DeviceSource(few, envs, algorithm, 0, rng, code, rounds=1).take()[0]
     collector = make_collector(config, 0, rng, code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))
-        return collector.fill(Lease(number=0, unrolls=2, oldest=0, version=0, env_steps=0))[0]
+        lease = Lease(number=0, unrolls=2, oldest=0, version=0, env_steps=0)
+        return Unrolls.from_packed(collector.fill(lease)[0], CPU)
 
 
 def _state(algorithm: Algorithm, trainer: Trainer) -> bytes:

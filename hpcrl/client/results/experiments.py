@@ -8,7 +8,7 @@ from typing import Any
 from hpcrl.client.results.output import printable
 from hpcrl.config.changes import defines_experiment, flat, is_new_credential
 from hpcrl.config.credentials import HIDDEN, Certainty, hidden, hidden_in, shareable
-from hpcrl.store.digests import code_digest, dataset_paths
+from hpcrl.store.digests import code_digest
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
 
@@ -62,7 +62,9 @@ def _numbered(value: Any, certainty: Certainty) -> str:
 def settings_of(run: RunDir) -> dict[str, Any]:
     """Returns the run's config without credentials. Of its `tune` section, only a trial's number counts."""
     trial = read_trial(run)
-    return shareable(run.config().model_dump(), _numbered) | {
+    data = run.config().model_dump()
+    data["algo"].pop("class_facts", None)
+    return shareable(data, _numbered) | {
         "tune": {"trial": trial.number if trial and not trial.has_left else None}
     }
 
@@ -70,7 +72,7 @@ def settings_of(run: RunDir) -> dict[str, Any]:
 def history(run: RunDir) -> dict[str, str]:
     """Returns the run's `HISTORY`. Digests that changed between its starts are joined by a plus sign."""
     identity, config = run.identity(), run.config()
-    has_data = dataset_paths(config) or config.inputs
+    has_data = config.algo.datasets() or config.inputs
     first = max((index for index, origin in enumerate(identity.origins) if origin.from_start), default=0)
     origins = identity.origins[first:]
     code = [origin.code_digest or code_digest(run.code, config) for origin in origins]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.client.results.standings import find_players, league_of
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
@@ -15,6 +14,7 @@ from hpcrl.envs import MASK
 from hpcrl.league.match_env import MatchEnv
 from hpcrl.league.messages import Matchups
 from hpcrl.league.opponents import Opponents
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import RandomActor
 from hpcrl.rollout.episodes import play_episodes, round_size

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpcrl.algos.loading import from_weights
-from hpcrl.algos.network_actor import NetworkActor
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
 from hpcrl.config.fields import is_script
@@ -21,6 +19,8 @@ from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds, stream
 from hpcrl.core.user_code import absolute
 from hpcrl.envs import Arrays, Envs
 from hpcrl.league.opponents import set_eval_opponent
+from hpcrl.learning.loading import from_weights
+from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.offline.writer import EpisodeWriter, writing
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state, script_actor

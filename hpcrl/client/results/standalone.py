@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpcrl.algos import Algorithm, Memory
-from hpcrl.algos.factory import state_size
 from hpcrl.client.results.output import replacing
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.factory import state_size
+from hpcrl.models import Memory, StateLayout
 from hpcrl.models.distributions import best_action
 from hpcrl.models.encoder import example_observation
 from hpcrl.spaces import trees
@@ -45,6 +46,7 @@ class _Standalone(nn.Module):
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__()
         self._algorithm = algorithm
+        self._layout = StateLayout.of(algorithm.model)
         self.model = algorithm.model.to(memory_format=torch.contiguous_format).requires_grad_(False)
         self.parts = nn.ModuleList(map(_Part, algorithm.spec.actions.parts))
 
@@ -52,13 +54,13 @@ class _Standalone(nn.Module):
         actions = self._algorithm.spec.actions
         outputs, following = self._algorithm.outputs(
             observation if isinstance(observation, dict) else {"observation": observation},
-            Memory(torch.zeros(1, 0) if state is None else state),
+            Memory(torch.zeros(1, 0) if state is None else self._layout.tree(state)),
         )
         best = best_action(outputs, actions)
         table = best[:, None] if actions.is_discrete else best
         leaves = [part(table[:, at]) for part, at in zip(self.parts, actions.columns, strict=True)]
         action = trees.nest(zip((_exportable(part.path) for part in actions.parts), leaves, strict=True))
-        return action if state is None else (action, following)
+        return action if state is None else (action, self._layout.rows(following))
 
 
 def _exportable(path: trees.Path) -> trees.Path:

@@ -1,10 +1,10 @@
-"""This package holds the built-in algorithms' settings, apart from their code so that it needs no torch."""
+"""The built-in algorithms' settings, apart from their code so that it needs no torch."""
 
 from hpcrl.config.algo_base import AlgoConfig
-from hpcrl.config.algos.continuous import IQLConfig, QActorCriticConfig, SACConfig, TD3Config
+from hpcrl.config.algos.continuous import IQLConfig, SACConfig, TD3Config
 from hpcrl.config.algos.imitation import BCConfig
-from hpcrl.config.algos.on_policy import A2CConfig, IMPALAConfig, PolicyGradientConfig, PPOConfig, RNDConfig
-from hpcrl.config.algos.q_learning import DQNConfig, EpsilonConfig, QLearningConfig, R2D2Config
+from hpcrl.config.algos.on_policy import A2CConfig, IMPALAConfig, PPOConfig, RNDConfig
+from hpcrl.config.algos.q_learning import DQNConfig, EpsilonConfig, R2D2Config
 from hpcrl.config.algos.teams import MAPPOConfig, QMIXConfig
 
 __all__ = [
@@ -17,9 +17,6 @@ __all__ = [
     "IQLConfig",
     "MAPPOConfig",
     "PPOConfig",
-    "PolicyGradientConfig",
-    "QActorCriticConfig",
-    "QLearningConfig",
     "QMIXConfig",
     "R2D2Config",
     "RNDConfig",

@@ -1,26 +1,27 @@
-"""This module holds the settings of behaviour cloning."""
+"""The settings of behaviour cloning."""
 
 import math
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from hpcrl.config.algo_base import AlgoConfig, Cadence, inherited, unrolls_for
-from hpcrl.config.algos.on_policy import ActorCriticConfig
-from hpcrl.config.fields import Count, Fraction, Positive, Size, as_list, is_script
+from hpcrl.config.algo_base import AlgoConfig, Cadence, unrolls_for
+from hpcrl.config.algos.on_policy import RAW_FOR_A_FACTORY, NormalizeObservations
+from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Size, Startup, as_list, is_script
+from hpcrl.config.schedule import Schedule
 
 
 class BCConfig(AlgoConfig):
     """The settings of behaviour cloning, from a dataset or from an expert that collectors run."""
 
-    fixed_keys = frozenset({"normalize_observations", "expert", "unroll_steps"})
-    startup_keys = frozenset(
-        {"dataset", "validation_share", "burn_in_steps", "student_share", "student_ramp_steps"}
-    )
+    factory_defaults = RAW_FOR_A_FACTORY
+    takes_any_game = True  # it learns from its expert, whoever else plays
 
-    max_grad_norm: Positive | None = inherited(AlgoConfig, "max_grad_norm", 10.0)
-    dataset: str | list[str] | None = Field(None, description="HDF5 files, or Minari dataset folders.")
-    expert: str | None = Field(
+    max_grad_norm: Positive | None = 10.0
+    dataset: Startup[str | list[str] | None] = Field(
+        None, description="HDF5 files, or Minari dataset folders."
+    )
+    expert: Fixed[str | None] = Field(
         None,
         description="A policy for collectors to run, in place of a dataset: a run, a weights file or "
         "`module:function`.",
@@ -33,16 +34,22 @@ class BCConfig(AlgoConfig):
         4096, description="New steps per iteration, over all ranks. They are shuffled together."
     )
     epochs: Size = Field(1, description="Steps trained on for each new step: passes over a batch.")
-    unroll_steps: Size = Field(32, description="Consecutive steps that are read or sent together.")
-    burn_in_steps: Count = Field(
+    unroll_steps: Fixed[Size] = Field(32, description="Consecutive steps that are read or sent together.")
+    burn_in_steps: Startup[Count] = Field(
         8, description="Dataset steps that only warm up the LSTM, before an unroll in mid-episode."
     )
-    validation_share: float = Field(0.1, ge=0, lt=1, description="Share of dataset episodes held out.")
-    normalize_observations: bool = inherited(ActorCriticConfig, "normalize_observations", True)
+    validation_share: Startup[float] = Field(
+        0.1, ge=0, lt=1, description="Share of dataset episodes held out."
+    )
+    normalize_observations: NormalizeObservations = True
     replay_capacity: Size = Field(100_000, description="Expert steps kept in replay, over all ranks.")
     max_reuse: Size = Field(10, description="The most times that one step in replay is trained on.")
-    student_share: Fraction = Field(0.0, description="Share of actions that the student takes (DAgger).")
-    student_ramp_steps: Count = Field(0, description="Env steps over which `student_share` ramps up.")
+    student_share: Startup[Fraction] = Field(
+        0.0, description="Share of actions that the student takes (DAgger)."
+    )
+    student_ramp_steps: Startup[Count] = Field(
+        0, description="Env steps over which `student_share` ramps up."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -66,7 +73,9 @@ class BCConfig(AlgoConfig):
 
     def cadence(self, ranks: int) -> Cadence:
         unrolls = unrolls_for(self.batch_steps, self.unroll_steps, ranks)
-        return Cadence(self.unroll_steps, unrolls, replay_capacity=self.replay_capacity if self.expert else 0)
+        capacity = self.replay_capacity if self.expert else 0
+        # The expert's labels are right whatever weights the student acted with.
+        return Cadence(self.unroll_steps, unrolls, max_lag=1, replay_capacity=capacity)
 
     def datasets(self) -> list[str]:
         return as_list(self.dataset)
@@ -75,5 +84,6 @@ class BCConfig(AlgoConfig):
         return ("algo.expert", self.expert) if self.expert else None
 
     def guide_share(self, env_steps: int) -> float:
-        ramp = min(1.0, env_steps / self.student_ramp_steps) if self.student_ramp_steps else 1.0
-        return 1 - self.student_share * ramp
+        if not self.student_ramp_steps:
+            return 1 - self.student_share
+        return Schedule(start=1.0, end=1 - self.student_share, steps=self.student_ramp_steps).at(env_steps)

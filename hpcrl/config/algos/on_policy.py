@@ -1,45 +1,43 @@
-"""This module holds the settings of PPO, RND, A2C and IMPALA."""
+"""The settings of PPO, RND, A2C and IMPALA."""
+
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from hpcrl.config.algo_base import AlgoConfig, OnPolicyConfig, inherited
-from hpcrl.config.fields import Count, Fraction, Positive, Size, Weight, is_script
+from hpcrl.config.algo_base import OnPolicyConfig
+from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Size, Weight, is_script
+
+ValueWeight = Annotated[Weight, Field(description="Weight of the squared value error.")]
+EntropyWeight = Annotated[Weight, Field(description="Weight of the entropy bonus.")]
+GaeLambda = Annotated[Fraction, Field(description="GAE's trace decay.")]
+NormalizeObservations = Annotated[
+    Fixed[bool], Field(description="Standardise vector observations by running statistics.")
+]
+NormalizeReturns = Annotated[Fixed[bool], Field(description="The critic predicts standardised returns.")]
+ValuePerChannel = Annotated[
+    Fixed[bool],
+    Field(description="Give each channel of a vector reward a value head, not one for the weighted sum."),
+]
+RAW_FOR_A_FACTORY = {"normalize_observations": False}
 
 
-class ActorCriticConfig(OnPolicyConfig):
-    """The settings that PPO, A2C and IMPALA share."""
-
-    fixed_keys = frozenset({"normalize_observations"})
-
-    value_weight: Weight = Field(0.5, description="Weight of the squared value error.")
-    entropy_weight: Weight = Field(0.0, description="Weight of the entropy bonus.")
-    normalize_observations: bool = Field(
-        True, description="Standardise vector observations by running statistics."
-    )
-
-
-class PolicyGradientConfig(ActorCriticConfig):
-    """The settings that PPO and A2C share."""
-
-    fixed_keys = ActorCriticConfig.fixed_keys | {"normalize_returns", "value_per_channel"}
-
-    gae_lambda: Fraction = Field(0.95, description="GAE's trace decay.")
-    normalize_returns: bool = Field(True, description="The critic predicts standardised returns.")
-    value_per_channel: bool = Field(
-        True, description="Give each channel of a vector reward a value head, not one for the weighted sum."
-    )
-
-
-class A2CConfig(PolicyGradientConfig):
+class A2CConfig(OnPolicyConfig):
     atari_defaults = {  # noqa: RUF012
         "learning_rate": 7e-4,
         "entropy_weight": 0.01,
         "normalize_returns": False,
         "standardize_advantages": False,
     }
+    factory_defaults = RAW_FOR_A_FACTORY
 
-    unroll_steps: Size = inherited(OnPolicyConfig, "unroll_steps", 16)
-    batch_steps: Size = inherited(OnPolicyConfig, "batch_steps", 128)
+    unroll_steps: Size = 16
+    batch_steps: Size = 128
+    value_weight: ValueWeight = 0.5
+    entropy_weight: EntropyWeight = 0.0
+    gae_lambda: GaeLambda = 0.95
+    normalize_observations: NormalizeObservations = True
+    normalize_returns: NormalizeReturns = True
+    value_per_channel: ValuePerChannel = True
     minibatch_size: Size | None = Field(
         None, description="Steps per update, over all ranks. Default: the whole batch."
     )
@@ -49,7 +47,7 @@ class A2CConfig(PolicyGradientConfig):
         return {"unroll_steps": self.unroll_steps, "minibatch_size": self.minibatch_size or 1}
 
 
-class PPOConfig(PolicyGradientConfig):
+class PPOConfig(OnPolicyConfig):
     atari_defaults = {  # noqa: RUF012
         "learning_rate": 2.5e-4,
         "epochs": 4,
@@ -57,8 +55,14 @@ class PPOConfig(PolicyGradientConfig):
         "entropy_weight": 0.01,
         "normalize_returns": False,
     }
-    fixed_keys = PolicyGradientConfig.fixed_keys | {"teacher"}
+    factory_defaults = RAW_FOR_A_FACTORY
 
+    value_weight: ValueWeight = 0.5
+    entropy_weight: EntropyWeight = 0.0
+    gae_lambda: GaeLambda = 0.95
+    normalize_observations: NormalizeObservations = True
+    normalize_returns: NormalizeReturns = True
+    value_per_channel: ValuePerChannel = True
     minibatch_size: Size = Field(
         256, description="Steps per update, over all ranks. A recurrent model takes whole unrolls."
     )
@@ -70,7 +74,7 @@ class PPOConfig(PolicyGradientConfig):
     value_warmup_steps: Count = Field(
         0, description="Env steps in which only the critic learns, at the start and when a player is loaded."
     )
-    teacher: str | None = Field(
+    teacher: Fixed[str | None] = Field(
         None, description="A run or a weights file. A KL penalty keeps the policy close to that policy."
     )
     teacher_weight: Weight = Field(
@@ -94,25 +98,28 @@ class PPOConfig(PolicyGradientConfig):
 
 
 class RNDConfig(PPOConfig):
-    fixed_keys = PPOConfig.fixed_keys | {"rnd_hidden", "rnd_outputs"}
-
     rnd_weight: Weight = Field(
         0.1, description="Weight of the bonus, which is the prediction error over its running deviation."
     )
-    rnd_hidden: list[Size] = Field([128, 128], description="Dense widths of the predictor and its target.")
-    rnd_outputs: Size = Field(64, description="Number of random features to predict.")
+    rnd_hidden: Fixed[list[Size]] = Field(
+        [128, 128], description="Dense widths of the predictor and its target."
+    )
+    rnd_outputs: Fixed[Size] = Field(64, description="Number of random features to predict.")
     rnd_learning_rate: Positive = Field(1e-4, description="The predictor's step size.")
     rnd_updates: Size = Field(4, description="The predictor's updates on a batch, each on a part of it.")
 
 
-class IMPALAConfig(ActorCriticConfig):
+class IMPALAConfig(OnPolicyConfig):
     atari_defaults = {"learning_rate": 6e-4, "batch_steps": 640, "unroll_steps": 20}  # noqa: RUF012
+    factory_defaults = RAW_FOR_A_FACTORY
 
-    unroll_steps: Size = inherited(OnPolicyConfig, "unroll_steps", 32)
-    batch_steps: Size = inherited(OnPolicyConfig, "batch_steps", 512)
-    max_lag: Count = inherited(OnPolicyConfig, "max_lag", 2)
-    max_grad_norm: Positive | None = inherited(AlgoConfig, "max_grad_norm", 40.0)
-    entropy_weight: Weight = inherited(ActorCriticConfig, "entropy_weight", 0.01)
+    unroll_steps: Size = 32
+    batch_steps: Size = 512
+    max_lag: Count = 2
+    max_grad_norm: Positive | None = 40.0
+    value_weight: ValueWeight = 0.5
+    entropy_weight: EntropyWeight = 0.01
+    normalize_observations: NormalizeObservations = True
     epochs: Size = Field(1, description="Updates on each batch. V-trace corrects the later ones.")
     trace_decay: Fraction = Field(1.0, description="V-trace's lambda.")
     rho_clip: Positive = Field(1.0, description="Limit on the importance ratio in value targets.")

@@ -1,13 +1,13 @@
-"""This module holds the settings of DQN and R2D2."""
+"""The settings of DQN and R2D2."""
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hpcrl.config.algo_base import ReplayConfig, inherited
-from hpcrl.config.algos.hindsight import HindsightConfig
-from hpcrl.config.fields import Count, Fraction, Positive, Section, Size, Weight
+from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.algos.transitions import TransitionConfig
+from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Section, Size, Weight
 
 if TYPE_CHECKING:
     from hpcrl.spaces.spec import Spec
@@ -38,58 +38,56 @@ class EpsilonConfig(Section):
         return (self.end + (self.start - self.end) * left) ** (1 + self.ladder * rung)
 
 
-class QLearningConfig(ReplayConfig):
-    """The settings that DQN and R2D2 share."""
-
-    fixed_keys = ReplayConfig.fixed_keys | {"dueling"}
-    has_critic = False
-
-    target_every_updates: Size = Field(100, description="Updates between syncs of the target network.")
-    target_step: Fraction = Field(1.0, description="Polyak step of a target sync. 1 copies the weights.")
-    double: bool = Field(True, description="The online network picks the bootstrap action.")
-    dueling: bool = Field(True, description="Separate value and advantage outputs.")
-    loss: Literal["huber", "squared"] = Field("huber", description="Loss on the TD error.")
-    epsilon: EpsilonConfig = EpsilonConfig()
-
-    def unsupported(self, spec: "Spec") -> str | None:
-        if spec.actions.is_discrete:
-            return None
-        other = "sac" if spec.actions.is_bounded and not spec.actions.choices else "ppo"
-        return (
-            f"{self.name.upper()} needs Discrete actions, but the env's are {spec.actions}. Use "
-            f'algo.name="{other}".'
-        )
+TargetEvery = Annotated[Size, Field(description="Updates between syncs of the target network.")]
+TargetStep = Annotated[Fraction, Field(description="Polyak step of a target sync. 1 copies the weights.")]
+Double = Annotated[bool, Field(description="The online network picks the bootstrap action.")]
+Dueling = Annotated[Fixed[bool], Field(description="Separate value and advantage outputs.")]
+Loss = Annotated[Literal["huber", "squared"], Field(description="Loss on the TD error.")]
 
 
-class DQNConfig(QLearningConfig, HindsightConfig):
+def _unless_discrete(name: str, spec: "Spec") -> str | None:
+    if spec.actions.is_discrete:
+        return None
+    other = "sac" if spec.actions.is_bounded and not spec.actions.choices else "ppo"
+    return (
+        f'{name.upper()} needs Discrete actions, but the env\'s are {spec.actions}. Use algo.name="{other}".'
+    )
+
+
+class DQNConfig(TransitionConfig):
     atari_defaults = {  # noqa: RUF012
         "learning_rate": 1e-4,
         "batch_size": 32,
         "replay_capacity": 1_000_000,
         "warmup_steps": 20_000,
         "target_every_updates": 2_000,
-        "max_weights_age": 3_000,
         "epsilon": {"end": 0.01, "steps": 250_000},
     }
-    fixed_keys = (
-        QLearningConfig.fixed_keys
-        | HindsightConfig.fixed_keys
-        | {"distribution", "atoms", "min_value", "max_value", "noisy"}
-    )
-    dependent_keys = HindsightConfig.dependent_keys | {
+    has_critic = False
+    dependent_keys = TransitionConfig.dependent_keys | {
         "atoms": ("distribution", None),
         "min_value": ("distribution", "categorical"),
         "max_value": ("distribution", "categorical"),
         "munchausen_temperature": ("munchausen", None),
     }
 
-    distribution: Literal["categorical", "quantile"] | None = Field(
+    target_every_updates: TargetEvery = 100
+    target_step: TargetStep = 1.0
+    double: Double = True
+    dueling: Dueling = True
+    loss: Loss = "huber"
+    epsilon: EpsilonConfig = EpsilonConfig()
+    distribution: Fixed[Literal["categorical", "quantile"] | None] = Field(
         None, description="Learn the return's distribution, as C51 or QR-DQN does. It has its own loss."
     )
-    atoms: Size = Field(51, description="The distribution's number of values, or of quantiles.")
-    min_value: float = Field(-10.0, description="The lowest discounted return of a categorical distribution.")
-    max_value: float = Field(10.0, description="The highest one.")
-    noisy: bool = Field(False, description="The dense layers have learned noise, by which they explore.")
+    atoms: Fixed[Size] = Field(51, description="The distribution's number of values, or of quantiles.")
+    min_value: Fixed[float] = Field(
+        -10.0, description="The lowest discounted return of a categorical distribution."
+    )
+    max_value: Fixed[float] = Field(10.0, description="The highest one.")
+    noisy: Fixed[bool] = Field(
+        False, description="The dense layers have learned noise, by which they explore."
+    )
     munchausen: Fraction | None = Field(
         None, description="Makes it Munchausen DQN: the weight of the log-policy bonus. The paper has 0.9."
     )
@@ -105,8 +103,11 @@ class DQNConfig(QLearningConfig, HindsightConfig):
             raise ValueError("munchausen needs n_step=1 and distribution=None")
         return self
 
+    def unsupported(self, spec: "Spec") -> str | None:
+        return _unless_discrete(self.name, spec)
 
-class R2D2Config(QLearningConfig):
+
+class R2D2Config(ReplayConfig):
     atari_defaults = DQNConfig.atari_defaults | {
         "batch_size": 64,
         "discount": 0.997,
@@ -115,21 +116,31 @@ class R2D2Config(QLearningConfig):
         "burn_in_steps": 40,
         "steps_per_update": 640.0,
     }
-    fixed_keys = QLearningConfig.fixed_keys | {"burn_in_steps", "rescale_values"}
+    has_critic = False
     recurrence: ClassVar[tuple[bool, ...]] = (True,)
 
     batch_size: Size = Field(32, description="Sequences per update, over all ranks.")
     unroll_steps: Size = Field(16, description="Steps of a sequence that are learned from.")
-    steps_per_update: Positive = inherited(ReplayConfig, "steps_per_update", 16.0)
-    prioritized: bool = inherited(ReplayConfig, "prioritized", True)
-    priority_alpha: Weight = inherited(ReplayConfig, "priority_alpha", 0.9)
-    priority_beta: Fraction = inherited(ReplayConfig, "priority_beta", 0.6)
-    burn_in_steps: Count = Field(4, description="Steps before a sequence that only warm up the LSTM.")
-    rescale_values: bool = Field(True, description="Use R2D2's value rescaling, about a square root.")
+    steps_per_update: Positive = 16.0
+    prioritized: bool = True
+    priority_alpha: Weight = 0.9
+    priority_beta: Fraction = 0.6
+    max_weights_age: Count = 16
+    target_every_updates: TargetEvery = 100
+    target_step: TargetStep = 1.0
+    double: Double = True
+    dueling: Dueling = True
+    loss: Loss = "huber"
+    epsilon: EpsilonConfig = EpsilonConfig()
+    burn_in_steps: Fixed[Count] = Field(4, description="Steps before a sequence that only warm up the LSTM.")
+    rescale_values: Fixed[bool] = Field(True, description="Use R2D2's value rescaling, about a square root.")
 
     @property
     def overlap(self) -> int:
         return self.burn_in_steps + self.n_step - 1
+
+    def unsupported(self, spec: "Spec") -> str | None:
+        return _unless_discrete(self.name, spec)
 
     def atari_kwargs(self) -> dict[str, Any]:
         """Makes an episode a whole game so that memory lasts, and clips rewards only without rescaling."""

@@ -1,13 +1,13 @@
-"""This module holds the settings of MAPPO and QMIX, which train teams."""
+"""The settings of MAPPO and QMIX, which train teams."""
 
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from hpcrl.config.algo_base import AlgoConfig, OnPolicyConfig, ReplayConfig, inherited
+from hpcrl.config.algo_base import AlgoConfig
 from hpcrl.config.algos.on_policy import PPOConfig
 from hpcrl.config.algos.q_learning import R2D2Config
-from hpcrl.config.fields import Count, Size, Weight
+from hpcrl.config.fields import Count, Fixed, Size, Weight
 
 if TYPE_CHECKING:
     from hpcrl.spaces.spec import Spec
@@ -16,42 +16,41 @@ if TYPE_CHECKING:
 class TeamConfig(AlgoConfig):
     """The settings of algorithms whose env is a game in which all agents cooperate."""
 
-    global_state: bool = Field(
+    global_state: Fixed[bool] = Field(
         True,
         description="Learn from the env's `state()` if it has one, and not from the joined observations.",
     )
 
 
 class MAPPOConfig(PPOConfig, TeamConfig):
-    fixed_keys = PPOConfig.fixed_keys | {"global_state", "critic"}
     atari_defaults = {}  # noqa: RUF012
+    factory_defaults = {}  # noqa: RUF012  # the critic's encoder of the global state is never a factory's
 
-    critic: Literal["central", "independent"] = Field(
+    critic: Fixed[Literal["central", "independent"]] = Field(
         "central", description="`central` sees the global state. `independent`, as in IPPO, does not."
     )
-    unroll_steps: Size = inherited(OnPolicyConfig, "unroll_steps", 32)
-    minibatch_size: Size = inherited(PPOConfig, "minibatch_size", 512)
-    entropy_weight: Weight = inherited(PPOConfig, "entropy_weight", 0.01)
+    unroll_steps: Size = 32
+    minibatch_size: Size = 512
+    entropy_weight: Weight = 0.01
     value_per_channel: Literal[False] = Field(False, description="A team's critic values the weighted sum.")
 
 
 class QMIXConfig(R2D2Config, TeamConfig):
-    fixed_keys = R2D2Config.fixed_keys | {"global_state", "mixer", "mixer_width", "hypernet_width"}
     dependent_keys = dict.fromkeys(["mixer_width", "hypernet_width"], ("mixer", "qmix"))
     atari_defaults = {}  # noqa: RUF012
     recurrence = (False, True)
 
-    mixer: Literal["qmix", "vdn"] = Field(
+    mixer: Fixed[Literal["qmix", "vdn"]] = Field(
         "qmix", description="The team's value is a monotonic mixture of the agents', or with `vdn` their sum."
     )
-    mixer_width: Size = Field(32, description="Width of the mixing network's hidden layer.")
-    hypernet_width: Size = Field(
+    mixer_width: Fixed[Size] = Field(32, description="Width of the mixing network's hidden layer.")
+    hypernet_width: Fixed[Size] = Field(
         64, description="Width of the networks that make its weights from the state."
     )
-    unroll_steps: Size = inherited(R2D2Config, "unroll_steps", 8)
-    burn_in_steps: Count = inherited(R2D2Config, "burn_in_steps", 0)
-    prioritized: bool = inherited(ReplayConfig, "prioritized", False)
-    rescale_values: bool = inherited(R2D2Config, "rescale_values", False)
+    unroll_steps: Size = 8
+    burn_in_steps: Count = 0
+    prioritized: bool = False
+    rescale_values: bool = False
     dueling: Literal[False] = Field(False, description="A team's network has no dueling heads.")
 
     def unsupported(self, spec: "Spec") -> str | None:

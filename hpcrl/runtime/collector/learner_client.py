@@ -56,7 +56,7 @@ class LearnerClient:
         busy = {rank for rank, _ in self._leases.values()}
         for rank, hellos in self._hellos.items():
             if rank not in busy and hellos.is_due():
-                self._ranks.send(rank, Hello(self._collector.index, len(self._hellos) / len(self._ranks)))
+                self._ranks.send(rank, Hello(self._collector.index))
         due = [
             number
             for number, (_, lease) in self._leases.items()

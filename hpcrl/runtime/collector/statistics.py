@@ -1,24 +1,32 @@
 """Holds what a collector measures about its envs, and the warnings that it draws from that."""
 
+import math
+
 import numpy as np
 
 from hpcrl.comm.messages import Stats
+from hpcrl.config import Config
 from hpcrl.envs import Spec, Step
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 
 MAX_DISCARDED_SHARE = 0.1
-DISCARDING = (
-    f"Collectors throw away over {MAX_DISCARDED_SHARE:.0%} of the steps that they simulate (see the metric "
-    "discarded_share). Choose collector.envs so that it divides each rank's unrolls, which are "
-    "algo.batch_steps / algo.unroll_steps / ranks. For short episodes, give a vector env same-step autoreset."
-)
 _MIN_COLLECTIONS = 4  # before the discarded share is judged
 # The bounds are checked in this many collections, and then in one of this many. It is a prime, so as not to
 # follow a cycle of envs.
 _BOUNDS_EVERY = 31
 
 
-def out_of_bounds(spec: Spec, unrolls: Unrolls) -> list[str]:
+def discarding_warning(config: Config) -> str:
+    share = math.ceil(config.cadence.unrolls / config.learner.ranks)
+    setting = config.algo.setting_for(config.collector.envs * config.collector.count * config.learner.ranks)
+    return (
+        f"Collectors throw away over {MAX_DISCARDED_SHARE:.0%} of the steps that they simulate (see the "
+        f"metric discarded_share). Choose collector.envs so that it divides {share:,}, a rank's unrolls in "
+        f"an iteration, or set {setting}. For short episodes, give a vector env same-step autoreset."
+    )
+
+
+def out_of_bounds(spec: Spec, unrolls: PackedUnrolls) -> list[str]:
     """Returns a warning for each field whose values in the unrolls leave its bounds."""
     position = unrolls.steps["position"]
     rows = np.arange(len(position)).repeat(unrolls.length)
@@ -34,8 +42,10 @@ def out_of_bounds(spec: Spec, unrolls: Unrolls) -> list[str]:
 class CollectorStatistics:
     """The sums that go to a rank with the next delivery, and the warnings for the coordinator."""
 
-    def __init__(self, spec: Spec, unroll_steps: int, warnings: list[str]) -> None:
-        self._spec, self._unroll_steps = spec, unroll_steps
+    def __init__(self, config: Config, spec: Spec, warnings: list[str]) -> None:
+        self._spec = spec
+        self._unroll_steps = config.cadence.unroll_steps
+        self._discarding = discarding_warning(config)
         self._stats = Stats()
         self._steps: list[Step] = []
         self._warnings = dict.fromkeys(warnings, False)  # text -> whether it has been taken
@@ -44,7 +54,7 @@ class CollectorStatistics:
     def on_step(self, result: Step) -> None:
         self._steps.append(result)
 
-    def on_collected(self, unrolls: Unrolls, seconds: float) -> None:
+    def on_collected(self, unrolls: PackedUnrolls, seconds: float) -> None:
         """Adds the steps since the last call, from which the unrolls were made."""
         steps, self._steps, stats = self._steps, [], self._stats
         for step in steps:
@@ -54,7 +64,7 @@ class CollectorStatistics:
                 for name, value in episode.metrics().items():
                     stats.add(name, value)
         resets = sum(int(step.skipped.sum()) for step in steps if step.skipped is not None)
-        simulated = len(steps) * len(unrolls) - resets
+        simulated = sum(len(step.reward) for step in steps) - resets
         stats.add("reward_per_step", float(np.concatenate([step.score for step in steps]).sum()), simulated)
         stats.add("seconds/collecting", seconds)
         self._count(max(0, simulated - len(unrolls) * self._unroll_steps) if resets else 0, simulated)
@@ -69,7 +79,7 @@ class CollectorStatistics:
         self._stats.add("discarded_share", discarded, simulated)
         self._discarded, self._simulated = self._discarded + discarded, self._simulated + simulated
         if self._collections >= _MIN_COLLECTIONS and self._discarded > MAX_DISCARDED_SHARE * self._simulated:
-            self._warn([DISCARDING])
+            self._warn([self._discarding])
 
     def _warn(self, texts: list[str]) -> None:
         self._warnings = dict.fromkeys(texts, False) | self._warnings

@@ -12,7 +12,7 @@ class Controller:
 
     name = ""  # the key of its orders in `Orders.controllers`, and of a `ControllerEvent` for it
     goal_met: str | None = None  # once it is set, the learners save and the run completes with this reason
-    settings: Settings | None = None  # what it has changed of the main group's algorithm and envs
+    settings: Settings | None = None  # what it has changed of the algorithm and the envs
     # JSON that is saved in the main group's checkpoints. `Resumed.states` brings it back, under `name`.
     state: str | None = None
 

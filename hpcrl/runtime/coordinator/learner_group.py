@@ -157,12 +157,17 @@ class LearnerGroup:
         kind = unit.kind
         if kind == "collector" and self._homes is not None:
             return replace(self._common_for(kind), homes=self._homes.get(unit.name, []))
-        if kind != "learner" or self.name != MAIN_GROUP:
+        if kind != "learner":
             return self._common_for(kind)
+        settings = Settings.merged(
+            [controller.settings for controller in self._controllers if controller.settings]
+        )
+        if self.name != MAIN_GROUP:
+            return replace(self._common_for(kind), settings=settings)
         return replace(
             self._common_for(kind),
             handled=self._handled,
-            settings=Settings.merged([one.settings for one in self._controllers if one.settings]),
+            settings=settings,
             states={one.name: one.state for one in self._controllers if one.state},
         )
 

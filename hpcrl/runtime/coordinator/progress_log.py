@@ -58,6 +58,7 @@ class ProgressLog:
         match event:
             case Resumed(checkpoint):
                 self._resumed(checkpoint)
+                self.record.turn_taking = event.turn_taking
             case Report():
                 self._reported(event)
             case Saved():

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from hpcrl.algos import Algorithm, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Resumed, Saved
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError, RunError, SiteError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Arrays
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.trainer import Trainer
 from hpcrl.models import load_arrays, to_arrays
 from hpcrl.store import weights
-from hpcrl.store.checkpoints import Checkpoints, Manifest, RankState, SegmentRows
+from hpcrl.store.checkpoints import Checkpoints, Manifest, RankState
 from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
 from hpcrl.store.segments import ReplayArchive
@@ -52,8 +53,9 @@ class Checkpointer:
     ) -> None:
         self._store, self._fence, self._ranks, self._config = store, fence, ranks, config
         self._spec, self._model, self._trainer = algorithm.spec, algorithm.model, trainer
-        replay = trainer.replay
-        self._archive = None if replay is None else ReplayArchive(replay, store, fence, keep_alive)
+        self._archives = [
+            ReplayArchive(replay.storage, store, fence, keep_alive) for replay in trainer.replays
+        ]
 
     def restore(self, warn: Callable[[str], None]) -> Resumed:
         """Loads the latest intact checkpoint, if there is one, and returns the event that describes it."""
@@ -75,8 +77,14 @@ class Checkpointer:
                 torch.cuda.set_rng_state(torch.frombuffer(bytearray(own.cuda_rng), dtype=torch.uint8))
         else:
             trainer.rng = stream(self._config.seed, "learner", rank, trainer.updates)
-        for loss in self._archive.load(manifest.shards, rank, self._ranks.size) if self._archive else []:
-            warn(loss)
+        for number, archive in enumerate(self._archives):
+            if number >= len(manifest.shards[0].replays):
+                warn(f"The checkpoint lacks the algorithm's replay number {number + 1}, which starts empty.")
+                continue
+            for loss in archive.load(
+                [shard.replays[number] for shard in manifest.shards], rank, self._ranks.size
+            ):
+                warn(loss)
         digests = [shard.weights_digest for shard in manifest.shards]
         return Resumed(Saved(manifest.progress, self.replay_size(), digests), manifest.controllers)
 
@@ -125,15 +133,18 @@ class Checkpointer:
         return weights.Metadata(self._spec, self._config.model_dump(), progress)
 
     def replay_size(self) -> int | None:
-        """Returns the size of the replay summed over all ranks, or None if the algorithm has no replay."""
-        replay = self._trainer.replay
-        return None if replay is None else int(self._ranks.sum(np.array([len(replay)]))[0])
+        """Returns the steps in all ranks' replays, or None if the algorithm has no replay."""
+        own = self._own_replay_size()
+        return None if own is None else int(self._ranks.sum(np.array([own]))[0])
+
+    def _own_replay_size(self) -> int | None:
+        return sum(map(len, self._trainer.replays)) if self._trainer.replays else None
 
     def spill(self) -> None:
         """Writes replay to disk as it fills, so that little is left for a save. It uses no collective."""
-        if self._archive:
+        for archive in self._archives:
             with contextlib.suppress(SiteError), self._fence.at_once():  # a save writes what is left
-                self._archive.spill()
+                archive.spill()
 
     def save(self, progress: Progress, states: dict[str, str] | None = None) -> Saved:
         """Writes a checkpoint. Each rank writes its replay, and rank 0 the weights and the manifest.
@@ -148,20 +159,18 @@ class Checkpointer:
         with self._writing():
             number = 0 if ranks.rank else store.next_number()
         number, model = ranks.broadcast(number), self.model_arrays()
-        pieces: list[SegmentRows] = []
-        priorities = None
+        replays = []
         with self._writing():
-            if self._archive:
-                pieces, priorities = self._archive.save(store.path(number, f"priorities-{ranks.rank}.h5"))
+            for index, archive in enumerate(self._archives):
+                name = f"priorities-{ranks.rank}-{index}.h5" if index else f"priorities-{ranks.rank}.h5"
+                replays.append(archive.save(store.path(number, name)))
         shard = RankState(
             weights_digest=weights.digest(weights.encode(model)),
             numpy_rng=json.dumps(trainer.rng.bit_generator.state),
             torch_rng=torch.get_rng_state().numpy().tobytes(),
             cuda_rng=torch.cuda.get_rng_state().numpy().tobytes() if trainer.device.type == "cuda" else b"",
-            replay=pieces,
-            replay_size=None if trainer.replay is None else len(trainer.replay),
-            priorities=priorities,
-        )
+            replay_size=self._own_replay_size(),
+        ).with_replays(replays)
         shards = ranks.gather(shard, RankState)
         # This ends in a barrier. The commit deletes unlisted segments, so no rank may write new ones yet.
         with self._writing():

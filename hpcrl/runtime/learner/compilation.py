@@ -17,8 +17,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hpcrl.algos import Algorithm, Trainer
 from hpcrl.config import Config
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.trainer import Trainer
 from hpcrl.store.files import Fence
 from hpcrl.store.record import Progress
 
@@ -36,11 +37,11 @@ _UNUSED = (
 def gains_by_compiling(config: Config, algorithm: Algorithm, device: torch.device) -> bool:
     """Returns whether this is a kind of run that compiling has been measured to speed up."""
     has_cnn = any(isinstance(module, nn.Conv2d) for module in algorithm.model.modules())
-    is_own = ":" in config.algo.name or config.model.factory or config.algo.optimizer != "adam"
+    is_own = config.model.factory or config.algo.optimizer != "adam"
     is_alone = config.learner.ranks == 1 and not config.league  # an allreduce would split the update's graph
     is_plain = not (has_cnn or is_own or config.model.recurrent or config.algo.optimizer_kwargs)
     return (
-        config.algo.name == "sac"
+        algorithm.gains_by_compiling
         and device.type == "cpu"
         and is_alone
         and is_plain
@@ -90,7 +91,8 @@ class Compilation:
             log.info("Compiling the updates. Training pauses until that is done.")
             compiler.start(self._warn)
         if compiler.is_on and not compiler.has_updates and progress.updates > self._first_update:
-            self._warn(_UNUSED)
+            if config.learner.compile is True:
+                self._warn(_UNUSED)
             self.close()
 
     def _open_cache(self) -> None:

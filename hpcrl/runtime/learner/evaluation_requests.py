@@ -26,7 +26,7 @@ class EvaluationRequests:
         self._aggregator = aggregator
         self._checkpointer = checkpointer
         self._files = files
-        self._latest = self._previous = -1  # the env steps of the last two requests
+        self.latest = self._previous = -1  # the env steps of the last two requests
 
     def roll_back(self, env_steps: int) -> list[int]:
         """Deletes the weights that are newer than the checkpoint, and returns the env steps of the others."""
@@ -36,12 +36,12 @@ class EvaluationRequests:
 
     def announce(self, env_steps: int) -> None:
         """Tells the coordinator of stored weights. It ignores those that have been evaluated."""
-        self._previous, self._latest = self._latest, env_steps
+        self._previous, self.latest = self.latest, env_steps
         self._aggregator.tell(EvaluationDue(env_steps))
 
     def request(self, progress: Progress) -> None:
         """Stores the whole model for the evaluator, unless that has been done at this step."""
-        if progress.env_steps <= self._latest:
+        if progress.env_steps <= self.latest:
             return
         arrays = self._checkpointer.model_arrays()
         if self._ranks.rank == 0:
@@ -55,4 +55,4 @@ class EvaluationRequests:
 
         A deterministic run may not be ahead, so that stop.eval_return always ends it at the same update.
         """
-        return orders.evaluated_steps < (self._latest if self._config.deterministic else self._previous)
+        return orders.evaluated_steps < (self.latest if self._config.deterministic else self._previous)

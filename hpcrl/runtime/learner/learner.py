@@ -1,21 +1,21 @@
-"""Holds the training loop of one learner rank."""
+"""The training loop of one learner rank."""
 
 import contextlib
 import json
 import math
 import time
 import uuid
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any, TypeVar
 
-import torch
-
-from hpcrl.algos import Algorithm, Trainer
-from hpcrl.algos.batches import DeviceUnrolls
-from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import (
+    Event,
     Finished,
     Iterated,
+    Orders,
     Report,
+    Resumed,
     Settings,
     Stats,
     Survived,
@@ -25,24 +25,31 @@ from hpcrl.comm.messages import (
 from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
 from hpcrl.core.failures import Outage
+from hpcrl.envs import Arrays
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.trainer import Trainer
+from hpcrl.learning.unrolls import Unrolls
+from hpcrl.learning.withheld import is_sent
+from hpcrl.models import load_arrays
 from hpcrl.placement import MAIN_GROUP
-from hpcrl.replay import Unrolls
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.learner.aggregator import GRACE_SECONDS, Aggregator, Vote
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.compilation import Compilation
 from hpcrl.runtime.learner.evaluation_requests import EvaluationRequests
+from hpcrl.runtime.learner.snapshots import Snapshot
 from hpcrl.runtime.learner.source import Source
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.evaluations import EvaluationFiles
-from hpcrl.store.files import Fence
+from hpcrl.store.files import Fence, await_path
 from hpcrl.store.record import Progress
 from hpcrl.store.rundir import RunDir
 
+Answer = TypeVar("Answer")
+
 _WAIT_SECONDS = 0.1
 _READ_SECONDS = 120.0  # for a fault of the file system to pass, before the group is restarted
-_UNHEARD = "iteration"  # among a checkpoint's states: the statistics that the controllers have yet to hear
 _ROWS_PER_DOUBLING = 128  # of the training curve, each time that the run's length doubles
 
 
@@ -62,165 +69,266 @@ class _Stop(Exception):
         self.finished = finished
 
 
-class Learner:
-    """One rank's loop around an algorithm's updates. All ranks of a group call each method together.
+class Hook:
+    """The part of a controller that runs in each rank. All ranks call their hooks together, and in order."""
 
-    A subclass that serves a controller overrides `_before_iteration` and `_before_last_save`.
-    """
+    def restore(self, learner: "Learner", states: dict[str, str]) -> None:
+        """Gets the controllers' states from the checkpoint, with those that `states` returned."""
+
+    def on_stats(self, stats: Stats) -> None:
+        """Hears this rank's new statistics, such as returns and losses."""
+
+    def after_iteration(self, learner: "Learner") -> None:
+        """Is called at the start and after each iteration, before the stop rules are checked."""
+
+    def before_iteration(self, learner: "Learner") -> None:
+        """Is called once no stop rule has ended the run."""
+
+    def allows_evaluation(self, learner: "Learner") -> bool:
+        """Returns whether the present weights belong on the evaluation curve."""
+        return True
+
+    def before_last_save(self, learner: "Learner", finished: Finished) -> None: ...
+
+    def states(self, learner: "Learner") -> dict[str, str]:
+        """Returns JSON to save in a checkpoint, by name."""
+        return {}
+
+
+class Learner:
+    """One rank's loop around an algorithm's updates. All ranks of a group call each method together."""
 
     def __init__(
         self,
         config: Config,
         algorithm: Algorithm,
-        ranks: Collective,
-        device: torch.device,
+        trainer: Trainer,
         coordinator: CoordinatorClient,
-        source: Source,
-        signals: Sized,
-        replay_unrolls: int = 0,
+        source: Source[Unrolls],
+        hooks: Sequence[Hook] = (),
+        signals: Sized = (),
     ) -> None:
-        """A signal handler adds to `signals` to ask for a stop.
-
-        `replay_unrolls` is the number of the source's unrolls that a replay must be able to hold at once.
-        """
-        self._config, self._ranks, self._coordinator = config, ranks, coordinator
+        """A signal handler adds to `signals` to ask for a stop."""
+        self.algorithm = algorithm
+        self.trainer = trainer
+        self.ranks = trainer.ranks
+        self.coordinator = coordinator
+        self._config = config
         self._source = source
-        self._iteration_steps = config.algo.cadence(ranks.size).iteration_steps
-        self.algorithm, self.trainer = algorithm, Trainer(config, ranks, device)
-        self.trainer.least_replay_unrolls = replay_unrolls
-        self.trainer.prepare(algorithm)
-        coordinator.is_busy = lambda: self.trainer.compiler.is_busy
-        self._aggregator = Aggregator(config, ranks, coordinator, signals)
-        self._saves = Outage(
-            lambda text: self._aggregator.tell(Survived(f"A checkpoint was put off. {text}"))
-        )
+        self._hooks = hooks
+        trainer.prepare(algorithm)
+        coordinator.is_busy = lambda: trainer.compiler.is_busy
+        self._aggregator = Aggregator(config, self.ranks, coordinator, signals)
+        self._saves = Outage(lambda text: self.tell(Survived(f"A checkpoint was put off. {text}")))
         self._stats = Stats()
-        self._iteration_stats = Stats()  # since the controllers last heard of an iteration
-        self._settings = Settings()
+        self._ordered = Settings()  # by the controllers
+        self._overrides: Mapping[str, Any] = {}  # by a hook
+        self._settings = Settings()  # both together, as collectors get them
 
     def restore(self, run: RunDir, group: str, fence: Fence) -> None:
         """Loads the group's latest checkpoint, if it has one. A new run also calls this before `train`."""
 
         def keep_alive() -> None:
-            if self._coordinator.signs_of_life:  # a first call would end the startup, which includes loading
-                self._coordinator.keep_alive()
+            if self.coordinator.signs_of_life:  # a first call would end the startup, which includes loading
+                self.coordinator.keep_alive()
 
-        self._run, self._group, self._fence = run, group, fence
+        self.run = run
+        self.fence = fence
+        self._group = group
         config, store = self._config, Checkpoints(run.checkpoints(group), _READ_SECONDS)
         self._checkpointer = Checkpointer(
-            store, fence, self._ranks, config, self.algorithm, self.trainer, keep_alive
+            store, fence, self.ranks, config, self.algorithm, self.trainer, keep_alive
         )
         resumed = self._checkpointer.restore(self._warn)
         self._saved = self.trainer.env_steps, self.trainer.updates
         self._compilation = Compilation(config, self.algorithm, self.trainer, run.compiled, self._warn)
-        if self._ranks.rank == 0:
-            self._iteration_stats.merge(json.loads(resumed.states.get(_UNHEARD, "{}")))
+        for hook in self._hooks:
+            hook.restore(self, resumed.states)
         self._aggregator.begin(resumed.checkpoint.progress.seconds if resumed.checkpoint else 0.0)
         files = EvaluationFiles(run, fence)
         self._evaluations = EvaluationRequests(
-            config, self._ranks, self._aggregator, self._checkpointer, files
+            config, self.ranks, self._aggregator, self._checkpointer, files
         )
         stored = self._evaluations.roll_back(self.trainer.env_steps) if group == MAIN_GROUP else []
-        self._aggregator.tell(resumed)
+        self.tell(Resumed(resumed.checkpoint, resumed.states, config.turn_taking))
         for env_steps in stored if config.eval.every_steps else []:
             self._evaluations.announce(env_steps)
 
-    def _warn(self, text: str) -> None:
-        self._coordinator.tell(Warned(text))
-
-    @property
-    def _progress(self) -> Progress:
-        return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
-
     def train(self) -> None:
         """Trains until a stop rule, an order or a signal ends the loop, and then saves a last checkpoint."""
-        self._reported_at, self._allreduce_seconds = time.perf_counter(), self._ranks.seconds
+        self._reported_at = time.perf_counter()
+        self._allreduce_seconds = self.ranks.seconds
         try:
             while True:
-                self._before_iteration()
+                self._between_iterations()
                 self._compilation.start_if_due(self._progress)
                 self._learn(self._next_unrolls())
         except _Stop as stop:
             if stop.finished.is_saved:
                 self._save_at_end(stop.finished)
             # A group that has spent its budget may restart often while others finish. That is no crash loop.
-            self._coordinator.made_progress |= stop.finished.cause == "budget"
+            self.coordinator.made_progress |= stop.finished.cause == "budget"
             self._compilation.close()  # first, as the process may be ended at any time after that
-            self._aggregator.tell(stop.finished)
+            self.tell(stop.finished)
         finally:
             self._compilation.close()
-
-    def _save_at_end(self, finished: Finished) -> None:
-        self._before_last_save(finished)
-        if finished.cause == "budget":
-            self._request_evaluation()
-        self._save()
-        while self._saves.lasts:
-            self._coordinator.idle(1.0)
-            self._save()
 
     def close(self) -> None:
         self._source.close()
 
-    def _before_iteration(self) -> None:
-        self._checkpointer.keep_if_due(self._progress)
-        if self._tells_of_iterations:
-            self._await_controllers()
-        if ends_row(self.trainer.env_steps // self._iteration_steps):
-            self._report(ends_row=True)
-        self._stop_at("env_steps", self.trainer.env_steps)
-        self._stop_at("updates", self.trainer.updates)
+    # What hooks use.
 
-    @property
-    def _tells_of_iterations(self) -> bool:
-        return bool(self._config.callbacks) and self._group == MAIN_GROUP
+    def tell(self, event: Event) -> None:
+        self._aggregator.tell(event)
 
-    def _await_controllers(self) -> None:
-        """Tells the controllers of the last iteration, waits for their answer, and takes their settings."""
-        self._settle_metrics()
-        ticket, stats = uuid.uuid4().hex, self._aggregator.merge(self._iteration_stats)
-        self._aggregator.tell(Iterated(ticket, self._progress, stats))
+    def ask(
+        self,
+        event: Event | None,
+        answer_in: Callable[[Orders], Answer | None],
+        kind: type[Answer],
+        *,
+        may_save: bool = True,
+    ) -> Answer:
+        """Tells the controllers of the event, and waits until `answer_in` finds an answer in their orders.
+
+        Meanwhile the ranks report, save and stop as usual. Without `may_save`, only a signal stops them.
+        """
+        if event:
+            self.tell(event)
         while True:
             with self._timing("waiting"):
-                if self._ranks.rank == 0 and self._coordinator.orders.handled != ticket:
-                    self._coordinator.idle(_WAIT_SECONDS)
-                orders = self._coordinator.orders
-                answer = self._ranks.broadcast(
-                    orders.settings if orders.handled == ticket else None, Settings | None
-                )
-            if answer:
-                break
-            # A save waits for the answer, or a restart would tell of this iteration again.
-            self._act_on(
-                self._aggregator.vote(waiting=True)._replace(ordered=False, out_of_time=False, save=False)
-            )
-        self._iteration_stats = Stats()
-        if answer.algo != self._settings.algo:
-            self.trainer.set_config(with_settings(self._config, json.loads(answer.algo)).algo)
-        self._settings = answer
+                if self.ranks.rank == 0 and answer_in(self.coordinator.orders) is None:
+                    self.coordinator.idle(_WAIT_SECONDS)
+                answer = self.ranks.broadcast(answer_in(self.coordinator.orders), kind | None)
+            if answer is not None:
+                return answer
+            vote = self._aggregator.vote(waiting=True)
+            self._act_on(vote if may_save else vote._replace(ordered=False, out_of_time=False, save=False))
 
-    def _before_last_save(self, finished: Finished) -> None:
-        pass
+    def consult_controllers(self, stats: Stats) -> None:
+        """Tells the controllers where the group stands, and takes the settings with which they answer."""
+        ticket = uuid.uuid4().hex
+        settings = self.ask(
+            Iterated(ticket, self._progress, stats),
+            lambda orders: orders.settings if orders.handled == ticket else None,
+            Settings,
+            may_save=False,  # or a restart would tell of this iteration again
+        )
+        self.take_settings(settings)
 
-    def _next_unrolls(self) -> Unrolls | DeviceUnrolls:
+    def take_settings(self, ordered: Settings) -> None:
+        """Applies what the controllers have set, from the next iteration on."""
+        self._ordered = ordered
+        algo = json.loads(ordered.algo) | dict(self._overrides)
+        settings = Settings(self._settings.revision + 1, json.dumps(algo), ordered.env)
+        if settings.algo != self._settings.algo:
+            self.trainer.set_config(with_settings(self._config, algo).algo)
+        if (settings.algo, settings.env) != (self._settings.algo, self._settings.env):
+            self._settings = settings
+
+    def override_settings(self, algo: Mapping[str, Any]) -> None:
+        """Gives keys of `algo` values that win over the controllers', until the next call."""
+        self._overrides = algo
+        self.take_settings(self._ordered)
+
+    def write_weights(self, path: Path) -> None:
+        self._write(path, self._checkpointer.model_arrays())
+
+    def write_snapshot(self, path: Path) -> None:
+        snapshot = Snapshot(self._checkpointer.model_arrays(), self.trainer.state(all_arrays=True))
+        self._write(path, snapshot.arrays())
+
+    def _write(self, path: Path, arrays: Arrays) -> None:
+        if self.ranks.rank == 0:
+            self.fence.write(path, weights.encode(arrays, self._checkpointer.metadata(self._progress)))
+
+    def read_snapshot(self, path: Path) -> Snapshot:
+        return Snapshot.from_arrays(weights.decode(self.fence.do(path, await_path(path).read_bytes)))
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Replaces all that the algorithm has learned."""
+        load_arrays(self.algorithm.model, snapshot.model)
+        self.trainer.load(snapshot.trainer)
+
+    def end_row_and_save(self) -> None:
+        self._report(ends_row=True)
+        self._save()
+
+    def request_evaluation(self) -> int:
+        """Has the present weights evaluated, if any are. Returns the env steps of the latest request."""
+        is_allowed = all(hook.allows_evaluation(self) for hook in self._hooks)
+        if is_allowed and self._config.eval.every_steps and self._group == MAIN_GROUP:
+            self._evaluations.request(self._progress)
+        return self._evaluations.latest
+
+    def has_just_passed(self, every_steps: int | None) -> bool:
+        """Returns whether the last iteration reached a multiple of `every_steps`, also after a restart."""
+        now = self.trainer.env_steps
+        before = max(0, now - self.trainer.cadence.iteration_steps)
+        return every_steps is not None and now // every_steps > before // every_steps
+
+    def settle_metrics(self) -> None:
+        """Moves the metrics from the device into the statistics. Raises RunError if one is not finite."""
+        self.trainer.transfers.finish()
+        self._add_stats(self.trainer.metrics.take(self.trainer.updates))
+
+    def over_ranks(self, stats: Stats) -> Stats:
+        return self._aggregator.merge(stats)
+
+    # The loop's own steps.
+
+    def _warn(self, text: str) -> None:
+        self.coordinator.tell(Warned(text))
+
+    @property
+    def _progress(self) -> Progress:
+        return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
+
+    def _between_iterations(self) -> None:
+        trainer = self.trainer
+        self._checkpointer.keep_if_due(self._progress)
+        for hook in self._hooks:
+            hook.after_iteration(self)
+        if ends_row(trainer.env_steps // trainer.cadence.iteration_steps):
+            self._report(ends_row=True)
+        self._stop_at("env_steps", trainer.env_steps)
+        self._stop_at("updates", trainer.updates)
+        for hook in self._hooks:
+            hook.before_iteration(self)
+
+    def _save_at_end(self, finished: Finished) -> None:
+        for hook in self._hooks:
+            hook.before_last_save(self, finished)
+        if finished.cause == "budget":
+            self.request_evaluation()
+        self._save()
+        while self._saves.lasts:
+            self.coordinator.idle(1.0)
+            self._save()
+
+    def _next_unrolls(self) -> Unrolls:
         """Publishes the current weights, waits until every rank has its data, and returns this rank's."""
-        trainer, learner_only = self.trainer, self.algorithm.learner_only
-        self._settle_metrics()
-        arrays = self._checkpointer.model_arrays().items() if self._source.needs_weights else ()
+        trainer = self.trainer
+        self.settle_metrics()
+        if self._source.needs_weights:
+            arrays = self._checkpointer.model_arrays()
+        else:
+            arrays = {}
+            trainer.registry.average_batch_norms()
         data = weights.encode(
-            {name: one for name, one in arrays if name.partition(".")[0] not in learner_only}
+            {name: array for name, array in arrays.items() if is_sent(self.algorithm, name)}
         )
         published = Weights(trainer.updates, data, trainer.player_state.player_version, self._settings)
         self._source.request(published, trainer.env_steps)
-        if self._has_just_passed(self._config.eval.every_steps):
-            self._request_evaluation()
+        if self.has_just_passed(self._config.eval.every_steps):
+            self.request_evaluation()
         with self._timing("saving"):
             self._checkpointer.spill()
         while True:
-            awaits_evaluator = self._evaluations.is_ahead(self._coordinator.orders)
+            awaits_evaluator = self._evaluations.is_ahead(self.coordinator.orders)
             with self._timing("evaluating" if awaits_evaluator else "waiting"):
                 if awaits_evaluator:
-                    self._coordinator.idle(_WAIT_SECONDS)
+                    self.coordinator.idle(_WAIT_SECONDS)
                 vote = self._aggregator.vote(waiting=awaits_evaluator or not self._source.wait(_WAIT_SECONDS))
             self._act_on(vote)
             if not vote.waiting:
@@ -231,42 +339,22 @@ class Learner:
 
     def _add_stats(self, stats: Stats) -> None:
         self._stats.merge(stats)
-        self._iteration_stats.merge(stats)
+        for hook in self._hooks:
+            hook.on_stats(stats)
 
-    def _idle(self) -> None:
-        """Waits briefly for new orders, and still reports, saves and stops when that is due."""
-        with self._timing("waiting"):
-            self._coordinator.idle(_WAIT_SECONDS)
-            vote = self._aggregator.vote(waiting=True)
-        self._act_on(vote)
-
-    @property
-    def _is_evaluated(self) -> bool:
-        return self._config.eval.every_steps is not None and self._group == MAIN_GROUP
-
-    def _has_just_passed(self, every_steps: int | None) -> bool:
-        """Returns whether the last iteration reached a multiple of `every_steps`, also after a restart."""
-        now = self.trainer.env_steps
-        before = max(0, now - self._iteration_steps)
-        return every_steps is not None and now // every_steps > before // every_steps
-
-    def _request_evaluation(self) -> None:
-        if self._is_evaluated:
-            self._evaluations.request(self._progress)
-
-    def _learn(self, unrolls: Unrolls | DeviceUnrolls) -> None:
+    def _learn(self, unrolls: Unrolls) -> None:
         """Makes one iteration's updates, with a vote after every `Aggregator.stride` of them.
 
         A checkpoint cannot hold the rest of an iteration, so saves and stops wait for its end.
         """
         trainer, aggregator = self.trainer, self._aggregator
         started = time.monotonic()
-        if "version" in unrolls.origin and self._source.needs_weights:  # a dataset's have no lag
+        if not self._config.algo.datasets():
             lag = float((trainer.updates - unrolls.origin["version"]).sum())
             self._add_stats(Stats(policy_lag=(lag, len(unrolls))))
         since_vote = 0
         for _ in trainer.iterate(self.algorithm, unrolls):
-            self._coordinator.keep_alive()
+            self.coordinator.keep_alive()
             self._stop_at("updates", trainer.updates)
             if trainer.updates == 1:
                 self._report()
@@ -288,9 +376,9 @@ class Learner:
 
     def _act_on(self, vote: Vote) -> None:
         """Stops, saves or reports between two iterations, as the vote demands."""
-        self._coordinator.keep_alive()
+        self.coordinator.keep_alive()
         if vote.ordered and not vote.hurried:  # a controller ends the run, so these are its last weights
-            self._request_evaluation()
+            self.request_evaluation()
         if vote.ordered or vote.signalled:
             raise _Stop(Finished("ordered" if vote.ordered else "signal", ""))
         if vote.out_of_time:
@@ -300,19 +388,14 @@ class Learner:
         elif vote.report:
             self._report()
 
-    def _settle_metrics(self) -> None:
-        """Moves the metrics from the device into the statistics. Raises RunError if one is not finite."""
-        self.trainer.finish_fetch()
-        self._add_stats(self.trainer.metrics.take(self.trainer.updates))
-
     def _report(self, progress: Progress | None = None, *, ends_row: bool = False) -> None:
-        self._settle_metrics()
+        self.settle_metrics()
         now, stats, self._stats = time.perf_counter(), self._stats, Stats()
         stats.add("seconds/all", now - self._reported_at)
-        stats.add("seconds/allreduce", self._ranks.seconds - self._allreduce_seconds)
-        self._reported_at, self._allreduce_seconds = now, self._ranks.seconds
+        stats.add("seconds/allreduce", self.ranks.seconds - self._allreduce_seconds)
+        self._reported_at, self._allreduce_seconds = now, self.ranks.seconds
         size, merged = self._checkpointer.replay_size(), self._aggregator.merge(stats)
-        self._aggregator.tell(
+        self.tell(
             Report(progress or self._progress, size, merged, self.trainer.player_state.player, ends_row)
         )
 
@@ -322,22 +405,21 @@ class Learner:
         self._report(progress)
         if self._saved != (progress.env_steps, progress.updates):
             with self._timing("saving"), self._saves.tolerated():
-                self._aggregator.tell(self._checkpointer.save(progress, self._controller_states()))
-                self._saved, self._coordinator.made_progress = (progress.env_steps, progress.updates), True
-                self._compilation.save_cache(self._fence)
+                self.tell(self._checkpointer.save(progress, self._controller_states()))
+                self._saved, self.coordinator.made_progress = (progress.env_steps, progress.updates), True
+                self._compilation.save_cache(self.fence)
         self._aggregator.saved(failed=self._saves.lasts)
 
     def _controller_states(self) -> dict[str, str]:
-        if not self._tells_of_iterations:
-            return self._coordinator.orders.states
-        return self._coordinator.orders.states | {
-            _UNHEARD: json.dumps(self._aggregator.merge(self._iteration_stats))
-        }
+        states = dict(self.coordinator.orders.states)
+        for hook in self._hooks:
+            states |= hook.states(self)
+        return states
 
     @contextlib.contextmanager
     def _timing(self, activity: str) -> Iterator[None]:
         """Adds the block's duration to the statistic "seconds/<activity>"."""
-        started, in_collectives = time.perf_counter(), self._ranks.seconds
+        started, in_collectives = time.perf_counter(), self.ranks.seconds
         yield
         self._stats.add(f"seconds/{activity}", time.perf_counter() - started)
-        self._allreduce_seconds += self._ranks.seconds - in_collectives  # not to be counted twice
+        self._allreduce_seconds += self.ranks.seconds - in_collectives  # not to be counted twice

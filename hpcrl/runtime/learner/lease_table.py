@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hpcrl.comm.messages import Lease, Stats, Weights
 from hpcrl.config import Config
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 
 _MIN_PATIENCE = 2.0  # the fewest seconds after which a lease may expire
 _MAX_LOOKAHEAD = 1000  # iterations; each has its leases in memory
@@ -22,7 +22,6 @@ class _Holder:
     leases: dict[int, float] = field(default_factory=dict)  # number -> when it was granted
     unrolls: int = 0
     suspect: bool = False  # it let a lease expire, and has been silent since
-    home_share: float = 1.0  # the share of all ranks that it feeds
 
 
 class LeaseTable:
@@ -34,7 +33,7 @@ class LeaseTable:
 
     def __init__(self, config: Config, rank: int, ranks: int, *, in_order: bool) -> None:
         self.in_order = in_order  # may be switched off at any time, but not on
-        self._cadence = cadence = config.algo.cadence(ranks)
+        self._cadence = cadence = config.cadence_for(ranks)
         self._collectors, self._envs = config.collector.count, config.collector.envs
         sizes = [cadence.lease_sizes(r, ranks, self._envs) for r in range(ranks)]
         self._sizes = sizes[rank]
@@ -43,7 +42,7 @@ class LeaseTable:
         self._requested = self._taken = 0  # the numbers of iterations requested and consumed
         self._open: dict[int, Lease] = {}
         self._ungranted: set[int] = set()
-        self._arrived: dict[int, tuple[Unrolls, Stats]] = {}
+        self._arrived: dict[int, tuple[PackedUnrolls, Stats]] = {}
         self._holders: dict[int, _Holder] = {}
         self._weights: dict[int, Weights] = {}
         self._latest = self._player_version = 0
@@ -56,13 +55,11 @@ class LeaseTable:
         if weights.player_version != self._player_version:  # all open leases are for another player
             self._player_version, self._taken = weights.player_version, self._requested
             self._open, self._arrived, self._ungranted = {}, {}, set()
-            self._holders = {
-                index: _Holder(home_share=one.home_share) for index, one in self._holders.items()
-            }
+            self._holders = {collector: _Holder() for collector in self._holders}
         pinned = {lease.version for lease in self._open.values()} if self.in_order else set()
         self._weights = {version: self._weights[version] for version in pinned} | {weights.version: weights}
         self._latest = weights.version
-        while self._requested <= self._taken + self._lookahead():
+        while self._requested <= self._taken + min(self._cadence.max_lag, _MAX_LOOKAHEAD):
             due = env_steps + (self._requested - self._taken) * self._cadence.iteration_steps
             if due >= self._last_step and self._requested > self._taken:  # the run ends before that iteration
                 break
@@ -70,7 +67,7 @@ class LeaseTable:
                 self._open[number] = Lease(
                     number=number,
                     unrolls=size,
-                    oldest=0 if self._cadence.max_lag is None else weights.version,
+                    oldest=weights.version,
                     version=weights.version,
                     env_steps=due,
                     player_version=self._player_version,
@@ -79,15 +76,6 @@ class LeaseTable:
                 )
                 self._ungranted.add(number)
             self._requested += 1
-
-    def _lookahead(self) -> int:
-        """Returns how many iterations beyond the next one may be collected in advance."""
-        if self._cadence.max_lag is not None:
-            return min(self._cadence.max_lag, _MAX_LOOKAHEAD)
-        # Enough iterations to keep every env busy.
-        known = sum(1 / self._holders[one].home_share for one in self._trusted())  # scaled up to all ranks
-        collectors = self._collectors if self.in_order else max(1, round(known))
-        return math.ceil(collectors * self._envs / self._cadence.unrolls)
 
     def _numbers(self, iteration: int) -> range:
         first = iteration * self._stride + self._first
@@ -104,7 +92,7 @@ class LeaseTable:
         """Returns the weights of that version if they are still kept, and otherwise the latest."""
         return self._weights.get(self._latest if version is None else version, self._weights[self._latest])
 
-    def greet(self, collector: int, *, is_new: bool, home_share: float = 1.0) -> None:
+    def greet(self, collector: int, *, is_new: bool) -> None:
         """Registers a collector that reports holding no lease, and takes back any that it was granted.
 
         `is_new` says that this process has not greeted the rank before.
@@ -113,7 +101,7 @@ class LeaseTable:
         # the order of a deterministic run.
         if is_new or not self.in_order:
             self._revoke(collector)
-            self._holders[collector] = _Holder(home_share=home_share)
+            self._holders[collector] = _Holder()
 
     def forget(self, collector: int) -> None:
         """Takes back the leases of a collector that now feeds other ranks."""
@@ -161,7 +149,7 @@ class LeaseTable:
                 holder.suspect = True
 
     def deliver(
-        self, collector: int, number: int, unrolls: Unrolls, now: float, stats: Stats | None = None
+        self, collector: int, number: int, unrolls: PackedUnrolls, now: float, stats: Stats | None = None
     ) -> bool:
         """Stores a lease's first delivery, whoever holds the lease. Returns whether it was wanted.
 
@@ -189,29 +177,15 @@ class LeaseTable:
         self._turnaround = max(seconds, 0.9 * (self._turnaround or 0.0) + 0.1 * seconds)
         self._patience = max(_MIN_PATIENCE, 4 * self._turnaround)
 
-    def _batch(self) -> list[int] | None:
-        """Returns the numbers of the leases that make up the next iteration, or None while one is missing."""
-        if self.in_order or self._cadence.max_lag is not None:
-            numbers = self._numbers(self._taken)
-            return list(numbers) if all(number in self._arrived for number in numbers) else None
-        wanted, batch = list(self._sizes), []  # data of any age will do, so a late lease holds nothing up
-        for number, (unrolls, _) in self._arrived.items():
-            if len(unrolls) in wanted:
-                wanted.remove(len(unrolls))
-                batch.append(number)
-        return None if wanted else batch
-
     def is_ready(self) -> bool:
-        return self._batch() is not None
+        return all(number in self._arrived for number in self._numbers(self._taken))
 
-    def take(self) -> tuple[list[Unrolls], Stats]:
+    def take(self) -> tuple[list[PackedUnrolls], Stats]:
         """Returns the next iteration's unrolls, and the statistics that came with them."""
-        batch = self._batch()
-        assert batch is not None, "the iteration is not complete"
-        self._taken += 1
         parts, merged = [], Stats()
-        for number in batch:
+        for number in self._numbers(self._taken):
             unrolls, stats = self._arrived.pop(number)
             parts.append(unrolls)
             merged.merge(stats)
+        self._taken += 1
         return parts, merged

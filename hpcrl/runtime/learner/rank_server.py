@@ -7,7 +7,7 @@ from collections.abc import Callable
 from hpcrl.comm import messages
 from hpcrl.comm.sockets import Server
 from hpcrl.core.clock import AwakeClock
-from hpcrl.replay import Unrolls
+from hpcrl.replay import PackedUnrolls
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.learner.lease_table import LeaseTable
 
@@ -47,10 +47,10 @@ class RankServer:
         with self._changed:
             return self._changed.wait_for(self._leases.is_ready, timeout)
 
-    def take(self) -> tuple[Unrolls, messages.Stats]:
+    def take(self) -> tuple[PackedUnrolls, messages.Stats]:
         with self._changed:
             parts, stats = self._leases.take()
-        return Unrolls.join(parts), stats
+        return PackedUnrolls.join(parts), stats
 
     def close(self) -> None:
         """Does nothing, as the server lasts as long as its process."""
@@ -76,10 +76,8 @@ class RankServer:
 
     def _on_message(self, peer: bytes, message: messages.Message) -> None:
         match message:
-            case messages.Hello(collector, home_share):
-                self._leases.greet(
-                    collector, is_new=self._peers.get(collector) != peer, home_share=home_share
-                )
+            case messages.Hello(collector):
+                self._leases.greet(collector, is_new=self._peers.get(collector) != peer)
                 self._peers[collector] = peer
             case messages.Goodbye(collector) if self._peers.get(collector) == peer:
                 self._leases.forget(collector)
@@ -87,7 +85,7 @@ class RankServer:
                 self._server.send(peer, self._leases.weights(version))
             case messages.Delivery(collector=collector, lease=number):
                 try:
-                    unrolls = Unrolls.from_arrays(messages.unpack(message.unrolls))
+                    unrolls = PackedUnrolls.from_arrays(messages.unpack(message.unrolls))
                 except (KeyError, ValueError, TypeError) as error:
                     log.warning("Dropped a malformed delivery from collector-%d: %r", collector, error)
                     return

@@ -1,0 +1,76 @@
+"""The base of the settings of algorithms that learn from single transitions, with or without hindsight."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hpcrl.config.algo_base import AlgoConfig, ReplayConfig
+from hpcrl.config.fields import Fixed, Fraction, Size, Startup
+from hpcrl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from hpcrl.spaces.spec import Spec
+
+
+ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
+
+
+class TransitionConfig(ReplayConfig):
+    """The settings of algorithms that learn from single transitions, whose goals can be relabelled."""
+
+    dependent_keys = dict.fromkeys(["hindsight_share", "hindsight_steps"], ("hindsight", None))
+    recurrence = (False,)
+
+    hindsight: Fixed[Literal["future", "final"] | None] = Field(
+        None, description="Relabel goals with one achieved later in the episode, or at its end."
+    )
+    hindsight_share: Startup[Fraction] = Field(
+        0.8, description="Share of each batch whose goals are relabelled."
+    )
+    hindsight_steps: Fixed[Size] = Field(
+        50, description="How far ahead in its episode a step finds a new goal."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hindsight_defaults(cls, data: Any) -> Any:
+        """Each unroll repeats the steps that hindsight looks ahead, so short ones would waste memory."""
+        has_hindsight = isinstance(data, Mapping) and data.get("hindsight")
+        return {"n_step": 1, "unroll_steps": 32, **data} if has_hindsight else data
+
+    @classmethod
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
+        """Shortens the unrolls, so that stepping all envs for one earns at most `max_weights_age` updates."""
+        age, ratio, steps = (
+            algo.get(key, cls.model_fields[key].default)
+            for key in ("max_weights_age", "steps_per_update", "unroll_steps")
+        )
+        if not all(isinstance(value, int | float) and value < math.inf for value in (age, ratio, steps)):
+            return {}
+        return {"unroll_steps": max(1, int(min(steps, age * ratio // envs)))}
+
+    @model_validator(mode="after")
+    def _one_step(self) -> Self:
+        if self.hindsight and self.n_step > 1:
+            raise ValueError("the steps after a relabelled one aimed at another goal; set n_step=1")
+        return self
+
+    @property
+    def overlap(self) -> int:
+        return (self.hindsight_steps if self.hindsight else self.n_step) - 1
+
+    def require_support(self, spec: "Spec") -> None:
+        super().require_support(spec)
+        shapes = {name: field.shape for name, field in spec.fields.items()}
+        if self.hindsight and (ACHIEVED not in shapes or shapes[ACHIEVED] != shapes.get(DESIRED)):
+            raise InputError(
+                'algo.hindsight needs a goal env, whose observation is a Dict with "achieved_goal" and '
+                f'"desired_goal", two arrays of one shape. This env has {spec}.'
+            )
+
+
+def with_hindsight(algo: AlgoConfig) -> TransitionConfig | None:
+    """Returns the settings if they turn hindsight on."""
+    return algo if isinstance(algo, TransitionConfig) and algo.hindsight else None

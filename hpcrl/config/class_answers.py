@@ -1,0 +1,83 @@
+"""Fills in a config with what the class of a user's algorithm says of it.
+
+The class imports torch, so it is asked once, when a run is started. Planning then needs only the config.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.changes import differences
+from hpcrl.config.fields import merged
+from hpcrl.config.loading import UNSET, load
+from hpcrl.config.schema import Config
+from hpcrl.config.validation import as_written, config_class, validate
+
+
+class ClassAnswer(Struct, frozen=True):
+    algo: dict[str, Any]  # every key, with the defaults filled in
+    others: dict[str, Any]  # the dotted keys of other sections that get another default, with their values
+    datasets: list[str]
+    guide: list[str] | None
+    unchangeable_keys: list[str]
+
+
+def ask_class(config: Config, earlier: Mapping[str, Any]) -> ClassAnswer:
+    """Imports the class. The settings with which the run has trained `earlier` replace its defaults."""
+    kind = config_class(config.algo.name)
+    data = as_written(config)
+    data["algo"] = {key: value for key, value in earlier.items() if key in kind.model_fields} | data["algo"]
+    whole = validate(data, kind)
+    changed = differences(config, whole)
+    guide = whole.algo.guide()
+    return ClassAnswer(
+        algo=whole.algo.model_dump(mode="json"),
+        others={key: new for key, (_, new) in changed.items() if not key.startswith("algo.")},
+        datasets=whole.algo.datasets(),
+        guide=list(guide) if guide else None,
+        unchangeable_keys=sorted(whole.algo.unchangeable_keys()),
+    )
+
+
+def shared_answer(answers: Sequence[ClassAnswer]) -> ClassAnswer:
+    """Returns the first answer, less the values on which the others differ from it."""
+    first = answers[0]
+
+    def agreed(sections: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in sections[0].items()
+            if all(part.get(key) == value for part in sections)
+        }
+
+    return structs.replace(
+        first,
+        algo=agreed([answer.algo for answer in answers]),
+        others=agreed([answer.others for answer in answers]),
+    )
+
+
+def with_answer(config: Config, answer: ClassAnswer) -> Config:
+    data = config.model_dump()
+    facts = dict(
+        given=data["algo"],
+        filled=list(answer.others),
+        datasets=answer.datasets,
+        guide=answer.guide,
+        unchangeable_keys=answer.unchangeable_keys,
+    )
+    return load(data | {"algo": merged(answer.algo, data["algo"]) | {"class_facts": facts}}, answer.others)
+
+
+def answered(config: Config, answers: Mapping[str, ClassAnswer]) -> Config:
+    """Returns the config with the answer of its algorithm, if that is among `answers`."""
+    return with_answer(config, answers[config.algo.name]) if config.algo.name in answers else config
+
+
+def as_given(config: Config) -> Config:
+    """Undoes `with_answer`, so that a stored config can be compared with one that has just been read."""
+    if not (isinstance(config.algo, UnresolvedAlgoConfig) and (facts := config.algo.class_facts)):
+        return config
+    return load(config.model_dump() | {"algo": facts.given}, dict.fromkeys(facts.filled, UNSET))

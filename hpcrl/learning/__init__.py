@@ -1,0 +1,1 @@
+"""What all algorithms share: the trainer, the batch types, state, gradients and compiling."""

@@ -1,0 +1,115 @@
+"""Builds algorithms and actors from stored weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpcrl.config import Config
+from hpcrl.config.credentials import HIDDEN
+from hpcrl.config.fields import is_script
+from hpcrl.config.validation import resolved, validate
+from hpcrl.core.errors import InputError
+from hpcrl.envs import Spec
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.factory import load_matching, make_algorithm
+from hpcrl.learning.network_actor import CPU, NetworkActor
+from hpcrl.learning.withheld import withhold
+from hpcrl.models import load_arrays
+from hpcrl.rollout.actors import Actor, script_actor
+from hpcrl.store import weights
+from hpcrl.store.migrations import with_input_rule
+from hpcrl.store.rundir import input_path
+
+
+def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
+    if not found.suits(wanted):
+        raise InputError(
+            f"{key}: those weights are for an env with {found}. This one has {wanted}."
+            f"{found.images_hint(wanted)}"
+        )
+
+
+def from_weights(data: bytes, run_config: Config | None = None) -> Algorithm:
+    """Rebuilds an algorithm from the bytes of a weights file, using the config and spec stored in it.
+
+    The values that the file hides come from `run_config`, in case the user's own network reads them.
+    """
+    metadata = weights.metadata(data)
+    config = with_input_rule(weights.policy_config(metadata.config))
+    if run_config:
+        whole = run_config.model_dump()
+        config |= {section: _revealed(config[section], whole[section]) for section in ("algo", "model")}
+    if HIDDEN in repr(config["model"]):
+        raise InputError(
+            "A weights file does not hold the credentials in model.kwargs, and its network may depend on "
+            "them. Let the network read them from an environment variable."
+        )
+    config["stop"] = {"env_steps": 1}  # a linear learning rate is not valid without it
+    algorithm = make_algorithm(resolved(validate(config)), metadata.spec)
+    load_arrays(algorithm.model, weights.decode(data))
+    return algorithm
+
+
+def _revealed(stored: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    hidden = [key for key, value in stored.items() if HIDDEN in repr(value)]
+    return stored | {key: whole[key] for key in hidden if whole.get(key)}
+
+
+def start_from(algorithm: Algorithm, config: Config, data: bytes, key: str) -> None:
+    """Loads a weights file into the algorithm, after checking that its spaces and activation match.
+
+    `key` is the config key that names the file, for error messages.
+    """
+    metadata = weights.metadata(data)
+    require_spaces(metadata.spec, algorithm.spec, key)
+    if (activation := metadata.config["model"]["activation"]) != config.model.activation:
+        raise InputError(f"{key}: those weights need model.activation={activation!r}.")
+    load_matching(algorithm, weights.decode(data), key)
+
+
+def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
+    """Returns the algorithm as a new run starts it, with the weights of `init_from` if that is set.
+
+    `code` is the folder of the run's frozen code, which also holds the copies of its input files.
+    """
+    algorithm = make_algorithm(config, spec)
+    if config.init_from:
+        start_from(algorithm, config, input_path(code, "init_from").read_bytes(), "init_from")
+    return algorithm
+
+
+def training_actor(config: Config, spec: Spec, device: torch.device = CPU) -> NetworkActor:
+    """Returns the actor that makes a run's data. It has only the weights that ranks send."""
+    algorithm = make_algorithm(config, spec)
+    withhold(algorithm)
+    return NetworkActor(algorithm, greedy=False, device=device)
+
+
+def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
+    """Returns an actor for the policy that config key `key` names as `source`.
+
+    The source is a script, or weights that were copied into the run. A network acts greedily.
+    """
+    if is_script(source):
+        return script_actor(source, spec, key)
+    if not input_path(code, key).exists():
+        raise InputError(
+            f"{key} was not copied into the run, as its algorithm could not be imported when it started. "
+            "Start it from its config, without --no-check."
+        )
+    try:
+        algorithm = from_weights(input_path(code, key).read_bytes())
+    except (InputError, RuntimeError) as error:
+        raise InputError(
+            f"{key}: its network cannot be built again ({str(error)[:500]}). That run's own model or "
+            "algorithm must be in a module that this config can import, and not in its config file."
+        ) from None
+    require_spaces(algorithm.spec, spec, key)
+    return NetworkActor(algorithm, greedy=True)
+
+
+def guide_of(config: Config, spec: Spec, code: Path) -> Actor | None:
+    """Returns the teacher or expert that collectors run beside the learning policy, if there is one."""
+    guide = config.algo.guide()
+    return actor_for(guide[1], guide[0], spec, code) if guide else None

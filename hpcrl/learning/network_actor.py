@@ -1,0 +1,78 @@
+"""`NetworkActor`, the one way in which an algorithm's network chooses actions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcrl.config import AlgoConfig
+from hpcrl.envs import Arrays
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.models import Memory, StateLayout, Tensors, load_arrays, to_device
+from hpcrl.models.distributions import best_action
+from hpcrl.models.numpy_policy import with_numpy_policy
+from hpcrl.rollout.actors import Acting
+from hpcrl.store import weights
+
+CPU = torch.device("cpu")
+
+
+class NetworkActor:
+    """An actor that runs an algorithm's network.
+
+    With `greedy` it takes the best action and also returns the network's "outputs". Otherwise it explores as
+    in training.
+    """
+
+    def __init__(self, algorithm: Algorithm, *, greedy: bool, device: torch.device = CPU) -> None:
+        self.algorithm = algorithm
+        self.greedy = greedy
+        self._layout = StateLayout.of(algorithm.model)
+        self.state_size = self._layout.size
+        self._device = device
+        self._scheduled_for = -1  # the env steps to which the algorithm's schedules have been advanced
+        algorithm.model.eval()
+        algorithm.model.to(device)
+        if device == CPU and not greedy:
+            with_numpy_policy(algorithm.model)
+
+    def load(self, data: bytes) -> None:
+        """Loads weights published by the learner, which may omit those that acting does not need."""
+        load_arrays(self.algorithm.model, weights.decode(data), strict=False)
+
+    def set_config(self, algo: AlgoConfig) -> None:
+        self.algorithm.config = algo
+        self._scheduled_for = -1
+
+    @torch.no_grad()
+    def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
+        """Does what `act` does, for tensors on the actor's device."""
+        decision, following = self._decide(observation, state.clone(), acting)
+        return {name: to_device(values, self._device) for name, values in decision.items()}, following
+
+    @torch.inference_mode()
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        tensors = {name: to_device(array, self._device) for name, array in observation.items()}
+        decision, following = self._decide(tensors, to_device(state.copy(), self._device), acting)
+        arrays = {name: _as_array(values) for name, values in decision.items()}
+        return arrays, following.numpy(force=True) if self.state_size else state
+
+    def _decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[dict[str, Any], Tensor]:
+        """`state` must be a copy, as an algorithm may change it in place, or return it."""
+        algorithm = self.algorithm
+        memory = Memory(self._layout.tree(state))
+        if self.greedy:
+            outputs, following = algorithm.outputs(observation, memory)
+            decision = {"action": best_action(outputs, algorithm.spec.actions), "outputs": outputs}
+        else:
+            if acting.env_steps != self._scheduled_for:
+                algorithm.config = algorithm.config.at(acting.env_steps)
+                self._scheduled_for = acting.env_steps
+            decision, following = algorithm.explore(observation, memory, acting)
+        is_kept = following is None or not self.state_size
+        return decision, state if is_kept else self._layout.rows(following)
+
+
+def _as_array(values: Tensor | np.ndarray) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, Tensor) else values

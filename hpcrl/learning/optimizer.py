@@ -1,0 +1,114 @@
+"""The optimiser of `Trainer.make_optimizer`, which averages the ranks' gradients and clips the mean."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from hpcrl.comm.collective import Collective
+from hpcrl.config.algo_base import OptimizerSettings
+from hpcrl.learning.compiler import outside_graph
+from hpcrl.learning.gradients import Gradient
+from hpcrl.learning.update_rules import FusedAdam, make_rule
+
+
+class Optimizer:
+    """Turns a loss into a step of its `rule`. As in torch, a parameter that no loss depends on stays.
+
+    The parameters keep their own storage, so several optimisers can share them.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        ranks: Collective,
+        *,
+        max_grad_norm: float | None,
+        epsilon: float,
+        settings: OptimizerSettings,
+        weight_decay: float | None = None,
+        decays: bool = True,
+    ) -> None:
+        self.parameters = list(dict.fromkeys(parameters))
+        self.max_grad_norm = max_grad_norm
+        self.weight_decay = weight_decay
+        self._ranks = ranks
+        self._decays = decays
+        self._copies = {
+            index: _Float32Copy(parameter)
+            for index, parameter in enumerate(self.parameters)
+            if parameter.dtype != torch.float32
+        }
+        self._stepped = list(self.parameters)
+        for index, copy in self._copies.items():
+            self._stepped[index] = copy.value
+        self.gradient = Gradient(self._stepped, ranks)
+        self.rule = make_rule(self._stepped, self.gradient.parts, settings, epsilon)
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return self.rule.state | {f"rest.{index}": copy.rest for index, copy in self._copies.items()}
+
+    def forget(self, parameters: Collection[Tensor]) -> None:
+        """Clears the moments of those of the parameters that it steps."""
+        ids = set(map(id, parameters))
+        indices = [index for index, parameter in enumerate(self.parameters) if id(parameter) in ids]
+        self.rule.forget(indices)
+        for index in self._copies.keys() & indices:
+            self._copies[index].rest.zero_()
+
+    def step(self, loss: Tensor | None, samples: int, learning_rate: float | Tensor) -> Tensor:
+        """Takes one step on the mean loss over all ranks' samples. All ranks must call it together.
+
+        `loss` is the mean over this rank's `samples` samples, or None if the rank has none. Returns the
+        averaged gradient's norm before clipping.
+        """
+        decay = self.weight_decay if self._decays else 0.0
+        if torch.compiler.is_compiling():
+            is_whole = self._ranks.size == 1 and not self._copies
+            if is_whole and isinstance(self.rule, FusedAdam) and loss is not None:
+                return self._traced_step(self.rule, loss, learning_rate, decay)
+            return outside_graph(self.step, loss, samples, learning_rate)
+        own = [None] * len(self.parameters) if loss is None else self._differentiate(loss)
+        unused = self.gradient.average(own, samples)
+        flat = self.gradient.flat
+        norm = flat.dot(flat).sqrt()
+        if self.max_grad_norm is not None:
+            flat *= (self.max_grad_norm / norm).clamp(max=1)
+        for copy in self._copies.values():
+            copy.read()
+        self.rule.step(unused, learning_rate, decay)
+        for copy in self._copies.values():
+            copy.write_back()
+        return norm
+
+    def _differentiate(self, loss: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.autograd.grad(loss, self.parameters, allow_unused=True)
+
+    def _traced_step(
+        self, rule: FusedAdam, loss: Tensor, learning_rate: float | Tensor, decay: float | None
+    ) -> Tensor:
+        """Takes the same step without the flat buffer, which would keep the compiler from fusing it."""
+        found = self._differentiate(loss)
+        norm = torch.stack([part.square().sum() for part in found if part is not None]).sum().sqrt()
+        scale = 1.0 if self.max_grad_norm is None else (self.max_grad_norm / norm).clamp(max=1)
+        rule.traced_step([None if part is None else part * scale for part in found], learning_rate, decay)
+        return norm
+
+
+class _Float32Copy:
+    """Stands in for a parameter of another type, as bfloat16 would round most steps away."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self._parameter = parameter
+        self.value = nn.Parameter(parameter.detach().float())
+        self.rest = torch.zeros_like(self.value)  # what the parameter's type could not hold
+
+    @torch.no_grad()
+    def read(self) -> None:
+        self.value.copy_(self._parameter).add_(self.rest)
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        self._parameter.data.copy_(self.value)
+        self.rest.copy_(self.value - self._parameter)

@@ -1,0 +1,132 @@
+"""`Rank`, the part of a trainer that knows its device, its counters and the other ranks."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcrl.comm.collective import Collective
+from hpcrl.config import Config
+from hpcrl.config.algo_base import ReplayConfig
+from hpcrl.config.schedule import Schedule
+from hpcrl.core.errors import RunError
+from hpcrl.core.seeds import stream
+from hpcrl.learning.compiler import outside_graph
+from hpcrl.learning.transfers import Transfers
+from hpcrl.models import StateLayout, Tensors, to_device
+from hpcrl.store.record import PlayerState
+
+Result = TypeVar("Result")
+
+
+class Rank:
+    """One learner rank's place in its run. Batches and replays need no more of a `Trainer` than this."""
+
+    def __init__(self, config: Config, ranks: Collective, device: torch.device) -> None:
+        self.ranks = ranks
+        self.device = device
+        self.rng = stream(config.seed, "learner", ranks.rank)
+        # The runtime keeps these counters over all ranks. `env_steps` includes the `new_steps` of the
+        # current iteration.
+        self.env_steps = 0
+        self.new_steps = 0
+        self.updates = 0
+        self.player_state = PlayerState()
+        self.algo = config.algo
+        self.cadence = config.cadence_for(ranks.size)
+        self.state_layout = StateLayout()
+        self.transfers = Transfers(device, is_deterministic=config.deterministic)
+        self._config = config
+
+    @property
+    def replay_config(self) -> ReplayConfig:
+        if not isinstance(self.algo, ReplayConfig):
+            raise RunError("An algorithm that draws from a replay needs a ReplayConfig as its Config.")
+        return self.algo
+
+    @property
+    def player_steps(self) -> int:
+        """Returns the env steps since the run began or, in a league, since the weights were last replaced."""
+        return self.env_steps - self.player_state.player_began
+
+    @property
+    def learning_rate(self) -> float:
+        return self.scheduled(self.algo.learning_rate)
+
+    def scheduled(self, learning_rate: float | None) -> float:
+        """Returns the given rate, or else `algo.learning_rate`, after `algo.learning_rate_schedule`."""
+        rate = self.algo.learning_rate if learning_rate is None else learning_rate
+        last = self._config.stop.env_steps
+        if self.algo.learning_rate_schedule == "linear" and last:
+            return Schedule(start=float(rate), end=0.0, steps=last).at(self.env_steps - self.new_steps)
+        return rate
+
+    def weigh(self, reward: Tensor) -> Tensor:
+        """Returns the sum of rewards [..., channels] over the channels, weighted by `algo.reward_weights`."""
+        if not (weights := self.algo.reward_weights):
+            return reward.sum(-1)
+        weighted = (reward[..., channel] * weight for channel, weight in enumerate(weights))
+        return functools.reduce(operator.add, weighted)
+
+    def standardized(self, values: Tensor) -> Tensor:
+        """Standardises values by their mean and deviation over all ranks, which must call it together."""
+        exact = self.tensor(values).double()
+        (mean,), (variance,) = self._moments(exact)
+        return ((exact - mean) / (math.sqrt(max(0.0, variance)) + 1e-8)).float()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Returns the mean of all ranks' values, without a gradient. All ranks call it together."""
+        if self.ranks.size == 1:
+            return values.detach().mean()
+        sums = torch.stack([values.detach().sum(), values.new_full((), values.numel())])
+        outside_graph(self.ranks.sum_in_place, sums)
+        return sums[0] / sums[1]
+
+    def explained_variance(self, predicted: Tensor, target: Tensor) -> dict[str, float]:
+        """Returns that metric over all ranks, which must call it together. Constant targets have none."""
+        (_, mean), (residual, variance) = self._moments(target - predicted, target)
+        if variance <= 1e-12 * (variance + mean**2):
+            return {}
+        return {"explained_variance": 1 - residual / variance}
+
+    def _moments(self, *values: Tensor) -> tuple[list[float], list[float]]:
+        """Returns the mean and the variance over all ranks of each of some tensors of one shape."""
+        exact = torch.stack(values).double().reshape(len(values), values[0].numel())
+        sums = torch.stack([torch.ones_like(exact).sum(1), exact.sum(1), exact.square().sum(1)])
+        count, total, squares = self.ranks.sum(sums.numpy(force=True))
+        return (total / count).tolist(), (squares / count - (total / count) ** 2).tolist()
+
+    def share(self, total: int) -> int:
+        """Returns this rank's part of `total` items that are divided as evenly as possible among ranks."""
+        return len(range(self.ranks.rank, total, self.ranks.size))
+
+    def ahead(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Schedules `work` and returns a function that gives its result.
+
+        The work runs during the next update if there is a background thread, and otherwise when the result is
+        asked for. It must therefore use no random state, no collective and nothing that the update changes.
+        """
+        return self.transfers.ahead(work)
+
+    def fetch(self, tensor: Tensor, use: Callable[[np.ndarray], None]) -> None:
+        """Calls `use` with the tensor as an array: from a GPU, at the next `fetch` or the iteration's end."""
+        self.transfers.fetch(tensor, use)
+
+    def tensor(self, array: np.ndarray | Tensor) -> Tensor:
+        """Returns an array as a tensor on the device, without waiting for a GPU."""
+        return to_device(array, self.device)
+
+    def tensors(self, arrays: Mapping[str, np.ndarray | Tensor]) -> Tensors:
+        return {name: self.tensor(array) for name, array in arrays.items()}
+
+    def forward(self, module: Callable[..., Any], *inputs: Any) -> Any:
+        """Calls the module in `learner.precision`, which is float32 or bfloat16 autocast."""
+        if self._config.learner.precision == "fp32":
+            return module(*inputs)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return module(*inputs)

@@ -1,0 +1,175 @@
+"""Holds the rules by which an `Optimizer` turns its averaged gradient into new parameters."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpcrl.config.algo_base import OptimizerSettings, is_optimizer_name
+from hpcrl.config.references import resolve
+from hpcrl.core.errors import InputError
+from hpcrl.learning.gradients import used_mask, views
+
+_CLASSES = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "rmsprop": "torch.optim:RMSprop"}
+
+
+class FusedAdam:
+    """Adam or AdamW with torch's defaults, and its moments in flat buffers.
+
+    It calls the kernel directly, as building a torch optimiser imports the compiler, which takes seconds.
+    """
+
+    def __init__(
+        self, parameters: list[nn.Parameter], gradients: list[Tensor], epsilon: float, *, decoupled: bool
+    ) -> None:
+        size = sum(parameter.numel() for parameter in parameters)
+        steps, mean, square = (gradients[0].new_zeros(length) for length in (len(parameters), size, size))
+        self.state = {"steps": steps, "mean": mean, "square": square}
+        self._columns = [gradients, views(mean, parameters), views(square, parameters), list(steps)]
+        self._parameters, self._own_decay = parameters, 0.01 * decoupled
+        self._kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        self._constants = dict(beta1=0.9, beta2=0.999, eps=epsilon, amsgrad=False, maximize=False)
+
+    @property
+    def traced_state(self) -> list[Tensor]:
+        """Returns the tensors that `traced_step` changes, beside the parameters."""
+        _, means, squares, _ = self._columns
+        return [self.state["steps"], *means, *squares]
+
+    def forget(self, indices: list[int]) -> None:
+        """Clears the moments and step counts of the parameters with these indices."""
+        for column in self._columns[1:]:
+            for index in indices:
+                column[index].zero_()
+
+    def step(self, unused: list[int], learning_rate: float | Tensor, weight_decay: float | None) -> None:
+        """Steps all parameters but those with the indices `unused`. A decay of None is the rule's own."""
+        columns, steps = [[one.data for one in self._parameters], *self._columns], self.state["steps"]
+        steps += used_mask(len(steps), tuple(unused), steps.device)
+        if unused:
+            columns = [[one for index, one in enumerate(column) if index not in unused] for column in columns]
+        if columns[0]:
+            decay = self._own_decay if weight_decay is None else weight_decay
+            self._kernel(
+                *columns[:4], [], columns[4], lr=learning_rate, weight_decay=decay, **self._constants
+            )
+
+    @torch.no_grad()
+    def traced_step(
+        self, gradients: Sequence[Tensor | None], learning_rate: float | Tensor, weight_decay: float | None
+    ) -> None:
+        """Does what `step` does, in plain operations. A parameter whose gradient is None is not stepped."""
+        decay, constants = self._own_decay if weight_decay is None else weight_decay, self._constants
+        steps = self.state["steps"]
+        steps += steps.new_tensor([float(one is not None) for one in gradients])
+        # The bias corrections are vectors, or the compiler would compute them again for every element.
+        first, second = (
+            1 - (steps.double() * math.log(constants[beta])).exp() for beta in ("beta1", "beta2")
+        )
+        factors = torch.stack([learning_rate / first, second.rsqrt()], 1).float()
+        for parameter, gradient, mean, square, (rate, scale) in zip(
+            self._parameters, gradients, *self._columns[1:3], factors, strict=True
+        ):
+            if gradient is None:
+                continue
+            if decay and self._own_decay:
+                parameter.mul_(1 - learning_rate * decay)
+            elif decay:
+                gradient = gradient + decay * parameter
+            mean.add_((gradient - mean) * (1 - constants["beta1"]))
+            square.add_((gradient.square() - square) * (1 - constants["beta2"]))
+            parameter.sub_(rate * mean / (square.sqrt() * scale + constants["eps"]))
+
+
+class TorchRule:
+    """Any torch optimiser, with the interface of `FusedAdam`.
+
+    A parameter group keeps the ratio of its rate and its decay to those that the optimiser's class was given.
+    """
+
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        gradients: list[Tensor],
+        settings: OptimizerSettings,
+        epsilon: float,
+    ) -> None:
+        name, kwargs = settings.optimizer, dict(settings.optimizer_kwargs)
+        kind = resolve(_CLASSES.get(name, name), "algo.optimizer")
+        if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+            raise InputError(f"algo.optimizer: {name} must be a subclass of torch.optim.Optimizer.")
+        closure = inspect.signature(kind.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise InputError(
+                f"algo.optimizer: {name} needs a closure. Choose one that steps by one gradient."
+            )
+        if taken := sorted(kwargs.keys() & {"lr", "weight_decay"}):
+            raise InputError(
+                f"algo.optimizer_kwargs has {taken[0]}. Use algo.learning_rate and algo.weight_decay."
+            )
+        options: dict[str, Any] = {"lr": settings.learning_rate}
+        if name in _CLASSES:
+            options["eps"] = epsilon
+        takes_decay = "weight_decay" in inspect.signature(kind).parameters
+        if settings.weight_decay or (takes_decay and settings.weight_decay is not None):
+            options["weight_decay"] = settings.weight_decay
+        options |= kwargs
+        try:
+            self.optimizer = kind(parameters, **options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"algo.optimizer: {name} refuses {options}: {error}") from None
+        self._parameters, self._gradients = parameters, gradients
+        self.state: dict[str, Tensor] = {}  # the registry saves `optimizer` itself
+        self._settings = settings
+        self._groups_as_built = [
+            (float(group["lr"]), group.get("weight_decay", 0.0)) for group in self.optimizer.param_groups
+        ]
+
+    def forget(self, indices: list[int]) -> None:
+        for index in indices:
+            self.optimizer.state.pop(self._parameters[index], None)
+
+    def _group_rate(self, as_built: float, learning_rate: float) -> float:
+        given = self._settings.learning_rate
+        return learning_rate * (as_built / given) if given else learning_rate
+
+    def _group_decay(self, as_built: float, weight_decay: float | None) -> float:
+        if weight_decay is None:
+            return as_built
+        if given := self._settings.weight_decay:
+            return weight_decay * (as_built / given)
+        if weight_decay and len(self._groups_as_built) > 1:  # nothing shows which of the groups should decay
+            raise InputError(
+                "algo.weight_decay cannot be turned on in mid-run, as the optimiser has several parameter "
+                "groups. Start with a small value above 0."
+            )
+        is_default = as_built == self.optimizer.defaults.get("weight_decay", 0.0)
+        return weight_decay if is_default else as_built
+
+    def step(self, unused: list[int], learning_rate: float | Tensor, weight_decay: float | None) -> None:
+        for group, (rate, decay) in zip(self.optimizer.param_groups, self._groups_as_built, strict=True):
+            group["lr"] = self._group_rate(rate, float(learning_rate))
+            group["weight_decay"] = self._group_decay(decay, weight_decay)
+        earlier = [parameter.grad for parameter in self._parameters]  # another optimiser may be using them
+        for index, parameter in enumerate(self._parameters):
+            parameter.grad = None if index in unused else self._gradients[index]
+        self.optimizer.step()
+        for parameter, gradient in zip(self._parameters, earlier, strict=True):
+            parameter.grad = gradient
+
+
+def make_rule(
+    parameters: list[nn.Parameter], gradients: list[Tensor], settings: OptimizerSettings, epsilon: float
+) -> FusedAdam | TorchRule:
+    name = settings.optimizer
+    if not is_optimizer_name(name):  # a Config has redeclared it
+        raise InputError(
+            f'algo.optimizer must be "adam", "adamw", "rmsprop" or a class, such as "torch.optim:SGD", not '
+            f"{name!r}. If your Config means something else by that key, rename it."
+        )
+    if name in ("adam", "adamw") and not settings.optimizer_kwargs:
+        return FusedAdam(parameters, gradients, epsilon, decoupled=name == "adamw")
+    return TorchRule(parameters, gradients, settings, epsilon)

@@ -1,0 +1,157 @@
+"""Keeps one rank's shard of a replay in the host's memory, packed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpcrl.replay.sumtree import SumTree
+from hpcrl.replay.unrolls import PackedUnrolls
+
+_MIN_ERROR = 1e-5  # keeps every transition drawable
+
+
+class Transitions(NamedTuple):
+    """N transitions with n-step returns: arrays in the storage, and tensors for an algorithm."""
+
+    observation: dict[str, Any]
+    action: Any
+    reward: Any  # [N, channels]: the discounted sum over up to n steps
+    discount: Any  # [N]: on the value of next_observation; zero after termination
+    next_observation: dict[str, Any]
+
+
+# It takes the replay's ring, the transitions' rows and times in it, and the transitions.
+Relabel = Callable[[PackedUnrolls, np.ndarray, np.ndarray, Transitions], Transitions]
+
+
+class HostStorage:
+    """A ring buffer of unrolls with a priority for each step.
+
+    A step's index is its unroll's slot times `unroll_steps`, plus its time within the unroll.
+    """
+
+    def __init__(
+        self, capacity: int, unroll_steps: int, alpha: float = 0.0, relabel: Relabel | None = None
+    ) -> None:
+        """Creates a replay for `capacity` transitions. `alpha` is the priority exponent, and 0 is uniform."""
+        self.slots = capacity // unroll_steps
+        self.unroll_steps = unroll_steps
+        self.added = 0  # the number of unrolls ever added; unroll number k lies in slot k % slots
+        self._alpha, self._relabel = alpha, relabel
+        self._ring: PackedUnrolls | None = None
+        self._tree = SumTree(self.slots * unroll_steps)
+        self._top_priority = 1.0
+
+    def __len__(self) -> int:
+        return len(self.held) * self.unroll_steps
+
+    @property
+    def is_prioritized(self) -> bool:
+        return self._alpha > 0
+
+    @property
+    def reach(self) -> int:
+        """Returns how many steps in a row can be read from any step on."""
+        return self.ring.length - self.unroll_steps + 1
+
+    @property
+    def held(self) -> range:
+        """Returns the serial numbers of the unrolls that have not been overwritten."""
+        return range(max(0, self.added - self.slots), self.added)
+
+    @property
+    def ring(self) -> PackedUnrolls:
+        assert self._ring is not None, "the replay is empty"
+        return self._ring
+
+    def add(self, unrolls: PackedUnrolls, priorities: np.ndarray | None = None) -> None:
+        """Stores unrolls in place of the oldest ones.
+
+        Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
+        """
+        if not len(unrolls):
+            return
+        if self._ring is None:
+            self._ring = unrolls.blank(self.slots)
+        if priorities is None or not self._alpha:
+            priorities = np.full((len(unrolls), self.unroll_steps), self._top_priority)
+        self._top_priority = max(self._top_priority, float(priorities.max()))
+        self.added += len(unrolls)
+        kept = slice(-self.slots, None)
+        slots = self._slots(range(self.added - len(unrolls), self.added)[kept])
+        self._ring.put(slots, unrolls.take(kept))
+        self._tree.set(self._leaves(slots).reshape(-1), priorities[kept].reshape(-1))
+
+    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `count` step indices and their probabilities within this shard.
+
+        Sampling is stratified: one index comes from each of `count` equal slices of the total priority.
+        """
+        total = self._tree.total
+        mass = (np.arange(count) + rng.random(count)) * (total / count)
+        is_uniform = not self._alpha and total == len(self)  # each of the first `total` steps has a mass of 1
+        index = np.minimum(mass, total - 1).astype(np.int64) if is_uniform else self._tree.find(mass)
+        return index, self._tree.leaves[index] / total
+
+    def transitions(self, index: np.ndarray, n_step: int, discount: float) -> Transitions:
+        """Returns the n-step transitions that begin at the given step indices."""
+        rows, times = np.divmod(index, self.unroll_steps)
+        span = self.ring.ends.n_step_span(rows, times, n_step, discount)
+        after = np.arange(2 * len(index)) >= len(index)
+        both = self.ring.observations(np.concatenate([rows, rows]), np.concatenate([times, span.last]), after)
+        drawn = Transitions(
+            observation={name: array[: len(index)] for name, array in both.items()},
+            action=self.ring.steps["action"][rows, times],
+            reward=(self.ring.steps["reward"][span.rows, span.times] * span.weights[..., None]).sum(1),
+            discount=span.discount,
+            next_observation={name: array[len(index) :] for name, array in both.items()},
+        )
+        return self._relabel(self.ring, rows, times, drawn) if self._relabel else drawn
+
+    def sequences(self, index: np.ndarray, length: int) -> PackedUnrolls:
+        """Returns the `length` steps from each of the given step indices on."""
+        return self.unrolls_at(index).windows(index % self.unroll_steps, length)
+
+    def unrolls_at(self, index: np.ndarray) -> PackedUnrolls:
+        """Returns the unroll that contains each of the given step indices."""
+        return self.ring.take(index // self.unroll_steps)
+
+    def spend(self, count: int, rng: np.random.Generator) -> PackedUnrolls:
+        """Draws up to `count` distinct unrolls and lowers each one's priority by 1.
+
+        It is for a replay in which a priority is the number of uses that an unroll has left.
+        """
+        slots = np.unique(self.sample(count, rng)[0] // self.unroll_steps)
+        leaves = self._leaves(slots).reshape(-1)
+        self._tree.set(leaves, self._tree.leaves[leaves] - 1)
+        return self.ring.take(slots)
+
+    def reprioritize_unrolls(self, index: np.ndarray, errors: np.ndarray) -> None:
+        """Sets the priority of every step in the unroll that contains `index[i]` from `errors[i]`."""
+        steps = self._leaves(index // self.unroll_steps).reshape(-1)
+        self.reprioritize(steps, errors.repeat(self.unroll_steps))
+
+    def reprioritize(self, index: np.ndarray, errors: np.ndarray) -> None:
+        """Sets the given steps' priorities to their absolute errors, plus a floor, to the power alpha."""
+        # A non-finite loss ends the run; until it is noticed, the tree must stay usable.
+        errors = np.nan_to_num(np.abs(errors), posinf=0.0).astype(np.float64)
+        priorities = (errors + _MIN_ERROR) ** self._alpha
+        self._top_priority = max(self._top_priority, float(priorities.max()))
+        self._tree.set(index, priorities)
+
+    def unrolls(self, numbers: range) -> PackedUnrolls:
+        """Returns the unrolls with the given serial numbers, which must lie within `held`."""
+        return self.ring.take(self._slots(numbers))
+
+    def priorities(self, numbers: range) -> np.ndarray:
+        """Returns the priorities, [B, unroll_steps], of the unrolls with the given serial numbers."""
+        return self._tree.leaves[: self.slots * self.unroll_steps].reshape(self.slots, -1)[
+            self._slots(numbers)
+        ]
+
+    def _slots(self, numbers: range) -> np.ndarray:
+        return np.arange(numbers.start, numbers.stop) % self.slots
+
+    def _leaves(self, slots: np.ndarray) -> np.ndarray:
+        return slots[:, None] * self.unroll_steps + np.arange(self.unroll_steps)

@@ -1,0 +1,168 @@
+"""The `Source` with which a rank steps the envs of learner.envs itself."""
+
+import json
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpcrl.comm.messages import Settings, Stats, Weights
+from hpcrl.config import Config
+from hpcrl.config.settings import with_settings
+from hpcrl.core.seeds import env_seeds
+from hpcrl.envs.tensor import TensorEnvs
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.loading import guide_of, training_actor
+from hpcrl.learning.unrolls import DeviceObservations, Unrolls, where_rows
+from hpcrl.models import Tensors, to_arrays, to_device
+from hpcrl.rollout.actors import Acting, TeacherStudentActor, exploration_rungs
+from hpcrl.runtime.learner.device_statistics import DeviceStatistics
+from hpcrl.spaces.spec import require_finite
+
+
+class _Step(NamedTuple):
+    """One step of all envs. Each tensor has a row for each env."""
+
+    seen: Tensors
+    following: Tensors  # at an episode's end, the final observation
+    columns: Tensors  # as in `Unrolls.steps`
+    origin: Tensors  # as in `Unrolls.origin`; empty unless an unroll begins here
+
+
+class DeviceSource:
+    """A source that acts with the learner's latest weights, and keeps every step on the device."""
+
+    needs_weights = False
+
+    def __init__(
+        self,
+        config: Config,
+        envs: TensorEnvs,
+        algorithm: Algorithm,
+        rank: int,
+        rng: np.random.Generator,
+        code: Path,
+        rounds: int | None = None,
+    ) -> None:
+        """`algorithm` is the one that learns. As in a collector, another instance acts.
+
+        `take` makes `rounds` unrolls of each env, by default the rank's share of an iteration.
+        """
+        self._config = config
+        self._envs = envs
+        self._learners_model = algorithm.model
+        self._rng = rng
+        self._cadence = config.cadence
+        self._rounds = rounds or self._cadence.unrolls // config.learner.ranks // envs.count
+        self._actor = training_actor(config, envs.spec, envs.device)
+        guide = guide_of(config, envs.spec, code)
+        self._with_guide = guide and TeacherStudentActor(self._actor, guide, config.algo.guide_share)
+        self._rung = exploration_rungs(envs.count, rank, config.learner.ranks)
+        self._statistics = DeviceStatistics(config.env, envs.count, envs.device)
+        self._settings = Settings()
+        self._version = self._env_steps = 0
+        self._steps: list[_Step] = []  # between iterations, the overlap
+        self._observation: Tensors | None = None
+        state_size = (self._with_guide or self._actor).state_size
+        self._state = torch.zeros(envs.count, state_size, device=envs.device)
+        self._first = torch.ones(envs.count, dtype=torch.bool, device=envs.device)
+        self._action: Tensor | None = None
+
+    def request(self, weights: Weights, env_steps: int) -> None:
+        new = weights.settings
+        if new.algo != self._settings.algo:
+            self._actor.set_config(with_settings(self._config, json.loads(new.algo)).algo)
+        if new.env != self._settings.env:
+            self._envs.set_attributes(json.loads(new.env))
+        self._settings = new
+        self._version = weights.version
+        self._env_steps = env_steps
+
+    def wait(self, timeout: float) -> bool:
+        return True
+
+    @torch.no_grad()
+    def take(self) -> tuple[Unrolls, Stats]:
+        started = time.perf_counter()
+        self._actor.algorithm.model.load_state_dict(self._learners_model.state_dict(), strict=False)
+        acting = Acting(self._rng, self._env_steps, self._rung)
+        new_steps = self._rounds * self._cadence.unroll_steps
+        while len(self._steps) < new_steps + self._cadence.overlap:
+            self._steps.append(self._step(acting))
+        unrolls = self._cut(self._steps)
+        self._steps = self._steps[new_steps:]
+        stats = self._statistics.take()
+        stats.add("seconds/stepping", time.perf_counter() - started)
+        return unrolls, stats
+
+    def _step(self, acting: Acting) -> _Step:
+        self._envs.keep_alive()
+        # The first reset waits until now, so that it sees the attributes that a callback has set.
+        seen = self._observation or self._envs.reset_tensors(env_seeds(self._rng, 1)[0])
+        decision, state = self._decide(seen, acting)
+        origin = {}
+        if len(self._steps) % self._cadence.unroll_steps == 0:
+            origin = {
+                "state": self._state[:, : self._actor.state_size],
+                "first": self._first,
+                "previous_action": torch.zeros_like(decision["action"])
+                if self._action is None
+                else self._action,
+            }
+        result = self._envs.step_tensors(decision["action"])
+        ended = result.terminated | result.truncated
+        self._statistics.on_step(result, ended)
+        self._observation = result.observation
+        self._state = state * ~ended[:, None]
+        self._first = ended
+        self._action = decision["action"]
+        following = {
+            name: where_rows(ended, result.final[name], field) for name, field in result.observation.items()
+        }
+        outcome = {"reward": result.reward, "terminated": result.terminated, "truncated": result.truncated}
+        return _Step(seen, following, decision | outcome, origin)
+
+    def _decide(self, observation: Tensors, acting: Acting) -> tuple[Tensors, Tensor]:
+        if not self._with_guide:
+            return self._actor.decide(observation, self._state, acting)
+        # A teacher or an expert may be a script, so it runs on the host.
+        decision, state = self._with_guide.act(to_arrays(observation), self._state.numpy(force=True), acting)
+        device = self._envs.device
+        return {name: to_device(array, device) for name, array in decision.items()}, to_device(state, device)
+
+    def _cut(self, steps: list[_Step]) -> Unrolls:
+        """Returns each env's unrolls, one after another."""
+        stride = self._cadence.unroll_steps
+
+        def windows(parts: list[Tensors], length: int, stride: int) -> Tensors:
+            whole = {name: torch.stack([part[name] for part in parts], 1) for name in parts[0]}
+            return {
+                name: tensor.unfold(1, length, stride).movedim(-1, 2).flatten(0, 1)
+                for name, tensor in whole.items()
+            }
+
+        length = stride + self._cadence.overlap
+        seen = windows([step.seen for step in steps], length, stride)
+        following = windows([step.following for step in steps], length, stride)
+        columns = windows([step.columns for step in steps], length, stride)
+        origins = [step.origin for step in steps[::stride][: self._rounds]]
+        origin = {name: torch.stack([part[name] for part in origins], 1).flatten(0, 1) for name in origins[0]}
+        origin["version"] = torch.full_like(origin["first"], self._version, dtype=torch.int64)
+        _require_finite([*seen.items(), *following.items(), ("reward", columns["reward"])])
+        flags = torch.stack([columns["terminated"], columns["truncated"]])
+        return Unrolls(columns, origin, DeviceObservations(self._envs.spec, seen, following, flags))
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+def _require_finite(named: list[tuple[str, Tensor]]) -> None:
+    """Checks the tensors through their sums, so that only a faulty one is copied to the host."""
+    checked = [(name, tensor) for name, tensor in named if tensor.is_floating_point()]
+    sums = torch.stack([tensor.sum() for _, tensor in checked]).numpy(force=True)
+    for (name, tensor), total in zip(checked, sums, strict=True):
+        if not np.isfinite(total):
+            require_finite(name, tensor.numpy(force=True))

@@ -1,0 +1,49 @@
+"""Each pair of features trains a task to its known answer, or is refused by `hpcrl check`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import hpcrl as library
+from harness import in_process
+from hpcrl.client.results.recording import record
+from pairs import PAGE, PAIRS, choice, config_for, page
+
+WORKING = [pair for pair in PAIRS if not choice(pair)[1]]
+REFUSED = [pair for pair in PAIRS if pair not in WORKING]
+NEED_PROCESSES = {"inference server", "ranks"}
+
+
+def test_the_manual_has_the_present_table():
+    assert PAGE.read_text() == page()
+
+
+@pytest.mark.parametrize("pair", REFUSED, ids=" and ".join)
+def test_check_refuses_the_pair(run, pair):
+    with pytest.raises(library.InputError, match="The config is not valid"):
+        in_process("check", run.write(choice(pair)[0]).config_file)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", WORKING, ids=" and ".join)
+def test_the_pair_learns_the_task(run, pair, monkeypatch):
+    config, _ = choice(pair)
+    is_serial = not NEED_PROCESSES & set(pair)
+    if is_serial:  # the pairs with processes generate code, which takes most of a compilation's time
+        compile_ = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend="aot_eager"))
+    if "dataset" in pair:
+        online = config_for({"team", "recurrent"} & set(pair), config["algo"]["name"])
+        record(run.write(online).config_file, Path("data.h5"), 128, script="random", seed=0, sample=False)
+    start = library.tune if "scheduler" in pair else library.run
+    result = start(run.write(config).config_file, run_dir=run.path, serial=is_serial, check=False)
+    solved = [
+        status for status in (result if "scheduler" in pair else [result]) if "eval_return" in status.reason
+    ]
+    assert solved, result
+    assert solved[0].warnings == []
+    assert len(set(solved[0].weights_digests)) == 1
+    assert library.load_policy(solved[0].run_dir).evaluate(32, seed=1) == [1.0] * 32
+    if "callbacks" in pair and "dataset" not in pair:
+        assert max(row["return"] for row in library.metrics(solved[0].run_dir)) > 1
