@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from common import ROOT
-from hpcrl.algos import Acting, Draw, Trainer
+from hpcrl.algos import Acting, Draw, Trainer, Unrolls
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease
 from hpcrl.config.loading import load, parse_overrides
@@ -35,7 +35,6 @@ from hpcrl.rollout.actors import initial_state
 from hpcrl.runtime.cpu_threads import use_learning_threads, use_threads
 
 SETTLED = {"algo.learning_rate": 1e-9}  # so that one batch, learned for ever, stays ordinary work
-AHEAD = 2  # iterations by which acting may lead
 
 
 def await_count(counter, least):
@@ -50,7 +49,7 @@ def act(config, acted, learned):
     actor = NetworkActor(make_algorithm(config, envs.spec), greedy=False)
     observation, state = envs.reset(range(envs.count)), initial_state(actor, envs.count)
     while True:
-        await_count(learned, acted[0] - AHEAD + 1)
+        await_count(learned, acted[0] - config.cadence.max_lag)
         for _ in range(config.cadence.iteration_steps // envs.count):
             observation = envs.step(actor.act(observation, state, Acting(rng))[0]["action"]).observation
         acted[0] += 1
@@ -65,25 +64,25 @@ def learn(config, slot, acted, learned, path):
     trainer.prepare(algorithm)
     use_learning_threads(config, slot.cpus, algorithm.model, trainer)
     steps = config.cadence.iteration_steps
-    unrolls, _ = collector.fill(
-        Lease(number=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
-    )
+    lease = Lease(number=0, unrolls=config.cadence.unrolls, oldest=-1, version=0, env_steps=0)
+    unrolls, rate = Unrolls.from_packed(collector.fill(lease)[0], trainer.device), trainer.learning_rate
     if config.algo.name == "ppo":
         updates = config.algo.epochs * steps // config.algo.minibatch_size
-        batch = next(algorithm.minibatches(unrolls.take(slice(None, None, ranks)).unpacked(), trainer))
+        batch = next(algorithm.minibatches(unrolls.take(slice(None, None, ranks)), trainer))
 
         def update():
-            algorithm.update(batch, trainer)
+            algorithm.update(batch, trainer, rate, config.algo.clip, config.algo.entropy_weight, False)
 
     else:
         updates = round(steps / config.algo.steps_per_update)
         algorithm.replay.add(unrolls)
-        batch = algorithm.batch(Draw(trainer.draw().place[::ranks], None), trainer)
+        batch = trainer.read(Draw(trainer.draw().place[::ranks], None))
+        next_q, _ = algorithm.target(batch.next_observation)
 
         def update():
-            next_q = trainer.ahead(lambda: trainer.forward(algorithm.target, batch.next_observation))
-            algorithm.update(batch, trainer)
-            next_q()
+            upcoming = trainer.ahead(lambda: algorithm.target(batch.next_observation))
+            algorithm.update(batch, next_q, trainer, rate)
+            upcoming()
 
     parameters = sum(parameter.numel() for parameter in algorithm.model.parameters())
     while True:

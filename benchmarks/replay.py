@@ -38,7 +38,7 @@ ONE_RANK = {
 
 
 def played() -> list[dict]:
-    """PackedUnrolls of random play, as they come off the wire. HostStorage is filled with copies of them."""
+    """Unrolls of random play, as they come off the wire. The replay is filled with copies of them."""
     torch.set_num_threads(1)
     collector = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT, threads=2)
     lease = Lease(number=0, unrolls=16, oldest=-1, version=0, env_steps=0)

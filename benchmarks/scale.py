@@ -6,6 +6,7 @@ Connections and bytes are the kernel's counts, which the program `ss` reads.
 The allreduce part needs the Slurm testbed, and is left out without it.
 """
 
+import copy
 import multiprocessing
 import os
 import re
@@ -21,7 +22,6 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-from hpcrl.runtime.collector.weights_refresh import WeightsRefresh
 
 from common import HPCRL, ROOT, header, machine, row, until
 from hpcrl.client.request import Request
@@ -41,14 +41,14 @@ from hpcrl.store.rundir import RunDir
 ENVS, UNROLL, PER_PROCESS = 4, 32, 64
 UNROLL_SECONDS = 0.5  # a collector makes 256 steps a second
 SECONDS = 30
+STEPS_PER_UPDATE = 512
 
 
 class Repeater:
     """Stands in for a Collector."""
 
-    def __init__(self, unrolls, index, max_weights_age):
+    def __init__(self, unrolls, index):
         self._unrolls, self.index, self.version = unrolls, index, -1
-        self._refresh = WeightsRefresh(max_weights_age)
 
     def apply_orders(self, orders):
         return 0
@@ -57,11 +57,10 @@ class Repeater:
         return []
 
     def needs_weights(self, lease):
-        return self._refresh.is_due(self.version, lease.version)
+        return self.version < lease.version
 
     def load(self, weights):
         self.version = weights.version
-        self._refresh.on_weights(len(weights.data))
 
     def fill(self, lease):
         time.sleep(UNROLL_SECONDS)
@@ -69,7 +68,7 @@ class Repeater:
         stats.add("seconds/collecting", UNROLL_SECONDS)
         stats.add("return", 0.0)  # or the run would warn that no episode ends
         unrolls = self._unrolls.take(slice(lease.unrolls))
-        self._refresh.on_unrolls(unrolls.nbytes)
+        unrolls.origin["version"][:] = self.version
         return unrolls, stats
 
 
@@ -82,7 +81,6 @@ def host_collectors(path: Path, generation: int, indices: range) -> None:
     config, keys = validate(start.config), Keys.for_control(secret, generation)
     lease = Lease(number=0, unrolls=ENVS, oldest=-1, version=0, env_steps=0)
     unrolls, _ = make_collector(config, 0, np.random.default_rng(0), run.code).fill(lease)
-    unrolls.origin["version"][:] = 0
 
     def collect(index: int) -> None:
         slot = start.plan.slot(f"collector-{index}")
@@ -90,7 +88,7 @@ def host_collectors(path: Path, generation: int, indices: range) -> None:
         while not (addresses := coordinator.orders.learners):
             coordinator.idle()
         ranks = Clients(addresses, Keys.for_data(secret, generation, "main", 1), MAX_DATA_BYTES)
-        repeater = Repeater(unrolls, index, config.cadence.max_weights_age)
+        repeater = Repeater(copy.deepcopy(unrolls), index)
         client = LearnerClient(repeater, coordinator, ranks, time.monotonic, 1, 15)
         while True:
             client.step()
@@ -137,8 +135,8 @@ def train(folder: str, collectors: int, ranks: int) -> None:
         algo=dict(
             name="dqn",
             unroll_steps=UNROLL,
-            publish_every_steps=2048,
-            steps_per_update=512,
+            steps_per_update=STEPS_PER_UPDATE,
+            max_weights_age=collectors * ENVS * UNROLL // STEPS_PER_UPDATE,  # so that all envs step at once
             replay_capacity=10**6,
         ),
         learner=dict(ranks_per_node=ranks),

@@ -6,7 +6,7 @@ config = EasyDict(
     name="cartpole-qrdqn",
     env=dict(id="CartPole-v1"),
     model=dict(hidden=[128, 128]),
-    algo=dict(name="dqn", learning_rate=2e-3, distribution="quantile", atoms=10, max_weights_age=0),
+    algo=dict(name="dqn", learning_rate=2e-3, distribution="quantile", atoms=10),
     eval=dict(every_steps=2_500),
     stop=dict(env_steps=100_000, eval_return=475),
 )

@@ -13,7 +13,6 @@ config = EasyDict(
         noisy=True,
         epsilon=dict(start=0, end=0),
         prioritized=True,
-        max_weights_age=0,
     ),
     eval=dict(every_steps=2_500),
     stop=dict(env_steps=100_000, eval_return=475),

@@ -14,6 +14,7 @@ config = EasyDict(
         discount=0.99,
         batch_size=32,
         n_step=3,
+        max_weights_age=192,  # so that all 32 envs step at once
         steps_per_update=16 / 3,
         target_every_updates=100,
         loss="squared",

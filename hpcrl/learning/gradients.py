@@ -21,7 +21,7 @@ def views(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 @functools.lru_cache(64)
-def used_mask(count: int, unused: tuple[int, ...], device: torch.device) -> Tensor:
+def _used_mask(count: int, unused: tuple[int, ...], device: torch.device) -> Tensor:
     """Returns 1 for each parameter, or 0 if it is unused. It is cached, as the copy makes a GPU wait."""
     return torch.tensor([float(index not in unused) for index in range(count)], device=device)
 
@@ -53,7 +53,7 @@ class Gradient:
         self.flat *= samples
         self._samples.fill_(samples)
         if unused:
-            self._samples[1:] *= used_mask(len(own), tuple(unused), self.flat.device)
+            self._samples[1:] *= _used_mask(len(own), tuple(unused), self.flat.device)
         self._ranks.sum_in_place(self._message)
         self.flat /= self._samples[0].clamp(min=1)
         if samples and not unused:  # reading the counts would wait for the GPU

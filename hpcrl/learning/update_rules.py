@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from hpcrl.config.algo_base import OptimizerSettings, is_optimizer_name
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
-from hpcrl.learning.gradients import used_mask, views
+from hpcrl.learning.gradients import views
 
 _CLASSES = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "rmsprop": "torch.optim:RMSprop"}
 
@@ -19,7 +21,7 @@ _CLASSES = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW", "rmsprop":
 class FusedAdam:
     """Adam or AdamW with torch's defaults, and its moments in flat buffers.
 
-    It calls the kernel directly, as building a torch optimiser imports the compiler, which takes seconds.
+    It calls torch's functions and not its classes, which import the compiler and are slower for small models.
     """
 
     def __init__(
@@ -30,7 +32,7 @@ class FusedAdam:
         self.state = {"steps": steps, "mean": mean, "square": square}
         self._columns = [gradients, views(mean, parameters), views(square, parameters), list(steps)]
         self._parameters, self._own_decay = parameters, 0.01 * decoupled
-        self._kernel: Any = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        self._function: Any = adamw if decoupled else adam
         self._constants = dict(beta1=0.9, beta2=0.999, eps=epsilon, amsgrad=False, maximize=False)
 
     @property
@@ -47,15 +49,16 @@ class FusedAdam:
 
     def step(self, unused: list[int], learning_rate: float | Tensor, weight_decay: float | None) -> None:
         """Steps all parameters but those with the indices `unused`. A decay of None is the rule's own."""
-        columns, steps = [[one.data for one in self._parameters], *self._columns], self.state["steps"]
-        steps += used_mask(len(steps), tuple(unused), steps.device)
+        columns = [[parameter.data for parameter in self._parameters], *self._columns]
         if unused:
-            columns = [[one for index, one in enumerate(column) if index not in unused] for column in columns]
-        if columns[0]:
-            decay = self._own_decay if weight_decay is None else weight_decay
-            self._kernel(
-                *columns[:4], [], columns[4], lr=learning_rate, weight_decay=decay, **self._constants
-            )
+            columns = [
+                [part for index, part in enumerate(column) if index not in unused] for column in columns
+            ]
+        decay = self._own_decay if weight_decay is None else weight_decay
+        *tensors, steps = columns
+        self._function(
+            *tensors, [], steps, fused=True, lr=learning_rate, weight_decay=decay, **self._constants
+        )
 
     @torch.no_grad()
     def traced_step(

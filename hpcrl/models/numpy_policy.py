@@ -1,5 +1,6 @@
 """Runs a small policy in NumPy, whose calls cost a fraction of torch's at a collector's batch sizes."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from hpcrl.models.networks import ActorCritic, masked
 
 _MAX_WEIGHTS = 100_000  # above this, the products take most of the time
 _MAX_ROWS = 256  # and so they do with more observations
+_REGISTRIES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")  # of a module
 
 
 def with_numpy_policy(model: nn.Module) -> None:
@@ -32,6 +34,10 @@ class _NumpyPolicy:
         model = self._model
         parts = model.encoder, model.actor, model.policy_head
         self._modules = [module for part in parts for module in part.modules()]
+        self._registries = [model._modules]
+        for module in self._modules:
+            self._registries += [getattr(module, name) for name in _REGISTRIES]
+        self._tensors = [tensor for part in parts for tensor in (*part.parameters(), *part.buffers())]
         self._built_from = self._structure()
         self._layers: list[Any] | None = None
         if not self._is_plain():
@@ -62,15 +68,10 @@ class _NumpyPolicy:
             and sum(layer.weight.numel() for layer in dense) <= _MAX_WEIGHTS
         )
 
-    def _structure(self) -> list[Any]:
+    def _structure(self) -> list[int]:
         """Returns what changes when code replaces a layer or a tensor, or adds a hook."""
-        found: list[Any] = [*self._model._modules.values()]
-        for module in self._modules:
-            found += module._modules.values()
-            found.append(has_hooks(module))
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
-                found.append(tensor is not None and tensor.data_ptr())
-        return found
+        entries = chain.from_iterable(map(dict.values, self._registries))
+        return [*map(id, entries), *map(Tensor.data_ptr, self._tensors)]
 
     def __call__(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
         if self._structure() != self._built_from:

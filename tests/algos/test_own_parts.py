@@ -1,4 +1,4 @@
-"""What an algorithm from scratch may build on: sequences from replay, several replays, and a tree of state."""
+"""What a new algorithm may build on: sequences from replay, several replays, and a tree of state."""
 
 import numpy as np
 import pytest
