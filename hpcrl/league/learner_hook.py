@@ -7,6 +7,7 @@ import numpy as np
 
 from hpcrl.comm.messages import ControllerEvent, Finished, Orders
 from hpcrl.config import Config
+from hpcrl.core.errors import InputError
 from hpcrl.league.messages import LEAGUE, PeriodEnded
 from hpcrl.league.state import Period
 from hpcrl.learning.loading import initial
@@ -77,6 +78,11 @@ class LeagueHook(Hook):
     def _begin(self, learner: Learner, period: Period) -> None:
         self._period = period
         trainer = learner.trainer
+        if trainer.replays and len(self._league.learners) > 1:
+            raise InputError(
+                "The algorithm has a replay, in which the league's players would learn from each other's "
+                "steps. Use one learning player, or an algorithm without a replay."
+            )
         state = trainer.player_state
         is_swap = period.player_version != state.player_version
         if is_swap:

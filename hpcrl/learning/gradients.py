@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.comm.collective import Collective
+from hpcrl.core.errors import InputError
 
 
 def views(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -18,6 +19,14 @@ def views(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         part.as_strided(parameter.shape, parameter.stride())
         for part, parameter in zip(parts, parameters, strict=True)
     ]
+
+
+def require_real(parameters: Sequence[Tensor]) -> None:
+    if any(parameter.is_complex() for parameter in parameters):
+        raise InputError(
+            "hpcrl cannot train a complex parameter. Store it as torch.view_as_real(value), and call "
+            "torch.view_as_complex on it where it is used."
+        )
 
 
 @functools.lru_cache(64)
@@ -80,6 +89,7 @@ class TorchAveraging:
         self._reached: set[int] = set()  # the optimisers whose parameters this backward pass has reached
 
     def add(self, optimizer: torch.optim.Optimizer) -> None:
+        require_real(parameters_of(optimizer))
         torch.autograd.set_multithreading_enabled(False)  # only the main thread may call MPI
         on_gradient = functools.partial(self._on_gradient, len(self._optimizers))
         self._optimizers.append(optimizer)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algo_base import OptimizerSettings
 from hpcrl.learning.compiler import outside_graph
-from hpcrl.learning.gradients import Gradient
+from hpcrl.learning.gradients import Gradient, require_real
 from hpcrl.learning.update_rules import FusedAdam, make_rule
 
 
 class Optimizer:
-    """Turns a loss into a step of its `rule`. As in torch, a parameter that no loss depends on stays.
+    """Turns a loss into a step of its `rule`. As in torch, a frozen or unused parameter stays.
 
     The parameters keep their own storage, so several optimisers can share them.
     """
@@ -30,6 +30,7 @@ class Optimizer:
         decays: bool = True,
     ) -> None:
         self.parameters = list(dict.fromkeys(parameters))
+        require_real(self.parameters)
         self.max_grad_norm = max_grad_norm
         self.weight_decay = weight_decay
         self._ranks = ranks
@@ -82,8 +83,10 @@ class Optimizer:
             copy.write_back()
         return norm
 
-    def _differentiate(self, loss: Tensor) -> tuple[Tensor | None, ...]:
-        return torch.autograd.grad(loss, self.parameters, allow_unused=True)
+    def _differentiate(self, loss: Tensor) -> list[Tensor | None]:
+        trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        found = iter(torch.autograd.grad(loss, trained, allow_unused=True) if trained else ())
+        return [next(found) if parameter.requires_grad else None for parameter in self.parameters]
 
     def _traced_step(
         self, rule: FusedAdam, loss: Tensor, learning_rate: float | Tensor, decay: float | None

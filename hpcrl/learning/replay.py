@@ -58,8 +58,11 @@ class Replay:
         if not len(self):
             raise RunError("The algorithm draws from an empty replay. Call its add(unrolls) first.")
         sample = self.storage.sample(batches * trainer.share(config.batch_size), trainer.rng)
-        # The sample is stratified and so sorted. Dealing it out gives each batch a step of every stratum.
-        place, probability = (part.reshape(-1, batches).T.ravel() for part in sample)
+        # The sample is stratified and so sorted. Each batch gets a step of every stratum, and a random one,
+        # or an update that is made only every second time would never see half of the replay.
+        strata = np.arange(len(sample[0])).reshape(-1, batches)
+        order = trainer.rng.permuted(strata, axis=1).T.ravel()
+        place, probability = (part[order] for part in sample)
         if not config.prioritized:
             return Draw(place, None, self)
         # A step's chance among all ranks' draws is that within its shard, times this rank's share.

@@ -52,6 +52,7 @@ class Trainer(Rank):
         self.replays: list[Replay] = []
         self._applied = config.algo
         self._dataset_unrolls = dataset_unrolls
+        self._left_out: set[nn.Parameter] = set()  # given to `make_optimizer` while frozen
 
     def observe(self, unrolls: Unrolls, *networks: nn.Module) -> None:
         """Adds the unrolls to the networks' observation statistics. All ranks call it together."""
@@ -112,6 +113,18 @@ class Trainer(Rank):
             self.updates += 1
             self.metrics.add(metrics)
             yield
+        self._require_unfrozen_to_train()
+
+    def _require_unfrozen_to_train(self) -> None:
+        if not any(parameter.requires_grad for parameter in self._left_out):
+            return
+        for name, parameter in self.registry.unstepped_parameters().items():
+            if parameter in self._left_out:
+                raise RunError(
+                    f"{name} has been unfrozen, but no optimiser trains it, as it was frozen when the "
+                    "optimiser was made. In prepare(), let it require gradients during super().prepare() or "
+                    "make_optimizer(), and freeze it after that."
+                )
 
     def _transformed_rewards(self, algorithm: Any, unrolls: Unrolls) -> Tensor:
         shape = tuple(unrolls.steps["reward"].shape)
@@ -170,7 +183,9 @@ class Trainer(Rank):
 
         Without `decays`, `algo.weight_decay` does not apply to it.
         """
+        parameters = list(parameters)
         trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._left_out.update(parameter for parameter in parameters if not parameter.requires_grad)
         for parameter in trained:  # those of an extra module may still be on the CPU
             parameter.data = parameter.data.to(self.device)
         optimizer = Optimizer(
@@ -200,7 +215,13 @@ class Trainer(Rank):
     @torch.no_grad()
     def move_target(target: nn.Module, module: nn.Module, step: float = 1.0) -> None:
         """Moves the target's parameters the fraction `step` towards the module's, and copies its buffers."""
-        torch._foreach_lerp_(list(target.parameters()), list(module.parameters()), step)
+        parameters = list(module.parameters())
+        if any(one.element_size() < 4 and one.requires_grad for one in parameters) and step < 1:
+            raise RunError(
+                "A target network with 16-bit weights would round a small algo.target_step away. Keep the "
+                'weights that learn in float32, and set learner.precision="bf16" for speed.'
+            )
+        torch._foreach_lerp_(list(target.parameters()), parameters, step)
         for ours, theirs in zip(target.buffers(), module.buffers(), strict=True):
             ours.copy_(theirs)
 

@@ -157,3 +157,28 @@ def test_a_ranks_own_steps_reach_the_replay_as_they_happened(name, n_step):
     assert (drawn.next_observation["observation"][:, 0] == time + summed).all()
     assert (drawn.reward[:, 0] == 2 - 2 * 0.5**summed).all()
     assert (drawn.discount == 0.5**summed * ~((time + summed == env + 2) & (env % 2 == 0))).all()
+
+
+def test_every_second_batch_of_those_read_together_covers_the_replay():
+    config = configured(DQN, algo=dict(batch_size=8, n_step=1, unroll_steps=4))
+    (algorithm, trainer), collector = learner_for(config), collector_for(config)
+    for _ in range(4):
+        algorithm.replay.add(Unrolls.from_packed(collector.fill(lease_of(4))[0], trainer.device))
+    second = [algorithm.replay.draw(2).place[8:] for _ in range(800)]
+    counts = np.bincount(np.concatenate(second), minlength=64)
+    assert 60 < counts.min() <= counts.max() < 140  # 100 each
+
+
+class Thawing(BuiltInDQN):
+    def prepare(self, trainer):
+        next(self.model.parameters()).requires_grad_(False)
+        super().prepare(trainer)
+
+    def learn(self, unrolls, trainer):
+        self.model.requires_grad_(True)
+        yield from super().learn(unrolls, trainer)
+
+
+def test_unfreezing_a_part_that_no_optimiser_has_is_an_error():
+    with pytest.raises(RunError, match="has been unfrozen, but no optimiser trains it"):
+        serial(DQN, algo=dict(name=Thawing))

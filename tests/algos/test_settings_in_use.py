@@ -97,3 +97,28 @@ def test_a_trained_weight_keeps_its_type_and_loses_no_small_step_also_across_a_c
         registry.load(saved)
     assert ours.dtype == dtype
     assert math.isclose(ours.item(), exact.item(), abs_tol=0.002) and exact.item() < 0.985
+
+
+def new_trainer():
+    return Trainer(configured(PPO), Collective(), torch.device("cpu"))
+
+
+def test_weights_whose_steps_would_be_lost_are_refused():
+    trainer, critic = new_trainer(), nn.Linear(1, 1).bfloat16()
+    with pytest.raises(InputError, match="view_as_real"):
+        trainer.make_optimizer("own", [nn.Parameter(torch.ones(1, dtype=torch.complex64))])
+    target = trainer.make_target("target", critic)
+    with pytest.raises(library.RunError, match="16-bit"):
+        trainer.move_target(target, critic, 0.005)
+    critic.weight.data.fill_(3)
+    trainer.move_target(target, critic)
+    assert target.weight.item() == 3
+
+
+def test_a_weight_is_trained_exactly_while_it_is_unfrozen():
+    always, later = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+    optimizer = new_trainer().make_optimizer("own", [later, always])
+    for is_trained in False, True, False:
+        later.requires_grad_(is_trained)
+        optimizer.step(0.1 * (always + later), 1, 1.0)
+    assert (always.item(), later.item()) == pytest.approx((-3, -1), abs=1e-4)
