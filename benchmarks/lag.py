@@ -53,6 +53,7 @@ def mean_evaluation(program: str, task: Task, seed: int) -> float:
             seed=seed,
             env=dict(id=task.env),
             algo=dict(name=task.algorithm) | ({"max_lag": 1} if program == LAGGING else {}),
+            learner=dict(cpus=1),  # as each core has a run of its own
             stop=dict(env_steps=task.steps),
             eval=dict(every_steps=task.steps // task.evaluations, episodes=EPISODES),
         )

@@ -390,7 +390,10 @@ class Config(Section):
             return None
         ranks = self.learner.ranks
         setting = self.algo.setting_for(ranks * math.ceil(envs / ranks))
-        return f"the {envs:,} envs take turns, {usable:,} at a time; to step all at once, set {setting}"
+        return (
+            f"the {envs:,} envs take turns, {usable:,} at a time; to step all at once, though a step may "
+            f"then teach less, set {setting}"
+        )
 
     @property
     def groups(self) -> list[str]:

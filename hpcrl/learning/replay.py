@@ -98,21 +98,21 @@ class Replay:
 
     def transitions(self, index: np.ndarray, n_step: int, discount: float) -> Transitions:
         """Returns the n-step transitions that begin at the given steps, with a reward for each channel."""
-        self._require_reach(n_step, "n_step")
+        self._require_reach(n_step, "n_step to that many")
         observation, *numbers, following = self.storage.transitions(index, n_step, discount)
         tensor, tensors = self._trainer.tensor, self._trainer.tensors
         return Transitions._make([tensors(observation), *map(tensor, numbers), tensors(following)])
 
     def sequences(self, index: np.ndarray, length: int) -> Unrolls:
         """Returns the `length` steps from each of the given steps on. Their recurrent state is zero."""
-        self._require_reach(length, "sequence_steps, a key of SequenceConfig,")
+        self._require_reach(length, "sequence_steps to that many, in a Config that subclasses SequenceConfig")
         return Unrolls.from_packed(self.storage.sequences(index, length), self._trainer.device)
 
-    def _require_reach(self, steps: int, key: str) -> None:
+    def _require_reach(self, steps: int, setting: str) -> None:
         if not 0 < steps <= self.storage.reach:
             raise RunError(
                 f"The algorithm reads {steps} steps in a row from a replay that keeps {self.storage.reach} "
-                f"together. Set algo.{key} to that many."
+                f"together. Set algo.{setting}."
             )
 
     def unrolls_at(self, index: np.ndarray) -> Unrolls:
