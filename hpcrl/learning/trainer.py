@@ -215,7 +215,7 @@ class Trainer(Rank):
     @torch.no_grad()
     def move_target(target: nn.Module, module: nn.Module, step: float = 1.0) -> None:
         """Moves the target's parameters the fraction `step` towards the module's, and copies its buffers."""
-        parameters = list(module.parameters())
+        parameters: list[Tensor] = list(module.parameters())
         if any(one.element_size() < 4 and one.requires_grad for one in parameters) and step < 1:
             raise RunError(
                 "A target network with 16-bit weights would round a small algo.target_step away. Keep the "
