@@ -75,6 +75,9 @@ class ModelConfig(Section):
     critic_only: list[str] = Field(
         [], description="Keys of a dict observation that the critic reads and the actor never sees."
     )
+    actor_sees: list[str] = Field(
+        [], description="Keys that the actor reads although their names, such as `critic`, mark them as privileged."
+    )
     recurrent: bool = Field(False, description="An LSTM follows the dense layers. On for R2D2.")
     lstm_size: Size | None = Field(None, description="LSTM width. Default: that of the layer before it.")
 
