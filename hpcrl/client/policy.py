@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,6 +132,7 @@ class Policy:
     ) -> list[float]:
         """Plays `episodes` episodes on seeds that training did not use, and gives the return of each.
 
+        An episode that does not end has the return NaN.
         `seed` picks the episodes. By default it is the run's, so runs of other seeds play other episodes.
         `env` names one of eval.envs, and `overrides` changes the env further, with dotted keys such as
         "env.kwargs.level". With `sample`, the policy explores as it did in training.
@@ -160,7 +160,8 @@ class Policy:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
         config, code, rng = variant.applied_to(self._config), self._run.code, stream(seed, "test")
         actor = NetworkActor(self._actor.algorithm, greedy=not variant.sample)
-        steps = min(config.eval.max_episode_steps, video.prepare(video_path) if video_path else sys.maxsize)
+        limits = [config.eval.max_episode_steps, video_path and video.prepare(video_path)]
+        steps = min(filter(None, limits), default=None)
         with using_frozen(code), contextlib.ExitStack() as stack:
             options: dict[str, Any] = dict(
                 seed=child_seed(rng), training=False, rendering=video_path is not None
@@ -173,6 +174,7 @@ class Policy:
             if video_path:
                 add = stack.enter_context(video.recording(video_path, envs.steps_per_second))
                 envs.on_frame = lambda: add(envs.render())
+                envs.may_start_midway = False  # a film shows the first episode
             return play_episodes(
                 actor, envs, rng, episodes=episodes, max_steps=steps, env_steps=self.env_steps
             )

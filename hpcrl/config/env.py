@@ -1,7 +1,7 @@
 """This module holds the config's `env` and `eval` sections."""
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -38,6 +38,11 @@ class EnvConfig(Section):
     log_episode: list[str] = Field(
         [], description="Keys of the env's `info` that are logged at the last step of each episode."
     )
+    return_weights: list[float] | Literal["first"] | None = Field(
+        None,
+        description="Weights of a vector reward's channels in reported returns, or `first` for that channel "
+        "alone. Default: `algo.reward_weights`; in a league, `first`.",
+    )
     log_info: list[str] = Field(
         [], description="Keys of the env's `info` whose means over all steps are logged."
     )
@@ -65,7 +70,9 @@ class EvalConfig(Section):
         10_000, description="Env steps between evaluations. None turns them off."
     )
     episodes: Size = Field(10, le=100_000, description="Episodes in each evaluation.")
-    max_episode_steps: Size = Field(27_000, description="Step limit of an evaluation episode.")
+    max_episode_steps: Size | None = Field(
+        None, description="Scores only this many steps of an evaluation episode. Default: the whole episode."
+    )
     epsilon: float | None = Field(
         None, ge=0, le=1, description="Share of random actions in evaluation. Default: 0.001 on Atari, else 0."
     )

@@ -358,6 +358,14 @@ class Config(Section):
         """Returns the whole `env` section of each of eval.envs."""
         return {name: self._eval_env(name) for name in self.eval.envs}
 
+    @property
+    def scored_env(self) -> EnvConfig:
+        """Returns the `env` section with returns that are what learning maximises, unless it says otherwise."""
+        weights = self.algo.reward_weights or []
+        if self.league or self.env.return_weights or len(weights) < 2:  # a lone weight is only a scale
+            return self.env
+        return self.env.model_copy(update={"return_weights": weights})
+
     def with_env(self, env: EnvConfig) -> Self:
         return self.model_copy(update={"env": env})
 

@@ -159,7 +159,7 @@ class AtariEnvs(Envs):
         if self._twin:
             self._screen = self._twin.step(actions[:1])[0]
         reward, over = reward[:, None], terminated | truncated
-        episodes = self._score(reward[:, 0], over.nonzero()[0].tolist(), lambda _: {})
+        episodes = self._score(reward, over.nonzero()[0].tolist(), lambda _: {})
         # Where a game is over, `info` describes the next one.
         keys, playing = self._config.log_info, np.flatnonzero(~over)
         logged = step_numbers([{key: info[key][i] for key in _INFO} for i in playing], keys) if keys else ()
@@ -172,7 +172,7 @@ class AtariEnvs(Envs):
             last[over[ended]] = info["final_obs"][over]
         seen, final = {"observation": frames}, {"observation": last}
         learned = np.sign(reward) if self._clip else reward
-        return Step(seen, learned, terminated, truncated, final, episodes, logged, None, reward[:, 0])
+        return Step(seen, learned, terminated, truncated, final, episodes, logged, None, reward)
 
     def render(self) -> np.ndarray:
         return self._screen[0, 0]

@@ -1,5 +1,6 @@
 """Defines `Envs`, the vector env interface, and the results of stepping it."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,16 +26,20 @@ class Match(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """A summary of one episode. Its score is the sum of the first channel of the env's own reward."""
+    """A summary of one episode. Its score is its return, or NaN if it was given up before its end."""
 
     env: int
     score: float
     steps: int
     match: Match | None = None
     numbers: Mapping[str, float] = {}  # from the last step's `info`: env.log_episode and success
+    channels: Sequence[float] = ()  # the sums of a vector reward's channels
+    may_be_partial: bool = False  # it is the first after a reset, which the env may have started part-way
+    so_far: float = 0.0  # the reward of an episode that was given up
 
     def metrics(self) -> dict[str, float]:
         own = {f"episode/{key}": value for key, value in self.numbers.items()}
+        own |= {f"episode/return_{channel}": total for channel, total in enumerate(self.channels)}
         return {"return": self.score, "episode_steps": self.steps, **own}
 
 
@@ -51,12 +56,12 @@ class Step(NamedTuple):
     # [E], only from vector envs with next-step autoreset: True where this call reset the env and ignored the
     # action, so that it is not an env step.
     skipped: np.ndarray | None = None
-    raw_reward: np.ndarray | None = None  # [E]: the env's own reward, where the learner sees another
+    raw_reward: np.ndarray | None = None  # [E, channels]: the task's own reward, where the learner sees another
 
     @property
-    def score(self) -> np.ndarray:
-        """Returns what the step adds to each env's reported return, [E]."""
-        return self.reward[:, 0] if self.raw_reward is None else self.raw_reward
+    def task_reward(self) -> np.ndarray:
+        """Returns the reward that returns are made of, [E, channels]."""
+        return self.reward if self.raw_reward is None else self.raw_reward
 
     @property
     def starting(self) -> np.ndarray:
@@ -77,6 +82,9 @@ class Envs(ABC):
 
     spec: Spec
     steps_per_second = 30.0  # the frame rate of videos
+    # Batched simulators often start their envs' clocks at random, so that they do not all end together.
+    may_start_midway = False
+    layers: Sequence[Any] = ()  # one env's wrappers, outermost first, and then the bare env
 
     def __init__(self, count: int, config: EnvConfig, *, unit: int | None = None) -> None:
         """`unit` is the fewest envs that can be stepped while the others wait, by default all."""
@@ -85,7 +93,25 @@ class Envs(ABC):
         self.keep_alive: Callable[[], None] = lambda: None  # called between envs that are stepped one by one
         # Called when there is a picture to film: before each step of an evaluation, and before a reset.
         self.on_frame: Callable[[], None] = lambda: None
-        self._start_scores()
+
+    @functools.cached_property
+    def return_weights(self) -> np.ndarray:
+        """Returns the weight of each of the reward's channels in a return."""
+        channels, weights = self.spec.reward_channels, self._config.return_weights
+        if weights == "first":
+            return np.eye(channels)[0]
+        if weights and len(weights) != channels:
+            raise InputError(
+                f"env.return_weights has {len(weights)} weights, but the env's reward has {channels} "
+                "channel(s). Give one for each."
+            )
+        return np.array(weights or [1.0] * channels)
+
+    @property
+    def step_limit(self) -> int:
+        """Returns the time limit of an episode, or 0 if none is known."""
+        limits = [vars(layer).get("_max_episode_steps") for layer in self.layers[:-1]]  # of TimeLimit
+        return int(min(filter(None, [self._config.max_episode_steps, *limits]), default=0))
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> Arrays: ...
@@ -108,25 +134,31 @@ class Envs(ABC):
     def episode_so_far(self, env: int, info: Mapping[str, Any] | None = None) -> Episode:
         """Returns the env's episode as if it ended now. `info` is needed after a step with `rows`."""
         numbers = episode_numbers(self._info_of(env) if info is None else info, self._config.log_episode)
-        return Episode(env, float(self._scores[env]), int(self._steps[env]), None, numbers)
+        sums, steps = self._scores[env], int(self._steps[env])
+        channels = sums.tolist() if len(sums) > 1 else ()
+        score = float(sums.dot(self.return_weights))
+        return Episode(env, score, steps, None, numbers, channels, self._may_be_partial[env])
 
     def _start_scores(self) -> None:
-        self._scores, self._steps = np.zeros(self.count), np.zeros(self.count, np.int64)
+        self._scores = np.zeros((self.count, self.spec.reward_channels))
+        self._steps = np.zeros(self.count, np.int64)
+        self._may_be_partial = [self.may_start_midway] * self.count
         self._info_of: InfoOf = lambda _: {}
 
     def _score(
-        self, score: np.ndarray, ended: Sequence[int], info_of: InfoOf, rows: np.ndarray | None = None
+        self, reward: np.ndarray, ended: Sequence[int], info_of: InfoOf, rows: np.ndarray | None = None
     ) -> list[Episode]:
-        """Adds a step to the running scores, and returns the episodes that it ended.
+        """Adds a step's reward, [envs, channels], to the running sums, and returns the episodes that it ended.
 
-        `score`, `ended` and `info_of` count within `rows`, if that is given.
+        `reward`, `ended` and `info_of` count within `rows`, if that is given.
         """
         stepped, self._info_of = slice(None) if rows is None else rows, info_of
-        self._scores[stepped] += score
+        self._scores[stepped] += reward
         self._steps[stepped] += 1
         episodes = [self.episode_so_far(i if rows is None else int(rows[i]), info_of(i)) for i in ended]
         for episode in episodes:
             self._scores[episode.env] = self._steps[episode.env] = 0
+            self._may_be_partial[episode.env] = False
         return episodes
 
 

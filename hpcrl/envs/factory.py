@@ -19,9 +19,10 @@ from hpcrl.envs import atari, legacy
 from hpcrl.envs.base import Envs
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
 from hpcrl.envs.joined import JoinedEnvs
+from hpcrl.envs.scoring import scored_layer
 from hpcrl.envs.sync_vector import SyncVectorEnvs
 from hpcrl.envs.workers import EnvWorkers
-from hpcrl.envs.wrappers import outermost, scored_layer, wrapped
+from hpcrl.envs.wrappers import outermost, wrapped
 
 _TENSOR_INTERFACE = ("num_envs", "device", "single_observation_space", "single_action_space")
 

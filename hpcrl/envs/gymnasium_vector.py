@@ -8,10 +8,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError
-from hpcrl.envs import wrappers
+from hpcrl.envs import scoring
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers
+from hpcrl.envs.wrappers import layers
 from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
 
@@ -51,24 +52,27 @@ class GymnasiumVectorEnvs(Envs):
     def _find_rewards(self, scored: Any) -> None:
         """Puts probes beneath the normalisers and training wrappers, and lists the wrappers' problems."""
         env, bare = self._env, self._env.unwrapped
-        self.problems = wrappers.problems_of(env, scored)
-        self._probes = [] if scored is env else [wrappers.RewardProbe(scored, self.count)]
+        channels, self._has_lives = self.spec.reward_channels, False
+        self.layers, self.problems = layers(env), scoring.problems_of(env)
+        self._probes = [] if scored is env else [scoring.RewardProbe(scored, channels, self.count)]
         if isinstance(bare, SyncVectorEnv):
-            each = list(map(wrappers.scored_layer, bare.envs))
-            self.problems += wrappers.problems_of(bare.envs[0], each[0])
+            each = list(map(scoring.scored_layer, bare.envs))
+            self.layers = [*self.layers[:-1], *layers(bare.envs[0])]
+            self.problems += scoring.problems_of(bare.envs[0])
+            self._has_lives = scoring.ends_at_lives(bare.envs[0])
             if each != list(bare.envs):
-                self._probes = list(map(wrappers.RewardProbe, each))
+                self._probes = [scoring.RewardProbe(layer, channels) for layer in each]
+        elif isinstance(bare, AsyncVectorEnv):
+            self.problems += scoring.problems_in_subprocesses(bare)
         else:
-            self.problems += [wrappers.HIDDEN_REWARDS] * self._each_has("return_rms")
-            self.problems += [wrappers.OBSERVATION_STATISTICS] * self._each_has("obs_rms")
+            self.may_start_midway = True
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         self._resetting = np.zeros(self.count, bool)
-        observation = self._copied(*self._env.reset(seed=seeds[0]))  # not every vector env takes a list
-        for probe in self._probes:
-            probe.take()
-        return observation
+        first = seeds[0]  # not every vector env takes a list
+        each = range(first, first + self.count)
+        return self._copied(*scoring.from_the_start(lambda: self._env.reset(seed=first), self._probes, each))
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
         tree, rewards, terminations, truncations, info = self._env.step(self.spec.actions.for_env(actions))
@@ -80,7 +84,7 @@ class GymnasiumVectorEnvs(Envs):
             skipped, self._resetting = self._resetting, over.copy()
             self._steps -= skipped
             reward[skipped] = 0
-            raw = None if raw is None else raw * ~skipped
+            raw = None if raw is None else raw * ~skipped[:, None]
         late = ~over & (self._steps + 1 >= (self._config.max_episode_steps or np.inf))
         ended, is_reset = over | late, over & (self._mode == AutoresetMode.SAME_STEP)
 
@@ -95,7 +99,10 @@ class GymnasiumVectorEnvs(Envs):
         stepped = range(self.count) if skipped is None else np.flatnonzero(~skipped).tolist()
         keys = self._config.log_info
         logged = step_numbers([info_of(i) for i in stepped], keys) if keys else ()
-        episodes = self._score(reward[:, 0] if raw is None else raw, ended.nonzero()[0].tolist(), info_of)
+        whole = ended.nonzero()[0].tolist()
+        if self._has_lives:
+            whole = [i for i in whole if late[i] or any(self._probes[i].flags)]
+        episodes = self._score(reward if raw is None else raw, whole, info_of)
         if (due := ended if self._mode == AutoresetMode.DISABLED else late).any():
             self._reset_rows(due, observation)
         return Step(observation, reward, terminated, truncated | late, final, episodes, logged, skipped, raw)

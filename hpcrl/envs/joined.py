@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpcrl.config import EnvConfig
-from hpcrl.envs.base import Envs, Step
+from hpcrl.envs.base import Envs, Episode, Step
 from hpcrl.spaces.spec import Arrays, concatenated
 
 
@@ -19,9 +19,10 @@ class JoinedEnvs(Envs):
         self._join([summary(part) for part in parts], config)
 
     def _join(self, summaries: Sequence[tuple[Any, ...]], config: EnvConfig) -> None:
-        specs, counts, units, problems = zip(*summaries, strict=True)
+        specs, counts, units, problems, midway = zip(*summaries, strict=True)
         super().__init__(sum(counts), config, unit=units[0] if len(set(units)) == 1 else None)
         self.spec, self.problems, self._firsts = specs[0], problems[0], np.cumsum([0, *counts])
+        self.may_start_midway = midway[0]
 
     def _call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         """Calls a method of the parts whose numbers are the keys of `arguments`, and returns the results."""
@@ -61,6 +62,11 @@ class JoinedEnvs(Envs):
             **{name: column(name) for name in ("reward", "terminated", "truncated", "skipped", "raw_reward")},
         )
 
+    def episode_so_far(self, env: int, info: Mapping[str, Any] | None = None) -> Episode:
+        part = int(self._firsts.searchsorted(env, "right")) - 1
+        (episode,) = self._call("episode_so_far", {part: (env - int(self._firsts[part]), info)})
+        return episode._replace(env=env)
+
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         self._call("set_attributes", dict.fromkeys(range(len(self._firsts) - 1), (values,)))
 
@@ -71,4 +77,4 @@ class JoinedEnvs(Envs):
 
 def summary(part: Envs) -> tuple[Any, ...]:
     """Returns what a `JoinedEnvs` must know of a part, as plain data."""
-    return part.spec, part.count, part.unit, part.problems
+    return part.spec, part.count, part.unit, part.problems, part.may_start_midway

@@ -1,5 +1,6 @@
 """Implements `Envs` for a list of Gymnasium envs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from hpcrl.core.errors import SpaceError
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers
-from hpcrl.envs.wrappers import RewardProbe, problems_of
+from hpcrl.envs.scoring import RewardProbe, from_the_start, problems_of
+from hpcrl.envs.wrappers import layers
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels, scalars
 
 
@@ -34,8 +36,9 @@ class SyncVectorEnvs(Envs):
         self.spec = Spec.of(first.observation_space, first.action_space, stack, masked=masked)
         if reward_channels(first) > 1:
             self.spec = self.spec.with_reward_channels(self._count_channels(reward_channels(first)))
-        self._probes = [RewardProbe(layer) for layer in scored] if scored[0] is not first else []
-        self.problems = problems_of(first, scored[0])
+        channels = self.spec.reward_channels
+        self._probes = [RewardProbe(layer, channels) for layer in scored] if scored[0] is not first else []
+        self.layers, self.problems = layers(first), problems_of(first)
         self.steps_per_second = float(first.metadata.get("render_fps") or 30)
 
     def _count_channels(self, declared: int) -> int:
@@ -49,13 +52,11 @@ class SyncVectorEnvs(Envs):
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         results = []
-        for env, seed in zip(self._envs, seeds, strict=True):
+        for i, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             self.keep_alive()
             env.action_space.seed(seed + 1)  # an env may sample from its own spaces
             env.observation_space.seed(seed + 2)
-            results.append(_reset(env, seed))
-        for probe in self._probes:
-            probe.take()
+            results.append(from_the_start(functools.partial(_reset, env, seed), self._probes[i : i + 1], [seed]))
         return self._batch(self._envs, *zip(*results, strict=True))
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
@@ -90,7 +91,7 @@ class SyncVectorEnvs(Envs):
             seen[i], told[i] = _reset(envs[i], None)
             if probes and not probes[i].was_reset:  # only a wrapper's episode ended, as at a lost life
                 ended.remove(i)
-        episodes = self._score(reward[:, 0] if raw is None else raw, ended, last_infos.__getitem__, rows)
+        episodes = self._score(reward if raw is None else raw, ended, last_infos.__getitem__, rows)
         observation = self._batch(envs, seen, told)
         return Step(observation, reward, terminated, truncated, final, episodes, logged, None, raw)
 

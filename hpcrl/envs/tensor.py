@@ -36,9 +36,12 @@ class TensorStep(NamedTuple):
 class TensorEnvs(Envs):
     """An adapter whose `step_tensors` stays on the device, and whose `step` serves users of NumPy arrays."""
 
+    may_start_midway = True
+
     def __init__(self, env: Any, config: EnvConfig, device: str) -> None:
         super().__init__(int(outermost(env, "num_envs")), config)
         self._env, self.device, self._attributes = env, torch.device(device), Attributes([env])
+        self.layers = layers(env)
         spaces = (outermost(env, f"single_{kind}_space") for kind in ("observation", "action"))
         spec = Spec.of(next(spaces), next(spaces), reward_channels=reward_channels(layers(env)[-1]))
         groups = {field.path[0] for field in spec.inputs.values() if field.path}
@@ -128,7 +131,7 @@ class TensorEnvs(Envs):
         require_finite("reward", reward)
         ended, extras = terminated | truncated, _on_host(result.extras)
         last = extras.get("final_info", extras)
-        episodes = self._score(reward[:, 0], ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
+        episodes = self._score(reward, ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
         keys = self._config.log_info
         logged = step_numbers([self._row(extras, env) for env in range(self.count)], keys) if keys else ()
         final = self._arrays(

@@ -67,7 +67,7 @@ class TeamEnvs(Envs):
         truncated, ended = is_ended & list(map(bool, going_on)), is_ended.nonzero()[0].tolist()
         keys, final = self._config.log_info, {}
         logged = step_numbers([one for env in stepped for one in self._infos(env)], keys) if keys else ()
-        episodes = self._score(reward[:, 0], ended, lambda _: {}, rows)
+        episodes = self._score(reward, ended, lambda _: {}, rows)
         if ended:
             seats = [going_on[i] or self._acted[stepped[i]] for i in ended]
             final = self._observe([games[i] for i in ended], seats)

@@ -43,6 +43,8 @@ class MatchEnv(Envs):
     def __init__(
         self, games: Sequence[Game], teams: Sequence[Sequence[str]] | None, config: EnvConfig
     ) -> None:
+        if config.return_weights is None:  # a game's first channel is its outcome, and the others shape
+            config = config.model_copy(update={"return_weights": "first"})
         super().__init__(len(games), config, unit=1)
         require_same_spaces(games[0])
         self.games, self.spec = games, games[0].spec
@@ -83,7 +85,7 @@ class MatchEnv(Envs):
             self._advance(matches)
             matches = [match for match in matches if not match.game.to_move]
             for match in matches:
-                score = float(match.game.returns[match.seat, 0])
+                score = float(match.game.returns[match.seat].dot(self.return_weights))
                 self._unplayed.append(self._with_result(Episode(self.matches.index(match), score, 0)))
             seeds = [None] * len(matches)
             if not matches:
@@ -141,7 +143,7 @@ class MatchEnv(Envs):
         logged = step_numbers([info_of(i) for i in range(len(matches))], keys) if keys else ()
         episodes, self._unplayed = self._unplayed, []
         episodes += map(
-            self._with_result, self._score(reward[:, 0], ended.nonzero()[0].tolist(), info_of, rows)
+            self._with_result, self._score(reward, ended.nonzero()[0].tolist(), info_of, rows)
         )
         for match in finished:
             self.on_end(match)

@@ -50,7 +50,8 @@ def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) 
 
 
 def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
-    env, first, rendering = config.env, options.get("first_index", 0), options.get("rendering", False)
+    first, rendering = options.get("first_index", 0), options.get("rendering", False)
+    env = resolved(config).scored_env
     if isinstance(algo := resolved(config).algo, TeamConfig):
 
         def teams(size: int, before: int) -> Envs:
@@ -66,4 +67,4 @@ def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
             if not algo.takes_any_game:
                 raise
     games = [make_game(env, first + i, rendering=rendering) for i in range(count)]
-    return MatchEnv(games, config.league.teams if config.league else None, env)
+    return MatchEnv(games, config.league.teams if config.league else None, config.env)

@@ -1,5 +1,6 @@
 """Plays whole episodes for evaluation."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,11 @@ from hpcrl.envs.info import success_rates
 from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state
 
 MAX_ENVS = 16
+GIVE_UP_STEPS = 120_000  # of an episode with no known time limit, such as one in which the policy loops
+UNENDED = (
+    f"An evaluation episode had not ended after {GIVE_UP_STEPS:,} steps, so it has no return. Give the task "
+    "a time limit with env.max_episode_steps, or score a fixed number of steps with eval.max_episode_steps."
+)
 
 
 def round_size(episodes: int) -> int:
@@ -33,31 +39,47 @@ def play_episodes(
     rng: np.random.Generator,
     *,
     episodes: int,
-    max_steps: int,
+    max_steps: int | None,
     env_steps: int = 0,
 ) -> list[Episode]:
-    """Plays and returns `episodes` episodes, cutting each off after `max_steps` steps.
+    """Plays and returns `episodes` episodes, to their ends or for `max_steps` steps.
 
-    Each round resets all envs and counts only each env's first episode, because counting more would favour
-    short episodes. An actor that explores does so as it would after `env_steps` steps of training.
+    Each round resets all envs and counts one episode of each, because counting more would favour short
+    episodes. An actor that explores does so as it would after `env_steps` steps of training.
     """
     played: list[Episode] = []
     with GlobalGenerators(child_seed(rng)):
         while len(played) < episodes:
-            observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)
-            first: dict[int, Episode] = {}
-            for _ in range(max_steps):
-                envs.keep_alive()
-                envs.on_frame()
-                decision, state = actor.act(observation, state, Acting(rng, env_steps))
-                step = envs.step(decision["action"])
-                observation, state = step.observation, reset_state(state, step)
-                for episode in step.episodes:
-                    first.setdefault(episode.env, episode)
-                if len(first) == envs.count:
-                    break
-            played += [first.get(env) or envs.episode_so_far(env) for env in range(envs.count)]
+            played += _play_round(actor, envs, Acting(rng, env_steps), max_steps)
     return played[:episodes]
+
+
+def _play_round(actor: Actor, envs: Envs, acting: Acting, max_steps: int | None) -> list[Episode]:
+    """Returns each env's first episode that is sure to have begun at its start."""
+    observation, state = envs.reset(env_seeds(acting.rng, envs.count)), initial_state(actor, envs.count)
+    limit = max_steps or max(GIVE_UP_STEPS, envs.step_limit)
+    last_steps = dict.fromkeys(range(envs.count), limit)  # of the envs that still play
+    found: dict[int, Episode] = {}
+    for taken in itertools.count(1):
+        envs.keep_alive()
+        envs.on_frame()
+        decision, state = actor.act(observation, state, acting)
+        step = envs.step(decision["action"])
+        observation, state = step.observation, reset_state(state, step)
+        for episode in step.episodes:
+            if episode.may_be_partial and episode.env in last_steps:
+                last_steps[episode.env] = taken + limit
+            elif last_steps.pop(episode.env, None):
+                found[episode.env] = episode
+        for env in [env for env, last in last_steps.items() if last <= taken] if taken >= limit else ():
+            cut = envs.episode_so_far(env)
+            if cut.steps < limit and envs.may_start_midway:  # a reset took up a step
+                continue
+            found[env] = cut if max_steps else cut._replace(score=math.nan, channels=(), so_far=cut.score)
+            del last_steps[env]
+        if not last_steps:
+            break
+    return [found[env] for env in range(envs.count)]
 
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -66,8 +88,9 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
     for name, value in [item for episode in episodes for item in episode.metrics().items()]:
         total, count = sums.get(name, (0.0, 0))
         sums[name] = total + value, count + 1
+    paid = sum(episode.so_far if math.isnan(episode.score) else episode.score for episode in episodes)
     return {name: total / count for name, (total, count) in sums.items()} | {
         **success_rates(sums),
         "return_std": float(np.std([episode.score for episode in episodes])),
-        "reward_per_step": sums["return"][0] / max(1, sums["episode_steps"][0]),
+        "reward_per_step": paid / max(1, sums["episode_steps"][0]),
     }

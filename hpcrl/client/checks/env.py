@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcrl.client.checks.games import GameReturns
-from hpcrl.client.checks.levels import require_varied_levels
+from hpcrl.client.checks.levels import require_varied_levels, start_episode
+from hpcrl.client.checks.statistics import may_keep_statistics, require_no_statistics
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
 from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, with_hindsight
@@ -33,7 +34,7 @@ _PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a rand
 _SAMPLE_UNROLLS = 32
 _STEPS = 256
 _UNSEEDED = (
-    "Two resets with the same seed gave different observations, so evaluations will not repeat. Draw what is "
+    "Two resets with the same seed gave different observations or rewards, so evaluations will not repeat. Draw what is "
     "random with self.np_random."
 )
 
@@ -73,6 +74,7 @@ def try_env(
     with contextlib.closing(make_run_envs(config, 1)) as envs:
         config.algo.require_support(envs.spec)
         envs.spec.for_actor(config.model.critic_only)
+        _ = envs.return_weights  # which checks their number
         for problem in [*envs.problems, *_waste(config, envs)]:
             if problem.refuses_new_run and is_new:
                 raise InputError(problem.text)
@@ -90,8 +92,11 @@ def try_env(
     warnings += report.warnings
     if is_new:
         _require_whole_episodes(config, report.longest_episode)
-    if is_new and config.eval.every_steps and _UNSEEDED in warnings:
-        require_varied_levels(config)
+    if is_new and report.steps:
+        if may_keep_statistics(envs):
+            require_no_statistics(config)
+        if config.eval.every_steps and _UNSEEDED in warnings:
+            require_varied_levels(config)
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -184,9 +189,10 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         Recorder(spec, cadence.unroll_steps, cadence.overlap),
         Before.episodes(spec, envs.count),
     )
-    (first, observation), size = [_seeded_reset(envs, config.seed % 2**31) for _ in range(2)], 0.0
+    seed, size = config.seed % 2**31, 0.0
     logged: set[str] = set()
-    warnings = [] if all(np.array_equal(first[name], observation[name]) for name in first) else [_UNSEEDED]
+    warnings = [] if np.array_equal(start_episode(envs, seed), start_episode(envs, seed)) else [_UNSEEDED]
+    observation = _seeded_reset(envs, seed)
     episodes: list[Episode] = []
     rules = GoalRules(config.env) if with_hindsight(config.algo) else None
     returns = GameReturns(envs)

@@ -7,15 +7,33 @@ import numpy as np
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
+from hpcrl.envs import MASK, Envs
 from hpcrl.roles.envs import make_run_envs
 
-_RESETS = 24  # two copies that toss a coin agree so often once in 16 million times
+_RESETS = 24
+_COPIES = 4  # among thousands of random pixels, some go through the same series in two copies
+_MIN_CHANGES = 3  # fewer are also what a rare event gives
+
+
+def start_episode(envs: Envs, seed: int, action_seed: int = 0) -> np.ndarray:
+    """Resets the envs and takes a random step. Returns the first observation and reward, as one row."""
+    with GlobalGenerators(seed):
+        observation = envs.reset([seed] * envs.count)
+        numbers = [np.array(field, np.float32).ravel() for field in observation.values()]
+        rng = np.random.default_rng(action_seed)
+        step = envs.step(envs.spec.actions.random(rng, envs.count, observation.get(MASK)))
+    return np.concatenate([*numbers, step.task_reward.ravel()], dtype=np.float32)
 
 
 def require_varied_levels(config: Config) -> None:
-    """Raises InputError if two copies of the env, with other seeds, go through one series of levels."""
-    first, second = (_first_observations(config, copy) for copy in range(2))
-    if first == second and len(set(first)) > 1:
+    """Raises InputError if any number at an episode's start follows the count of resets, and not the seed."""
+    first = _starts(config, 0)
+    is_counted = (first[1:] != first[:-1]).sum(0) >= _MIN_CHANGES
+    for copy in range(1, _COPIES):
+        if not is_counted.any():
+            return
+        is_counted &= (_starts(config, copy) == first).all(0)
+    if is_counted.any():
         raise InputError(
             "Every copy of the env starts the same series of episodes, whatever the seeds, so evaluations "
             "would cover only its first levels. In reset(seed=...), call super().reset(seed=seed), and "
@@ -23,11 +41,7 @@ def require_varied_levels(config: Config) -> None:
         )
 
 
-def _first_observations(config: Config, copy: int) -> list[bytes]:
-    observations = []
+def _starts(config: Config, copy: int) -> np.ndarray:
+    """Returns the starts of a fresh copy's episodes, [resets, numbers], all with the same seed."""
     with contextlib.closing(make_run_envs(config, 1, seed=copy, first_index=copy, training=False)) as envs:
-        for seed in range(copy * _RESETS, (copy + 1) * _RESETS):
-            with GlobalGenerators(seed):
-                fields = envs.reset([seed] * envs.count).values()
-            observations.append(b"".join(np.asarray(field).tobytes() for field in fields))
-    return observations
+        return np.stack([start_episode(envs, copy) for _ in range(_RESETS)])

@@ -77,7 +77,8 @@ def _full_name(metric: str | None, rows: list[list[Row]], has_failures: bool) ->
         wanted = [metric, f"train/{metric}", f"eval/{metric}"]
     else:  # the last is for an env in which no episode has ended
         wanted = ["eval/return", "train/return"]
-        if "train/return" not in known and "train/reward_per_step" in known:
+        has_return = any(row.get("return") is not None for its_rows in rows for row in its_rows)
+        if not has_return and "train/reward_per_step" in known:
             wanted = ["train/reward_per_step"]
     if found := next((name for name in wanted if name in known), None):
         return found

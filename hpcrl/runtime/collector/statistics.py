@@ -6,7 +6,7 @@ import numpy as np
 
 from hpcrl.comm.messages import Stats
 from hpcrl.config import Config
-from hpcrl.envs import Spec, Step
+from hpcrl.envs import Envs, Spec, Step
 from hpcrl.replay import PackedUnrolls
 
 MAX_DISCARDED_SHARE = 0.1
@@ -42,8 +42,8 @@ def out_of_bounds(spec: Spec, unrolls: PackedUnrolls) -> list[str]:
 class CollectorStatistics:
     """The sums that go to a rank with the next delivery, and the warnings for the coordinator."""
 
-    def __init__(self, config: Config, spec: Spec, warnings: list[str]) -> None:
-        self._spec = spec
+    def __init__(self, config: Config, envs: Envs, warnings: list[str]) -> None:
+        self._spec, self._return_weights = envs.spec, envs.return_weights
         self._unroll_steps = config.cadence.unroll_steps
         self._discarding = discarding_warning(config)
         self._stats = Stats()
@@ -61,11 +61,14 @@ class CollectorStatistics:
             for key, value in step.logged:
                 stats.add(f"info/{key}", value)
             for episode in step.episodes:
+                if episode.may_be_partial:
+                    continue
                 for name, value in episode.metrics().items():
                     stats.add(name, value)
         resets = sum(int(step.skipped.sum()) for step in steps if step.skipped is not None)
         simulated = sum(len(step.reward) for step in steps) - resets
-        stats.add("reward_per_step", float(np.concatenate([step.score for step in steps]).sum()), simulated)
+        rewards = np.concatenate([step.task_reward for step in steps]).sum(0)
+        stats.add("reward_per_step", float(rewards.dot(self._return_weights)), simulated)
         stats.add("seconds/collecting", seconds)
         self._count(max(0, simulated - len(unrolls) * self._unroll_steps) if resets else 0, simulated)
         self._collections += 1

@@ -17,7 +17,7 @@ _RECENT_SECONDS = 10.0
 _RECENT_EVALUATIONS = 256
 _MAX_WARNINGS = 20
 _TIMES = "seconds/"  # the prefix of timing statistics, which are left out of the metrics
-_LONG_EPISODE = 1200  # steps; a little over the time limit of most benchmarks
+_LONG_EPISODE = 2400  # steps; over two episodes of most benchmarks, as the first may not count
 _NO_EPISODE = (
     "No training episode has ended yet, so there is no return; the metric reward_per_step shows the "
     "progress. If the task never ends, set env.max_episode_steps."

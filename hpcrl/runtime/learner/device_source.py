@@ -61,7 +61,7 @@ class DeviceSource:
         guide = guide_of(config, envs.spec, code)
         self._with_guide = guide and TeacherStudentActor(self._actor, guide, config.algo.guide_share)
         self._rung = exploration_rungs(envs.count, rank, config.learner.ranks)
-        self._statistics = DeviceStatistics(config.env, envs.count, envs.device)
+        self._statistics = DeviceStatistics(config.env, envs)
         self._settings = Settings()
         self._version = self._env_steps = 0
         self._steps: list[_Step] = []  # between iterations, the overlap

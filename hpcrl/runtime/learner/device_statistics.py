@@ -11,30 +11,33 @@ from hpcrl.comm.messages import Stats
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError
 from hpcrl.envs.info import SUCCESS_KEYS, expanded, value_at
-from hpcrl.envs.tensor import TensorStep
+from hpcrl.envs.tensor import TensorEnvs, TensorStep
 
 
 class DeviceStatistics:
     """The same statistics that a collector gives, for the steps since the last `take`."""
 
-    def __init__(self, config: EnvConfig, envs: int, device: torch.device) -> None:
+    def __init__(self, config: EnvConfig, envs: TensorEnvs) -> None:
         self._config = config
-        self._score, self._steps = torch.zeros(2, envs, dtype=torch.float64, device=device)
-        self._all = torch.ones(envs, dtype=torch.bool, device=device)
+        self._weights = torch.tensor(envs.return_weights, device=envs.device)
+        self._sums = self._weights.new_zeros(envs.count, len(self._weights))  # of the episodes' rewards
+        self._steps = self._weights.new_zeros(envs.count)
+        self._all = torch.ones(envs.count, dtype=torch.bool, device=envs.device)
+        self._is_whole = ~self._all  # an env may start its first episode part-way
         self._values: dict[str, list[tuple[Tensor, Tensor]]] = {}  # each value, and whether it counts: [envs]
 
     def on_step(self, result: TensorStep, ended: Tensor) -> None:
-        score, steps, last = (
-            self._score + result.reward[:, 0],
-            self._steps + 1,
-            result.extras.get("final_info", result.extras),
-        )
-        self._score, self._steps = score * ~ended, steps * ~ended
+        sums, steps, goes_on = self._sums + result.reward, self._steps + 1, ~ended
+        self._sums, self._steps = sums * goes_on[:, None], steps * goes_on
+        ended, self._is_whole = ended & self._is_whole, ended | self._is_whole
+        last = result.extras.get("final_info", result.extras)
         found = {
-            "return": (score, ended),
+            "return": (sums, ended),
             "episode_steps": (steps, ended),
-            "reward_per_step": (result.reward[:, 0], self._all),
+            "reward_per_step": (result.reward, self._all),
         }
+        if len(self._weights) > 1:
+            found |= {f"episode/return_{channel}": (one, ended) for channel, one in enumerate(sums.T)}
         for prefix, extras, keys, named_in, counts in (
             ("episode", last, SUCCESS_KEYS, None, ended),
             ("episode", last, self._config.log_episode, "env.log_episode", ended),
@@ -50,9 +53,9 @@ class DeviceStatistics:
         """Returns a copy of each env's number under the key. A single number is every env's."""
         value = value_at(extras, key)
         if isinstance(value, numbers.Real):
-            return torch.full_like(self._score, float(value))
+            return torch.full_like(self._steps, float(value))
         if isinstance(value, Tensor) and value.numel() in (1, len(self._all)):
-            return value.flatten().to(self._score, copy=True).expand_as(self._all)
+            return value.flatten().to(self._steps, copy=True).expand_as(self._all)
         if value is not None and named_in:
             raise InputError(
                 f"{named_in} names {key!r}, which is {value!r:.60}. It must be a number, or a tensor with "
@@ -64,6 +67,8 @@ class DeviceStatistics:
         sums = []
         for pairs in self._values.values():
             values, counts = map(torch.stack, zip(*pairs, strict=True))
+            if values.ndim == 3:  # with an axis of channels
+                values = (values * self._weights).sum(-1)
             counts = counts & values.isfinite()
             sums.append(torch.stack([values.where(counts, 0).sum(dtype=torch.float64), counts.sum()]))
         found, self._values = zip(self._values, torch.stack(sums).numpy(force=True).tolist(), strict=True), {}
