@@ -7,7 +7,11 @@ from easydict import EasyDict
 
 config = EasyDict(
     name="doom-navigation",
-    env=dict(factory="hpcrl.games.doom:Navigation", kwargs=dict(scenario="health_gathering"), return_weights="first"),
+    env=dict(
+        factory="hpcrl.games.doom:Navigation",
+        kwargs=dict(scenario="health_gathering"),
+        return_weights="first",
+    ),
     model=dict(channels=[16, 32, 32], hidden=[128], recurrent=True),
     algo=dict(
         name="ppo",

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import shlex
 import sys
 import time
@@ -185,9 +186,11 @@ def print_evaluation(result: dict[str, Any]) -> None:
         _print_matches(result)
         return
     returns = result["returns"]
+    score = f"Mean return {result['mean_return']:.6g} (from {min(returns):.6g} to {max(returns):.6g})"
+    if math.isnan(result["mean_return"]):
+        score = f"Reward per step {result['reward_per_step']:.6g}"
     print(
-        f"Mean return {result['mean_return']:.6g} (from {min(returns):.6g} to {max(returns):.6g}) over "
-        f"{len(returns)} episodes, with the {result['weights']} weights, from "
+        f"{score} over {len(returns)} episodes, with the {result['weights']} weights, from "
         f"{result['env_steps']:,} env steps."
     )
     for key, mean in result["episode"].items():

@@ -1,10 +1,12 @@
 """This module holds the result of `hpcrl eval` for one run."""
 
+import math
+import sys
 from pathlib import Path
 from typing import Any
 
 from hpcrl.client.policy import Policy, Variant
-from hpcrl.rollout.episodes import summarize
+from hpcrl.rollout.episodes import UNENDED, summarize
 
 
 def evaluate(
@@ -15,6 +17,8 @@ def evaluate(
         policy.play(1, seed, variant, video.absolute())
     played = policy.play(episodes, seed, variant)
     means = summarize(played)
+    if math.isnan(means["return"]):
+        print(f"WARNING: {UNENDED}", file=sys.stderr)
     return {
         "mean_return": means["return"],
         "returns": [episode.score for episode in played],

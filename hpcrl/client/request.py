@@ -26,6 +26,7 @@ from hpcrl.config.changes import (
     defines_experiment,
     describe,
     differences,
+    keeping_returns,
     require_changeable,
 )
 from hpcrl.config.class_answers import ClassAnswer, as_given, with_answer
@@ -142,6 +143,8 @@ class Request:
             config = with_first_defaults(config, old, run.identity())
             if "images" not in config.model.model_fields_set:  # a run keeps the rules that it began with
                 config = load(as_written(config), {"model.images": old.model.images})
+            if kept := keeping_returns(old, config):
+                config = load(as_written(config), kept)
             changes = differences(old, config)
             if other := {
                 key: change for key, change in beyond_credentials(changes).items() if defines_experiment(key)
@@ -164,6 +167,7 @@ class Request:
         if overrides.get("algo.name", old.algo.name) != old.algo.name:
             raise InputError("algo.name cannot change in mid-run. Start a new run for that.")
         config = load(as_written(old), overrides)
+        config = load(as_written(config), keeping_returns(old, config))
         goes_online = getattr(old.algo, "dataset", None) and not getattr(config.algo, "dataset", None)
         if goes_online and "algo.replay_capacity" not in overrides and (held := read_status(run).replay_size):
             capacity = held + getattr(stored.algo, "replay_capacity", held)

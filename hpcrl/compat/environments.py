@@ -87,7 +87,9 @@ def env_section(keys: Keys, overrides: Mapping[str, Any]) -> tuple[dict[str, Any
         keys.only("policy.learn.ignore_done", False, "on Atari a lost life stops the bootstrap")
     elif given := {name: value for name, value in changes.items() if value}:
         section = {"factory": f"{__name__}:make", "kwargs": {"env_id": env_id, **given, **kwargs}}
-        return section, [0.0, 1.0] if "reward_floor" in given else None
+        if "reward_floor" in given:  # the second channel is the clipped reward
+            return section | {"return_weights": "first"}, [0.0, 1.0]
+        return section, None
     return {"id": env_id, "kwargs": kwargs}, None
 
 

@@ -12,10 +12,19 @@ _ALWAYS_CHANGEABLE = ("env.error_budget", "env.log_info", "env.log_episode")
 
 
 def differences(old: Config, new: Config) -> Changes:
-    before, after = flat(old.model_dump()), flat(new.model_dump())
+    before, after = (
+        flat(one.model_dump()) | {"env.return_weights": one.return_weights} for one in (old, new)
+    )
     return {
         key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
     }
+
+
+def keeping_returns(old: Config, new: Config) -> dict[str, Any]:
+    """Returns the overrides with which a run that goes on as `new` still reports the same kind of return."""
+    if new.env.return_weights or new.return_weights == old.return_weights:
+        return {}
+    return {"env.return_weights": old.return_weights or [1.0] * len(new.algo.reward_weights or [])}
 
 
 def is_new_credential(key: str, old: Any, new: Any) -> bool:

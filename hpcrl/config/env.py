@@ -74,7 +74,10 @@ class EvalConfig(Section):
         None, description="Scores only this many steps of an evaluation episode. Default: the whole episode."
     )
     epsilon: float | None = Field(
-        None, ge=0, le=1, description="Share of random actions in evaluation. Default: 0.001 on Atari, else 0."
+        None,
+        ge=0,
+        le=1,
+        description="Share of random actions in evaluation. Default: 0.001 on Atari, else 0.",
     )
     envs: dict[str, dict[str, JsonValue]] = Field(
         {}, max_length=64, description="Further evaluation envs by name, each as its changes to `env`."

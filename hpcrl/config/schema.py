@@ -76,7 +76,8 @@ class ModelConfig(Section):
         [], description="Keys of a dict observation that the critic reads and the actor never sees."
     )
     actor_sees: list[str] = Field(
-        [], description="Keys that the actor reads although their names, such as `critic`, mark them as privileged."
+        [],
+        description="Keys that the actor reads although their names, such as `critic`, mark them as privileged.",
     )
     recurrent: bool = Field(False, description="An LSTM follows the dense layers. On for R2D2.")
     lstm_size: Size | None = Field(None, description="LSTM width. Default: that of the layer before it.")
@@ -359,12 +360,18 @@ class Config(Section):
         return {name: self._eval_env(name) for name in self.eval.envs}
 
     @property
+    def return_weights(self) -> list[float] | Literal["first"] | None:
+        """Returns env.return_weights or else the weights that learning maximises. None is the plain sum."""
+        weights = self.env.return_weights
+        if self.league:
+            return weights
+        if not weights and len(self.algo.reward_weights or []) > 1:  # a lone weight is only a scale
+            weights = self.algo.reward_weights
+        return None if not weights or set(weights) == {1} else weights
+
+    @property
     def scored_env(self) -> EnvConfig:
-        """Returns the `env` section with returns that are what learning maximises, unless it says otherwise."""
-        weights = self.algo.reward_weights or []
-        if self.league or self.env.return_weights or len(weights) < 2:  # a lone weight is only a scale
-            return self.env
-        return self.env.model_copy(update={"return_weights": weights})
+        return self.env.model_copy(update={"return_weights": self.env.return_weights or self.return_weights})
 
     def with_env(self, env: EnvConfig) -> Self:
         return self.model_copy(update={"env": env})

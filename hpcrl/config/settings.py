@@ -14,7 +14,9 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """Returns the config with other values for keys of `algo`. Raises InputError if they cannot change."""
     config = resolved(config)
     changed = resolved(load(config.model_dump(), {f"algo.{key}": value for key, value in settings.items()}))
-    require_changeable(differences(config, changed), changed.algo.unchangeable_keys())
+    changes = differences(config, changed)
+    changes.pop("env.return_weights", None)  # the envs go on scoring as they began
+    require_changeable(changes, changed.algo.unchangeable_keys())
     if changed.cadence != config.cadence or any(
         getattr(changed.algo, key) != getattr(config.algo, key) for key in config.algo.startup_keys
     ):

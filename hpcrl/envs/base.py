@@ -56,7 +56,9 @@ class Step(NamedTuple):
     # [E], only from vector envs with next-step autoreset: True where this call reset the env and ignored the
     # action, so that it is not an env step.
     skipped: np.ndarray | None = None
-    raw_reward: np.ndarray | None = None  # [E, channels]: the task's own reward, where the learner sees another
+    raw_reward: np.ndarray | None = (
+        None  # [E, channels]: the task's own reward, where the learner sees another
+    )
 
     @property
     def task_reward(self) -> np.ndarray:
@@ -148,7 +150,7 @@ class Envs(ABC):
     def _score(
         self, reward: np.ndarray, ended: Sequence[int], info_of: InfoOf, rows: np.ndarray | None = None
     ) -> list[Episode]:
-        """Adds a step's reward, [envs, channels], to the running sums, and returns the episodes that it ended.
+        """Adds a step's reward, [envs, channels], to the running sums. Returns the episodes that it ended.
 
         `reward`, `ended` and `info_of` count within `rows`, if that is given.
         """

@@ -56,7 +56,9 @@ class SyncVectorEnvs(Envs):
             self.keep_alive()
             env.action_space.seed(seed + 1)  # an env may sample from its own spaces
             env.observation_space.seed(seed + 2)
-            results.append(from_the_start(functools.partial(_reset, env, seed), self._probes[i : i + 1], [seed]))
+            results.append(
+                from_the_start(functools.partial(_reset, env, seed), self._probes[i : i + 1], [seed])
+            )
         return self._batch(self._envs, *zip(*results, strict=True))
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:

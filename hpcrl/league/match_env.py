@@ -142,9 +142,7 @@ class MatchEnv(Envs):
         keys = self._config.log_info
         logged = step_numbers([info_of(i) for i in range(len(matches))], keys) if keys else ()
         episodes, self._unplayed = self._unplayed, []
-        episodes += map(
-            self._with_result, self._score(reward, ended.nonzero()[0].tolist(), info_of, rows)
-        )
+        episodes += map(self._with_result, self._score(reward, ended.nonzero()[0].tolist(), info_of, rows))
         for match in finished:
             self.on_end(match)
             self.on_frame()

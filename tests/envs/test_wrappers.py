@@ -14,7 +14,6 @@ from hpcrl.rollout.episodes import summarize
 
 TWICE, TENFOLD = (dict(name="toys:scaled", kwargs=dict(by=by)) for by in (2, 10))
 QBERT, TIC_TAC_TOE = dict(id="QbertNoFrameskip-v4"), dict(id="PettingZoo/classic/tictactoe-v3")
-CLIPPED = dict(name="gymnasium.wrappers:ClipReward", kwargs=dict(min_reward=0, max_reward=0.5))
 
 
 def play(steps, env, count=1, league=None, **options):
@@ -40,7 +39,7 @@ def test_returns_include_wrappers_but_not_training_wrappers(training, learned, w
 def test_returns_are_from_beneath_a_reward_normaliser(kind):
     steps, episodes = play(12, toy("normalised", kind=kind), 2)
     assert {episode.score for episode in episodes} == {6}
-    assert steps[1].reward[0, 0] != steps[1].score[0] == 2
+    assert steps[1].reward[0, 0] != steps[1].task_reward[0, 0] == 2
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,6 @@ def test_returns_are_from_beneath_a_reward_normaliser(kind):
         (toy("normalised", kind="in a subprocess"), "collector.workers"),
         (dict(train_wrappers=["gymnasium.wrappers:NormalizeReward"]), "algo.normalize_returns"),
         (toy("normalised", kind="around a vector env"), "algo.normalize_returns"),
-        (dict(wrappers=["gymnasium.wrappers:RecordEpisodeStatistics", CLIPPED]), "what ClipReward does"),
         (dict(wrappers=["builtins:id"]), "env.wrappers: builtins:id returned"),
         (dict(wrappers=["toys:Nothing"]), "env.wrappers"),
         (dict(wrappers=[dict(name="toys:scaled", kwargs=dict(bye=2))]), "env.wrappers: toys:scaled.*by"),
@@ -119,7 +117,7 @@ def test_atari_logs_its_info_and_scores_whole_games(more):
     )
     assert steps[0].logged == [("lives", 4)]
     assert game.numbers == ({"lives": 0} if more else {})
-    assert game.score == sum(step.score[0] for step in steps[: game.steps]) >= 25
+    assert game.score == sum(step.task_reward[0, 0] for step in steps[: game.steps]) >= 25
     assert max(step.reward[0, 0] for step in steps) == 1
     assert sum(step.terminated[0] for step in steps[: game.steps]) == 4
 

@@ -34,8 +34,8 @@ _PACKING_MARGIN = 1.5  # a trained agent's frames compress less well than a rand
 _SAMPLE_UNROLLS = 32
 _STEPS = 256
 _UNSEEDED = (
-    "Two resets with the same seed gave different observations or rewards, so evaluations will not repeat. Draw what is "
-    "random with self.np_random."
+    "Two resets with the same seed gave different observations or rewards, so evaluations will not repeat. "
+    "Draw what is random with self.np_random."
 )
 
 

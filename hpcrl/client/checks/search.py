@@ -51,7 +51,12 @@ def _require_scores(config: Config) -> None:
     if metric_of(config).startswith("eval/") and not config.eval.every_steps:
         raise InputError(f"tune.metric is {tune.metric}, but evaluations are off. Set eval.every_steps.")
     weighs = any(key.startswith("algo.reward_weights") for key in tune.space)
-    if weighs and config.scored_env is not config.env and "return" in metric_of(config).split("/"):
+    if (
+        weighs
+        and not config.env.return_weights
+        and not config.league
+        and "return" in metric_of(config).split("/")
+    ):
         raise InputError(
             "The return is weighted by algo.reward_weights, so a search over them would only find the "
             "largest. Set env.return_weights to the weights by which all trials are scored."

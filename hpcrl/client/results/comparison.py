@@ -25,7 +25,7 @@ T = TypeVar("T")
 # What a return means depends on these. `_settings` adds the last two to the config's keys.
 _TASK_KEYS = (
     "env.id", "env.factory", "env.kwargs", "env.max_episode_steps", "eval.max_episode_steps",
-    "league.eval_opponent", "league.teams", "env.code", "env.reward_wrappers",
+    "env.return_weights", "league.eval_opponent", "league.teams", "env.code", "env.reward_wrappers",
 )  # fmt: skip
 _REWARD_WRAPPER = re.compile(r"gymnasium\.[\w.]+:[\w.]*(Reward|TimeLimit)")
 _TRAINING_ONLY = ("env.kwargs.episodic_life", "env.kwargs.reward_clipping")  # they leave Atari's scores alone
@@ -130,6 +130,7 @@ def _settings(run: RunDir) -> dict[str, str]:
     for key, value in data["algo"].items():
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
+    data["env"]["return_weights"] = run.config().return_weights
     data["env"]["code"] = env_code(run).digest
     data["env"]["reward_wrappers"] = [
         wrapper for wrapper in data["env"]["wrappers"] if _REWARD_WRAPPER.fullmatch(wrapper["name"])

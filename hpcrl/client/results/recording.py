@@ -95,7 +95,7 @@ def _play(
     envs: Envs,
     writer: EpisodeWriter,
     episodes: int,
-    max_steps: int,
+    max_steps: int | None,
     rng: np.random.Generator,
     signals: Sized,
 ) -> list[float]:
@@ -113,7 +113,7 @@ def _play(
             decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
             step = envs.step(decision["action"])
             ended = step.terminated | step.truncated
-            reward = np.column_stack([step.score, step.reward[:, 1:]])
+            reward = step.task_reward
             for env, steps in list(open_.items()):
                 steps.append((_row(observation, env), decision["action"][env], reward[env]))
                 if ended[env] or len(steps) == max_steps:

@@ -70,7 +70,7 @@ class Collector:
         self._rung = exploration_rungs(envs.count, index, config.collector.count)
         self._takes_turns = stepping_unit(config) < config.collector.envs
         warnings = [problem.text for problem in envs.problems]
-        self._statistics = CollectorStatistics(config, envs.spec, warnings)
+        self._statistics = CollectorStatistics(config, envs, warnings)
         self._settings = Settings()
         self.discard()
 

@@ -1,12 +1,14 @@
 """Turns the events of a learner group and its evaluator into the group's status and metrics."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Collection
 
 from hpcrl.comm.messages import Evaluated, Event, Finished, Report, Resumed, Saved, Stats, Survived, Warned
 from hpcrl.envs.info import is_success, success_rates
+from hpcrl.rollout.episodes import UNENDED
 from hpcrl.store.metrics import MetricsWriter, Row
 from hpcrl.store.record import Progress, Record
 from hpcrl.store.rundir import Owner
@@ -198,6 +200,8 @@ class ProgressLog:
         if not self._writer:
             return
         values = {"return": result.mean_return, "return_std": result.return_std} | result.values
+        if any(math.isnan(value) for name, value in values.items() if name.rpartition("/")[2] == "return"):
+            self.warn(UNENDED)
         if result.order.is_retest:
             self._retested_steps = result.progress.env_steps
             self._add("retest", result.progress, values)
