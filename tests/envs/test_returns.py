@@ -1,0 +1,131 @@
+"""A reported return is the task's: of whole episodes, over its levels, and what learning maximises."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+
+import hpcrl
+from harness import PPO, TENSOR_PPO, configured, in_process, serial
+from hpcrl.client.checks.env import try_env
+from hpcrl.client.results.comparison import compare
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout import episodes
+from hpcrl.rollout.actors import RandomActor
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.rundir import RunDir
+
+SHORT = dict(stop=dict(env_steps=512), eval=dict(every_steps=256, episodes=5))
+
+
+def toy(name, **kwargs):
+    return dict(id=None, factory=f"toy_returns:{name}", kwargs=kwargs)
+
+
+def evaluate(env, count=3, max_steps=None, **options):
+    with contextlib.closing(
+        make_run_envs(configured(PPO, env=env), count, training=False, **options)
+    ) as envs:
+        actor, rng = RandomActor(envs.spec), np.random.default_rng(0)
+        return episodes.play_episodes(actor, envs, rng, episodes=2 * count, max_steps=max_steps)
+
+
+def reported(path, *metrics):
+    """The different values that the run's training and evaluation rows have."""
+    rows = [row for row in read_rows(RunDir.open(path).metrics, "main") if "return" in row]
+    assert {"train", "eval"} <= {row["kind"] for row in rows}
+    return {tuple(row[metric] for metric in metrics) for row in rows}
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        toy("arcade"),
+        toy("arcade", recorded=False),
+        *(toy("arcades", mode=mode) for mode in ("NextStep", "SameStep", "Disabled")),
+        toy("Arcade") | dict(wrappers=["toy_returns:EpisodicLifeEnv", "toy_returns:ClipRewardEnv"]),
+    ],
+    ids=str,
+)
+def test_returns_are_of_whole_games_beneath_clipping_and_lives(env):
+    serial(PPO, env=env, **SHORT)
+    assert reported("run", "return", "episode_steps") == {(120, 12)}
+
+
+def test_a_round_that_was_cut_off_does_not_leave_its_lives_to_the_next():
+    assert {(one.score, one.steps) for one in evaluate(toy("arcade"), max_steps=9)} == {(90, 9)}
+
+
+def test_a_long_episode_is_played_to_its_end():
+    means = episodes.summarize(evaluate(toy("Long", length=27_500), 1))
+    assert (means["return"], means["episode/is_success"]) == (-27_500, 1)
+
+
+def test_only_an_episode_without_a_time_limit_is_given_up_and_then_it_has_no_return(monkeypatch):
+    monkeypatch.setattr(episodes, "GIVE_UP_STEPS", 50)
+    assert {one.score for one in evaluate(toy("Long") | dict(max_episode_steps=80))} == {-80}
+    means = episodes.summarize(evaluate(toy("Long")))
+    assert math.isnan(means["return"])
+    assert means["reward_per_step"] == -1
+    assert episodes.UNENDED in serial(PPO, env=toy("Long"), **SHORT).warnings
+    assert "Reward per step -1 " in in_process("eval", "run").output
+
+
+def test_an_episode_that_is_cut_off_in_a_worker_keeps_its_rewards():
+    assert {one.score for one in evaluate(toy("Long"), 2, max_steps=7, workers=2)} == {-7}
+
+
+@pytest.mark.parametrize(("base", "kind"), [(TENSOR_PPO, "Staggered"), (PPO, "StaggeredVector")])
+def test_an_episode_that_began_part_way_does_not_count(base, kind):
+    serial(base, env=toy(kind), **SHORT | dict(stop=dict(env_steps=1024)))
+    assert reported("run", "return", "episode_steps") == {(10, 10)}
+
+
+@pytest.mark.parametrize(
+    ("learned", "scored", "expected"),
+    [(None, None, 8), ([2, -1], None, -2), ([2, -1], "first", 2), (None, [0, 0.5], 3)],
+)
+def test_a_vector_reward_is_scored_as_it_is_learned_and_by_channel(learned, scored, expected):
+    serial(PPO, env=toy("Channels") | dict(return_weights=scored), algo=dict(reward_weights=learned), **SHORT)
+    assert reported("run", "return", "episode/return_0", "episode/return_1") == {(expected, 2, 6)}
+    assert hpcrl.load_policy("run").evaluate(2) == [expected] * 2
+
+
+@pytest.mark.parametrize(("first", "expected"), [(None, 8), ([2, -1], -2)])
+def test_a_curve_keeps_its_meaning_when_the_reward_weights_change(first, expected):
+    serial(PPO, env=toy("Channels"), algo=dict(reward_weights=first), **SHORT)
+    in_process("resume", "run", "--set", "algo.reward_weights=[5, 5]", "--set", "stop.env_steps=768")
+    serial(
+        PPO, env=toy("Channels"), algo=dict(reward_weights=[5, 5]), **SHORT | dict(stop=dict(env_steps=1024))
+    )
+    assert RunDir.open("run").record().main.progress.env_steps == 1024
+    assert reported("run", "return") == {(expected,)}
+
+
+def test_runs_whose_returns_are_weighted_differently_are_different_tasks():
+    for name, weights in dict(sum=None, ones=[1, 1], other=[1, 2]).items():
+        serial(PPO, name, env=toy("Channels"), algo=dict(reward_weights=weights), stop=dict(env_steps=128))
+    assert len(compare([RunDir.open(name) for name in ("sum", "ones", "other")]).tasks) == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (toy("Noise") | dict(wrappers=["toy_returns:Centred"]), "Centred: .*statistics of observations"),
+        (toy("Noise") | dict(train_wrappers=["toy_returns:OverLargest"]), "OverLargest: .*of rewards"),
+        (toy("Levels", shown=True), "same series of episodes"),
+        (toy("Levels", shown=False), "same series of episodes"),
+        (toy("Channels") | dict(return_weights=[1, 2, 3]), "3 weights, but the env's reward has 2"),
+    ],
+    ids=str,
+)
+def test_what_would_give_another_number_is_refused(env, message):
+    with pytest.raises(hpcrl.InputError, match=message):
+        try_env(configured(PPO, env=env, eval=dict(every_steps=100)), 8, forgiving=False)
+
+
+@pytest.mark.parametrize("name", ["Smoothed", "Jitter", "Novelty"])
+def test_a_wrapper_with_other_state_is_accepted(name):
+    env = toy("Noise") | dict(train_wrappers=[f"toy_returns:{name}"])
+    assert try_env(configured(PPO, env=env, eval=dict(every_steps=100)), 8, forgiving=False).steps == 8
