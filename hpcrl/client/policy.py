@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hpcrl.client.checks.levels import require_varied_levels
 from hpcrl.client.results import video
 from hpcrl.client.results.standalone import export_policy
 from hpcrl.config import Config
@@ -163,6 +164,9 @@ class Policy:
         limits = [config.eval.max_episode_steps, video_path and video.prepare(video_path)]
         steps = min(filter(None, limits), default=None)
         with using_frozen(code), contextlib.ExitStack() as stack:
+            was_checked = self._config.eval.every_steps and not variant.overrides
+            if episodes > 1 and not was_checked:
+                require_varied_levels(config)
             options: dict[str, Any] = dict(
                 seed=child_seed(rng), training=False, rendering=video_path is not None
             )

@@ -125,6 +125,15 @@ def test_what_would_give_another_number_is_refused(env, message):
         try_env(configured(PPO, env=env, eval=dict(every_steps=100)), 8, forgiving=False)
 
 
+def test_counted_levels_are_refused_in_any_env_that_is_evaluated():
+    levels = toy("Levels", shown=False)
+    with pytest.raises(hpcrl.InputError, match=r"copy of eval\.envs\.other starts the same series"):
+        try_env(configured(PPO, eval=dict(envs=dict(other=levels))), 8, forgiving=False)
+    serial(PPO, env=levels, stop=dict(env_steps=128))
+    with pytest.raises(hpcrl.InputError, match="same series of episodes"):
+        hpcrl.load_policy("run").evaluate()
+
+
 @pytest.mark.parametrize("name", ["Smoothed", "Jitter", "Novelty"])
 def test_a_wrapper_with_other_state_is_accepted(name):
     env = toy("Noise") | dict(train_wrappers=[f"toy_returns:{name}"])

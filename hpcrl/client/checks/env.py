@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpcrl.client.checks.games import GameReturns
-from hpcrl.client.checks.levels import require_varied_levels, start_episode
+from hpcrl.client.checks.levels import is_seeded, require_varied_levels
 from hpcrl.client.checks.statistics import may_keep_statistics, require_no_statistics
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
@@ -97,6 +97,8 @@ def try_env(
             require_no_statistics(config)
         if config.eval.every_steps and _UNSEEDED in warnings:
             require_varied_levels(config)
+        for name, env in config.eval_envs.items():
+            require_varied_levels(config.with_env(env), f"eval.envs.{name}")
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -191,7 +193,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     )
     seed, size = config.seed % 2**31, 0.0
     logged: set[str] = set()
-    warnings = [] if np.array_equal(start_episode(envs, seed), start_episode(envs, seed)) else [_UNSEEDED]
+    warnings = [] if is_seeded(envs, seed) else [_UNSEEDED]
     observation = _seeded_reset(envs, seed)
     episodes: list[Episode] = []
     rules = GoalRules(config.env) if with_hindsight(config.algo) else None

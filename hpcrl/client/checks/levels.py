@@ -25,8 +25,15 @@ def start_episode(envs: Envs, seed: int, action_seed: int = 0) -> np.ndarray:
     return np.concatenate([*numbers, step.task_reward.ravel()], dtype=np.float32)
 
 
-def require_varied_levels(config: Config) -> None:
+def is_seeded(envs: Envs, seed: int) -> bool:
+    return np.array_equal(start_episode(envs, seed), start_episode(envs, seed))
+
+
+def require_varied_levels(config: Config, name: str = "the env") -> None:
     """Raises InputError if any number at an episode's start follows the count of resets, and not the seed."""
+    with contextlib.closing(make_run_envs(config, 1, training=False)) as envs:
+        if is_seeded(envs, 0):
+            return
     first = _starts(config, 0)
     is_counted = (first[1:] != first[:-1]).sum(0) >= _MIN_CHANGES
     for copy in range(1, _COPIES):
@@ -35,7 +42,7 @@ def require_varied_levels(config: Config) -> None:
         is_counted &= (_starts(config, copy) == first).all(0)
     if is_counted.any():
         raise InputError(
-            "Every copy of the env starts the same series of episodes, whatever the seeds, so evaluations "
+            f"Every copy of {name} starts the same series of episodes, whatever the seeds, so evaluations "
             "would cover only its first levels. In reset(seed=...), call super().reset(seed=seed), and "
             "choose the level with self.np_random."
         )
