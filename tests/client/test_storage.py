@@ -145,6 +145,8 @@ def test_one_run_is_one_tracker_run_without_doubled_or_undone_rows(trackers, tra
     assert "1 more are newer" in hpcrl("sync", "run", "--to", tracker).stdout
     train_to(512, **{"algo.clip": 0.3})
     for _ in range(2):
+        for folder in list(Path("wandb").glob("offline-run-*")):  # as W&B names a second one within a second
+            folder.rename(f"{folder}-1")
         hpcrl("sync", "run", "--to", tracker)
     assert read("train/loss", "eval/return") == own_curves("run")
     assert [steps for steps, _ in own_curves("run")[1][1]] == [128, 256, 384, 512]

@@ -50,7 +50,8 @@ class WandbRun(TrackerRun):
             self._run.log({"env_steps": row["env_steps"], **values_of(row)})
 
     def close(self, state: State) -> None:
-        earlier = list(self._folder.parent.glob(f"offline-run-*-{self._run.id}")) if self._run.offline else []
+        pattern = f"offline-run-*-{self._run.id}*"  # a second sync within one second gets a suffix
+        earlier = list(self._folder.parent.glob(pattern)) if self._run.offline else []
         self._run.finish(exit_code=int(state == "failed"))
         for folder in earlier:
             if folder != self._folder:
