@@ -3,6 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from hpcrl.config.arguments import restored
 from hpcrl.config.fields import CallConfig
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
@@ -30,7 +31,7 @@ class Callback:
 
 
 def make_callback(entry: CallConfig) -> Callback:
-    kind, kwargs = resolve(entry.name, "callbacks"), entry.model_dump()["kwargs"]
+    kind, kwargs = resolve(entry.name, "callbacks"), restored(entry.kwargs, "callbacks")
     if not (isinstance(kind, type) and issubclass(kind, Callback)):
         raise InputError(f"callbacks: {entry.name} must be a subclass of hpcrl.Callback.")
     if unknown := [one for one in dir(kind) if one.lstrip("_").startswith("on_") and one not in _METHODS]:

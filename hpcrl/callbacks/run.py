@@ -8,6 +8,9 @@ from typing import Any
 
 from hpcrl.callbacks.state import CallbackState, plain
 from hpcrl.config import Config
+from hpcrl.config.arguments import restored, stored
+from hpcrl.config.fields import require_finite_tree
+from hpcrl.config.loading import is_argument
 from hpcrl.config.settings import with_settings
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
@@ -51,7 +54,8 @@ class Run:
         """Sets attributes of every training env, and of those that start later."""
         if self._config.algo.datasets():
             raise InputError("run.set_env: this run learns from a dataset, so it has no training envs.")
-        self._saved.env |= plain(attributes, "run.set_env")
+        require_finite_tree(attributes, "run.set_env")
+        self._saved.env |= stored(attributes, "run.set_env")
 
     def set(self, key: str, value: Any) -> None:
         """Changes a key of the config's `algo` section, such as "algo.learning_rate"."""
@@ -60,7 +64,8 @@ class Run:
                 f'run.set changes only keys of algo, such as "algo.learning_rate", and not {key!r}. For an '
                 "env, use run.set_env."
             )
-        name, value, old = key.removeprefix("algo."), plain(value, "run.set"), self._saved.algo
+        name, old = key.removeprefix("algo."), self._saved.algo
+        value = stored(value, key) if is_argument(key) else plain(value, "run.set")
         if name not in old or old[name] != value:
             new = {one: its for one, its in old.items() if not f"{one}.".startswith(f"{name}.")} | {
                 name: value
@@ -72,8 +77,13 @@ class Run:
         value: Any = self._current.model_copy(update={"algo": self._current.algo.at(self.env_steps)})
         try:
             for part in key.split("."):
-                value = value[part] if isinstance(value, Mapping) else getattr(value, part)
-        except (KeyError, AttributeError):
+                if isinstance(value, Mapping):
+                    value = value[part if part in value else int(part)]
+                elif part.lstrip("-").isdecimal():
+                    value = value[int(part)]
+                else:
+                    value = restored(getattr(value, part), key)
+        except (LookupError, AttributeError, TypeError, ValueError):
             raise InputError(f'run.get: the config has no {key!r}. Give a key such as "algo.clip".') from None
         return value
 

@@ -10,6 +10,7 @@ from hpcrl.cli.display import number, print_table, quoted, short_reason
 from hpcrl.client.search_status import SearchStatus
 from hpcrl.client.sweep import short_names
 from hpcrl.config.credentials import hidden
+from hpcrl.config.forms import shown
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.retry import Retry
 from hpcrl.search.best_config import edited_copies, trial_in_best
@@ -21,6 +22,7 @@ _ENDED = ("completed", "pruned", "failed", "stopped")
 
 
 def _text(value: object) -> str:
+    value = shown(value)
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 

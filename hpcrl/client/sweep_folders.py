@@ -11,8 +11,10 @@ from hpcrl.config import Config
 from hpcrl.config.changes import defines_experiment, flat
 from hpcrl.config.class_answers import as_given
 from hpcrl.config.credentials import without_sure_credentials
+from hpcrl.config.forms import untyped
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RUNS, RunDir
+from hpcrl.store.untyped_runs import with_stored_values
 
 Settings = dict[str, Any]  # a whole config, by dotted keys
 
@@ -58,6 +60,8 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
     alike = defaultdict(list)
     for candidate in stored.values():
         alike[_experiment(candidate.settings)].append(candidate)
+    earlier = {_experiment(one.settings) for one in stored.values() if not one.run.identity().keeps_types}
+    wanted = [_as_begun(one, earlier) for one in wanted] if earlier else wanted
     names: dict[int, str] = {}
     # Runs that have the expected name are matched first, so that no other takes their folder.
     for index, (config, name) in enumerate(wanted):
@@ -71,6 +75,12 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
         free = [run.path.name for run in matches if run.path.name not in taken]
         names[index] = free[0] if free else _unused(name, taken | stored.keys())
     return [folder / names[index] for index in range(len(wanted))]
+
+
+def _as_begun(wanted: Wanted, earlier: Collection[str]) -> Wanted:
+    """Returns the run with plain JSON values, if it is one of the experiments that were stored so."""
+    plain = with_stored_values(wanted.config, untyped(wanted.config.model_dump()))
+    return wanted._replace(config=plain) if _experiment(_settings(plain)) in earlier else wanted
 
 
 def _settings(config: Config) -> Settings:
@@ -101,7 +111,8 @@ def _differing(stored: Settings, config: Config) -> set[str]:
 
 
 def _is_swept(key: str, swept: Collection[str]) -> bool:
-    return any(f"{key}.".startswith(f"{axis}.") for axis in swept)
+    """Returns whether the key lies within a swept one, or holds one, as a list of wrappers may."""
+    return any(f"{key}.".startswith(f"{axis}.") or axis.startswith(f"{key}.") for axis in swept)
 
 
 def _began_as(stored: _Stored, config: Config, swept: Collection[str]) -> bool:

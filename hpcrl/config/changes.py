@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hpcrl.config.credentials import hidden, without_sure_credentials
+from hpcrl.config.forms import has_keys, key_names, shown
 from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
@@ -70,15 +71,15 @@ def require_changeable(changes: Changes, fixed_algo_keys: Collection[str]) -> No
 
 def describe(changes: Changes) -> str:
     return ", ".join(
-        f"{key}: {hidden(old, key)!r} -> {hidden(new, key)!r}" for key, (old, new) in changes.items()
+        f"{key}: {shown(hidden(old, key))!r} -> {shown(hidden(new, key))!r}"
+        for key, (old, new) in changes.items()
     )
 
 
 def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flattens nested mappings into one dict with dotted keys."""
     result = {}
-    for key, value in data.items():
-        result.update(
-            flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
+    for name, key in key_names(data).items():
+        value = data[key]
+        result.update(flat(value, f"{prefix}{name}.") if has_keys(value) else {f"{prefix}{name}": value})
     return result

@@ -33,7 +33,7 @@ def ask_class(config: Config, earlier: Mapping[str, Any]) -> ClassAnswer:
     changed = differences(config, whole)
     guide = whole.algo.guide()
     return ClassAnswer(
-        algo=whole.algo.model_dump(mode="json"),
+        algo=whole.algo.model_dump(),
         others={key: new for key, (_, new) in changed.items() if not key.startswith("algo.")},
         datasets=whole.algo.datasets(),
         guide=list(guide) if guide else None,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from hpcrl.config.forms import OBJECT, has_keys
 from hpcrl.core.errors import InputError
 
 _MAX_DEPTH = 50
@@ -81,7 +82,8 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """Merges two nested mappings into a new dict, in which the values of `top` win."""
     result = dict(base)
     for key, value in top.items():
-        both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        # An object has all its fields, and a stored tuple or array is one value.
+        both = has_keys(value) and OBJECT not in value and has_keys(result.get(key))
         result[key] = merged(result[key], value) if both else value
     return result
 

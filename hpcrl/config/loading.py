@@ -11,21 +11,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.arguments import stored
 from hpcrl.config.fields import merged, require_finite_tree
+from hpcrl.config.nested_keys import place
+from hpcrl.config.references import CONFIG_MODULE, reference_to
 from hpcrl.config.schema import Config
 from hpcrl.config.validation import validate
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.core.user_code import running_user_code
 
-# The name under which roles can import the config file, for the envs that it defines or registers.
-CONFIG_MODULE = "hpcrl_config"
 MAX_CONFIG_BYTES = 1 << 20
 UNSET = object()  # as the value of an override, it removes the key
 # These keys may hold a function or a class in place of its `module:name`.
 _CODE_KEYS = re.compile(
-    r"(env|eval\.envs\.[^.]+)\.(factory|(train_)?wrappers(\.name)?)|model\.factory|"
-    r"algo\.(name|optimizer|expert.*)|league\..*|callbacks(\.name)?"
+    r"(env|eval\.envs\.[^.]+)\.(factory|(train_)?wrappers(\.-?\d+)?(\.name)?)|model\.factory|"
+    r"algo\.(name|optimizer|expert.*)|league\..*|callbacks(\.-?\d+)?(\.name)?"
 )
+_ARGUMENT_KEYS = re.compile(
+    r"((env|eval\.envs\.[^.]+)(\.(train_)?wrappers(\.-?\d+)?)?|model|league|callbacks(\.-?\d+)?)\.kwargs\..*|"
+    r"algo\.optimizer_kwargs\..*",
+    re.DOTALL,
+)
+_ALGO_KEYS = {"class_facts", *(key for kind in ALGO_CONFIGS.values() for key in kind.model_fields)}
 
 
 def load(
@@ -126,37 +134,38 @@ def importing_from(first: Sequence[Path], last: Sequence[Path] = ()) -> Iterator
         sys.path[:] = before
 
 
+def is_argument(key: str) -> bool:
+    """Returns whether the key's value goes to users' own code, and so keeps its type."""
+    section, _, name = key.partition(".")
+    is_own_setting = section == "algo" and name and name.partition(".")[0] not in _ALGO_KEYS
+    return bool(is_own_setting or _ARGUMENT_KEYS.fullmatch(key))
+
+
 def _plain(value: Any, key: str) -> Any:
     """Returns a copy made of JSON's types, as the run directory stores it. Callables become `module:name`."""
+    if is_argument(key):
+        return stored(value, key)
+    if key.startswith("tune.space.") and isinstance(value, list | tuple):
+        return [_plain(choice, key.removeprefix("tune.space.")) for choice in value]
     if isinstance(value, Mapping):
         return {name: _plain(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, key) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if callable(value) and _CODE_KEYS.fullmatch(key.removeprefix("tune.space.")):
-        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '<unnamed>')}"
-        if "<" in name or name.startswith("__main__:"):
-            raise InputError(
-                f"{key} is {name}, which other processes cannot import. Define it at the top level of "
-                "the config file or of a module. A factory's arguments go in the kwargs beside it."
-            )
-        return name
+    if callable(value) and _CODE_KEYS.fullmatch(key):
+        return reference_to(value, key)
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return value.tolist()
     return value
 
 
 def _apply(data: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        data = data.setdefault(section, {})
-        if not isinstance(data, dict):
-            raise InputError(f"Cannot set {key}: {section} is a value, not a section with keys.")
+    holder, name = place(data, key)
     if value is UNSET:
-        data.pop(name, None)
+        holder.pop(name, None)
     else:
-        data[name] = _plain(value, key)
+        holder[name] = _plain(value, key)
 
 
 def parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:

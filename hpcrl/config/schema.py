@@ -23,6 +23,7 @@ from hpcrl.config.fields import (
     is_script,
     merged,
 )
+from hpcrl.config.forms import references_in
 from hpcrl.config.kubernetes import KubernetesConfig
 from hpcrl.config.league import LeagueConfig
 from hpcrl.config.tune import TuneConfig
@@ -427,6 +428,9 @@ class Config(Section):
         envs = [name for env in (self.env, *self.eval_envs.values()) for name in env.references]
         named = [*envs, self.model.factory, self.algo.name, self.league and self.league.matchmaker]
         named += [str(self.algo.optimizer), *(callback.name for callback in self.callbacks)]
+        named += references_in(
+            self.model_dump(include={"env", "eval", "model", "algo", "league", "callbacks"})
+        )
         return [name for name in named if name and ":" in name] + [
             *filter(is_reference, self.policies.values())
         ]

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from hpcrl.config.algo_base import AlgoConfig, UnresolvedAlgoConfig
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.arguments import validated
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import REFERENCE_PATTERN, is_reference, merged
 from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS, VARIANTS
@@ -29,7 +30,10 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
     data = merged(_defaults(data, algo_type, on_atari=on_atari), data)
     problems = []
     try:
-        algo = algo_type.model_validate(data["algo"])
+        is_own = algo_type is not UnresolvedAlgoConfig and is_reference(data["algo"]["name"])
+        algo = (
+            validated(algo_type, data["algo"], "algo") if is_own else algo_type.model_validate(data["algo"])
+        )
     except ValidationError as error:
         problems += _explain(error, algo_type, ("algo",))
         algo = UnresolvedAlgoConfig(name=data["algo"]["name"])  # so that the other sections are checked too

@@ -1,6 +1,5 @@
 """Sets attributes of users' envs, as `run.set_env` asks, and puts them back when a restart undoes that."""
 
-import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from hpcrl.config.arguments import restored
 from hpcrl.core.errors import InputError
 from hpcrl.envs.wrappers import layers
 
@@ -23,16 +23,18 @@ class Attributes:
         self._originals: dict[str, list[Any]] = {}
 
     def set(self, values: Mapping[str, Any]) -> None:
-        """Sets the values that have changed, and restores the attributes that are no longer among them."""
+        """Sets the stored values that have changed, and puts back the attributes that are no longer there."""
         for name in self._values.keys() - values.keys():
             for env, original in zip(self._envs, self._originals[name], strict=True):
                 _write(env, name, original)
         for name, value in values.items():
-            if self._values.get(name, _MISSING) != value:
+            if repr(self._values.get(name, _MISSING)) != repr(value):  # 1 equals 1.0 and True
                 if name not in self._originals:
                     self._originals[name] = [_read(env, name) for env in self._envs]
                 for env, originals in zip(self._envs, self._originals[name], strict=True):
-                    _write(env, name, [_like(one, value) for one in originals])
+                    _write(
+                        env, name, [_like(one, restored(value, f"run.set_env: {name}")) for one in originals]
+                    )
         self._values = dict(values)
 
 
@@ -67,7 +69,9 @@ def _write(env: Any, name: str, values: list[Any]) -> None:
 
 
 def _like(original: Any, value: Any) -> Any:
-    """Returns a copy of a JSON value. A list becomes an array or a tuple if the attribute was one."""
+    """Returns the value. A list may stand for an array or a tuple, and a tensor goes to the env's device."""
+    if hasattr(original, "is_cuda") and hasattr(value, "is_cuda"):
+        return value.to(original.device)
     if isinstance(value, list) and isinstance(original, np.ndarray):
         return np.array(value, original.dtype if original.dtype.kind == "f" else None)
-    return tuple(value) if isinstance(value, list) and isinstance(original, tuple) else copy.deepcopy(value)
+    return tuple(value) if isinstance(value, list) and isinstance(original, tuple) else value

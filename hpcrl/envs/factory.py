@@ -12,6 +12,7 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from hpcrl.config import EnvConfig
+from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
@@ -147,7 +148,7 @@ def make_one(
         offered: dict[str, Any] = {"env_index": env_index}
         offered |= {} if config.id and not device else {"num_envs": num_envs, "device": device or "cpu"}
         kwargs = {name: offered[name] for name in offered.keys() & _parameters(own)}
-        kwargs |= config.model_dump()["kwargs"]  # a copy, which the env may change
+        kwargs |= restored(config.kwargs, "env.kwargs")
         try:
             env = for_rendering(build, kwargs) if rendering else build(**kwargs)
         except TypeError as error:

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from hpcrl.config.arguments import restored
 from hpcrl.config.fields import CallConfig
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
@@ -36,7 +37,7 @@ HIDDEN_REWARDS = Problem(
 def wrapped(env: Any, wrappers: Sequence[CallConfig], key: str) -> Any:
     """Returns the env inside the wrappers, innermost first. `key` is the config key that lists them."""
     for wrapper in wrappers:
-        wrap, kwargs = resolve(wrapper.name, key), wrapper.model_dump()["kwargs"]
+        wrap, kwargs = resolve(wrapper.name, key), restored(wrapper.kwargs, key)
         if not callable(wrap):
             raise InputError(f"{key}: {wrapper.name} must be a class or a function that takes an env.")
         _require_kind(wrap, env, f"{key}: {wrapper.name}")
@@ -50,7 +51,7 @@ def wrapped(env: Any, wrappers: Sequence[CallConfig], key: str) -> Any:
             ) from None
         parameters = signature.parameters
         for name in [name for name in kwargs if name in parameters and isinstance(kwargs[name], list)]:
-            annotation = str(parameters[name].annotation)  # JSON has neither tuples nor arrays
+            annotation = str(parameters[name].annotation)  # a list may stand for these, as in --set
             if re.search("ndarray|NDArray", annotation):
                 kwargs[name] = np.array(kwargs[name])
             elif re.search("[Tt]uple", annotation):

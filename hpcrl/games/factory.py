@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from hpcrl.config import EnvConfig
+from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.core.errors import InputError, require
 from hpcrl.envs.factory import for_rendering, make_one
@@ -29,7 +30,7 @@ def make_game(config: EnvConfig, env_index: int = 0, *, rendering: bool = False)
 
 def _built(config: EnvConfig, env_index: int, rendering: bool) -> Any:
     library, _, name = (config.id or "").partition("/")
-    kwargs = config.model_dump()["kwargs"]
+    kwargs = restored(config.kwargs, "env.kwargs")
     if library == "OpenSpiel":
         return spiel.load(name, kwargs)
     if library != "PettingZoo":

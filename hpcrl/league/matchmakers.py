@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import ValidationError, model_validator
 
+from hpcrl.config.arguments import validated
 from hpcrl.config.fields import Fraction, Positive, Size, is_reference
 from hpcrl.config.league import LeagueConfig
 from hpcrl.config.references import resolve
@@ -255,7 +256,7 @@ def make_matchmaker(config: LeagueConfig) -> Matchmaker:
     if issubclass(kind, Exploiters) and config.roles.count("main") != 1:
         raise InputError('The exploiters matchmaker needs "main" once in league.roles.')
     try:
-        return kind.model_validate(config.kwargs)
+        return validated(kind, config.kwargs, "league.kwargs")
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(["league.kwargs", *map(str, first["loc"][:1])])

@@ -11,6 +11,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 from hpcrl.config.algo_base import OptimizerSettings, is_optimizer_name
+from hpcrl.config.arguments import restored
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
 from hpcrl.learning.gradients import views
@@ -100,7 +101,7 @@ class TorchRule:
         settings: OptimizerSettings,
         epsilon: float,
     ) -> None:
-        name, kwargs = settings.optimizer, dict(settings.optimizer_kwargs)
+        name, kwargs = settings.optimizer, restored(dict(settings.optimizer_kwargs), "algo.optimizer_kwargs")
         kind = resolve(_CLASSES.get(name, name), "algo.optimizer")
         if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
             raise InputError(f"algo.optimizer: {name} must be a subclass of torch.optim.Optimizer.")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.config import ModelConfig
+from hpcrl.config.arguments import restored
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.envs import Spec
@@ -131,7 +132,7 @@ class UsersEncoder(Encoder):
         name = f"model.factory {config.factory}"
         factory, space = resolve(str(config.factory), "model.factory"), spec.observation_space()
         try:
-            self.module = factory(space, **config.model_dump()["kwargs"])
+            self.module = factory(space, **restored(config.kwargs, "model.kwargs"))
             if not isinstance(self.module, nn.Module):
                 raise InputError(f"{name} returned {self.module!r:.60}; it must return a torch.nn.Module.")
             with torch.no_grad(), evaluating(self):  # the pass also gives lazy layers their shapes

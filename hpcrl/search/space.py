@@ -9,6 +9,7 @@ import numpy as np
 from hpcrl.config import Config
 from hpcrl.config.changes import defines_experiment
 from hpcrl.config.loading import load
+from hpcrl.config.nested_keys import place
 from hpcrl.config.settings import with_settings
 from hpcrl.config.tune import Dimension, Range, TuneConfig
 from hpcrl.core.errors import InputError, require
@@ -90,9 +91,7 @@ def typed_space(tune: TuneConfig, configs: Sequence[Config]) -> dict[str, Any]:
     space = tune.model_dump()["space"]
     for key, dimension in tune.space.items():
         if isinstance(dimension, Range):
-            held = [config.model_dump() for config in configs]
-            for part in key.split("."):
-                held = [one[part] for one in held]
+            held = [holder[name] for holder, name in (place(one.model_dump(), key) for one in configs)]
             kind = int if all(isinstance(one, int) for one in held) else float
             space[key] |= {"low": kind(dimension.low), "high": kind(dimension.high)}
     return space

@@ -14,6 +14,7 @@ from hpcrl.client.results.output import printable
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import flat
 from hpcrl.config.credentials import hidden
+from hpcrl.config.forms import shown
 from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
@@ -143,11 +144,11 @@ def _text(value: Any) -> str:
     ):
         calls = [_text(one["name"]) + f"({_pairs(one['kwargs'])})" * bool(one["kwargs"]) for one in value]
         return " + ".join(calls) or "none"
-    return str(value).removeprefix(f"{CONFIG_MODULE}:")
+    return str(shown(value)).removeprefix(f"{CONFIG_MODULE}:")
 
 
 def _pairs(values: dict[str, Any]) -> str:
-    return ", ".join(f"{key} = {value}" for key, value in values.items())
+    return ", ".join(f"{key} = {shown(value)}" for key, value in values.items())
 
 
 def _varying(settings: Sequence[dict[str, str]]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from hpcrl.client.results.output import printable
 from hpcrl.config.changes import defines_experiment, flat, is_new_credential
 from hpcrl.config.credentials import HIDDEN, Certainty, hidden, hidden_in, shareable
+from hpcrl.config.forms import shown
 from hpcrl.store.digests import code_digest
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
@@ -51,7 +52,7 @@ def varying_settings(runs: Sequence[RunDir]) -> list[dict[str, Any]]:
     configs = [flat(settings_of(run)) | history(run) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     varied = [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
-    return [{key: config[key] for key in varied if key in config} for config in configs]
+    return [{key: shown(config[key]) for key in varied if key in config} for config in configs]
 
 
 def _numbered(value: Any, certainty: Certainty) -> str:
@@ -79,7 +80,7 @@ def history(run: RunDir) -> dict[str, str]:
     data = [origin.data_digest or "unknown" for origin in origins] if has_data else []
     matters = affects_learning(run)
     changes = [
-        f"{key} from {hidden(old, key)} at {change.env_steps} steps"
+        f"{key} from {shown(hidden(old, key))} at {change.env_steps} steps"
         for change in identity.changes
         for key, (old, new) in change.keys.items()
         # A run that went on past a goal has learned what it would have without one.
