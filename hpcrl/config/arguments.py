@@ -17,7 +17,7 @@ import re
 import sys
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from hpcrl.config.references import reference_to, resolve
 from hpcrl.core.errors import InputError
 
 MAX_ELEMENTS = 2_000_000  # of an array
+_MAX_DEPTH = 60
 _Model = TypeVar("_Model", bound=BaseModel)
 
 # For each exact type: its tag, what is stored of a value, and what builds the value from that.
@@ -87,6 +88,8 @@ def stored(value: Any, key: str) -> Any:
     is_number = (kind is int and -(2**63) <= value < 2**63) or (kind is float and math.isfinite(value))
     if is_number or kind in (str, bool, types.NoneType):
         return value
+    if key.count(".") > _MAX_DEPTH:
+        raise InputError(f"{key:.200} contains itself, or is nested too deep. Give it a value of its own.")
     if kind is list:
         return [stored(item, f"{key}.{index}") for index, item in enumerate(value)]
     if kind is dict:
@@ -104,8 +107,8 @@ def stored(value: Any, key: str) -> Any:
     if callable(value) and hasattr(value, "__name__"):
         return {"!code": reference_to(value, key)}
     raise InputError(
-        f"{key} is {value!r:.60}, and a {kind.__name__} cannot be sent to other processes. Pass the data "
-        "that it is made from, such as numbers, containers, arrays or a dataclass, and build it in your code."
+        f"{key} is a {kind.__name__}, which cannot be sent to other processes. Pass the data that it is made "
+        "from, such as numbers, containers, arrays or a dataclass, and build it in your own code."
     )
 
 
@@ -180,7 +183,7 @@ def _record(value: Any, key: str) -> dict[str, Any] | None:
         fault = f"raises {error!r:.200}"
     else:
         is_same = stored(entries(again), key) == form and (
-            not dataclasses.is_dataclass(value) or _state(again) == _state(value)
+            not dataclasses.is_dataclass(value) or _derived(again, form) == _derived(value, form)
         )
         if is_same:
             return {marker: reference_to(kind, key), **form}
@@ -191,15 +194,10 @@ def _record(value: Any, key: str) -> dict[str, Any] | None:
     )
 
 
-def _state(value: Any) -> dict[str, Any]:
-    """Returns a dataclass's attributes for comparison. Of one that cannot be stored, only the type counts."""
-    state = {}
-    for name in {*getattr(value, "__dict__", ()), *(field.name for field in dataclasses.fields(value))}:
-        try:
-            state[name] = stored(getattr(value, name, None), name)
-        except InputError:
-            state[name] = type(getattr(value, name))
-    return state
+def _derived(value: Any, fields: Collection[str]) -> dict[str, str]:
+    """Returns the attributes that an object has beyond its fields, as text without addresses."""
+    others = {name: one for name, one in getattr(value, "__dict__", {}).items() if name not in fields}
+    return {name: re.sub("0x[0-9a-fA-F]+", "", repr(one)) for name, one in others.items()}
 
 
 def restored(form: Any, key: str) -> Any:
@@ -242,14 +240,15 @@ def _whole(tag: str, form: dict[str, Any], key: str) -> Any:
     if tag == "!enum":
         return _data_class(contents[0], lambda one: issubclass(one, enum.Enum), key)(contents[1])
     if kind in ("!numpy", "!array"):
-        array = np.array(contents, dtype)
+        array: Any = np.array(contents, dtype)
     else:
         import torch
 
         if not dtype:
             return torch.device(contents) if tag == "!torch.device" else getattr(torch, contents)
         array = torch.tensor(contents, dtype=getattr(torch, dtype), device=form.get("device"))
-    if not re.search("[fc]", dtype) and array.tolist() != contents:
+    is_exact = not re.search("f|complex|c8|c16", dtype)  # a float may be rounded
+    if is_exact and array.tolist() != contents:
         raise InputError(
             f"{key} is an array of {dtype}, which cannot hold the value that was set. Set it whole."
         )

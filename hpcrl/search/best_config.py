@@ -8,7 +8,8 @@ import re
 from pathlib import Path
 
 from hpcrl.config import Config
-from hpcrl.config.loading import CONFIG_MODULE, load, plain_config
+from hpcrl.config.loading import load, plain_config
+from hpcrl.config.references import CONFIG_MODULE
 from hpcrl.config.source import literal
 from hpcrl.search.damage import unread_folders
 from hpcrl.search.trials import Trial, metric_of, ranked, read_trials, standing

@@ -164,8 +164,8 @@ class Doubling:
         (lambda: 1, "cannot import. Define it at the top level"),
         (functools.wraps(halved)(lambda: 1), "cannot import"),
         (Passing().on_start, "cannot import"),
-        (np.random.default_rng(0), "Generator cannot be sent .* Pass the data"),
-        (np.ma.masked_equal([1, 2], 1), "MaskedArray cannot be sent"),
+        (np.random.default_rng(0), "Generator, which cannot be sent .* Pass the data"),
+        (np.ma.masked_equal([1, 2], 1), "MaskedArray, which cannot be sent"),
         (Doubling(1), "gives another value"),
         (np.zeros((2000, 2000), bool), "4,000,000 elements"),
     ],
@@ -174,6 +174,13 @@ class Doubling:
 def test_a_value_that_would_not_come_back_is_refused(value, message):
     with pytest.raises(InputError, match=rf"env.kwargs.given.a .*{message}"):
         given_to_env(dict(a=value))
+
+
+def test_an_object_that_contains_itself_is_refused():
+    room = Room(1)
+    room.contents = room
+    with pytest.raises(InputError, match="contains itself"):
+        given_to_env(room)
 
 
 def test_a_stored_value_calls_no_function():
@@ -251,6 +258,7 @@ def test_set_env_tells_equal_numbers_of_other_types_apart():
 
 class Shaped(PPO):
     class Config(PPO.Config):
+        bonus: float = 0.0
         kernel: tuple[int, int] = (3, 3)
         strides: tuple[int, ...] = (1,)
         widths: list[int] = [8]  # noqa: RUF012
@@ -263,6 +271,12 @@ def test_an_algorithm_gets_its_own_settings_with_their_types():
     algo = resolved(frozen(with_answer(config, ask_class(config, {})))).algo
     expected = own | dict(widths=[4, 4], strides=(1,))
     assert described({key: getattr(algo, key) for key in expected}) == described(expected)
+
+
+def test_an_easydict_may_hold_the_schedule_of_an_algorithms_own_setting():
+    algo = dict(name=Shaped, bonus=dict(start=1.0, end=0.5, steps=10))
+    config = load(EasyDict(BASE | dict(algo=algo)))
+    assert resolved(frozen(with_answer(config, ask_class(config, {})))).algo.at(10).bonus == 0.5
 
 
 def test_a_sweep_freezes_the_code_that_its_values_name():

@@ -15,7 +15,7 @@ from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import flat
 from hpcrl.config.credentials import hidden
 from hpcrl.config.forms import shown
-from hpcrl.config.loading import CONFIG_MODULE
+from hpcrl.config.references import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
