@@ -29,6 +29,7 @@ from hpcrl.algos import (
 )
 from hpcrl.algos.exploration import epsilon_greedy
 from hpcrl.algos.losses import categorical_loss, huber, munchausen_target, q_learning_error, quantile_loss
+from hpcrl.algos.return_range import SETTLING_UPDATES, require_little_clipping, require_returns_in_range
 from hpcrl.config.algos import DQNConfig
 
 
@@ -73,6 +74,9 @@ class DQN(Algorithm):
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         config, rate = self.config, trainer.learning_rate
         trainer.log(learning_rate=rate)
+        must_fit = config.distribution == "categorical" and not config.clip_returns
+        if must_fit and len(unrolls):
+            require_returns_in_range(unrolls, config, trainer)
         self.replay.add(unrolls)
         upcoming = None
         for left in reversed(range(trainer.updates_due())):
@@ -86,6 +90,8 @@ class DQN(Algorithm):
                 upcoming = trainer.ahead(functools.partial(self._read, trainer.draw(), trainer))
             metrics, priority = trainer.compiled(self.update, batch, next_values, trainer, rate)
             self.replay.reprioritize(batch.place, priority)
+            if must_fit and (trainer.updates + 1) % SETTLING_UPDATES == 0:
+                require_little_clipping(float(metrics.get("clipped_mass", 0)), config)
             yield metrics
 
     @torch.no_grad()
@@ -150,7 +156,8 @@ class DQN(Algorithm):
         if support is None:
             return quantile_loss(quantiles=taken, returns=returns), error
         chances = following.softmax(1)
-        is_outside = (returns < support[0]) | (returns > support[-1])
+        rounding = 1e-5 * (support[-1] - support[0])
+        is_outside = (returns < support[0] - rounding) | (returns > support[-1] + rounding)
         metrics["clipped_mass"] = (chances * is_outside).sum(1).mean()
         return categorical_loss(logits=taken, returns=returns, probabilities=chances, support=support), error
 

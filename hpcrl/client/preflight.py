@@ -47,6 +47,16 @@ def preflight(
     return PreflightResult(*_in_child({"config": as_written(config), "is_new": is_new}, code, cwd, python))
 
 
+def horizon(config: Config, code: Path, cwd: str, python: Sequence[str]) -> int:
+    """Measures the env's episodes for algo.hindsight_steps, with the frozen `code`."""
+    try:
+        return _in_child({"config": as_written(config), "horizon": True}, code, cwd, python)
+    except InputError as error:
+        # The measurement is no check, and is made in any case.
+        advice = "If the env works only on compute nodes, set algo.hindsight_steps and pass --no-check."
+        raise InputError(str(error).replace(_SKIP, advice)) from None
+
+
 def class_answer(
     config: Config,
     config_file: Path | None,
@@ -130,6 +140,10 @@ def _answer(question: dict[str, Any], code: Path) -> Any:
         with using_frozen(code):
             if "earlier" in question:
                 return msgspec.to_builtins(ask_class(config, question["earlier"]))
+            if "horizon" in question:
+                from hpcrl.client.checks.goals import measure_horizon
+
+                return measure_horizon(config)
             return _try(config, code, question["is_new"])
     except HpcrlError as error:
         return str(error)

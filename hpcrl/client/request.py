@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from hpcrl.client.preflight import PreflightResult, class_answer, preflight
+from hpcrl.client.preflight import PreflightResult, class_answer, horizon, preflight
 from hpcrl.client.provenance import origin
 from hpcrl.client.staleness import Present, changed_weights, listed
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
 from hpcrl.config.algo_base import UnresolvedAlgoConfig
-from hpcrl.config.algos.transitions import with_hindsight
+from hpcrl.config.algos.transitions import lacks_horizon, with_hindsight
 from hpcrl.config.changes import (
     Changes,
     beyond_credentials,
@@ -51,7 +51,7 @@ from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
 
 # Keys that a run may change as it goes on, but on which the results that it already has depend.
-_RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.envs")
+_RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.epsilon", "eval.envs")
 
 
 def _require_comparable(run: RunDir, changes: Changes) -> None:
@@ -79,6 +79,7 @@ class Shared:
     """What the requests of one command work out only once, as it is the same for most."""
 
     answers: dict[str, ClassAnswer] = field(default_factory=dict)
+    horizons: dict[str, int] = field(default_factory=dict)
     preflights: dict[str, PreflightResult] = field(default_factory=dict)
     frozen: dict[str, Frozen] = field(default_factory=dict)  # while the request that made it is `checked`
     present: Present = field(default_factory=Present)
@@ -255,6 +256,7 @@ class Request:
             make_matchmaker(league)
         with contextlib.ExitStack() as stack:
             code = self.run.code if self.keeps_code else (self.frozen or self._freeze(stack)).code
+            self._measure_horizon(code, python_of(self.site, set_up=set_up))
             if not self.check:
                 yield code, 0
                 return
@@ -262,7 +264,7 @@ class Request:
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
             config = self.config
             built_in = config.algo.name, config.algo.optimizer, config.algo.optimizer_kwargs
-            hindsight = bool(with_hindsight(config.algo))
+            hindsight = (relabelling := with_hindsight(config.algo)) and relabelling.hindsight
             algo = (
                 config.algo.model_dump() if ":" in config.algo.name else (built_in, config.cadence, hindsight)
             )
@@ -301,6 +303,17 @@ class Request:
                 return  # the class may be importable only in the job, which reports any mistake
         self.config = with_answer(config, self.shared.answers[key])
         require_changeable(self.changes, self.config.algo.unchangeable_keys())
+
+    def _measure_horizon(self, code: Path, python: Sequence[str]) -> None:
+        """Fills in algo.hindsight_steps. The run stores it, as all its unrolls must be equally long."""
+        config = self.config
+        if not lacks_horizon(config.algo):
+            return
+        sources = [path.read_bytes() for path in sorted(code.rglob("*.py"))]
+        key = repr((config.env, dict(config.algo)["hindsight"], self.cwd, list(map(hash, sources))))
+        if key not in self.shared.horizons:
+            self.shared.horizons[key] = horizon(config, code, self.cwd, python)
+        self.config = load(as_written(config), {"algo.hindsight_steps": self.shared.horizons[key]})
 
     def _freeze(self, stack: contextlib.ExitStack) -> Frozen:
         """Returns the current code, which stays frozen until the stack closes."""

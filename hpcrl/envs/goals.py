@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError, user_traceback
@@ -26,6 +27,11 @@ class GoalRules:
             next((_Rule(name, found) for one in owners if (found := outermost(one, name))), None)
             for name in ("compute_reward", "compute_terminated")
         )
+        self.knows_ends = self._terminated is not None
+        limits = [
+            one._max_episode_steps for owner in owners for one in layers(owner) if isinstance(one, TimeLimit)
+        ]
+        self.step_limit: int | None = min(filter(None, [config.max_episode_steps, *limits]), default=None)
         if not self._reward:
             raise InputError(
                 f"algo.hindsight needs the method compute_reward(achieved_goal, desired_goal, info), which "

@@ -1,12 +1,14 @@
 """Implements hindsight experience replay (Andrychowicz et al., 2017), as transitions leave the replay."""
 
 import dataclasses
+import math
 import zlib
 
 import numpy as np
 
 from hpcrl.config import Config
 from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, TransitionConfig, with_hindsight
+from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.envs.goals import GoalRules
 from hpcrl.replay import PackedUnrolls, Transitions
@@ -20,7 +22,30 @@ class Hindsight:
     """
 
     def __init__(self, algo: TransitionConfig, rules: GoalRules, seed: int) -> None:
-        self._algo, self._rules, self._seed = algo, rules, seed
+        if algo.hindsight_steps is None:
+            raise InputError("The env's episodes were not measured at the start. Set algo.hindsight_steps.")
+        self._algo, self._rules, self._seed, self._steps = algo, rules, seed, algo.hindsight_steps
+        self._infers_ends = algo.hindsight_infers_ends and not rules.knows_ends
+        # The best rewards for real goals, of the steps that terminated and of those that did not.
+        self._best_ending = self._best_going_on = -math.inf
+
+    def observe(self, unrolls: PackedUnrolls, steps: int) -> None:
+        """Learns from the first `steps` steps of new unrolls whether reaching a goal ends an episode."""
+        if not self._infers_ends:
+            return
+        rows, times = np.divmod(np.arange(len(unrolls) * steps), steps)
+        frames = {name: unrolls.frames[name] for name in (ACHIEVED, DESIRED)}
+        goals = dataclasses.replace(unrolls, frames=frames).observations(rows, times, after=True)
+        reward = self._rules.rewards(goals[ACHIEVED], goals[DESIRED]).sum(1)
+        terminated = unrolls.steps["terminated"][rows, times]
+        self._best_ending = reward[terminated].max(initial=self._best_ending)
+        self._best_going_on = reward[~terminated].max(initial=self._best_going_on)
+
+    def _ends(self, achieved: np.ndarray, goal: np.ndarray, reward: np.ndarray) -> np.ndarray:
+        """If the best rewards have only ever come with the end of an episode, so they do for a new goal."""
+        if self._best_ending > self._best_going_on > -math.inf:
+            return reward.sum(1) > self._best_going_on
+        return self._rules.terminated(achieved, goal)
 
     def __call__(
         self, ring: PackedUnrolls, rows: np.ndarray, times: np.ndarray, drawn: Transitions
@@ -31,14 +56,14 @@ class Hindsight:
         if not len(changed):
             return drawn
         rows, times = rows[changed], times[changed]
-        last = ring.ends.n_step_span(rows, times, self._algo.hindsight_steps, 1.0).last
+        last = ring.ends.n_step_span(rows, times, self._steps, 1.0).last
         when = rng.integers(times, last + 1) if self._algo.hindsight == "future" else last
         goals = dataclasses.replace(ring, frames={ACHIEVED: ring.frames[ACHIEVED]})
         goal = goals.observations(rows, when, after=True)[ACHIEVED]
         achieved = drawn.next_observation[ACHIEVED][changed]
         drawn.observation[DESIRED][changed] = drawn.next_observation[DESIRED][changed] = goal
-        drawn.reward[changed] = self._rules.rewards(achieved, goal)
-        drawn.discount[changed] *= ~self._rules.terminated(achieved, goal)
+        drawn.reward[changed] = reward = self._rules.rewards(achieved, goal)
+        drawn.discount[changed] *= ~self._ends(achieved, goal, reward)
         return drawn
 
 

@@ -1,7 +1,6 @@
 """Keeps one rank's shard of a replay in the host's memory, packed."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,8 +20,15 @@ class Transitions(NamedTuple):
     next_observation: dict[str, Any]
 
 
-# It takes the replay's ring, the transitions' rows and times in it, and the transitions.
-Relabel = Callable[[PackedUnrolls, np.ndarray, np.ndarray, Transitions], Transitions]
+class Relabel(Protocol):
+    """Changes transitions as they leave the replay."""
+
+    def observe(self, unrolls: PackedUnrolls, steps: int) -> None:
+        """Sees the unrolls that are added. Their steps after the first `steps` are the overlap."""
+
+    def __call__(
+        self, ring: PackedUnrolls, rows: np.ndarray, times: np.ndarray, drawn: Transitions
+    ) -> Transitions: ...
 
 
 class HostStorage:
@@ -72,6 +78,8 @@ class HostStorage:
         """
         if not len(unrolls):
             return
+        if self._relabel:
+            self._relabel.observe(unrolls, self.unroll_steps)
         if self._ring is None:
             self._ring = unrolls.blank(self.slots)
         if priorities is None or not self._alpha:

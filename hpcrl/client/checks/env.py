@@ -3,15 +3,17 @@
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hpcrl.client.checks.games import GameReturns
+from hpcrl.client.checks.goals import broken_rules
 from hpcrl.client.checks.levels import require_varied_levels
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
-from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, with_hindsight
+from hpcrl.config.algos.transitions import with_hindsight
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
@@ -47,6 +49,7 @@ class EnvReport(NamedTuple):
     step_bytes: float  # the estimated size of one step in the replay
     warnings: list[str]
     longest_episode: int = 0  # in steps, whether it ended or not
+    goal_problems: Sequence[str] = ()  # of hindsight's rules, which are also among the warnings
 
 
 class Hurry(NamedTuple):
@@ -89,7 +92,7 @@ def try_env(
             report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
     warnings += report.warnings
     if is_new:
-        _require_whole_episodes(config, report.longest_episode)
+        _require_sound_hindsight(config, report)
     if is_new and config.eval.every_steps and _UNSEEDED in warnings:
         require_varied_levels(config)
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
@@ -112,9 +115,11 @@ def try_env(
     return report._replace(warnings=warnings)
 
 
-def _require_whole_episodes(config: Config, longest: int) -> None:
-    algo = with_hindsight(config.algo)
-    if algo and algo.hindsight == "final" and longest > algo.hindsight_steps:
+def _require_sound_hindsight(config: Config, report: EnvReport) -> None:
+    if report.goal_problems:
+        raise InputError(report.goal_problems[0])
+    algo, longest = with_hindsight(config.algo), report.longest_episode
+    if algo and algo.hindsight == "final" and longest > (algo.hindsight_steps or math.inf):
         raise InputError(
             f'algo.hindsight="final" needs the end of each episode, but looks only {algo.hindsight_steps:,} '
             f"steps ahead, and an episode had {longest:,} or more. Set algo.hindsight_steps to the most "
@@ -190,6 +195,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     episodes: list[Episode] = []
     rules = GoalRules(config.env) if with_hindsight(config.algo) else None
     returns = GameReturns(envs)
+    played: list[PackedUnrolls] = []
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
     deadline, taken = time.monotonic() + hurry.seconds, 0
     while taken < steps and (taken < hurry.steps or time.monotonic() < deadline):
@@ -204,7 +210,8 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         }
         if recorder.full:
             unrolls = recorder.cut()
-            warnings += out_of_bounds(spec, unrolls) + (_other_rewards(rules, unrolls) if rules else [])
+            warnings += out_of_bounds(spec, unrolls)
+            played += [unrolls] if rules else []
             size = max(size, unrolls.blank(1).nbytes, _PACKING_MARGIN * unrolls.nbytes / len(unrolls))
     warnings += [
         f"The pixels of {name} reached {most:g}, and are divided by {spec.fields[name].scale:g}. "
@@ -218,7 +225,8 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
             f"An episode had {longest:,} steps, but hindsight looks only {cadence.overlap + 1:,} ahead. "
             "To take goals from the whole episode, raise algo.hindsight_steps."
         )
-    warnings += returns.warnings()
+    goal_problems = broken_rules(rules, played) if rules and played else []
+    warnings += goal_problems + returns.warnings()
     unseen = _unseen(config.env.log_info, logged)
     if episodes:
         unseen += _unseen(config.env.log_episode, {key for one in episodes for key in one.numbers})
@@ -227,31 +235,9 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         for key in unseen
     ]
     step_bytes = size / cadence.unroll_steps + 8  # 8 B: the priority
-    return EnvReport(spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)), longest)
-
-
-def _other_rewards(rules: GoalRules, unrolls: PackedUnrolls) -> list[str]:
-    """Returns a warning if relabelled steps would be rewarded in another way than real ones."""
-    times = np.arange(unrolls.length)
-    goals, real = unrolls.observations(0 * times, times, after=True), unrolls.steps["reward"][0]
-    computed = rules.rewards(goals[ACHIEVED], goals[DESIRED])
-    if computed.shape != real.shape:
-        raise InputError(
-            f"The env's compute_reward gives {computed.shape[1]} numbers for a step, and its step() "
-            f"{real.shape[1]}. Make them agree."
-        )
-    is_elsewhere = (goals[ACHIEVED] != goals[DESIRED]).any()
-    if is_elsewhere and (computed == rules.rewards(goals[ACHIEVED], goals[ACHIEVED])).all():
-        return [
-            "The env's compute_reward gave the same for a goal that was reached as for the real one. If it "
-            "reads the env's own goal, make it use its argument, or hindsight has no effect."
-        ]
-    if np.allclose(computed, real, 1e-3, 1e-4):
-        return []
-    return [
-        "The env's compute_reward differs from the reward of step(), and relabelled steps get only the "
-        "former. Make it include any other terms, and any wrapper's change to the reward."
-    ]
+    return EnvReport(
+        spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)), longest, goal_problems
+    )
 
 
 def _unseen(keys: list[str], seen: set[str]) -> list[str]:

@@ -7,10 +7,13 @@ from pathlib import Path
 import psutil
 
 from hpcrl.client.checks.env import steps_to_check, try_controllers, try_dataset, try_env
+from hpcrl.client.checks.goals import measure_horizon
 from hpcrl.config import Config
 from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.algos.transitions import lacks_horizon
 from hpcrl.config.class_answers import ask_class, with_answer
-from hpcrl.config.validation import resolved
+from hpcrl.config.loading import load
+from hpcrl.config.validation import as_written, resolved
 from hpcrl.core.errors import explained
 from hpcrl.roles.limits import batches, readable, require_sizes
 from hpcrl.store.code import freeze, using_frozen
@@ -32,6 +35,10 @@ def check(config: Config, config_file: Path) -> Iterator[tuple[str, str]]:
         freeze(config, config_file, code)
         freeze_inputs(config, code)
         with explained(), using_frozen(code):
+            if lacks_horizon(config.algo):
+                steps = measure_horizon(config)
+                config = load(as_written(config), {"algo.hindsight_steps": steps})
+                yield "hindsight", f"looks {steps:,} steps ahead"
             yield from _steps(resolved(config), code)
 
 

@@ -106,6 +106,7 @@ def _plain_alpha(keys: Keys) -> float:
 def _categorical(keys: Keys) -> Section:
     return {
         "distribution": "categorical",
+        "clip_returns": True,  # DI-engine's own configs rely on it
         "atoms": keys.count("policy.model.n_atom", 51),
         "min_value": keys.use("policy.model.v_min", -10),
         "max_value": keys.use("policy.model.v_max", 10),

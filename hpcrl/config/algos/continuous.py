@@ -1,8 +1,8 @@
 """The settings of SAC, TD3 and IQL."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hpcrl.config.algos.transitions import TransitionConfig
 from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Size, Startup, Weight
@@ -56,6 +56,8 @@ class SACConfig(TransitionConfig):
 
 
 class TD3Config(TransitionConfig):
+    factory_defaults = {"normalize_observations": False}  # noqa: RUF012
+
     learning_rate: CriticRate = 3e-4
     max_grad_norm: Positive | None = None
     batch_size: Size = 256
@@ -78,7 +80,18 @@ class TD3Config(TransitionConfig):
     bc_alpha: Positive | None = Field(
         None, description="Makes it TD3+BC: the weight of Q against cloning. The paper has 2.5."
     )
-    normalize_observations: Normalize = False
+    normalize_observations: Fixed[bool] = Field(
+        False,
+        description="Standardise vector observations by running statistics, or by a dataset's. With "
+        "`bc_alpha`, the default is True.",
+    )
+
+    @model_validator(mode="after")
+    def _td3_bc_normalizes(self) -> Self:
+        if self.bc_alpha is not None and "normalize_observations" not in self.model_fields_set:
+            # Assigning would mark the key as given, and a stored run could then not keep its own default.
+            vars(self)["normalize_observations"] = True
+        return self
 
     def unsupported(self, spec: "Spec") -> str | None:
         return _unless_bounded(self.name, spec)

@@ -54,15 +54,18 @@ def _unless_discrete(name: str, spec: "Spec") -> str | None:
     )
 
 
+_ON_ATARI = {
+    "learning_rate": 1e-4,
+    "batch_size": 32,
+    "replay_capacity": 1_000_000,
+    "warmup_steps": 20_000,
+    "target_every_updates": 2_000,
+    "epsilon": {"end": 0.01, "steps": 250_000},
+}
+
+
 class DQNConfig(TransitionConfig):
-    atari_defaults = {  # noqa: RUF012
-        "learning_rate": 1e-4,
-        "batch_size": 32,
-        "replay_capacity": 1_000_000,
-        "warmup_steps": 20_000,
-        "target_every_updates": 2_000,
-        "epsilon": {"end": 0.01, "steps": 250_000},
-    }
+    atari_defaults = _ON_ATARI | {"clip_returns": True}
     has_critic = False
     dependent_keys = TransitionConfig.dependent_keys | {
         "atoms": ("distribution", None),
@@ -85,6 +88,9 @@ class DQNConfig(TransitionConfig):
         -10.0, description="The lowest discounted return of a categorical distribution."
     )
     max_value: Fixed[float] = Field(10.0, description="The highest one.")
+    clip_returns: bool = Field(
+        False, description="Clip returns that lie outside those two values. Otherwise they fail the run."
+    )
     noisy: Fixed[bool] = Field(
         False, description="The dense layers have learned noise, by which they explore."
     )
@@ -108,7 +114,7 @@ class DQNConfig(TransitionConfig):
 
 
 class R2D2Config(ReplayConfig):
-    atari_defaults = DQNConfig.atari_defaults | {
+    atari_defaults = _ON_ATARI | {
         "batch_size": 64,
         "discount": 0.997,
         "n_step": 5,

@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 
 ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
+FIRST_HINDSIGHT_STEPS = 50
 
 
 class TransitionConfig(ReplayConfig):
     """The settings of algorithms that learn from single transitions, whose goals can be relabelled."""
 
-    dependent_keys = dict.fromkeys(["hindsight_share", "hindsight_steps"], ("hindsight", None))
+    dependent_keys = dict.fromkeys(
+        ["hindsight_share", "hindsight_steps", "hindsight_infers_ends"], ("hindsight", None)
+    )
     recurrence = (False,)
 
     hindsight: Fixed[Literal["future", "final"] | None] = Field(
@@ -29,8 +32,14 @@ class TransitionConfig(ReplayConfig):
     hindsight_share: Startup[Fraction] = Field(
         0.8, description="Share of each batch whose goals are relabelled."
     )
-    hindsight_steps: Fixed[Size] = Field(
-        50, description="How far ahead in its episode a step finds a new goal."
+    hindsight_steps: Fixed[Size | None] = Field(
+        None,
+        description="How far ahead in its episode a step finds a new goal. Default: the length of the env's "
+        "episodes, which is measured when the run starts.",
+    )
+    hindsight_infers_ends: Startup[bool] = Field(
+        True,
+        description="Without the env's `compute_terminated`, a new goal ends an episode if real ones do.",
     )
 
     @model_validator(mode="before")
@@ -59,7 +68,13 @@ class TransitionConfig(ReplayConfig):
 
     @property
     def overlap(self) -> int:
-        return (self.hindsight_steps if self.hindsight else self.n_step) - 1
+        return ((self.hindsight and self.hindsight_steps) or self.n_step) - 1
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if self.hindsight_steps == FIRST_HINDSIGHT_STEPS:  # which all of the first releases' runs store
+            idle.pop("hindsight_steps", None)
+        return idle
 
     def require_support(self, spec: "Spec") -> None:
         super().require_support(spec)
@@ -74,3 +89,9 @@ class TransitionConfig(ReplayConfig):
 def with_hindsight(algo: AlgoConfig) -> TransitionConfig | None:
     """Returns the settings if they turn hindsight on."""
     return algo if isinstance(algo, TransitionConfig) and algo.hindsight else None
+
+
+def lacks_horizon(algo: AlgoConfig) -> bool:
+    """Returns whether `hindsight_steps` has yet to be measured. The settings may be those of a user's class."""
+    values = dict(algo)
+    return bool(values.get("hindsight")) and values.get("hindsight_steps", 0) is None

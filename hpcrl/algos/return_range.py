@@ -1,0 +1,54 @@
+"""Stops C51 if the task's returns lie outside its atoms, where all good actions would look the same."""
+
+import numpy as np
+
+from hpcrl.algos import Trainer, Unrolls
+from hpcrl.config.algos import DQNConfig
+from hpcrl.core.errors import RunError
+
+MAX_CLIPPED_MASS = 0.5
+SETTLING_UPDATES = 1_000  # an untrained network has mass at the outer atoms on any task
+_FIX = (
+    'Start a new run with a wider range, or with algo.distribution="quantile", which needs none. To clip '
+    "returns on purpose, as C51 does on Atari, set algo.clip_returns=True."
+)
+
+
+def proven_returns(
+    *, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, config: DQNConfig
+) -> tuple[float, float]:
+    """Returns a lowest and a highest discounted return that steps of shape [B, T] are sure to reach.
+
+    What follows a cut is unknown, so it gets the value within the range that speaks most for that range.
+    """
+    unknown = np.array([[config.max_value], [config.min_value]])
+    bounds, lowest, highest = unknown, np.inf, -np.inf  # each step's return is at most [0], and at least [1]
+    for t in reversed(range(reward.shape[1])):
+        following = np.where(truncated[:, t], unknown, bounds) * ~terminated[:, t]
+        bounds = reward[:, t] + config.discount * following
+        lowest, highest = min(lowest, bounds[0].min()), max(highest, bounds[1].max())
+    return float(lowest), float(highest)
+
+
+def require_returns_in_range(unrolls: Unrolls, config: DQNConfig, trainer: Trainer) -> None:
+    terminated, truncated = unrolls.observations.ends
+    reward = trainer.weigh(unrolls.steps["reward"]).numpy(force=True)
+    lowest, highest = proven_returns(reward=reward, terminated=terminated, truncated=truncated, config=config)
+    rounding = (config.max_value - config.min_value) / (config.atoms - 1) / 2
+    found = []
+    if highest > config.max_value + rounding:
+        found.append(f"{highest:.4g} or more, above algo.max_value ({config.max_value:g})")
+    if lowest < config.min_value - rounding:
+        found.append(f"{lowest:.4g} or less, below algo.min_value ({config.min_value:g})")
+    if found:
+        raise RunError(f"The task has discounted returns of {', and of '.join(found)}. {_FIX}")
+
+
+def require_little_clipping(clipped_mass: float, config: DQNConfig) -> None:
+    """Catches small rewards that add up over more steps than an unroll has."""
+    if clipped_mass > MAX_CLIPPED_MASS:
+        raise RunError(
+            f"{clipped_mass:.0%} of the predicted returns lie outside algo.min_value ({config.min_value:g}) "
+            f"to algo.max_value ({config.max_value:g}). A reward r at every step is worth "
+            f"r / (1 - algo.discount). {_FIX}"
+        )

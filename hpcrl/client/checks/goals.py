@@ -1,0 +1,114 @@
+"""Measures how far hindsight must look ahead, and checks the rules by which it relabels. It needs no torch."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpcrl.config import Config
+from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, with_hindsight
+from hpcrl.config.validation import resolved
+from hpcrl.core.errors import InputError
+from hpcrl.core.seeds import GlobalGenerators
+from hpcrl.envs import MASK, Envs
+from hpcrl.envs.goals import GoalRules
+from hpcrl.replay import PackedUnrolls
+from hpcrl.roles.envs import make_run_envs
+
+MAX_MEASURED_STEPS = 5_000
+_EPISODES = 20
+_SECONDS = 120.0
+_FAR = 1_000
+
+
+def measure_horizon(config: Config) -> int:
+    """Returns the steps within which the env's episodes end. It does not depend on the run's seed."""
+    config = resolved(config)
+    algo = with_hindsight(config.algo)
+    assert algo
+    with contextlib.closing(make_run_envs(config, 1)) as envs, GlobalGenerators(0):
+        algo.require_support(envs.spec)
+        if declared := GoalRules(config.env).step_limit:
+            return declared
+        lengths, has_timed_out = _episode_lengths(envs)
+    fix = "Give the env a time limit with env.max_episode_steps, or set algo.hindsight_steps."
+    if not lengths:
+        raise InputError(
+            "algo.hindsight takes goals from whole episodes, but none ended within "
+            f"{MAX_MEASURED_STEPS:,} random steps and {_SECONDS:.0f} s. {fix}"
+        )
+    longest = max(lengths)
+    # Older envs report their time limit as a termination.
+    if has_timed_out or lengths.count(longest) >= max(2, len(lengths) / 4):
+        return longest
+    if algo.hindsight == "final":
+        raise InputError(
+            f'algo.hindsight="final" needs the end of each episode, but those of random actions had from '
+            f"{min(lengths):,} to {longest:,} steps, and met no time limit. {fix}"
+        )
+    return max(2 * longest, 50)  # with room for a policy that lasts longer than random actions do
+
+
+def _episode_lengths(envs: Envs) -> tuple[list[int], bool]:
+    """Returns the lengths of some random episodes, and whether any of them was truncated."""
+    rng, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
+    observation = envs.reset(range(envs.count))
+    lengths: list[int] = []
+    steps, time_outs = np.zeros(envs.count, int), 0
+    for _ in range(MAX_MEASURED_STEPS):
+        step = envs.step(envs.spec.actions.random(rng, envs.count, observation.get(MASK)))
+        observation, ended = step.observation, step.terminated | step.truncated
+        steps += 1 if step.skipped is None else ~step.skipped
+        lengths += steps[ended].tolist()
+        steps[ended] = 0
+        time_outs += int(step.truncated.sum())
+        # The envs that still play have the longer episodes.
+        is_enough = len(lengths) >= _EPISODES and steps.max() <= max(lengths)
+        if is_enough or time.monotonic() > deadline:
+            break
+    return lengths, time_outs > 0
+
+
+def broken_rules(rules: GoalRules, played: Sequence[PackedUnrolls]) -> list[str]:
+    """Returns a problem if relabelled steps would be rewarded in another way than the real ones."""
+    unrolls = PackedUnrolls.join(played)
+    rows, times = np.divmod(np.arange(len(unrolls) * unrolls.length), unrolls.length)
+    before, after = (unrolls.observations(rows, times, after=side) for side in (False, True))
+    achieved, real = after[ACHIEVED], unrolls.steps["reward"][rows, times]
+    computed = rules.rewards(achieved, after[DESIRED])
+    if computed.shape != real.shape:
+        raise InputError(
+            f"The env's compute_reward gives {computed.shape[1]} numbers for a step, and its step() "
+            f"{real.shape[1]}. Make them agree."
+        )
+    if _ignores_goal(rules, achieved, after[DESIRED]):
+        return [
+            "The env's compute_reward gives the same for a goal that was reached as for any other, so "
+            "hindsight would teach nothing. If it reads the env's own goal, make it use its argument. If "
+            "reaching a goal only ends the episode, add compute_terminated, with the same arguments."
+        ]
+    # An env that sets a new goal on success pays for the one before.
+    agrees = [
+        np.isclose(one, real, 1e-3, 1e-4).all(1)
+        for one in (computed, rules.rewards(achieved, before[DESIRED]))
+    ]
+    if not len(wrong := np.flatnonzero(~np.any(agrees, 0))):
+        return []
+    return [
+        f"The env's compute_reward differs from the reward of step(): {computed[wrong[0]].sum():g} against "
+        f"{real[wrong[0]].sum():g}. Relabelled steps get only the former. Make it include any other terms, "
+        "and any wrapper's change to the reward."
+    ]
+
+
+def _ignores_goal(rules: GoalRules, achieved: np.ndarray, desired: np.ndarray) -> bool:
+    def verdicts(goals: np.ndarray) -> np.ndarray:
+        return np.column_stack([rules.rewards(achieved, goals), rules.terminated(achieved, goals)])
+
+    reached = verdicts(achieved)
+    if (achieved == desired).all() or (verdicts(desired) != reached).any():
+        return False
+    with contextlib.suppress(Exception):  # all real goals may have been near, but a far one may be invalid
+        return bool((verdicts(achieved + _FAR) == reached).all())
+    return True
