@@ -101,6 +101,8 @@ def _gymnasium_id(kind: str, keys: Keys) -> tuple[str, dict[str, Any]]:
     kwargs: dict[str, Any] = {}
     if kind == "atari" and (stack := keys.count("env.frame_stack", 4)) != 4:
         kwargs = {"stack_num": stack}
+    if kind == "atari" and given.endswith("-v5") and "r2d2" not in keys.peek("create.policy.type"):
+        kwargs["episodic_life"] = True  # as for every id in DI-engine
     if kind == "frozen_lake":
         kwargs = {
             key: keys.use(f"env.{key}") for key in ("desc", "map_name", "is_slippery") if f"env.{key}" in keys

@@ -15,6 +15,7 @@ from hpcrl.envs.info import step_numbers
 from hpcrl.spaces.spec import Arrays, Spec
 
 _INFO = ("lives", "frame_number", "episode_frame_number")
+_OWN = ("episodic_life", "reward_clipping", "fire_on_life_loss")  # the options that this module applies
 _PREPROCESSING = dict(
     frameskip=4, noop_max=30, img_height=84, img_width=84, grayscale=True, stack_num=4, use_fire_reset=True
 )
@@ -35,33 +36,45 @@ def _options(config: EnvConfig) -> dict[str, Any]:
         raise InputError(f"The info of Atari has no {unknown[0]!r} to log. It has {', '.join(_INFO)}.")
     if refused := {"batch_size", "life_loss_info"} & config.kwargs.keys():
         raise InputError(f"env.kwargs.{refused.pop()} cannot be set for Atari. Use env.factory for that.")
-    return {"repeat_action_probability": _registered(config)["repeat_action_probability"], **config.kwargs}
+    given = {key: value for key, value in config.kwargs.items() if key not in _OWN}
+    return {"repeat_action_probability": _registered(config)["repeat_action_probability"], **given}
+
+
+def _lives_end(config: EnvConfig) -> bool:
+    """The protocol of the v5 ids (Machado et al., 2018) gives the learner no signal of a lost life."""
+    return bool(config.kwargs.get("episodic_life", not config.label.endswith("-v5")))
+
+
+def _fires_after_life(config: EnvConfig) -> bool:
+    """In games such as Breakout nothing happens until FIRE is pressed, which a policy may never do."""
+    wanted = config.kwargs.get("fire_on_life_loss", config.kwargs.get("use_fire_reset", True))
+    return bool(wanted and not config.kwargs.get("continuous"))
 
 
 def is_native(config: EnvConfig) -> bool:
     """Returns whether ale-py's vector env can do all that the config asks for."""
     known = inspect.signature(_vector_class(config)).parameters.keys() - {"grayscale"}
     needs_each = config.wrappers or config.train_wrappers or config.max_episode_steps or config.log_episode
-    return not needs_each and config.kwargs.keys() <= known
+    return not needs_each and config.kwargs.keys() <= {*known, *_OWN}
 
 
 def make_single(config: EnvConfig, *, rendering: bool) -> gymnasium.Env:
     """Returns one game with the same preprocessing as `AtariEnvs`, from Gymnasium's wrappers."""
     options: dict[str, Any] = _options(config) | ({"render_mode": "rgb_array"} if rendering else {})
     steps: dict[str, Any] = {key: options.pop(key, default) for key, default in _PREPROCESSING.items()}
-    for key in "reward_clipping", "episodic_life", "num_threads":
-        options.pop(key, None)
+    options.pop("num_threads", None)
     known = inspect.signature(require("ale_py.env", "atari", config.label).AtariEnv).parameters
     if unknown := options.keys() - known.keys():
         raise InputError(
             f"env.kwargs.{unknown.pop()} is unknown to this Atari env, which takes: "
-            f"{', '.join(dict.fromkeys([*_PREPROCESSING, *known]))}."
+            f"{', '.join(dict.fromkeys([*_PREPROCESSING, *_OWN, *known]))}."
         )
     name, is_ram = config.label.removeprefix("ale_py:"), options.get("obs_type") == "ram"
     env = gymnasium.make(
         name, disable_env_checker=True, frameskip=steps["frameskip"] if is_ram else 1, **options
     )
-    if steps["use_fire_reset"] and "FIRE" in env.get_wrapper_attr("get_action_meanings")():
+    meanings = env.get_wrapper_attr("get_action_meanings")()
+    if steps["use_fire_reset"] and "FIRE" in meanings:
         env = _FireAtReset(env)  # beneath the frame skip, as ale-py holds the button for one frame
     if not is_ram:
         require("cv2", "atari", "Atari with wrappers or further options")
@@ -69,6 +82,8 @@ def make_single(config: EnvConfig, *, rendering: bool) -> gymnasium.Env:
         env = AtariPreprocessing(
             env, steps["noop_max"], steps["frameskip"], size, grayscale_obs=steps["grayscale"]
         )
+    if _fires_after_life(config) and "FIRE" in meanings:
+        env = _FireAfterLife(env, meanings.index("FIRE"))
     env = FrameStackObservation(env, steps["stack_num"], padding_type="zero")
     env.metadata = env.metadata | {"render_fps": 60 / steps["frameskip"]}
     return env
@@ -86,14 +101,31 @@ class _FireAtReset(gymnasium.Wrapper):
         return observation, info
 
 
+class _FireAfterLife(gymnasium.Wrapper):
+    """Replaces the first action after a lost life with FIRE."""
+
+    def __init__(self, env: gymnasium.Env, fire: int) -> None:
+        super().__init__(env)
+        self._fire = fire
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self._lives, self._has_lost = info["lives"], False
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.env.step(self._fire if self._has_lost else action)
+        lives = result[-1]["lives"]
+        self._lives, self._has_lost = lives, lives < self._lives
+        return result
+
+
 class ForTraining(gymnasium.Wrapper):
     """Clips one game's rewards and ends its episodes at lost lives, unless env.kwargs turns that off."""
 
     def __init__(self, env: gymnasium.Env, config: EnvConfig) -> None:
         super().__init__(env)
-        self._clip, self._lives_end = (
-            config.kwargs.get(key, True) for key in ("reward_clipping", "episodic_life")
-        )
+        self._clip, self._lives_end = config.kwargs.get("reward_clipping", True), _lives_end(config)
         self._paused: tuple[Any, dict[str, Any]] | None = None  # where the game stands after a lost life
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -113,7 +145,7 @@ class AtariEnvs(Envs):
     """Atari envs in ale-py's native vector env.
 
     By default frames are grey and 84x84, with a frame skip of 4 and a stack of 4, and a game starts with up
-    to 30 no-ops and FIRE. In training, rewards are clipped and a lost life counts as termination. This class
+    to 30 no-ops and FIRE. In training, rewards are clipped and a lost life may end the episode. This class
     does both in place of ale-py, so that episodes are still scored as whole, unclipped games.
     """
 
@@ -122,8 +154,8 @@ class AtariEnvs(Envs):
     ) -> None:
         super().__init__(count, config)
         AtariVectorEnv, game, options = _vector_class(config), _registered(config)["game"], _options(config)
-        self._clip = options.pop("reward_clipping", True) and training
-        self._lives_end = options.pop("episodic_life", True) and training
+        self._clip = config.kwargs.get("reward_clipping", True) and training
+        self._lives_end = _lives_end(config) and training
         self._env = AtariVectorEnv(
             game,
             count,
@@ -145,16 +177,21 @@ class AtariEnvs(Envs):
         space = self._env.single_observation_space
         self.spec = Spec.of(space, self._env.single_action_space, stack=options.get("stack_num", 4))
         self._lives = np.zeros(count, np.int32)
+        self._has_lost = np.zeros(count, bool)  # a life, in the last step
+        meanings = [action.name for action in self._env.ale.get_action_set()]
+        self._fire = meanings.index("FIRE") if _fires_after_life(config) and "FIRE" in meanings else None
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         frames, info = self._env.reset(seed=np.array(seeds))
-        self._lives = info["lives"]
+        self._lives, self._has_lost = info["lives"], np.zeros(self.count, bool)
         if self._twin:
             self._screen = self._twin.reset(seed=np.array(seeds[:1]))[0]
         return {"observation": np.asarray(frames)}
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
+        if self._fire is not None:
+            actions = np.where(self._has_lost, self._fire, actions)
         frames, reward, terminated, truncated, info = self._env.step(self.spec.actions.for_env(actions))
         if self._twin:
             self._screen = self._twin.step(actions[:1])[0]
@@ -163,9 +200,9 @@ class AtariEnvs(Envs):
         # Where a game is over, `info` describes the next one.
         keys, playing = self._config.log_info, np.flatnonzero(~over)
         logged = step_numbers([{key: info[key][i] for key in _INFO} for i in playing], keys) if keys else ()
+        self._lives, self._has_lost = info["lives"], ~over & (info["lives"] < self._lives)
         if self._lives_end:
-            terminated = terminated | (~over & (info["lives"] < self._lives))
-        self._lives = info["lives"]
+            terminated = terminated | self._has_lost
         ended = terminated | truncated
         last = frames[ended]  # after a lost life the game goes on, from its last observation
         if over.any():

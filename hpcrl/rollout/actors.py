@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hpcrl.config import Config
+from hpcrl.config.env import is_atari
 from hpcrl.config.league import RANDOM
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
@@ -12,6 +14,8 @@ from hpcrl.envs.base import Step
 from hpcrl.spaces import trees
 from hpcrl.spaces.spec import MASK, Arrays, Spec
 from hpcrl.spaces.teams import Team
+
+ATARI_EPSILON = 0.001  # Dopamine's, in evaluation
 
 
 class Acting(NamedTuple):
@@ -63,6 +67,29 @@ class RandomActor:
 
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
         return {"action": self._actions.random(acting.rng, len(state), observation.get(MASK))}, state
+
+
+class EpsilonActor:
+    """An actor that replaces a share of another's actions with random ones."""
+
+    def __init__(self, actor: Actor, spec: Spec, epsilon: float) -> None:
+        self._actor, self._random, self._epsilon = actor, RandomActor(spec), epsilon
+        self.state_size = actor.state_size
+
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        decision, state = self._actor.act(observation, state, acting)
+        action, is_random = decision["action"].copy(), acting.rng.random(len(state)) < self._epsilon
+        if is_random.any():
+            action[is_random] = self._random.act(observation, state, acting)[0]["action"][is_random]
+        return decision | {"action": action}, state
+
+
+def evaluated(actor: Actor, spec: Spec, config: Config) -> Actor:
+    """Returns the actor as evaluations play it, with eval.epsilon."""
+    epsilon = config.eval.epsilon
+    if epsilon is None:
+        epsilon = ATARI_EPSILON * is_atari(config.env.id)
+    return EpsilonActor(actor, spec, epsilon) if epsilon else actor
 
 
 class ScriptedActor:

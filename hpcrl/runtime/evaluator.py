@@ -8,7 +8,7 @@ from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.learning.network_actor import NetworkActor
-from hpcrl.rollout.actors import Actor
+from hpcrl.rollout.actors import Actor, evaluated
 from hpcrl.rollout.episodes import play_episodes, require_variant, summarize
 from hpcrl.store import weights
 from hpcrl.store.evaluations import EvaluationFiles
@@ -28,7 +28,7 @@ class EvaluatorHook:
 
 
 class Evaluator:
-    """The role that plays whole episodes with greedy actions."""
+    """The role that plays whole episodes with greedy actions, but for eval.epsilon."""
 
     def __init__(
         self,
@@ -69,10 +69,9 @@ class Evaluator:
             hook.before_playing(envs, self._actor)
         settings = self._config.eval
         rng = stream(self._config.seed, "retest" if order.is_retest else "evaluation", order.env_steps)
+        actor = evaluated(self._actor, envs.spec, self._config)
         return summarize(
-            play_episodes(
-                self._actor, envs, rng, episodes=settings.episodes, max_steps=settings.max_episode_steps
-            )
+            play_episodes(actor, envs, rng, episodes=settings.episodes, max_steps=settings.max_episode_steps)
         )
 
     def _evaluate(self, order: Evaluation) -> Evaluated:

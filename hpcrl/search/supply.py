@@ -11,9 +11,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpcrl.config import Config
+from hpcrl.config.algos.transitions import lacks_horizon
 from hpcrl.config.class_answers import answered
 from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import load
+from hpcrl.config.validation import as_written
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.processes import host_name, this_process
 from hpcrl.core.retry import Retry
@@ -60,6 +62,8 @@ def missing_runs(
                 values = draw(record.config, number, list(known.values()))
             config = load(record.config, values | {"seed": seed, "tune.trial": number})
             config = answered(config, record.class_answers)
+            if lacks_horizon(config.algo):
+                config = load(as_written(config), {"algo.hindsight_steps": record.hindsight_steps})
             trial = TrialRecord(number=number, values=values)
             known.setdefault(number, Trial(number, [TrialRun(run, trial, Record())], tune.seeds))
             yield run, config, trial

@@ -13,6 +13,7 @@ from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.copies import mode_of, write_new
 from hpcrl.store.metrics import read_rows
+from hpcrl.store.migrations import with_first_algo
 from hpcrl.store.rundir import RunDir, input_path
 
 Which = Literal["auto", "best", "latest"]
@@ -80,7 +81,7 @@ def trained_settings(run: RunDir) -> dict[str, Any]:
     for number in store.numbers():
         with contextlib.suppress(RunError, OSError):
             algo = weights.read_metadata(store.folder / store.manifest(number).model.path).config["algo"]
-            return {key: value for key, value in algo.items() if HIDDEN not in repr(value)}
+            return {key: value for key, value in with_first_algo(algo).items() if HIDDEN not in repr(value)}
     return {}
 
 

@@ -7,17 +7,30 @@ from typing import Any
 
 from hpcrl.config import Config
 from hpcrl.config.algos import ALGO_CONFIGS
-from hpcrl.config.validation import validate
+from hpcrl.config.algos.transitions import FIRST_HINDSIGHT_STEPS, lacks_horizon
+from hpcrl.config.changes import flat
+from hpcrl.config.env import is_atari
+from hpcrl.config.fields import merged
+from hpcrl.config.validation import as_written, validate
 from hpcrl.core.errors import RunError
 from hpcrl.store.identity import DEFAULTS, Identity
 
 _ATARI_TRAINING = ("episodic_life", "reward_clipping")
-# The defaults of release 0.1.0, for the keys of `algo` that have others now.
-_FIRST_DEFAULTS = {
-    "max_lag": [1],
-    "max_weights_age": [1000, 3000],
-    "publish_every_steps": [256],
-    "unroll_steps": [32],
+# The defaults of the first edition, for the keys that have others now.
+_FIRST_DEFAULTS: dict[str, list[Any]] = {
+    "algo.max_lag": [1],
+    "algo.max_weights_age": [1000, 3000],
+    "algo.publish_every_steps": [256],
+    "algo.unroll_steps": [32],
+    "algo.hindsight_steps": [FIRST_HINDSIGHT_STEPS],
+    "algo.hindsight_infers_ends": [False],
+    "algo.clip_returns": [True],
+    "algo.validation_share": [0.1],
+}
+_FIRST_ON_ATARI: dict[str, list[Any]] = {
+    "eval.epsilon": [0.0],
+    "env.kwargs.episodic_life": [True],
+    "env.kwargs.fire_on_life_loss": [False],
 }
 
 
@@ -25,6 +38,9 @@ def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
     """Returns the config that a run directory holds. `checkpoints` is the folder of the run's checkpoints."""
     if "images" not in stored["model"] and _has_basic_images(checkpoints):
         stored["model"]["images"] = "basic"
+    if stored["algo"]["name"] in ALGO_CONFIGS:
+        stored["algo"] = with_first_algo(stored["algo"])
+    stored = _with_first_protocol(stored)
     config = validate(with_input_rule(stored))
     # A run that stored no Atari settings trains with them on, which its replay must stay true to.
     added = config.env.kwargs.keys() - stored["env"]["kwargs"]
@@ -45,37 +61,77 @@ def with_input_rule(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"algo": algo, "model": model | {"raw_inputs": True}}
 
 
+def with_first_algo(algo: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored `algo` section with the keys that are newer than it, set to how it has trained."""
+    added: dict[str, Any] = {}
+    if algo.get("distribution") == "categorical":
+        added["clip_returns"] = True
+    if algo.get("hindsight"):
+        added["hindsight_infers_ends"] = False
+    return added | algo
+
+
+def _with_first_protocol(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored config that says how it plays Atari, if it is older than eval.epsilon."""
+    env = stored["env"]
+    if "epsilon" in stored["eval"] or not is_atari(env["id"]):
+        return stored
+    kwargs = {"fire_on_life_loss": False} | ({"episodic_life": True} if env["id"].endswith("-v5") else {})
+    return stored | {
+        "env": env | {"kwargs": kwargs | env["kwargs"]},
+        "eval": stored["eval"] | {"epsilon": 0.0},
+    }
+
+
 def _first_defaults(given: Collection[str], stored: Config, identity: Identity) -> dict[str, Any]:
-    """Returns a run's values of the keys that are not `given`, and whose defaults have changed since."""
+    """Returns a run's values of the dotted keys that are not `given`, and whose defaults have changed since."""
     if identity.defaults == DEFAULTS:
         return {}
-    values = stored.algo.model_dump()
-    return {
-        key: values[key]
-        for key, old in _FIRST_DEFAULTS.items()
-        if key not in given and values.get(key) in old
-    }
+    first = _FIRST_DEFAULTS | (_FIRST_ON_ATARI if is_atari(stored.env.id) else {})
+    if stored.algo.name == "td3":
+        first["algo.normalize_observations"] = [False]
+    values = flat(stored.model_dump())
+    return {key: values[key] for key, old in first.items() if key not in given and values.get(key) in old}
 
 
 def with_first_defaults(config: Config, stored: Config, identity: Identity) -> Config:
     """Returns a config that continues the run, with the defaults that the run began with."""
-    is_same_kind = config.algo.name == stored.algo.name and config.algo.name in ALGO_CONFIGS
-    kept = _first_defaults(config.algo.model_fields_set, stored, identity) if is_same_kind else {}
+    if (config.algo.name, config.env.id) != (stored.algo.name, stored.env.id):
+        return config
+    sections = {
+        "algo": config.algo.model_fields_set,
+        "eval": config.eval.model_fields_set,
+        "env.kwargs": config.env.kwargs.keys(),
+    }
+    given = {f"{section}.{key}" for section, keys in sections.items() for key in keys}
+    kept = _first_defaults(given, stored, identity)
+    if config.algo.name not in ALGO_CONFIGS:  # a user's class gets its own back from the run's weights
+        kept = {key: value for key, value in kept.items() if not key.startswith("algo.")}
+    elif lacks_horizon(config.algo):
+        kept["algo.hindsight_steps"] = dict(stored.algo)["hindsight_steps"]
     if not kept:
         return config
-    data = config.model_dump()
+    data = as_written(config)
     if "images" not in config.model.model_fields_set:
         del data["model"]["images"]
-    return validate(data | {"algo": data["algo"] | kept})
+    return validate(_with_keys(data, kept))
 
 
 def search_config(written: dict[str, Any], trial: Config, identity: Identity) -> dict[str, Any]:
     """Returns the config of a search, as its user wrote it, with the defaults that its first `trial` has."""
     space = written["tune"]["space"]
+    kept = _first_defaults({*flat(written), *space}, trial, identity)
     if "algo.name" in space:
-        return written
-    given = {*written["algo"], *(key.removeprefix("algo.") for key in space)}
-    return written | {"algo": written["algo"] | _first_defaults(given, trial, identity)}
+        kept = {key: value for key, value in kept.items() if not key.startswith("algo.")}
+    return _with_keys(written, kept)
+
+
+def _with_keys(data: dict[str, Any], dotted: dict[str, Any]) -> dict[str, Any]:
+    for key, value in dotted.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        data = merged(data, value)
+    return data
 
 
 def _has_basic_images(checkpoints: Path) -> bool:

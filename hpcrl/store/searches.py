@@ -110,6 +110,7 @@ class SearchRecord(Struct, kw_only=True):
     origin: Origin  # of the frozen code
     code_files: list[str] = msgspec.field(default_factory=lambda: ["origins.json"])  # paths within code/
     class_answers: dict[str, ClassAnswer] = {}  # of each user's algorithm, as far as all trials share them
+    hindsight_steps: int | None = None  # as measured at the start, the most for any value in the space
 
     @property
     def tune(self) -> TuneConfig:
