@@ -251,9 +251,9 @@ class Trainer(Rank):
         earned = self.replay_config.updates_earned
         return earned(self.env_steps) - earned(self.env_steps - self.new_steps)
 
-    def draw(self, replay: Replay | None = None) -> Draw:
-        """Samples this rank's share of a batch from a replay, by default the first. All ranks call it."""
-        return self._replay_or_first(replay).draw()
+    def draw(self, batches: int = 1) -> Draw:
+        """Samples this rank's share of one or more batches from the first replay. All ranks call it."""
+        return self._replay_or_first(None).draw(batches)
 
     def draws(self, replay: Replay | None = None) -> Iterator[Draw]:
         """Yields a draw for each update that is due, ready to be `read`. All ranks call it together."""

@@ -84,7 +84,7 @@ def _with_first_protocol(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _first_defaults(given: Collection[str], stored: Config, identity: Identity) -> dict[str, Any]:
-    """Returns a run's values of the dotted keys that are not `given`, and whose defaults have changed since."""
+    """Returns a run's values of the dotted keys that are not `given`, and whose defaults have changed."""
     if identity.defaults == DEFAULTS:
         return {}
     first = _FIRST_DEFAULTS | (_FIRST_ON_ATARI if is_atari(stored.env.id) else {})

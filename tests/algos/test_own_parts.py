@@ -61,7 +61,7 @@ class TwoReplays(BuiltInDQN):
 
     def learn(self, unrolls, trainer):
         if len(self.doubled):  # before anything is added, so that a resumed run reads what was saved
-            rewards = [trainer.read(trainer.draw(replay)).reward.mean() for replay in (None, self.doubled)]
+            rewards = [trainer.read(source.draw()).reward.mean() for source in (trainer, self.doubled)]
             trainer.log(first=rewards[0], second=rewards[1], held=len(self.doubled))
         yield from super().learn(unrolls, trainer)
         unrolls.steps["reward"] = 2 * unrolls.steps["reward"]

@@ -232,8 +232,6 @@ def test_every_name_takes_the_arguments_that_it_took(release, name):
     if member in GIVEN:
         return
     released, now = RELEASES[release]["interface"]["names"][name], parameters(present)
-    if member == "Trainer.draw":  # the manual showed no argument
-        released = released[:1]
     positional = [one[:2] for one in released if one[1].startswith("POSITIONAL")]
     assert [one[:2] for one in now[: len(positional)]] == positional
     assert {one[0] for one in released} <= {one[0] for one in now}

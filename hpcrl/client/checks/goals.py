@@ -1,4 +1,4 @@
-"""Measures how far hindsight must look ahead, and checks the rules by which it relabels. It needs no torch."""
+"""Measures how far hindsight must look ahead, and checks the rules by which it relabels."""
 
 import contextlib
 import time

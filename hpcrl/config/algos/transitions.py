@@ -92,6 +92,6 @@ def with_hindsight(algo: AlgoConfig) -> TransitionConfig | None:
 
 
 def lacks_horizon(algo: AlgoConfig) -> bool:
-    """Returns whether `hindsight_steps` has yet to be measured. The settings may be those of a user's class."""
+    """Returns whether `hindsight_steps` has yet to be measured. The algorithm may be a user's."""
     values = dict(algo)
     return bool(values.get("hindsight")) and values.get("hindsight_steps", 0) is None
