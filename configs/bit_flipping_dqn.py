@@ -9,7 +9,6 @@ config = EasyDict(
     algo=dict(
         name="dqn",
         hindsight="future",
-        hindsight_steps=15,
         n_step=1,
         discount=0.9,
         epsilon=dict(steps=5_000, end=0.1),

@@ -9,7 +9,6 @@ config = EasyDict(
     algo=dict(
         name="td3",
         bc_alpha=20,  # above the paper's 2.5, as most of the data is not worth cloning
-        normalize_observations=True,
         dataset=["expert.h5", "random.h5"],
         learning_rate=1e-3,
         batch_size=128,

@@ -14,6 +14,8 @@ from hpcrl.envs.goals import GoalRules
 from hpcrl.replay import PackedUnrolls, Transitions
 from hpcrl.store.code import run_frozen_config
 
+_KEPT_REWARDS = 1024
+
 
 class Hindsight:
     """Gives a share of the transitions a goal that their episode achieved, with that goal's reward.
@@ -26,8 +28,8 @@ class Hindsight:
             raise InputError("The env's episodes were not measured at the start. Set algo.hindsight_steps.")
         self._algo, self._rules, self._seed, self._steps = algo, rules, seed, algo.hindsight_steps
         self._infers_ends = algo.hindsight_infers_ends and not rules.knows_ends
-        # The best rewards for real goals, of the steps that terminated and of those that did not.
-        self._best_ending = self._best_going_on = -math.inf
+        self._best_going_on = -math.inf  # the best reward for a real goal, of a step that did not terminate
+        self._ending = np.zeros(0, np.float32)  # better ones of steps that did, in ascending order
 
     def observe(self, unrolls: PackedUnrolls, steps: int) -> None:
         """Learns from the first `steps` steps of new unrolls whether reaching a goal ends an episode."""
@@ -38,13 +40,15 @@ class Hindsight:
         goals = dataclasses.replace(unrolls, frames=frames).observations(rows, times, after=True)
         reward = self._rules.rewards(goals[ACHIEVED], goals[DESIRED]).sum(1)
         terminated = unrolls.steps["terminated"][rows, times]
-        self._best_ending = reward[terminated].max(initial=self._best_ending)
         self._best_going_on = reward[~terminated].max(initial=self._best_going_on)
+        ending = np.union1d(self._ending, reward[terminated])
+        ending = ending[ending > self._best_going_on]
+        self._ending = ending[:: 1 + len(ending) // _KEPT_REWARDS]
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, reward: np.ndarray) -> np.ndarray:
         """If the best rewards have only ever come with the end of an episode, so they do for a new goal."""
-        if self._best_ending > self._best_going_on > -math.inf:
-            return reward.sum(1) > self._best_going_on
+        if len(ending := self._ending):
+            return reward.sum(1) >= ending[0]
         return self._rules.terminated(achieved, goal)
 
     def __call__(

@@ -234,6 +234,7 @@ def test_a_run_stores_its_measured_horizon_and_goes_on_with_it():
         assert RunDir.open("run").config().algo.hindsight_steps == 6
 
 
+@pytest.mark.slow
 def test_all_trials_of_a_search_get_the_horizon():
     tune = dict(trials=2, parallel=1, metric="train/return", space={"algo.discount": [0.5, 0.9]})
     library.tune(BITS | dict(tune=tune, stop=dict(env_steps=128)), run_dir="search", serial=True, check=False)
