@@ -81,7 +81,7 @@ def test_iql_fits_its_critics_to_the_value_and_the_value_to_the_lower_target():
         (dict(distribution="quantile", double=False), [0, 0, 5, 5], [9, 9, 2, 4], 5),
         # The atoms 0 and 4 become 1 and 3. With chances of 3/4 and 1/4, atom 0 gets 10/16.
         (
-            dict(distribution="categorical", min_value=0, max_value=4),
+            dict(distribution="categorical", min_value=0, max_value=4, clip_returns=True),
             np.log([4, 1, 1, 4]),
             np.log([1, 9, 3, 1]),
             -(10 * math.log(0.8) + 6 * math.log(0.2)) / 16,
@@ -119,14 +119,14 @@ def test_noise_explores_in_each_env_and_is_off_in_greedy_play():
 
 
 def test_rainbow_keeps_to_the_mask_and_is_exported(tmp_path):
-    algo = dict(distribution="categorical", noisy=True)
+    algo = dict(distribution="categorical", noisy=True, max_value=100)
     status = serial(DQN, env=toy("Picky"), algo=algo, eval=dict(every_steps=128), stop=dict(updates=20))
     library.load_policy("run").export(tmp_path / "policy.pt2")
     assert (status.state, (tmp_path / "policy.pt2").exists()) == ("completed", True)
 
 
 def test_a_run_that_starts_from_c51s_weights_has_its_own_range():
-    serial(DQN, "narrow", algo=dict(distribution="categorical"), stop=dict(updates=1))
+    serial(DQN, "narrow", algo=dict(distribution="categorical", clip_returns=True), stop=dict(updates=1))
     serial(
         DQN, algo=dict(distribution="categorical", max_value=100), init_from="narrow", stop=dict(updates=1)
     )

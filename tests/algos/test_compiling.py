@@ -40,7 +40,7 @@ CASES = {
     "dqn": (ALGORITHMS["dqn"], dict(prioritized=False)),
     "td3": (ALGORITHMS["td3"], dict(target_noise=FALLING)),
     "iql": (ALGORITHMS["iql"], {}),
-    "c51": (ALGORITHMS["dqn"], dict(prioritized=False, distribution="categorical")),
+    "c51": (ALGORITHMS["dqn"], dict(prioritized=False, distribution="categorical", max_value=100)),
     "a2c": (ALGORITHMS["a2c"], {}),
     "mappo": (ALGORITHMS["mappo"], {}),
     "qmix": (ALGORITHMS["qmix"], {}),

@@ -212,11 +212,16 @@ def test_the_horizon_covers_the_episodes(config, steps):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "text"), [([0], "none ended within 5,000"), (list(range(10, 40)), "met no time limit")]
+    ("lengths", "limit", "text"),
+    [
+        ([0], None, "none ended within 5,000"),
+        (list(range(10, 40)), None, "met no time limit"),
+        ([5], 10**6, "limit is 1,000,000"),
+    ],
 )
-def test_episodes_of_unknown_length_are_refused(lengths, text):
+def test_episodes_of_unknown_length_are_refused(lengths, limit, text):
     with pytest.raises(InputError, match=f"{text}.*algo.hindsight_steps"):
-        measure_horizon(unmeasured("final", lengths=lengths, flag="terminated"))
+        measure_horizon(unmeasured("final", limit, lengths=lengths, flag="terminated"))
 
 
 BITS = merged(

@@ -26,6 +26,8 @@ from hpcrl.store.metrics import MetricsWriter
 from hpcrl.store.record import Progress
 from hpcrl.store.rundir import RunDir
 
+DQN_LABEL = "dqn (double, dueling, 3-step, prioritized)"
+
 
 def written(returns=(0,), base=PPO, state="completed", rows=(), files=None, **sections):
     """A run directory with an evaluation of each of these returns, one every 100 steps.
@@ -431,9 +433,15 @@ def test_methods_get_the_shortest_names_that_tell_them_apart():
         return compare(runs, **options).methods
 
     slow, fast, dqn = written(algo=dict(learning_rate=1e-4)), written(), written(base=DQN)
-    assert methods(fast, dqn) == ["ppo", "dqn"]
+    assert methods(fast, dqn) == ["ppo", DQN_LABEL]
+    for old in "dqn", DQN_LABEL:
+        assert methods(fast, dqn, labels=[f"{old}=DQN"]) == ["DQN", "ppo"]
     assert methods(fast, slow) == ["learning_rate = 0.0001", "learning_rate = 0.001"]
-    assert methods(fast, slow, dqn) == ["ppo, learning_rate = 0.0001", "ppo, learning_rate = 0.001", "dqn"]
+    assert methods(fast, slow, dqn) == [
+        "ppo, learning_rate = 0.0001",
+        "ppo, learning_rate = 0.001",
+        DQN_LABEL,
+    ]
     assert methods(fast, slow, labels=["learning_rate=0.001=a=b"]) == ["a=b", "learning_rate = 0.0001"]
     assert methods(fast, written(callbacks=["m:Own"])) == ["callbacks = none", "callbacks = m:Own"]
     scheduled = written(algo=dict(learning_rate=dict(start=0.1, end=0, steps=9)))
@@ -441,8 +449,8 @@ def test_methods_get_the_shortest_names_that_tell_them_apart():
     assert methods(fast, written(seed=1, stop=dict(env_steps=9))) == ["run"]
     assert methods(fast, written(collector=dict(count=2))) == ["count = 1", "count = 2"]
     with pytest.raises(InputError, match="different experiments"):
-        methods(fast, dqn, labels=["ppo=dqn"])
-    with pytest.raises(InputError, match=r"one of these:\n  ppo\n  dqn\n  CartPole-v1"):
+        methods(fast, dqn, labels=["ppo=one", "dqn=one"])
+    with pytest.raises(InputError, match=r"one of these:\n  ppo\n  dqn \(.*\n  CartPole-v1"):
         methods(fast, dqn, labels=["sac=a"])
 
 
@@ -453,8 +461,8 @@ def test_a_method_may_be_tuned_and_named_for_each_task():
         for base in (PPO, DQN)
     ]
     methods, tasks, _, notes = compare(runs)
-    assert (methods, tasks) == (["ppo", "dqn"], ["A-v0", "B-v0"])
-    assert notes == [f"{name} differs between tasks in algo.discount." for name in methods]
+    assert (methods, tasks) == (["ppo", DQN_LABEL], ["A-v0", "B-v0"])
+    assert notes == [f"{name} differs between tasks in algo.discount." for name in ("ppo", "dqn")]
 
 
 def test_an_envs_arguments_make_tasks_unless_told_otherwise():
@@ -462,7 +470,7 @@ def test_an_envs_arguments_make_tasks_unless_told_otherwise():
     assert compare(runs).tasks == ["CartPole-v1, size = 5", "CartPole-v1, size = 9"]
     assert compare(runs, task_keys=["env.id"])[:2] == (["size = 5", "size = 9"], ["CartPole-v1"])
     atari = [written(algo=dict(name=name), base={}, **on("ALE/Pong-v5")) for name in ("dqn", "r2d2")]
-    assert compare(atari)[:2] == (["dqn", "r2d2"], ["ALE/Pong-v5"])
+    assert compare(atari)[:2] == (["dqn (double, dueling, 3-step)", "r2d2"], ["ALE/Pong-v5"])
 
 
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=9), st.integers(1, 12))

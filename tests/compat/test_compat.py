@@ -174,10 +174,13 @@ def test_each_algorithm_reads_its_own_discount_and_every_key_has_a_fate():
     assert found["policy.model.res_link"] == found["policy.odd"] == "unsupported"
 
 
-@pytest.mark.parametrize("sections", [dict(env=dict(delay=20)), dict(policy=dict(odd=1))])
+@pytest.mark.parametrize(
+    "sections",
+    [dict(env=dict(delay=20)), dict(policy=dict(odd=1)), dict(kind="impala", policy=dict(priority=True))],
+)
 def test_a_key_that_would_change_the_experiment_is_refused_for_training(sections):
     file = written(**sections)
-    assert load_any(file).algo.name == "dqn"  # as `check` and `convert` read it
+    assert load_any(file).algo.name == sections.get("kind", "dqn")  # as `check` and `convert` read it
     with pytest.raises(InputError, match="would be another experiment"):
         library.run(file, serial=True, overrides={"stop.updates": 1})
     assert not Path("runs").exists()

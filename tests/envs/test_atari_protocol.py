@@ -1,9 +1,11 @@
 """Lost lives and random actions on Atari, in training and in evaluation."""
 
+import gymnasium
 import numpy as np
 import pytest
 
-from harness import PPO, configured, toy
+import hpcrl as library
+from harness import PPO, configured, serial, toy
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, evaluated
 from hpcrl.rollout.episodes import play_episodes
@@ -66,3 +68,23 @@ def test_its_random_actions_keep_to_the_mask():
     actor = evaluated(Idle(), envs.spec, config)
     decision, _ = actor.act(seen, np.zeros((16, 0)), Acting(np.random.default_rng(0)))
     assert seen[MASK][np.arange(16), decision["action"]].all()
+
+
+class Coin(gymnasium.Env):
+    """It pays the action, for 100 steps. As it shows nothing, a greedy policy gets 0 or 100."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action), False, False, {}
+
+
+def test_a_runs_evaluations_and_its_policys_have_its_epsilon():
+    env = dict(id=None, factory=Coin, max_episode_steps=100)
+    status = serial(PPO, env=env, eval=dict(every_steps=128, epsilon=1), stop=dict(env_steps=128))
+    policy = library.load_policy("run")
+    assert [status.eval_return, np.mean(policy.evaluate())] == pytest.approx([50, 50], abs=6)
+    assert set(policy.evaluate(overrides={"eval.epsilon": 0})) in ({0}, {100})

@@ -30,6 +30,12 @@ def measure_horizon(config: Config) -> int:
     with contextlib.closing(make_run_envs(config, 1)) as envs, GlobalGenerators(0):
         algo.require_support(envs.spec)
         if declared := GoalRules(config.env).step_limit:
+            if declared > MAX_MEASURED_STEPS:
+                raise InputError(
+                    f"algo.hindsight takes goals from whole episodes, of up to {MAX_MEASURED_STEPS:,} steps, "
+                    f"but the env's time limit is {declared:,}. Set algo.hindsight_steps to how far ahead it "
+                    "should look. The replay's memory grows with that."
+                )
             return declared
         lengths, has_timed_out = _episode_lengths(envs)
     fix = "Give the env a time limit with env.max_episode_steps, or set algo.hindsight_steps."

@@ -139,9 +139,10 @@ def impala(keys: Keys, setting: Setting) -> Policy:
         / keys.count("policy.collect.n_sample", 16, "in algo.epochs")
     )
     keys.ignore(
-        r"policy\.(other\.replay_buffer\..*|random_collect_size|priority)",
+        r"policy\.(other\.replay_buffer\..*|random_collect_size)",
         "each batch is learned at once, as often as the replay ratio says",
     )
+    keys.only("policy.priority", False, "IMPALA has no replay to prioritize")
     keys.only("policy.learn.optim", "adam", "the optimiser is Adam")
     algo = {
         "name": "impala",

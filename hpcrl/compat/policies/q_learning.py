@@ -65,7 +65,7 @@ def dqn(keys: Keys, setting: Setting) -> Policy:
     hindsight = {
         "hindsight": "final" if strategy == "final" else "future",
         "hindsight_share": 1.0,
-        "hindsight_steps": steps,
+        "hindsight_steps": steps if "env.n_bits" in keys else None,
         "replay_capacity": policy.algo["replay_capacity"] * steps,
     }
     return policy.having(hindsight)
