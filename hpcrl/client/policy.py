@@ -22,7 +22,7 @@ from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.roles.envs import make_run_envs
-from hpcrl.rollout.actors import Acting, initial_state
+from hpcrl.rollout.actors import Acting, evaluated, initial_state
 from hpcrl.rollout.episodes import play_episodes, require_variant, round_size
 from hpcrl.spaces.teams import Team
 from hpcrl.store import weights
@@ -30,7 +30,7 @@ from hpcrl.store.code import using_frozen
 from hpcrl.store.inputs import Which, weights_at, weights_of
 from hpcrl.store.rundir import RunDir
 
-_EVALUATION_KEYS = re.compile(r"env\.(?!train_wrappers)|eval\.max_episode_steps")
+_EVALUATION_KEYS = re.compile(r"env\.(?!train_wrappers)|eval\.(max_episode_steps|epsilon)")
 
 
 class Variant(NamedTuple):
@@ -44,7 +44,7 @@ class Variant(NamedTuple):
         if refused := [key for key in self.overrides if not _EVALUATION_KEYS.match(key)]:
             raise InputError(
                 f"{refused[0]} has no effect on a trained policy. An evaluation can change only the "
-                "keys under env, other than env.train_wrappers, and eval.max_episode_steps."
+                "keys under env, other than env.train_wrappers, eval.max_episode_steps and eval.epsilon."
             )
         if self.env is not None and self.env not in config.eval.envs:
             raise InputError(
@@ -179,8 +179,9 @@ class Policy:
                 add = stack.enter_context(video.recording(video_path, envs.steps_per_second))
                 envs.on_frame = lambda: add(envs.render())
                 envs.may_start_midway = False  # a film shows the first episode
+            player = actor if variant.sample else evaluated(actor, envs.spec, config)
             return play_episodes(
-                actor, envs, rng, episodes=episodes, max_steps=steps, env_steps=self.env_steps
+                player, envs, rng, episodes=episodes, max_steps=steps, env_steps=self.env_steps
             )
 
     def export(self, path: str | os.PathLike[str]) -> None:

@@ -50,6 +50,7 @@ from hpcrl.store.migrations import with_first_defaults
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
+from hpcrl.store.untyped_runs import with_stored_values
 
 # Keys that a run may change as it goes on, but on which the results that it already has depend.
 _RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.epsilon", "eval.envs")
@@ -146,6 +147,8 @@ class Request:
                 config = load(as_written(config), {"model.images": old.model.images})
             if kept := keeping_returns(old, config):
                 config = load(as_written(config), kept)
+            if not run.identity().keeps_types:
+                config = with_stored_values(config, old.model_dump())
             changes = differences(old, config)
             if other := {
                 key: change for key, change in beyond_credentials(changes).items() if defines_experiment(key)

@@ -46,6 +46,7 @@ from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.search_starts import cannot_write, next_start, taking_turn
 from hpcrl.store.searches import SearchDir, SearchRecord
+from hpcrl.store.untyped_runs import as_stored
 
 
 @dataclass
@@ -182,6 +183,7 @@ def starting(
                 set_up=where.scheduler == "slurm"
             ) as found:
                 replay_bytes = max(replay_bytes, found[1])
+        record = msgspec.structs.replace(record, hindsight_steps=max(shared.horizons.values(), default=None))
         start = SearchStart(search, record, code, [], where, number)
         options = msgspec.structs.replace(where.options(None), replay_bytes=replay_bytes)
         yield _completed(start, str(cwd), profile.site, options, where.runs_per_job or 1)
@@ -280,6 +282,8 @@ def _continued(
     search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, number: int, *, check: bool
 ) -> SearchStart:
     record = _as_begun(search)
+    if not all(run.identity().keeps_types for run in search.runs()):
+        data = as_stored(data, record.config)
     changes = differences(load(record.config), load(data))
     if fixed := {key: change for key, change in beyond_credentials(changes).items() if changes_scores(key)}:
         raise InputError(

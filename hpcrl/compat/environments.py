@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from hpcrl.compat.keys import Keys
 from hpcrl.config import EnvConfig
+from hpcrl.config.arguments import stored
 from hpcrl.core.errors import InputError
 from hpcrl.envs.factory import make_one
 
@@ -157,7 +158,7 @@ def make(
     `actions` is the number of evenly spaced discrete actions that replace a Box. `reward_floor` is the lowest
     reward that is learned from. `ignore_done` makes the learner bootstrap at every episode's end.
     """
-    env: Any = make_one(EnvConfig(id=env_id, kwargs=kwargs))
+    env: Any = make_one(EnvConfig(id=env_id, kwargs=stored(kwargs, "env.kwargs")))
     if actions:
         levels = np.linspace(env.action_space.low, env.action_space.high, actions)
         pick: Callable[[Any], Any] = levels.__getitem__

@@ -21,6 +21,7 @@ from typing import (
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     ConfigDict,
     Field,
     JsonValue,
@@ -30,6 +31,7 @@ from pydantic import (
     model_validator,
 )
 
+from hpcrl.config.arguments import stored
 from hpcrl.config.fields import (
     Count,
     Fixed,
@@ -134,7 +136,7 @@ class AlgoConfig(Section):
     optimizer: Fixed[Annotated[str, AfterValidator(_known_optimizer)]] = Field(
         "adam", description="`adam`, `adamw`, `rmsprop`, or a torch optimiser as `module:Class`."
     )
-    optimizer_kwargs: Fixed[dict[str, JsonValue]] = Field(
+    optimizer_kwargs: Fixed[dict[str, Any]] = Field(
         {}, description="Further arguments of the optimiser's class, such as `eps` or `momentum`."
     )
     weight_decay: Weight | None = Field(
@@ -216,7 +218,9 @@ class AlgoConfig(Section):
         return self._stored(serialize) | {key: one.model_dump() for key, one in self._schedules.items()}
 
     def _stored(self, serialize: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return serialize(self)
+        """Returns the settings as JSON. Those of a user's algorithm may have any type."""
+        values = {key: value for key, value in self if not isinstance(value, BaseModel)}
+        return {key: stored(values.get(key, one), f"algo.{key}") for key, one in serialize(self).items()}
 
     def at(self, env_steps: int) -> Self:
         """Returns the settings with each scheduled float at its value after `env_steps` steps."""

@@ -22,7 +22,7 @@ class EnvConfig(Section):
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns an env."
     )
-    kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env, as JSON values.")
+    kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env.")
     wrappers: list[Call] = Field(
         [], description="Wrappers, innermost first, each as `module:name` or `dict(name=..., kwargs=...)`."
     )

@@ -78,7 +78,7 @@ class ModelConfig(Section):
     )
     actor_sees: list[str] = Field(
         [],
-        description="Keys that the actor reads although their names, such as `critic`, mark them as privileged.",
+        description="Keys that the actor reads although names such as `critic` mark them as privileged.",
     )
     recurrent: bool = Field(False, description="An LSTM follows the dense layers. On for R2D2.")
     lstm_size: Size | None = Field(None, description="LSTM width. Default: that of the layer before it.")

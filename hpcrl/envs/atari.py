@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from hpcrl.config import EnvConfig
+from hpcrl.config.arguments import restored
 from hpcrl.core.errors import InputError, require
 from hpcrl.envs.base import Envs, Step
 from hpcrl.envs.info import step_numbers
@@ -30,25 +31,29 @@ def _registered(config: EnvConfig) -> dict[str, Any]:
     return gymnasium.spec(config.label.removeprefix("ale_py:")).kwargs
 
 
+def _given(config: EnvConfig) -> dict[str, Any]:
+    return restored(config.kwargs, "env.kwargs")
+
+
 def _options(config: EnvConfig) -> dict[str, Any]:
     unknown = [key for key in config.log_info + config.log_episode if key not in _INFO]
     if unknown and not config.wrappers + config.train_wrappers:
         raise InputError(f"The info of Atari has no {unknown[0]!r} to log. It has {', '.join(_INFO)}.")
     if refused := {"batch_size", "life_loss_info"} & config.kwargs.keys():
         raise InputError(f"env.kwargs.{refused.pop()} cannot be set for Atari. Use env.factory for that.")
-    given = {key: value for key, value in config.kwargs.items() if key not in _OWN}
+    given = {key: value for key, value in _given(config).items() if key not in _OWN}
     return {"repeat_action_probability": _registered(config)["repeat_action_probability"], **given}
 
 
 def _lives_end(config: EnvConfig) -> bool:
     """The protocol of the v5 ids (Machado et al., 2018) gives the learner no signal of a lost life."""
-    return bool(config.kwargs.get("episodic_life", not config.label.endswith("-v5")))
+    return bool(_given(config).get("episodic_life", not config.label.endswith("-v5")))
 
 
 def _fires_after_life(config: EnvConfig) -> bool:
     """In games such as Breakout nothing happens until FIRE is pressed, which a policy may never do."""
-    wanted = config.kwargs.get("fire_on_life_loss", config.kwargs.get("use_fire_reset", True))
-    return bool(wanted and not config.kwargs.get("continuous"))
+    wanted = _given(config).get("fire_on_life_loss", _given(config).get("use_fire_reset", True))
+    return bool(wanted and not _given(config).get("continuous"))
 
 
 def is_native(config: EnvConfig) -> bool:
@@ -125,7 +130,7 @@ class ForTraining(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, config: EnvConfig) -> None:
         super().__init__(env)
-        self._clip, self._lives_end = config.kwargs.get("reward_clipping", True), _lives_end(config)
+        self._clip, self._lives_end = _given(config).get("reward_clipping", True), _lives_end(config)
         self._paused: tuple[Any, dict[str, Any]] | None = None  # where the game stands after a lost life
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -154,7 +159,7 @@ class AtariEnvs(Envs):
     ) -> None:
         super().__init__(count, config)
         AtariVectorEnv, game, options = _vector_class(config), _registered(config)["game"], _options(config)
-        self._clip = config.kwargs.get("reward_clipping", True) and training
+        self._clip = _given(config).get("reward_clipping", True) and training
         self._lives_end = _lives_end(config) and training
         self._env = AtariVectorEnv(
             game,

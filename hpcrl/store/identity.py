@@ -127,7 +127,8 @@ class Identity(Struct, kw_only=True):
     origins: list[Origin] = []
     replay_deleted: bool = False  # by `hpcrl clean`
     defaults: int = 1  # the edition of hpcrl's defaults with which the run began
+    keeps_types: bool = False  # earlier releases stored a config's tuples and arrays as lists
 
     @staticmethod
     def new(launch: Launch, run_id: str | None = None) -> "Identity":
-        return Identity(id=run_id or new_id(), launch=launch, defaults=DEFAULTS)
+        return Identity(id=run_id or new_id(), launch=launch, defaults=DEFAULTS, keeps_types=True)

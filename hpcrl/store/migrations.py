@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hpcrl.config import Config
 from hpcrl.config.algos import ALGO_CONFIGS
@@ -15,7 +15,11 @@ from hpcrl.config.validation import as_written, validate
 from hpcrl.core.errors import RunError
 from hpcrl.store.identity import DEFAULTS, Identity
 
+if TYPE_CHECKING:
+    from hpcrl.spaces.spec import Spec
+
 _ATARI_TRAINING = ("episodic_life", "reward_clipping")
+FIRST_EPISODE_STEPS = 27_000  # at which the first edition cut evaluations off
 # The defaults of the first edition, for the keys that have others now.
 _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "algo.max_lag": [1],
@@ -26,6 +30,8 @@ _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "algo.hindsight_infers_ends": [False],
     "algo.clip_returns": [True],
     "algo.validation_share": [0.1],
+    "eval.max_episode_steps": [FIRST_EPISODE_STEPS],
+    "env.return_weights": ["first"],
 }
 _FIRST_ON_ATARI: dict[str, list[Any]] = {
     "eval.epsilon": [0.0],
@@ -36,8 +42,12 @@ _FIRST_ON_ATARI: dict[str, list[Any]] = {
 
 def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
     """Returns the config that a run directory holds. `checkpoints` is the folder of the run's checkpoints."""
-    if "images" not in stored["model"] and _has_basic_images(checkpoints):
-        stored["model"]["images"] = "basic"
+    lacks_weights = "return_weights" not in stored["env"] and not stored.get("league")
+    if ("images" not in stored["model"] or lacks_weights) and (spec := _stored_spec(checkpoints)):
+        if any(field.detected() != field for field in spec.inputs.values()):
+            stored["model"].setdefault("images", "basic")
+        if lacks_weights and spec.reward_channels > 1:
+            stored["env"]["return_weights"] = "first"
     if stored["algo"]["name"] in ALGO_CONFIGS:
         stored["algo"] = with_first_algo(stored["algo"])
     stored = _with_first_protocol(stored)
@@ -101,6 +111,7 @@ def with_first_defaults(config: Config, stored: Config, identity: Identity) -> C
     sections = {
         "algo": config.algo.model_fields_set,
         "eval": config.eval.model_fields_set,
+        "env": config.env.model_fields_set,
         "env.kwargs": config.env.kwargs.keys(),
     }
     given = {f"{section}.{key}" for section, keys in sections.items() for key in keys}
@@ -134,11 +145,10 @@ def _with_keys(data: dict[str, Any], dotted: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _has_basic_images(checkpoints: Path) -> bool:
-    """Returns whether the stored weights read an image otherwise than model.images="auto" would."""
+def _stored_spec(checkpoints: Path) -> "Spec | None":
     from hpcrl.store.weights import read_metadata  # which imports Gymnasium
 
     for path in checkpoints.glob("*/model.safetensors"):
         with contextlib.suppress(RunError, OSError):
-            return any(field.detected() != field for field in read_metadata(path).spec.inputs.values())
-    return False
+            return read_metadata(path).spec
+    return None

@@ -1,7 +1,9 @@
 """A reported return is the task's: of whole episodes, over its levels, and what learning maximises."""
 
 import contextlib
+import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +109,29 @@ def test_runs_whose_returns_are_weighted_differently_are_different_tasks():
     for name, weights in dict(sum=None, ones=[1, 1], other=[1, 2]).items():
         serial(PPO, name, env=toy("Channels"), algo=dict(reward_weights=weights), stop=dict(env_steps=128))
     assert len(compare([RunDir.open(name) for name in ("sum", "ones", "other")]).tasks) == 2
+
+
+def as_first_release(path):
+    """Makes a run's files say what they did before returns had weights, and while evaluations had a cap."""
+    config, identity = (json.loads(Path(path, name).read_text()) for name in ("config.json", "run.json"))
+    del config["env"]["return_weights"], identity["defaults"]
+    config["eval"]["max_episode_steps"] = 27_000
+    for name, data in ("config.json", config), ("run.json", identity):
+        Path(path, name).write_text(json.dumps(data))
+
+
+def test_a_run_that_scored_its_first_channel_goes_on_doing_so():
+    serial(PPO, env=toy("Channels") | dict(return_weights="first"), **SHORT)
+    as_first_release("run")
+    assert serial(PPO, env=toy("Channels"), **SHORT | dict(stop=dict(env_steps=1024))).env_steps == 1024
+    assert reported("run", "return") == {(2,)}
+
+
+def test_a_cap_that_no_episode_met_does_not_make_another_task():
+    for name in "old", "new":
+        serial(PPO, name, env=toy("Arcade"), **SHORT)
+    as_first_release("old")
+    assert compare([RunDir.open("old"), RunDir.open("new")]).tasks == ["Arcade"]
 
 
 @pytest.mark.parametrize(

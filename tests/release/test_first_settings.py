@@ -43,7 +43,8 @@ def test_a_run_keeps_its_settings_when_read_when_run_again_and_in_a_search(
 ):
     written = merged(dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo")), sections)
     data = json.loads(load(written).model_dump_json())
-    del data["eval"]["epsilon"]
+    del data["eval"]["epsilon"], data["env"]["return_weights"]
+    data["eval"]["max_episode_steps"] = 27_000
     data["algo"] = {
         key: value
         for key, value in (data["algo"] | algo).items()
@@ -51,6 +52,7 @@ def test_a_run_keeps_its_settings_when_read_when_run_again_and_in_a_search(
     }
     stored = stored_config(data, tmp_path)
     assert expected.items() <= flat(stored.model_dump()).items()
+    assert stored.eval.max_episode_steps == 27_000
     assert not stored.algo.idle_keys()
     assert not differences(stored, with_first_defaults(load(written), stored, FIRST))
     trial = search_config(written | dict(tune=dict(space={})), stored, FIRST)

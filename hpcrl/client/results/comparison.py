@@ -3,6 +3,7 @@
 Runs are one method on one task only if they differ in nothing but their seed and where they ran.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -11,13 +12,17 @@ from typing import Any, NamedTuple, TypeVar
 from hpcrl.client.results.env_code import env_code
 from hpcrl.client.results.experiments import HISTORY, affects_learning, history, settings_of, shown_name
 from hpcrl.client.results.output import printable
+from hpcrl.client.results.variants import true_labels
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import flat
 from hpcrl.config.credentials import hidden
 from hpcrl.config.forms import shown
 from hpcrl.config.references import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
+from hpcrl.config.schema import MAIN_GROUP
 from hpcrl.core.errors import InputError
+from hpcrl.store.metrics import read_rows
+from hpcrl.store.migrations import FIRST_EPISODE_STEPS
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import read_trial
 
@@ -26,7 +31,8 @@ T = TypeVar("T")
 # What a return means depends on these. `_settings` adds the last two to the config's keys.
 _TASK_KEYS = (
     "env.id", "env.factory", "env.kwargs", "env.max_episode_steps", "eval.max_episode_steps",
-    "env.return_weights", "league.eval_opponent", "league.teams", "env.code", "env.reward_wrappers",
+    "env.return_weights", "eval.epsilon", "league.eval_opponent", "league.teams",
+    "env.code", "env.reward_wrappers",
 )  # fmt: skip
 _REWARD_WRAPPER = re.compile(r"gymnasium\.[\w.]+:[\w.]*(Reward|TimeLimit)")
 _TRAINING_ONLY = ("env.kwargs.episodic_life", "env.kwargs.reward_clipping")  # they leave Atari's scores alone
@@ -132,11 +138,21 @@ def _settings(run: RunDir) -> dict[str, str]:
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
     data["env"]["return_weights"] = run.config().return_weights
+    if data["eval"]["max_episode_steps"] == FIRST_EPISODE_STEPS and not _may_have_been_cut(run):
+        data["eval"]["max_episode_steps"] = None
     data["env"]["code"] = env_code(run).digest
     data["env"]["reward_wrappers"] = [
         wrapper for wrapper in data["env"]["wrappers"] if _REWARD_WRAPPER.fullmatch(wrapper["name"])
     ]
     return {printable(key): printable(_text(value)) for key, value in (flat(data) | history(run)).items()}
+
+
+def _may_have_been_cut(run: RunDir) -> bool:
+    """Returns whether any evaluation was long enough for an episode to reach its limit."""
+    settings = run.config().eval
+    rows = [row for row in read_rows(run.metrics, MAIN_GROUP) if row["kind"] != "train"]
+    longest = max((row.get("episode_steps") or 0 for row in rows), default=0) * settings.episodes
+    return longest >= (settings.max_episode_steps or math.inf)
 
 
 def _text(value: Any) -> str:
@@ -292,7 +308,11 @@ def _numerically(text: str) -> float:
 
 def _relabelled(cells: list[Cell], tasks: list[str], labels: Sequence[str], notes: list[str]) -> Comparison:
     """Applies the labels. What they name comes first, in their order."""
-    methods, new = list(dict.fromkeys(cell.method for cell in cells)), {}
+    by_method = _split(cells, lambda cell: cell.method).items()
+    shown = true_labels({method: [cell.runs[0].config() for cell in its] for method, its in by_method})
+    cells = [cell._replace(method=shown[cell.method]) for cell in cells]
+    methods, new = list(shown.values()), {}
+    known_as = {name: name for name in methods + tasks} | shown  # a method needs no brackets
     for label in map(printable, labels):
         cuts = [
             (label[:at].replace(" ", ""), label[at + 1 :].strip())
@@ -300,7 +320,10 @@ def _relabelled(cells: list[Cell], tasks: list[str], labels: Sequence[str], note
             if one == "="
         ]
         found = [
-            (old, rest) for start, rest in cuts for old in methods + tasks if old.replace(" ", "") == start
+            (old, rest)
+            for start, rest in cuts
+            for name, old in known_as.items()
+            if name.replace(" ", "") == start
         ]
         if not found or not found[-1][1]:
             known = "".join(f"\n  {name}" for name in methods + tasks)

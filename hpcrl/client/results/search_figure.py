@@ -10,6 +10,7 @@ from hpcrl.client.results.outcomes import Outcome, Play, read_outcomes
 from hpcrl.client.results.output import printable, replacing
 from hpcrl.client.search_status import SearchStatus
 from hpcrl.config.credentials import hidden
+from hpcrl.config.forms import shown
 from hpcrl.config.tune import Dimension, Range
 from hpcrl.core.errors import InputError, require
 from hpcrl.search.trials import Trial
@@ -83,7 +84,7 @@ def _draw_scores(axes: Any, kinds: dict[str, list[Trial]], key: str, dimension: 
             is_narrow = dimension.high < 10 * dimension.low  # then there may be no power of ten to label
             axes.xaxis.set_minor_formatter("{x:g}" if is_narrow else "")
     else:
-        labels = [printable(str(hidden(choice, key)))[-_LABEL_CHARACTERS:] for choice in dimension]
+        labels = [printable(str(shown(hidden(choice, key))))[-_LABEL_CHARACTERS:] for choice in dimension]
         slant = dict(rotation=30, ha="right") if sum(map(len, labels)) > 2 * _LABEL_CHARACTERS else {}
         axes.set_xticks(range(len(dimension)), labels, **slant)
         axes.set_xlim(-0.5, len(dimension) - 0.5)
