@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hpcrl.client.results import video
 from hpcrl.client.results.standalone import export_policy
 from hpcrl.config import Config
@@ -86,6 +88,7 @@ class Policy:
         if (
             any(one.has_outside_mask for one in (spec, *(group.spec for group in spec.groups)))
             and action_mask is None
+            and not self._config.env.masks  # which says that some steps have none
         ):
             raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
         if spec.groups:
@@ -100,7 +103,7 @@ class Policy:
         decision, self._state = self._actor.act(batch, self._state, self._acting)
         return self._actor.algorithm.spec.actions.each(decision["action"])[0]
 
-    def _call_team(self, given: Any, masks: Mapping[Any, Any] | None) -> Any:
+    def _call_team(self, given: Any, masks: Any) -> Any:
         agents, is_tuple = self._actor.algorithm.spec.agents, isinstance(given, tuple | list)
         observations = dict(zip(tuple_seats(len(given)), given, strict=True)) if is_tuple else given
         is_whole = not is_tuple or len(given) == len(agents)
@@ -111,6 +114,8 @@ class Policy:
                 f"The policy takes a dict with an observation for each active agent, of {', '.join(agents)}. "
                 f"It got {given!r:.200}."
             )
+        if is_tuple and isinstance(masks, tuple | list | np.ndarray):
+            masks = dict(zip(tuple_seats(len(masks)), masks, strict=True))
         if masks is not None and not (isinstance(masks, Mapping) and observations.keys() <= masks.keys()):
             raise InputError(f"{MASK} must be a dict with a mask, or None, for each of {list(observations)}.")
         views = {str(agent): (seen, masks and masks[agent]) for agent, seen in observations.items()}

@@ -33,7 +33,9 @@ class EnvConfig(Section):
         None, description="Truncates episodes after this many steps, in place of an id's registered limit."
     )
     masks: bool | None = Field(
-        None, description="Obey the `action_mask` in the env's `info`. Default: if `reset` gives one."
+        None,
+        description="Obey action masks from the env's `info` or `action_masks()`. Default: if there is one "
+        "after `reset`; one that first comes later is refused.",
     )
     log_episode: list[str] = Field(
         [], description="Keys of the env's `info` that are logged at the last step of each episode."
@@ -67,7 +69,10 @@ class EvalConfig(Section):
     episodes: Size = Field(10, le=100_000, description="Episodes in each evaluation.")
     max_episode_steps: Size = Field(27_000, description="Step limit of an evaluation episode.")
     epsilon: float | None = Field(
-        None, ge=0, le=1, description="Share of random actions in evaluation. Default: 0.001 on Atari, else 0."
+        None,
+        ge=0,
+        le=1,
+        description="Share of random actions in evaluation. Default: 0.001 on Atari, else 0.",
     )
     envs: dict[str, dict[str, JsonValue]] = Field(
         {}, max_length=64, description="Further evaluation envs by name, each as its changes to `env`."

@@ -32,10 +32,11 @@ class GymnasiumVectorEnvs(Envs):
         self._asks_each = self._each_has("action_masks")
         if config.max_episode_steps and hasattr(bare, "max_episode_steps"):  # as Gymnasium's CartPole has
             bare.max_episode_steps = config.max_episode_steps
+        first_info = env.reset(seed=0)[1]
         self.spec = Spec.of(
             env.single_observation_space,
             env.single_action_space,
-            masked=bool(self._masks(env.reset(seed=0)[1])),
+            masked=config.masks or bool(self._masks(first_info)),
             reward_channels=reward_channels(env),
         )
         self.steps_per_second = float(env.metadata.get("render_fps") or 30)
@@ -116,6 +117,8 @@ class GymnasiumVectorEnvs(Envs):
     def _masks(self, info: Mapping[str, Any]) -> list[Any]:
         """Returns an action mask for each env, or an empty list if the envs give none."""
         env: Any = self._env
+        if self._config.masks is False:
+            return []
         if hasattr(env, "action_masks"):
             return list(env.action_masks())
         if self._asks_each:
@@ -124,8 +127,11 @@ class GymnasiumVectorEnvs(Envs):
         return [_row(own, i).get(MASK) for i in range(self.count)] if own else []
 
     def _copied(self, tree: Any, info: Mapping[str, Any]) -> Arrays:
-        masks = self._masks(info) or [None] * self.count if self.spec.has_outside_mask else ()
-        return self.spec.from_vector(tree, masks)
+        if self.spec.has_outside_mask:
+            return self.spec.from_vector(tree, self._masks(info) or [None] * self.count)
+        if MASK in info:
+            self.spec.require_expected(self._masks(info))
+        return self.spec.from_vector(tree)
 
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         self._attributes.set(values)

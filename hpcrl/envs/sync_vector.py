@@ -30,7 +30,9 @@ class SyncVectorEnvs(Envs):
         self._envs, first = envs, envs[0]
         self._attributes = Attributes(envs)
         self._asks_for_masks = first.has_wrapper_attr("action_masks")
-        masked = self._asks_for_masks or MASK in _reset(first, 0)[1]
+        masked = config.masks
+        if masked is None:
+            masked = self._asks_for_masks or MASK in _reset(first, 0)[1]
         self.spec = Spec.of(first.observation_space, first.action_space, stack, masked=masked)
         if reward_channels(first) > 1:
             self.spec = self.spec.with_reward_channels(self._count_channels(reward_channels(first)))
@@ -105,11 +107,13 @@ class SyncVectorEnvs(Envs):
             env.close()
 
     def _batch(self, envs: Sequence[Any], observations: Sequence[Any], infos: Sequence[Any]) -> Arrays:
-        if not self.spec.has_outside_mask:
+        if self._config.masks is False:
             return self.spec.batch(observations)
-        if self._asks_for_masks:
+        if self._asks_for_masks and self.spec.has_outside_mask:
             return self.spec.batch(observations, [env.get_wrapper_attr("action_masks")() for env in envs])
-        return self.spec.batch(observations, [info.get(MASK) for info in infos])
+        masks = [info.get(MASK) if info else None for info in infos]
+        self.spec.require_expected(masks)
+        return self.spec.batch(observations, masks)
 
 
 def _reset(env: gymnasium.Env, seed: int | None) -> tuple[Any, Mapping[str, Any]]:

@@ -1,21 +1,24 @@
 """Adapts a tensor env: one object that steps a batch of envs in torch tensors, by Isaac Lab's conventions."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from msgspec.structs import replace
+from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
-from hpcrl.envs.info import step_numbers
+from hpcrl.envs.info import step_numbers, value_at
+from hpcrl.envs.resets import ResetWatch
 from hpcrl.envs.wrappers import layers, outermost
 from hpcrl.spaces import trees
 from hpcrl.spaces.actions import ActionPart
+from hpcrl.spaces.masks import NEGATIVE_MASK
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels
 
 Tensors = dict[str, Tensor]
@@ -39,27 +42,45 @@ class TensorEnvs(Envs):
     def __init__(self, env: Any, config: EnvConfig, device: str) -> None:
         super().__init__(int(outermost(env, "num_envs")), config)
         self._env, self.device, self._attributes = env, torch.device(device), Attributes([env])
-        spaces = (outermost(env, f"single_{kind}_space") for kind in ("observation", "action"))
-        spec = Spec.of(next(spaces), next(spaces), reward_channels=reward_channels(layers(env)[-1]))
-        groups = {field.path[0] for field in spec.inputs.values() if field.path}
-        self.spec = replace(spec, critic_only=("critic",)) if {"policy", "critic"} <= groups else spec
-        if any(field.path is None for field in spec.fields.values()):
+        _require_same_step_resets(env)
+        self._resets = ResetWatch(self.count)
+        self._faults: dict[str, Tensor] = {}  # by message, whether it applies; read only by `check`
+        self._ask_for_masks = outermost(env, "action_masks")
+        self.spec = spec = self._find_spec()
+        if MASK in spec.fields and spec.fields[MASK].path is None and not spec.has_outside_mask:
             raise InputError(
                 f"A tensor env's {MASK} must be one tensor in the observation, with a flag per option."
             )
         self._conversions = [
             torch.tensor(_conversion(part), device=self.device) for part in spec.actions.parts
         ]
+        choices = spec.actions.choices
+        self._part_of_option = torch.tensor(np.arange(len(choices)).repeat(choices), device=self.device)
+
+    def _find_spec(self) -> Spec:
+        spaces = [outermost(self._env, f"single_{kind}_space") for kind in ("observation", "action")]
+        build = functools.partial(Spec.of, *spaces, reward_channels=reward_channels(layers(self._env)[-1]))
+        spec, masked = build(), self._config.masks
+        # A simulator's reset is slow, so it is tried only where a mask could come of it.
+        if masked is None and spec.actions.choices and MASK not in spec.fields:
+            masked = self._ask_for_masks is not None or MASK in self._reset(0)[1]
+        return build(masked=True) if masked else spec
 
     def reset_tensors(self, seed: int) -> Tensors:
+        tree, extras = self._reset(seed)
+        self._resets.restart()
+        self._observation = self._fields(tree, self._outside_mask(extras))
+        return self._observation
+
+    @torch.no_grad()
+    def _reset(self, seed: int) -> tuple[Any, Mapping[str, Any]]:
         result = self._env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SpaceError(f"The env's reset() must return (observation, extras), not {result!r:.200}.")
-        self._observation = self._fields(result[0])
-        return self._observation
+        return result[0], result[1] or {}
 
     def step_tensors(self, action: Tensor) -> TensorStep:
-        """Steps all envs with the policy's actions. It never waits for a GPU."""
+        """Steps all envs with the policy's actions. It never waits for a GPU, so the caller must `check`."""
         result = self._env.step(self._for_env(action))
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
             came = ", ".join(
@@ -70,19 +91,24 @@ class TensorEnvs(Envs):
                 f"dict of extras, but it returned ({came})."
             )
         tree, reward, terminated, truncated, extras = result
-        given = extras.get("final_obs", extras.get("final_observation"))
-        final, self._observation = (
-            self._observation if given is None else self._fields(given),
-            self._fields(tree),
-        )
-        return TensorStep(
-            self._observation,
-            self._copy("reward", reward, (self.spec.reward_channels,), torch.float32),
-            self._copy("terminated", terminated, (), torch.bool),
-            self._copy("truncated", truncated, (), torch.bool),
-            final,
-            extras,
-        )
+        reward = self._shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
+        terminated = self._shaped("terminated", terminated, ()).to(torch.bool, copy=True)
+        truncated = self._shaped("truncated", truncated, ()).to(torch.bool, copy=True)
+        final = self._observation
+        if (given := extras.get("final_obs", extras.get("final_observation"))) is not None:
+            final = self._fields(given, value_at(extras, f"final_info.{MASK}"), terminated | truncated)
+        self._observation = self._fields(tree, self._outside_mask(extras))
+        return TensorStep(self._observation, reward, terminated, truncated, final, extras)
+
+    def check(self, flags: np.ndarray) -> None:
+        """Raises SpaceError for the slips that `step_tensors` cannot see without waiting for a GPU.
+
+        `flags` has `terminated` and `truncated` of the steps since the last call, [2, steps, envs].
+        """
+        for message, applies in self._faults.items():
+            if applies.item():
+                raise SpaceError(message)
+        self._resets.add(flags)
 
     def _for_env(self, action: Tensor) -> Any:
         actions, table, leaves = self.spec.actions, action.reshape(self.count, -1), []
@@ -93,17 +119,57 @@ class TensorEnvs(Envs):
             leaves.append((part.path, values.reshape(self.count, *part.shape)))
         return trees.nest(leaves)
 
-    def _fields(self, tree: Any) -> Tensors:
+    def _outside_mask(self, extras: Mapping[str, Any]) -> Any:
+        if self._config.masks is False:
+            return None
+        if self._ask_for_masks is not None and self.spec.has_outside_mask:
+            return self._ask_for_masks()
+        self.spec.require_expected([extras.get(MASK)])
+        return extras.get(MASK)
+
+    def _fields(self, tree: Any, mask: Any, rows: Tensor | None = None) -> Tensors:
+        """Copies an observation and any separate mask. If `rows` is given, only the rows that it flags count."""
         found = {}
         for name, field in self.spec.fields.items():
             try:
-                value = trees.pick(tree, field.path or ())
+                value = mask if field.path is None else trees.pick(tree, field.path)
             except (LookupError, TypeError):
                 raise self.spec.mismatch(name, tree) from None
-            found[name] = self._copy(name, value, field.shape, getattr(torch, field.dtype))
+            if field.path is None and mask is None:
+                value = torch.ones(self.count, *field.shape, dtype=torch.bool, device=self.device)
+            value = self._shaped(name, value, field.shape)
+            found[name] = self._allowed(value, rows) if name == MASK else self._cast(name, value, rows)
         return found
 
-    def _copy(self, name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _allowed(self, mask: Tensor, rows: Tensor | None) -> Tensor:
+        """Does on the device what `flat_masks` does: a part of the action that has no option gets them all."""
+        if mask.dtype.is_signed:
+            self._note_fault(NEGATIVE_MASK, ~(mask >= 0), rows)
+        allowed = mask != 0
+        options = torch.zeros(self.count, len(self.spec.actions.choices), device=self.device)
+        options.index_add_(1, self._part_of_option, allowed.float())
+        return (allowed | (options == 0)[:, self._part_of_option]).to(torch.uint8)
+
+    def _cast(self, name: str, value: Tensor, rows: Tensor | None) -> Tensor:
+        """Returns a copy in the field's type, by the rules of `Spec.checked`."""
+        field = self.spec.fields[name]
+        cast = value.to(getattr(torch, field.dtype), copy=True)
+        if value.dtype != cast.dtype and not cast.is_floating_point():
+            given = value.float()
+            slack = torch.where((given > 1).any(), 1, 1e-6) if field.is_image else 1e-6
+            message = (
+                f"The env gave an {name} of {value.dtype}, with values that the type {field.dtype} of its space "
+                "cannot hold. Correct one of them."
+            )
+            self._note_fault(message, ~((given - cast).abs() < slack), rows)
+        return cast
+
+    def _note_fault(self, message: str, is_wrong: Tensor, rows: Tensor | None) -> None:
+        by_env = is_wrong.reshape(self.count, -1).any(1)
+        applies = (by_env if rows is None else by_env & rows).any()
+        self._faults[message] = applies | self._faults.get(message, False)
+
+    def _shaped(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
         wanted = (self.count, *shape)
         if not isinstance(value, Tensor) or value.squeeze().shape != tuple(
             size for size in wanted if size != 1
@@ -114,7 +180,7 @@ class TensorEnvs(Envs):
                 f"With num_envs={self.count}, the env's {name} must be a torch tensor of shape {plain}, but "
                 f"it gave {came}."
             )
-        return value.detach().to(self.device, dtype, copy=True).reshape(wanted)
+        return value.detach().to(self.device).reshape(wanted)
 
     @torch.no_grad()
     def reset(self, seeds: Sequence[int]) -> Arrays:
@@ -126,6 +192,7 @@ class TensorEnvs(Envs):
         result = self.step_tensors(torch.from_numpy(actions).to(self.device))
         reward, terminated, truncated = (one.numpy(force=True) for one in result[1:4])
         require_finite("reward", reward)
+        self.check(np.stack([terminated, truncated])[:, None])
         ended, extras = terminated | truncated, _on_host(result.extras)
         last = extras.get("final_info", extras)
         episodes = self._score(reward[:, 0], ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
@@ -155,6 +222,17 @@ class TensorEnvs(Envs):
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()
+
+
+def _require_same_step_resets(env: Any) -> None:
+    """Refuses a Gymnasium vector env that says that it resets in a later step, or never."""
+    # Envs of one class share their metadata, so the instance's attribute is more reliable.
+    mode = outermost(env, "autoreset_mode") or (outermost(env, "metadata") or {}).get("autoreset_mode")
+    if mode and AutoresetMode(mode) != AutoresetMode.SAME_STEP:
+        raise InputError(
+            "A tensor env must reset itself in the step that ends an episode, but this one's autoreset_mode is "
+            f"{AutoresetMode(mode).name}. Make it with SAME_STEP."
+        )
 
 
 def _conversion(part: ActionPart) -> np.ndarray:

@@ -44,6 +44,13 @@ class Game(ABC):
         """Returns whether a time limit, rather than the rules, ended the seat's episode."""
         return self.truncated
 
+    def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
+        """Returns the seats that a finished match bootstraps from, which are none unless a limit ended it.
+
+        `acted` has the seats that made the last move.
+        """
+        return [seat for seat in acted if self.is_truncated(seat)]
+
     def info(self, seat: int) -> Mapping[str, Any]:
         """Returns what the env last told the seat beside its observation."""
         return {}

@@ -11,7 +11,7 @@ from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.envs import Arrays, Envs, Episode, Step
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import render_frame
-from hpcrl.envs.info import episode_numbers, step_numbers
+from hpcrl.envs.info import SUCCESS_KEYS, episode_numbers, step_numbers
 from hpcrl.games.base import Game
 from hpcrl.spaces.teams import Team, team_spec
 
@@ -38,12 +38,18 @@ class TeamEnvs(Envs):
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         self._acted: list[Sequence[int]] = [()] * self.count  # the seats that made each game's last move
-        for game, seed in zip(self.games, seeds, strict=True):
-            self._start(game, seed)
+        self._took_part: list[set[int]] = [set() for _ in self.games]  # the seats that moved in each episode
+        # The part of each game's returns that steps have given as rewards. A game may pay before the first move.
+        self._paid = np.zeros((self.count, len(self.games[0].seats), self.spec.reward_channels))
+        for env, seed in zip(range(self.count), seeds, strict=True):
+            self._start(env, seed)
         return self._observe(self.games, [game.to_move for game in self.games])
 
-    def _start(self, game: Game, seed: int | None) -> None:
+    def _start(self, env: int, seed: int | None) -> None:
         self.keep_alive()
+        game = self.games[env]
+        self._took_part[env].clear()
+        self._paid[env] = 0
         game.reset(seed)
         if not game.to_move:
             raise SpaceError("The env has no agents after reset(). List the active ones in its `agents`.")
@@ -53,13 +59,15 @@ class TeamEnvs(Envs):
         games, rewards = [self.games[env] for env in stepped], []
         for env, game, action in zip(stepped, games, self.spec.actions.each(actions), strict=True):
             self.keep_alive()
-            self._acted[env], before = game.to_move, game.returns.copy()
+            self._acted[env] = game.to_move
+            self._took_part[env].update(game.to_move)
             game.play({seat: action[game.seats[seat]] for seat in game.to_move})
-            rewards.append((game.returns - before).mean(0))
+            rewards.append((game.returns - self._paid[env]).mean(0))
+            self._paid[env] = game.returns
         reward = np.array(rewards)
         # The agents that would have gone on, but for a time limit. A truncated episode bootstraps from them.
         going_on = [
-            game.to_move or [seat for seat in self._acted[env] if game.is_truncated(seat)]
+            game.to_move or game.interrupted(self._acted[env])
             for env, game in zip(stepped, games, strict=True)
         ]
         is_late = self._steps[stepped] + 1 >= (self._config.max_episode_steps or np.inf)
@@ -73,15 +81,22 @@ class TeamEnvs(Envs):
             final = self._observe([games[i] for i in ended], seats)
             self.on_frame()
         for i in ended:
-            self._start(games[i], None)
+            self._start(stepped[i], None)
         observation = self._observe(games, [game.to_move for game in games])
         return Step(observation, reward, is_ended & ~truncated, truncated, final, episodes, logged)
 
     def episode_so_far(self, env: int, info: Mapping[str, Any] | None = None) -> Episode:
-        """Each of the episode's numbers is a mean over the agents that made its last move and report it."""
-        found = [episode_numbers(one, self._config.log_episode) for one in self._infos(env)]
-        keys = dict.fromkeys(key for one in found for key in one)
-        numbers = {key: statistics.fmean(one[key] for one in found if key in one) for key in keys}
+        """Each of the episode's numbers is a mean over the last infos of the agents that took part."""
+        game, keys = self.games[env], self._config.log_episode
+        found = {seat: episode_numbers(game.info(seat), keys) for seat in sorted(self._took_part[env])}
+        numbers = {}
+        for key in dict.fromkeys(key for own in found.values() for key in own):
+            counted = {seat for seat, own in found.items() if key in own}
+            if key in SUCCESS_KEYS:
+                # An agent without it has failed. But if only the last agents are told, it is the team's result.
+                last = set(self._acted[env])
+                counted = last if counted <= last else set(found)
+            numbers[key] = statistics.fmean(found[seat].get(key, 0.0) for seat in counted)
         return super().episode_so_far(env, {})._replace(numbers=numbers)
 
     def _infos(self, env: int) -> list[Mapping[str, Any]]:

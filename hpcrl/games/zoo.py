@@ -1,26 +1,37 @@
 """This module adapts PettingZoo's parallel and turn-based (AEC) envs to the `Game` interface."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from hpcrl.core.errors import SpaceError
+from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.games.base import Game
 from hpcrl.spaces.spec import MASK, Spec, reward_channels
+
+_MAX_IDLE_STEPS = 10_000  # steps in a row in which all agents may wait
 
 
 class _ZooGame(Game):
     has_info = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, masks: bool | None = None) -> None:
+        """`masks` is the value of env.masks."""
+        if not getattr(env, "possible_agents", None):
+            raise InputError(
+                "The env has no possible_agents, which a team or a league needs in order to size its networks. "
+                "Set that attribute, when the env is made, to a list of all agents that can ever appear."
+            )
         self._env, self._agents = env, list(env.possible_agents)
         self.seats = list(map(str, self._agents))
         self._numbers = {agent: seat for seat, agent in enumerate(self._agents)}
         self.teams = getattr(env.unwrapped, "teams", None)
-        masked, channels = self._probe(), reward_channels(env)
+        self._ignores_masks = masks is False
+        gives_masks = any(MASK in info for info in self._first_infos().values())
+        masked = gives_masks if masks is None else masks
+        channels = reward_channels(env)
         self._specs = [
             Spec.of(
                 env.observation_space(one), env.action_space(one), masked=masked, reward_channels=channels
@@ -33,9 +44,12 @@ class _ZooGame(Game):
     def specs(self) -> list[Spec]:
         return self._specs
 
-    def _probe(self) -> bool:
-        """Resets the env, and returns whether it gives action masks in `info`."""
+    def _first_infos(self) -> Mapping[Any, Mapping[str, Any]]:
+        """Resets the env, and returns each agent's `info`."""
         raise NotImplementedError
+
+    def _mask_in(self, info: Mapping[str, Any]) -> Any:
+        return None if self._ignores_masks else info.get(MASK)
 
     def _start_returns(self) -> None:
         super()._start_returns()
@@ -61,21 +75,39 @@ class _ZooGame(Game):
 
 
 class ParallelGame(_ZooGame):
-    """A PettingZoo `ParallelEnv`, in which all live agents act at once."""
+    """A PettingZoo `ParallelEnv`, in which all agents that are live and observed act at once."""
 
-    def _probe(self) -> bool:
+    def _first_infos(self) -> Mapping[Any, Mapping[str, Any]]:
         self._reset(0)
-        return any(MASK in info for info in self._infos.values())
+        return self._infos
 
     def reset(self, seed: int | None) -> None:
         self._start_returns()
         self._reset(seed)
+        self._skip_idle_steps()
 
     def _reset(self, seed: int | None) -> None:
+        self._views: dict[Any, tuple[Any, Any]] = {}  # by agent: its last observation, and that step's mask
+        self._infos: dict[Any, dict[str, Any]] = {}
+        self._done: set[Any] = set()
+        self._last_cut: set[Any] = set()  # the agents that the latest step truncated
         with self._reading("reset() must return (observations, infos)", result := self._env.reset(seed=seed)):
-            self._seen, self._infos = map(dict, result)
-            self._done: set[Any] = set()
-            self.to_move = [self._numbers[agent] for agent in self._env.agents]
+            observations, infos = map(dict, result)
+            self._read(observations, infos, acted=())
+
+    def _read(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], acted: Iterable[Any]) -> None:
+        """Takes in what a reset or a step told the agents, and decides which of them act next."""
+        self._observed = set(observations)
+        self._live = {agent: self._numbers[agent] for agent in self._env.agents if agent not in self._done}
+        active = [agent for agent in self._live if agent in observations]
+        self.to_move = [self._live[agent] for agent in active]
+        for agent, observation in observations.items():
+            self._views[agent] = observation, self._mask_in(infos.get(agent) or {})
+        # An agent that waits or has left keeps its last info, for the episode's numbers.
+        for agent in (*acted, *active):
+            self._infos[agent] = {}
+        for agent in self._agents:
+            self._infos.setdefault(agent, {}).update(infos.get(agent) or {})
 
     @contextlib.contextmanager
     def _reading(self, rule: str, result: Any) -> Iterator[None]:
@@ -107,27 +139,46 @@ class ParallelGame(_ZooGame):
         return self._env.state()
 
     def observe(self, seat: int) -> tuple[Any, Any]:
-        return self._seen[self._agents[seat]], self.info(seat).get(MASK)
+        return self._views[self._agents[seat]]
 
     def info(self, seat: int) -> Mapping[str, Any]:
         return self._infos.get(self._agents[seat], {})
 
     def play(self, moves: Mapping[int, Any]) -> None:
-        actions = {self._agents[seat]: action for seat, action in moves.items()}
+        self._step({self._agents[seat]: action for seat, action in moves.items()})
+        self._skip_idle_steps()
+
+    def _skip_idle_steps(self) -> None:
+        """Steps the env without actions while all its live agents wait."""
+        for _ in range(_MAX_IDLE_STEPS):
+            if self.to_move or not self._live:
+                return
+            self._step({})
+        raise SpaceError(
+            f"The env gave no observation for {_MAX_IDLE_STEPS:,} steps, though {list(self._live)} are still "
+            "among its `agents`. Observe an agent that is to act, and end one that is not."
+        )
+
+    def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
+        if not self._last_cut:
+            return []
+        return sorted(self._numbers[agent] for agent in self._last_cut & self._observed) or acted
+
+    def _step(self, actions: dict[Any, Any]) -> None:
+        were_live, acted = self._live, list(actions)
         result = self._env.step(actions)
         with self._reading(
             "step() must return (observations, rewards, terminations, truncations, infos)", result
         ):
             observations, rewards, terminations, truncations, infos = result
-            self._seen |= observations
-            self._infos |= infos
             self._pay(rewards)
             terminated, truncated = self._flagged(terminations), self._flagged(truncations)
             # Some envs leave finished agents among their `agents`. One that is observed again has come back.
             self._done = (self._done - observations.keys()) | terminated | truncated
-            self.to_move = [self._numbers[agent] for agent in self._env.agents if agent not in self._done]
-        cut_short = {self._numbers[agent] for agent in actions.keys() & (truncated - terminated)}
-        self._cut_short = (self._cut_short - moves.keys()) | cut_short
+            self._read(observations, infos, acted)
+        self._last_cut = were_live.keys() & (truncated - terminated)
+        self._cut_short.difference_update(were_live.values())
+        self._cut_short.update(were_live[agent] for agent in self._last_cut)
 
     def _flagged(self, flags: Mapping[Any, Any]) -> set[Any]:
         """Returns the agents whose flag is set. Envs that were written for RLlib have one flag for all."""
@@ -149,9 +200,9 @@ class TurnBasedGame(_ZooGame):
 
     is_turn_based = True
 
-    def _probe(self) -> bool:
+    def _first_infos(self) -> Mapping[Any, Mapping[str, Any]]:
         self._env.reset(seed=0)
-        return MASK in self._env.infos[self._env.agent_selection]
+        return self._env.infos
 
     def reset(self, seed: int | None) -> None:
         self._start_returns()
@@ -164,7 +215,7 @@ class TurnBasedGame(_ZooGame):
         agent = self._agents[seat]
         if seat in self._last:
             return self._last[seat]
-        return self._env.observe(agent), self.info(seat).get(MASK)
+        return self._env.observe(agent), self._mask_in(self.info(seat))
 
     def info(self, seat: int) -> Mapping[str, Any]:
         return self._last_infos[seat] if seat in self._last_infos else self._env.infos[self._agents[seat]]

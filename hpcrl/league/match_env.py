@@ -163,7 +163,9 @@ class MatchEnv(Envs):
         )
 
     def _batch(self, places: Sequence[tuple[MatchState, int]]) -> Arrays:
-        return self.spec.batch(*zip(*(match.game.observe(seat) for match, seat in places), strict=True))
+        observations, masks = zip(*(match.game.observe(seat) for match, seat in places), strict=True)
+        self.spec.require_expected(masks)
+        return self.spec.batch(observations, masks)
 
     def _observe(self, matches: Sequence[MatchState]) -> Arrays:
         return self._batch([(match, match.seat) for match in matches])

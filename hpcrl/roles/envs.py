@@ -5,14 +5,16 @@ from typing import Any
 from hpcrl.config import Config
 from hpcrl.config.algos.teams import TeamConfig
 from hpcrl.config.validation import resolved
+from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
-from hpcrl.envs import Envs, make_envs
+from hpcrl.envs import MASK, Envs, Spec, make_envs
 from hpcrl.envs.factory import IsAGame
 from hpcrl.envs.workers import EnvWorkers
 from hpcrl.games.factory import make_game
 from hpcrl.games.team_envs import TeamEnvs
 from hpcrl.league.match_env import MatchEnv
 from hpcrl.rollout.episodes import MAX_ENVS, round_size
+from hpcrl.spaces.privileged import with_privileged_hidden
 from hpcrl.store.code import run_frozen_config
 
 
@@ -44,9 +46,23 @@ def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) 
     with GlobalGenerators(seed):
         run_frozen_config()
         envs = _make(config, count, ({"device": "cpu"} if config.learner.envs else {}) | options)
-    if config.model.images == "basic":
-        envs.spec = envs.spec.with_basic_images()
+    try:
+        envs.spec = _as_configured(envs.spec, config)
+    except InputError:
+        envs.close()
+        raise
     return envs
+
+
+def _as_configured(spec: Spec, config: Config) -> Spec:
+    """Returns an env's spec as the run's networks read it."""
+    if config.env.masks is False and MASK in spec.fields:
+        raise InputError(
+            f"env.masks=False ignores only masks that come beside the observation, and this env's {MASK} is "
+            "part of it. Leave out env.masks, or take that key out with a wrapper."
+        )
+    spec = with_privileged_hidden(spec, config.model.actor_sees, config.model.critic_only)
+    return spec.with_basic_images() if config.model.images == "basic" else spec
 
 
 def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:

@@ -6,8 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from hpcrl.core.errors import SpaceError
 from hpcrl.spaces import trees
 from hpcrl.spaces.actions import ActionPart, Actions
+
+NEGATIVE_MASK = (
+    "The env gave an action_mask with a negative number or NaN, like a mask that is added to logits. Give 1 for "
+    "an option that is allowed, and 0 for one that is not."
+)
 
 
 def flat_masks(actions: Actions, masks: Sequence[Any]) -> np.ndarray:
@@ -18,7 +24,7 @@ def flat_masks(actions: Actions, masks: Sequence[Any]) -> np.ndarray:
     allowed, options = None, sum(actions.choices)
     with contextlib.suppress(TypeError, ValueError):  # most masks are flat already
         array = np.asarray(masks)
-        allowed = array.reshape(len(masks), options) != 0 if array.dtype != object else None
+        allowed = _flags(array.reshape(len(masks), options)) if array.dtype != object else None
     if allowed is None:
         allowed = np.array([_flat(actions, mask) for mask in masks]).reshape(len(masks), options)
     if len(actions.choices) == 1:
@@ -27,10 +33,16 @@ def flat_masks(actions: Actions, masks: Sequence[Any]) -> np.ndarray:
     return (allowed | ~has_option.repeat(actions.choices, 1)).view(np.uint8)
 
 
+def _flags(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind in "if" and not values.min(initial=0) >= 0:
+        raise SpaceError(NEGATIVE_MASK)
+    return values != 0
+
+
 def _flat(actions: Actions, mask: Any) -> np.ndarray:
     is_whole = isinstance(mask, np.ndarray | list) and all(np.ndim(one) == 0 for one in mask)
     if is_whole and len(mask) == sum(actions.choices) and None not in list(mask):
-        return np.asarray(mask) != 0
+        return _flags(np.asarray(mask))
     return np.concatenate(
         [_of_part(part, _branch(mask, part.path)) for part in actions.parts if part.choices]
     )
@@ -48,7 +60,7 @@ def _of_part(part: ActionPart, mask: Any) -> np.ndarray:
         return np.ones(sum(part.choices), bool)
     values = _joined(mask)
     if len(values) == sum(part.choices):
-        return values != 0
+        return _flags(values)
     if part.kind == "MultiBinary" and len(values) == len(part.choices) and values.dtype.kind in "iu":
         return np.stack([values != 1, values != 0], 1).ravel()  # 0 and 1 force the bit, and 2 leaves it free
     raise ValueError(f"a mask has {len(values)} elements for {sum(part.choices)} options")

@@ -1,7 +1,7 @@
 """Defines `Spec`, which describes an env's observations, actions and rewards, and checks what it gives."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,14 +82,10 @@ class Spec(Struct, frozen=True):
 
     def for_actor(self, critic_only: Sequence[str]) -> "Spec":
         """Returns the spec without the fields that model.critic_only names, and those nested in them."""
-        names = {name: name.removeprefix("observation.") for name in self.inputs}
+        names = dict(zip(self.inputs, self.input_keys, strict=True))
         hidden: set[str] = set()
         for key in *critic_only, *self.critic_only:
-            found = {
-                name
-                for name, short in names.items()
-                if any(f"{one}.".startswith(f"{key}.") for one in (name, short))
-            }
+            found = {name for name, short in names.items() if is_within(name, key) or is_within(short, key)}
             if not found:
                 raise InputError(
                     f"model.critic_only names {key!r}, but the observation has only: "
@@ -105,6 +101,11 @@ class Spec(Struct, frozen=True):
     def inputs(self) -> dict[str, Field]:
         """Returns the fields that networks read, which are all but the action mask."""
         return {name: field for name, field in self.fields.items() if name != MASK}
+
+    @property
+    def input_keys(self) -> list[str]:
+        """Returns the dotted key of each input within the observation, as a config names it."""
+        return [name.removeprefix("observation.") for name in self.inputs]
 
     @property
     def agents(self) -> list[str]:
@@ -147,7 +148,8 @@ class Spec(Struct, frozen=True):
             for name, field in self.fields.items()
         )
         agents = f"; agents: {', '.join(self.agents)}" if self.groups else ""
-        return f"{fields}; actions: {self.actions}{agents}"
+        hidden = f"; hidden from the actor: {', '.join(self.critic_only)}" if self.critic_only else ""
+        return f"{fields}; actions: {self.actions}{agents or hidden}"
 
     def tree(self, leaves: Mapping[str, Any]) -> Any:
         """Nests the named fields in dicts and tuples as the env's own observation does."""
@@ -158,6 +160,15 @@ class Spec(Struct, frozen=True):
     def observation_space(self) -> spaces.Space:
         found = [(field.path, field.space()) for field in self.fields.values() if field.path is not None]
         return trees.nest(found, spaces.Dict, spaces.Tuple)
+
+    def require_expected(self, masks: Iterable[Any], giver: str = "The env") -> None:
+        """Raises SpaceError if any of a step's separate masks is not None, and the spec has no place for it."""
+        if MASK not in self.fields and self.actions.choices and any(mask is not None for mask in masks):
+            raise SpaceError(
+                f"{giver} gave an {MASK}, but there was none at the env's first reset, so the policy takes "
+                "none. Set env.masks=True to obey masks at the steps that give one, or env.masks=False to "
+                "ignore them."
+            )
 
     def batch(self, observations: Sequence[Any], masks: Sequence[Any] = ()) -> Arrays:
         """Copies several envs' observations, and any separate action masks, into one checked batch."""
@@ -262,6 +273,11 @@ def _field(path: trees.Path, space: spaces.Space, whole: spaces.Space) -> Field:
         wrapper = {"name": "gymnasium.wrappers:FilterObservation", "kwargs": {"filter_keys": kept}}
         can_filter = kept and all(isinstance(key, str) for key in kept)
         raise InputError(f"{error} This one leaves it out: {wrapper}" if can_filter else str(error)) from None
+
+
+def is_within(key: str, outer: str) -> bool:
+    """Returns whether a dotted key is `outer` itself, or is nested in it."""
+    return f"{key}.".startswith(f"{outer}.")
 
 
 def concatenated(parts: Sequence[Arrays]) -> Arrays:

@@ -132,12 +132,9 @@ def _checked(
 ) -> Arrays:
     """Batches observations of the group's agents at `columns`. An error names the agent."""
     spec = group.spec
-    masked = [column for column, mask in zip(columns, masks, strict=True) if mask is not None]
-    if masked and spec.actions.choices and MASK not in spec.fields:
-        raise SpaceError(
-            f"Agent {group.agents[masked[0]]} has an {MASK}, but no agent had one when the env was reset, "
-            "so the policy takes none. Give one in the infos of reset() too, even if it allows everything."
-        )
+    for column, mask in zip(columns, masks, strict=True):
+        if mask is not None:
+            spec.require_expected([mask], f"Agent {group.agents[column]}")
     try:
         return spec.batch(observations, masks)
     except SpaceError:

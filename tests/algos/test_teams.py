@@ -58,7 +58,7 @@ def test_a_step_limit_truncates_and_numbers_are_means_over_the_agents():
     envs.reset([0])
     first, _, last = (envs.step(np.zeros((1, 3), int)) for _ in range(3))
     assert (last.truncated[0], last.terminated[0], last.final[STATE].tolist()) == (True, False, [[0, 3]])
-    assert (last.episodes[0].score, last.episodes[0].numbers) == (pytest.approx(11 / 3), {"number": 2.5})
+    assert (last.episodes[0].score, last.episodes[0].numbers) == (pytest.approx(11 / 3), {"number": 2})
     assert first.logged == [("number", 1), ("number", 2)]
 
 
@@ -276,5 +276,5 @@ def test_a_parallel_env_that_breaks_the_api(monkeypatch, change, message):
 
 def test_masks_that_begin_after_the_reset_are_not_ignored(monkeypatch):
     monkeypatch.setattr(Crew, "reset", lambda env, seed, original=Crew.reset: (original(env, seed)[0], {}))
-    with pytest.raises(HpcrlError, match="Agent early has an action_mask, but no agent had one"):
+    with pytest.raises(HpcrlError, match="Agent early gave an action_mask, .* env.masks=True"):
         changed(monkeypatch, lambda env, result: None)()

@@ -90,8 +90,11 @@ class DeviceSource:
         self._actor.algorithm.model.load_state_dict(self._learners_model.state_dict(), strict=False)
         acting = Acting(self._rng, self._env_steps, self._rung)
         new_steps = self._rounds * self._cadence.unroll_steps
+        kept = len(self._steps)
         while len(self._steps) < new_steps + self._cadence.overlap:
             self._steps.append(self._step(acting))
+        flags = [step.columns[name] for name in ("terminated", "truncated") for step in self._steps[kept:]]
+        self._envs.check(torch.stack(flags).view(2, -1, self._envs.count).numpy(force=True))
         unrolls = self._cut(self._steps)
         self._steps = self._steps[new_steps:]
         stats = self._statistics.take()
