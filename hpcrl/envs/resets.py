@@ -42,6 +42,6 @@ class ResetWatch:
         for flag, repeats, resets in zip(_FLAGS, self._repeats, self._resets_after, strict=True):
             if repeats >= _MAX_REPEATS and not resets:
                 raise SpaceError(
-                    f"The tensor env does not reset itself: once `{flag}` was true, it stayed true. Make step() "
-                    "reset each env whose episode ends, and return the first observation of its next episode."
+                    f"The tensor env does not reset itself: once `{flag}` was true, it stayed true. "
+                    "Make step() reset each env whose episode ends, and return its next first observation."
                 )

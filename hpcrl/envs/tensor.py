@@ -128,7 +128,7 @@ class TensorEnvs(Envs):
         return extras.get(MASK)
 
     def _fields(self, tree: Any, mask: Any, rows: Tensor | None = None) -> Tensors:
-        """Copies an observation and any separate mask. If `rows` is given, only the rows that it flags count."""
+        """Copies an observation and any separate mask. With `rows`, only the rows that it flags count."""
         found = {}
         for name, field in self.spec.fields.items():
             try:
@@ -142,7 +142,7 @@ class TensorEnvs(Envs):
         return found
 
     def _allowed(self, mask: Tensor, rows: Tensor | None) -> Tensor:
-        """Does on the device what `flat_masks` does: a part of the action that has no option gets them all."""
+        """Does on the device what `flat_masks` does: a part of the action with no option gets them all."""
         if mask.dtype.is_signed:
             self._note_fault(NEGATIVE_MASK, ~(mask >= 0), rows)
         allowed = mask != 0
@@ -158,8 +158,8 @@ class TensorEnvs(Envs):
             given = value.float()
             slack = torch.where((given > 1).any(), 1, 1e-6) if field.is_image else 1e-6
             message = (
-                f"The env gave an {name} of {value.dtype}, with values that the type {field.dtype} of its space "
-                "cannot hold. Correct one of them."
+                f"The env gave an {name} of {value.dtype}, with values that the type {field.dtype} of "
+                "its space cannot hold. Correct one of them."
             )
             self._note_fault(message, ~((given - cast).abs() < slack), rows)
         return cast
@@ -230,8 +230,8 @@ def _require_same_step_resets(env: Any) -> None:
     mode = outermost(env, "autoreset_mode") or (outermost(env, "metadata") or {}).get("autoreset_mode")
     if mode and AutoresetMode(mode) != AutoresetMode.SAME_STEP:
         raise InputError(
-            "A tensor env must reset itself in the step that ends an episode, but this one's autoreset_mode is "
-            f"{AutoresetMode(mode).name}. Make it with SAME_STEP."
+            "A tensor env must reset itself in the step that ends an episode, but this one's "
+            f"autoreset_mode is {AutoresetMode(mode).name}. Make it with SAME_STEP."
         )
 
 

@@ -39,7 +39,7 @@ class TeamEnvs(Envs):
         self._start_scores()
         self._acted: list[Sequence[int]] = [()] * self.count  # the seats that made each game's last move
         self._took_part: list[set[int]] = [set() for _ in self.games]  # the seats that moved in each episode
-        # The part of each game's returns that steps have given as rewards. A game may pay before the first move.
+        # The part of the returns that steps have given as rewards. A game may pay before the first move.
         self._paid = np.zeros((self.count, len(self.games[0].seats), self.spec.reward_channels))
         for env, seed in zip(range(self.count), seeds, strict=True):
             self._start(env, seed)
@@ -93,7 +93,7 @@ class TeamEnvs(Envs):
         for key in dict.fromkeys(key for own in found.values() for key in own):
             counted = {seat for seat, own in found.items() if key in own}
             if key in SUCCESS_KEYS:
-                # An agent without it has failed. But if only the last agents are told, it is the team's result.
+                # An agent without it has failed, but what only the last agents are told is the team's result.
                 last = set(self._acted[env])
                 counted = last if counted <= last else set(found)
             numbers[key] = statistics.fmean(found[seat].get(key, 0.0) for seat in counted)

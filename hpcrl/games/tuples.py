@@ -102,9 +102,9 @@ class TupleGame(Game):
         self._has_ended |= ended
         if self._has_ended.all() and not ended.all():
             raise SpaceError(
-                f"Every agent has been terminated or truncated, but the flag of {self.seats[ended.argmin()]} is "
-                "false again, so it is unclear whether the episode is over. Keep an agent's flag true once it "
-                "has ended. If agents come back, set the flags only when the episode ends."
+                f"Every agent has ended, but the flag of {self.seats[ended.argmin()]} is false again, so it "
+                "is unclear whether the episode is over. Keep an agent's flag true once it has ended. "
+                "If agents come back, set the flags only when the episode ends."
             )
         self.to_move = np.flatnonzero(~ended).tolist()
         self._shared, self._own = self._split(info)

@@ -21,7 +21,7 @@ class _ZooGame(Game):
         """`masks` is the value of env.masks."""
         if not getattr(env, "possible_agents", None):
             raise InputError(
-                "The env has no possible_agents, which a team or a league needs in order to size its networks. "
+                "The env has no possible_agents, which a team or a league needs to size its networks. "
                 "Set that attribute, when the env is made, to a list of all agents that can ever appear."
             )
         self._env, self._agents = env, list(env.possible_agents)

@@ -139,8 +139,8 @@ def _require_unprivileged(algorithm: Algorithm, name: str) -> None:
         algorithm.outputs(example_observation(algorithm.actor_spec, 3), _example_memory(algorithm))
     except (KeyError, RuntimeError) as error:
         raise InputError(
-            f"{name} needs a field of model.critic_only, or a privileged one, in order to act ({error}). Build "
-            "its policy from self.actor_spec, which lacks those fields, or name the field in model.actor_sees."
+            f"{name} needs a field of model.critic_only, or a privileged one, in order to act ({error}). "
+            "Build its policy from self.actor_spec, which lacks those fields, or set model.actor_sees."
         ) from None
 
 

@@ -11,8 +11,8 @@ from hpcrl.spaces import trees
 from hpcrl.spaces.actions import ActionPart, Actions
 
 NEGATIVE_MASK = (
-    "The env gave an action_mask with a negative number or NaN, like a mask that is added to logits. Give 1 for "
-    "an option that is allowed, and 0 for one that is not."
+    "The env gave an action_mask with a negative number or NaN, like a mask that is added to logits. "
+    "Give 1 for an option that is allowed, and 0 for one that is not."
 )
 
 

@@ -32,7 +32,7 @@ def _is_marked(key: str) -> bool:
 
 
 def with_privileged_hidden(spec: Spec, actor_sees: Sequence[str], critic_only: Sequence[str]) -> Spec:
-    """Returns the spec with its privileged fields for the critic alone, unless model.actor_sees names them."""
+    """Returns the spec with its privileged fields for the critic alone, but for those in `actor_sees`."""
     keys = [key for agent in [group.spec for group in spec.groups] or [spec] for key in agent.input_keys]
     for asked in actor_sees:
         named = [key for key in keys if is_within(key, asked)]
@@ -47,13 +47,13 @@ def with_privileged_hidden(spec: Spec, actor_sees: Sequence[str], critic_only: S
         return spec
     if spec.groups:
         raise InputError(
-            f"The name of {hidden[0]!r} in the agents' observations marks it as privileged, but a team's agents "
-            "act on all that they observe. Move it to the env's state(), which only training reads, or set "
-            f"model.actor_sees={hidden}."
+            f"The name of {hidden[0]!r} in the agents' observations marks it as privileged, but a team's "
+            "agents act on all that they observe. Move it to the env's state(), which only training reads, "
+            f"or set model.actor_sees={hidden}."
         )
     if hidden == keys:
         raise InputError(
-            f"The names of all the observation's keys ({', '.join(keys)}) mark them as privileged, which leaves "
-            "the actor nothing to see. List those that it may read in model.actor_sees."
+            f"The names of all the observation's keys ({', '.join(keys)}) mark them as privileged, which "
+            "leaves the actor nothing to see. List those that it may read in model.actor_sees."
         )
     return replace(spec, critic_only=(*spec.critic_only, *hidden))

@@ -162,7 +162,7 @@ class Spec(Struct, frozen=True):
         return trees.nest(found, spaces.Dict, spaces.Tuple)
 
     def require_expected(self, masks: Iterable[Any], giver: str = "The env") -> None:
-        """Raises SpaceError if any of a step's separate masks is not None, and the spec has no place for it."""
+        """Raises SpaceError if a step gave a separate mask, and the spec has no place for it."""
         if MASK not in self.fields and self.actions.choices and any(mask is not None for mask in masks):
             raise SpaceError(
                 f"{giver} gave an {MASK}, but there was none at the env's first reset, so the policy takes "

@@ -276,5 +276,5 @@ def test_a_parallel_env_that_breaks_the_api(monkeypatch, change, message):
 
 def test_masks_that_begin_after_the_reset_are_not_ignored(monkeypatch):
     monkeypatch.setattr(Crew, "reset", lambda env, seed, original=Crew.reset: (original(env, seed)[0], {}))
-    with pytest.raises(HpcrlError, match="Agent early gave an action_mask, .* env.masks=True"):
+    with pytest.raises(HpcrlError, match=r"Agent early gave an action_mask, .* env\.masks=True"):
         changed(monkeypatch, lambda env, result: None)()

@@ -13,7 +13,7 @@ from hpcrl.comm.messages import Resumed, Saved
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError, RunError, SiteError
 from hpcrl.core.seeds import stream
-from hpcrl.envs import Arrays
+from hpcrl.envs import MASK, Arrays, Spec
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.trainer import Trainer
 from hpcrl.models import load_arrays, to_arrays
@@ -112,17 +112,23 @@ class Checkpointer:
             self._store.set_aside(self._fence, number)
         if not faults:  # a killed attempt may have left up to a whole replay of segments
             self._fence.do(self._store.folder, lambda: self._store.prune(self._fence, sys.maxsize))
-        if (
-            manifest
-            and (saved := weights.read_metadata(self._store.folder / manifest.model.path).spec)
-            and not saved.suits(self._spec)
-        ):
+        if manifest:
+            self._require_suits(weights.read_metadata(self._store.folder / manifest.model.path).spec)
+        return manifest
+
+    def _require_suits(self, saved: Spec) -> None:
+        if not saved.suits(self._spec):
             raise InputError(
                 f"The env's spaces have changed since the checkpoint, from {saved} to {self._spec}."
                 f"{saved.images_hint(self._spec)} "
                 "Restore the env's earlier version, or start a new run."
             )
-        return manifest
+        if self._archives and (MASK in saved.fields) != (MASK in self._spec.fields):
+            was_masked = MASK in saved.fields
+            raise InputError(
+                f"The run's replay holds steps {'with' if was_masked else 'without'} action masks. Resume "
+                f"with --set env.masks={was_masked}, or start a new run."
+            )
 
     def model_arrays(self) -> Arrays:
         """Returns the model's state, equal on all ranks. Raises RunError if the weights have diverged."""
