@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 
 class Gate(gymnasium.Env):
@@ -36,6 +36,13 @@ def gates_in_tensors(num_envs, device):
     envs = gates(num_envs, "NextStep", masked=())
     envs.device = device
     return envs
+
+
+def bytes_in_subprocesses(value):
+    space = spaces.Box(0, 255, (1,), np.uint8)
+    return AsyncVectorEnv(
+        [lambda: gymnasium.wrappers.TransformObservation(Gate(), lambda x: x + value, space)]
+    )
 
 
 class TensorGate:

@@ -1,5 +1,6 @@
 """Implements `Envs` for a user's Gymnasium vector env."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from hpcrl.envs import wrappers
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers
+from hpcrl.spaces import trees
 from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
 
 
@@ -32,16 +34,28 @@ class GymnasiumVectorEnvs(Envs):
         self._asks_each = self._each_has("action_masks")
         if config.max_episode_steps and hasattr(bare, "max_episode_steps"):  # as Gymnasium's CartPole has
             bare.max_episode_steps = config.max_episode_steps
-        first_info = env.reset(seed=0)[1]
+        first, first_info = env.reset(seed=0)
         self.spec = Spec.of(
             env.single_observation_space,
             env.single_action_space,
             masked=config.masks or bool(self._masks(first_info)),
             reward_channels=reward_channels(env),
         )
+        self._require_whole_pixels(first)
         self.steps_per_second = float(env.metadata.get("render_fps") or 30)
         self._resetting = np.zeros(self.count, bool)
         self._find_rewards(scored)
+
+    def _require_whole_pixels(self, first: Any) -> None:
+        """Checks an env of its own where AsyncVectorEnv's shared memory may have cast fractions to bytes."""
+        bare = self._env.unwrapped
+        if not (isinstance(bare, AsyncVectorEnv) and bare.shared_memory):
+            return
+        in_bytes = [field.path or () for field in self.spec.inputs.values() if field.dtype == "uint8"]
+        is_dark = any(np.max(trees.pick(first, path), initial=0) <= 1 for path in in_bytes)
+        if is_dark and bare.single_observation_space == self._env.single_observation_space:
+            with contextlib.closing(bare.env_fns[0]()) as env:
+                self.spec.batch([env.reset(seed=0)[0]], [None])
 
     def _each_has(self, attribute: str) -> bool:
         bare = self._env.unwrapped

@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import hpcrl as library
 from builders import device_source
 from harness import ALGORITHMS, DQN, KUHN, PPO, TENSOR_PPO, configured, in_process, serial
 from hpcrl import InputError
-from hpcrl.cli import app
 from hpcrl.envs.resets import ResetWatch
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.roles.envs import make_run_envs
@@ -57,9 +55,8 @@ def test_a_policy_learns_and_acts_with_masks_at_some_steps():
 def test_a_replay_keeps_its_masks_through_a_resume():
     serial(DQN, env=env("Gate", masked=[0]), stop=dict(env_steps=128))
     resume = ["resume", "run", "--no-check", "--set", "stop.env_steps=256", "--set"]
-    refused = CliRunner().invoke(app, [*resume, "env.masks=False"])
-    assert refused.exit_code
-    assert "replay holds steps with action masks" in refused.output
+    with pytest.raises(InputError, match="replay holds steps with action masks"):
+        in_process(*resume, "env.masks=False")
     in_process(*resume, "env.masks=True")
     assert library.load_policy("run").env_steps >= 256
 
@@ -90,6 +87,12 @@ def test_a_tensor_is_cast_only_if_its_values_survive(space, value, kept):
             source.take()
     else:
         assert source.take()[0].observations.every()["observation"].unique().tolist() == [kept]
+
+
+def test_shared_memory_does_not_hide_that_fractions_became_bytes():
+    make_run_envs(configured(PPO, env=env("bytes_in_subprocesses", value=1.0)), 1).close()
+    with pytest.raises(InputError, match=r"0\.5, which the type uint8 of its space cannot hold"):
+        make_run_envs(configured(PPO, env=env("bytes_in_subprocesses", value=0.5)), 1)
 
 
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
