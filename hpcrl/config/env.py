@@ -33,7 +33,9 @@ class EnvConfig(Section):
         None, description="Truncates episodes after this many steps, in place of an id's registered limit."
     )
     masks: bool | None = Field(
-        None, description="Obey the `action_mask` in the env's `info`. Default: if `reset` gives one."
+        None,
+        description="Obey action masks from the env's `info` or `action_masks()`. Default: if there is one "
+        "after `reset`; one that first comes later is refused.",
     )
     log_episode: list[str] = Field(
         [], description="Keys of the env's `info` that are logged at the last step of each episode."

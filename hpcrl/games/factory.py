@@ -54,11 +54,12 @@ def _adapted(made: Any, config: EnvConfig) -> Game:
     if isinstance(made, Game):
         return made
     if zoo and isinstance(made, zoo.ParallelEnv | zoo.AECEnv):
-        return ParallelGame(made) if isinstance(made, zoo.ParallelEnv) else TurnBasedGame(made)
+        kind = ParallelGame if isinstance(made, zoo.ParallelEnv) else TurnBasedGame
+        return kind(made, config.masks)
     if pyspiel and isinstance(made, pyspiel.Game):
         return spiel.SpielGame(made)
     if has_agent_tuples(made):
-        return TupleGame(made)
+        return TupleGame(made, config.masks)
     with contextlib.suppress(AttributeError):
         made.close()
     raise InputError(

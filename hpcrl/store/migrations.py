@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpcrl.config import Config
 from hpcrl.config.algos import ALGO_CONFIGS
@@ -14,9 +14,6 @@ from hpcrl.config.fields import merged
 from hpcrl.config.validation import as_written, validate
 from hpcrl.core.errors import RunError
 from hpcrl.store.identity import DEFAULTS, Identity
-
-if TYPE_CHECKING:
-    from hpcrl.spaces.spec import Spec
 
 _ATARI_TRAINING = ("episodic_life", "reward_clipping")
 FIRST_EPISODE_STEPS = 27_000  # at which the first edition cut evaluations off
@@ -42,12 +39,8 @@ _FIRST_ON_ATARI: dict[str, list[Any]] = {
 
 def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
     """Returns the config that a run directory holds. `checkpoints` is the folder of the run's checkpoints."""
-    lacks_weights = "return_weights" not in stored["env"] and not stored.get("league")
-    if ("images" not in stored["model"] or lacks_weights) and (spec := _stored_spec(checkpoints)):
-        if any(field.detected() != field for field in spec.inputs.values()):
-            stored["model"].setdefault("images", "basic")
-        if lacks_weights and spec.reward_channels > 1:
-            stored["env"]["return_weights"] = "first"
+    if "actor_sees" not in stored["model"]:
+        stored = merged(_told_by_weights(stored, checkpoints), stored)
     if stored["algo"]["name"] in ALGO_CONFIGS:
         stored["algo"] = with_first_algo(stored["algo"])
     stored = _with_first_protocol(stored)
@@ -100,6 +93,8 @@ def _first_defaults(given: Collection[str], stored: Config, identity: Identity) 
     first = _FIRST_DEFAULTS | (_FIRST_ON_ATARI if is_atari(stored.env.id) else {})
     if stored.algo.name == "td3":
         first["algo.normalize_observations"] = [False]
+    if stored.model.actor_sees:
+        first["model.actor_sees"] = [stored.model.actor_sees]
     values = flat(stored.model_dump())
     return {key: values[key] for key, old in first.items() if key not in given and values.get(key) in old}
 
@@ -112,6 +107,7 @@ def with_first_defaults(config: Config, stored: Config, identity: Identity) -> C
         "algo": config.algo.model_fields_set,
         "eval": config.eval.model_fields_set,
         "env": config.env.model_fields_set,
+        "model": config.model.model_fields_set,
         "env.kwargs": config.env.kwargs.keys(),
     }
     given = {f"{section}.{key}" for section, keys in sections.items() for key in keys}
@@ -145,10 +141,19 @@ def _with_keys(data: dict[str, Any], dotted: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
-def _stored_spec(checkpoints: Path) -> "Spec | None":
-    from hpcrl.store.weights import read_metadata  # which imports Gymnasium
+def _told_by_weights(stored: dict[str, Any], checkpoints: Path) -> dict[str, Any]:
+    """Returns how an older run reads its observations and scores its rewards, where a new one would differ."""
+    from hpcrl.spaces.privileged import privileged_keys  # which imports Gymnasium
+    from hpcrl.store.weights import read_metadata
 
     for path in checkpoints.glob("*/model.safetensors"):
         with contextlib.suppress(RunError, OSError):
-            return read_metadata(path).spec
-    return None
+            spec = read_metadata(path).spec
+            model: dict[str, Any] = {
+                "actor_sees": privileged_keys(spec.for_actor(stored["model"].get("critic_only", [])))
+            }
+            if any(field.detected() != field for field in spec.inputs.values()):
+                model["images"] = "basic"
+            scores_first = spec.reward_channels > 1 and not stored.get("league")
+            return {"model": model, "env": {"return_weights": "first" if scores_first else None}}
+    return {}

@@ -114,7 +114,7 @@ def test_runs_whose_returns_are_weighted_differently_are_different_tasks():
 def as_first_release(path):
     """Makes a run's files say what they did before returns had weights, and while evaluations had a cap."""
     config, identity = (json.loads(Path(path, name).read_text()) for name in ("config.json", "run.json"))
-    del config["env"]["return_weights"], identity["defaults"]
+    del config["env"]["return_weights"], config["model"]["actor_sees"], identity["defaults"]
     config["eval"]["max_episode_steps"] = 27_000
     for name, data in ("config.json", config), ("run.json", identity):
         Path(path, name).write_text(json.dumps(data))

@@ -77,7 +77,8 @@ def latest_optimizer_state(path):
 
 
 @pytest.mark.parametrize(("release", "path"), STORED)
-def test_a_run_opens_with_every_status_field_and_evaluates_to_the_same_returns(stored, path):
+def test_a_run_opens_with_every_status_field_and_evaluates_to_the_same_returns(stored, path, monkeypatch):
+    monkeypatch.setattr(TensorEnvs, "may_start_midway", False)  # to score the episodes that were stored
     expected = stored["runs"][path]
     status = msgspec.to_builtins(read_status(RunDir.open(path)))
     assert released_part(status, expected["status"]) == expected["status"]
