@@ -1,8 +1,7 @@
 """Defines `ReplayShard`, which reads one rank's share of a dataset whole, for its replay."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,14 +9,17 @@ from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Arrays, Spec, Step
-from hpcrl.offline.reader import EpisodeFile
-from hpcrl.offline.shard import Episodes, episode_places
+from hpcrl.offline.dataset import Dataset
+from hpcrl.offline.reader import located
+from hpcrl.offline.rewards import TrainingRewards
+from hpcrl.offline.table import NEXT, NOW
 from hpcrl.replay import PackedUnrolls
 from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.spaces.spec import concatenated
 
 _CHUNK_BYTES = 32 << 20  # of uncompressed observations that are read at a time
-_NOW, _NEXT = "now/", "next/"  # prefixes of the observation fields among a step's arrays
+_CHUNK_STEPS = 1 << 18  # at most, however small they are
+_BLOCKS = 4096  # of neighbouring episodes, which are shuffled whole so that reads stay few and long
 
 
 class ReplayShard:
@@ -28,23 +30,26 @@ class ReplayShard:
     """
 
     def __init__(self, config: Config, spec: Spec, rank: int = 0, ranks: int = 1) -> None:
-        self._spec, self._cadence = spec, config.algo.cadence(ranks)
-        self._files = [EpisodeFile(source, spec) for source in config.algo.datasets()]
-        self._episodes = Episodes(
-            self._files, stream(config.seed, "dataset").permutation(episode_places(self._files))
-        )
-        self.steps = int(self._episodes.lengths.sum())
+        self._spec = spec
+        self._env = config.env
+        self._cadence = config.algo.cadence(ranks)
+        self._dataset = Dataset(config, spec, needs_rewards=True)
+        episodes = len(self._dataset.lengths)
+        blocks = np.array_split(np.arange(episodes), min(episodes, _BLOCKS))
+        order = stream(config.seed, "dataset").permutation(len(blocks))
+        self._episodes = np.concatenate([blocks[index] for index in order])
+        self._ends = self._dataset.lengths[self._episodes].cumsum()
+        self.steps = self._dataset.steps
         self._start, self._stop = self.steps * rank // ranks, self.steps * (rank + 1) // ranks
         self.replay_unrolls = math.ceil(self.steps / ranks / self._cadence.unroll_steps)
-        self._chunk_steps = max(1, _CHUNK_BYTES // (spec.stack * spec.frame_bytes))
+        self._chunk_steps = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // (spec.stack * spec.frame_bytes)))
         self._none: PackedUnrolls | None = None
 
     def describe(self) -> str:
-        return f"{self.steps:,} steps in {len(self._episodes.lengths):,} episodes, all for the replay"
+        return f"{self.steps:,} steps in {len(self._episodes):,} episodes, all for the replay"
 
     def close(self) -> None:
-        for file in self._files:
-            file.close()
+        self._dataset.close()
 
     def draw(self, env_steps: int, state_size: int, count: int | None = None) -> PackedUnrolls:
         """Returns all unrolls, or the first `count`, for a run's first iteration, and none for later ones.
@@ -52,17 +57,19 @@ class ReplayShard:
         A checkpoint's replay holds them from then on.
         """
         if not env_steps:
-            return PackedUnrolls.join(list(self._unrolls(state_size, count)))
+            return PackedUnrolls.join(list(self._unrolls(state_size, count, TrainingRewards(self._env))))
         if self._none is None:
-            self._none = self.draw(0, state_size, 1).take(np.zeros(0, int))
+            self._none = next(self._unrolls(state_size, 1, np.asarray)).take(np.zeros(0, int))
         return self._none
 
-    def _unrolls(self, state_size: int, count: int | None) -> Iterator[PackedUnrolls]:
+    def _unrolls(
+        self, state_size: int, count: int | None, rescale: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[PackedUnrolls]:
         steps, overlap = self._cadence.unroll_steps, self._cadence.overlap
         first, held, size = None, [], 0
-        for window in self._windows():
-            held.append(window)
-            size += len(window["action"])
+        for chunk in self._chunks(min(self._chunk_steps, count * steps) if count else self._chunk_steps):
+            held.append(chunk | {"reward": rescale(chunk["reward"])})
+            size += len(chunk["action"])
             if size >= (count * steps if count else max(steps, self._chunk_steps)) + overlap:
                 whole, rows = concatenated(held), count or (size - overlap) // steps
                 first = first or _rows(whole, np.arange(steps + overlap))
@@ -76,26 +83,32 @@ class ReplayShard:
             yield self._recorded(concatenated([whole, first]), math.ceil(size / steps), state_size)
         elif first is None:
             raise InputError(
-                f"algo.dataset: {self._files[0].path} has too few steps with a next observation for each "
-                "learner rank to get one. Record more."
+                f"algo.dataset: {self._dataset.files[0].path} has too few steps with a next observation "
+                "for each learner rank to get one. Record more."
             )
 
-    def _windows(self) -> Iterator[Arrays]:
-        """Yields this rank's steps in order. Only the last one of an episode or of the share is cut off."""
-        ends = self._episodes.lengths.cumsum()
-        for index, (begin, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-            start, stop = max(self._start, begin) - begin, min(self._stop, end) - begin
-            # No chunk is a lone last step, as the one before it is cut off if that step has to be dropped.
-            edges = [start, *range(start + self._chunk_steps + 1, stop - 1, self._chunk_steps + 1), stop]
-            last_action = None  # an episode that the share cuts counts as beginning at the cut
-            for low, high in itertools.pairwise(edges) if start < stop else ():
-                window = _transitions(*self._episodes[index], low, high, is_last=high == stop)
-                action = window["action"]
-                window["first"] = (np.arange(len(action)) == 0) & (last_action is None)
-                window["previous_action"] = np.roll(action, 1, 0)
-                window["previous_action"][:1] = 0 if last_action is None else last_action
-                last_action = action[-1:]
-                yield window
+    def _chunks(self, size: int) -> Iterator[Arrays]:
+        """Yields this rank's steps in order, less those that neither terminate nor have a next observation.
+
+        An episode that the share cuts counts as beginning or being truncated at the cut.
+        """
+        has_ended, last_action = True, 0
+        for start in range(self._start, self._stop, size):
+            # One more step is read, which tells whether the chunk's last one goes on.
+            index, times = located(self._ends, np.arange(start, min(start + size + 1, self._stop)))
+            steps = self._dataset.read(self._episodes[index], times)
+            is_usable = steps["terminated"] | steps["has_next"]
+            steps["truncated"] = ~(steps["goes_on"] & np.roll(is_usable, -1)) & ~steps["terminated"]
+            if not is_usable[:size].any():
+                continue
+            steps = _rows(steps, np.flatnonzero(is_usable[:size]))
+            ended = steps["terminated"] | steps["truncated"]
+            steps["first"] = np.append(has_ended, ended[:-1])
+            steps["previous_action"] = np.roll(steps["action"], 1, 0)
+            steps["previous_action"][0] = last_action
+            steps["previous_action"][steps["first"]] = 0
+            has_ended, last_action = ended[-1], steps["action"][-1]
+            yield steps
 
     def _recorded(self, steps: Arrays, rows: int, state_size: int) -> PackedUnrolls:
         """Cuts the steps into `rows` unrolls, as if each were an env of a collector."""
@@ -110,28 +123,13 @@ class ReplayShard:
 
         for at in (starts + t for t in range(cadence.unroll_steps + cadence.overlap)):
             terminated, truncated = steps["terminated"][at], steps["truncated"][at]
-            ended, following = terminated | truncated, fields(_NEXT, at)
-            for name, array in fields(_NOW, (at[ended] + 1) % len(steps["action"])).items():
+            ended, following = terminated | truncated, fields(NEXT, at)
+            for name, array in fields(NOW, (at[ended] + 1) % len(steps["action"])).items():
                 following[name][ended] = array
-            result = Step(following, steps["reward"][at], terminated, truncated, fields(_NEXT, at[ended]), [])
+            result = Step(following, steps["reward"][at], terminated, truncated, fields(NEXT, at[ended]), [])
             before = Before(state, steps["first"][at], steps["previous_action"][at])
-            recorder.add(fields(_NOW, at), before, {"action": steps["action"][at]}, result, 0)
+            recorder.add(fields(NOW, at), before, {"action": steps["action"][at]}, result, 0)
         return recorder.cut()
-
-
-def _transitions(file: EpisodeFile, episode: int, start: int, stop: int, *, is_last: bool) -> Arrays:
-    """Reads steps of an episode. One that neither terminates nor has a next observation is left out."""
-    observation, read = file.read(episode, start, stop)
-    file.require_rewards(episode, read["reward"])
-    terminated = file.terminations(episode, start, stop)
-    count = stop - start - int(not (terminated[-1] or read["has_next"][-1]))
-    steps = dict(action=read["action"], reward=read["reward"], terminated=terminated)
-    if file.spec.actions.is_bounded and not file.spec.actions.choices:
-        steps["action"] = steps["action"].clip(-1, 1)  # as the env did
-    steps["truncated"] = (np.arange(stop - start) == count - 1) & is_last & ~terminated
-    steps |= {_NOW + name: array[:-1] for name, array in observation.items()}
-    steps |= {_NEXT + name: array[1:] for name, array in observation.items()}
-    return {name: array[:count] for name, array in steps.items()}
 
 
 def _rows(arrays: Arrays, index: np.ndarray) -> Arrays:

@@ -11,6 +11,7 @@ from pathlib import Path
 from hpcrl.config import Config
 from hpcrl.config.loading import CONFIG_MODULE
 from hpcrl.store.copies import FROZEN_CONFIG
+from hpcrl.store.datasets import dataset_paths
 
 _BLOCK = 1 << 20
 _MAX_BLOCKS = 256  # a file with more is large
@@ -71,7 +72,7 @@ def _assigned(statement: ast.stmt) -> set[str]:
 
 def data_digest(code: Path, config: Config, folder: Path) -> str:
     """Returns a digest of the run's copied weights and its datasets, whose paths start at `folder`."""
-    return _files_digest([code / "inputs", *_datasets(config, folder)], _whole)
+    return _files_digest([code / "inputs", *dataset_paths(config.algo.datasets(), folder)], _whole)
 
 
 def has_other_datasets(recorded: Sequence[str | None], code: Path, config: Config, folder: Path) -> bool:
@@ -79,7 +80,7 @@ def has_other_datasets(recorded: Sequence[str | None], code: Path, config: Confi
 
     A dataset may be readable only on compute nodes, now or when a digest was made, and nothing is known then.
     """
-    datasets = _datasets(config, folder)
+    datasets = dataset_paths(config.algo.datasets(), folder)
     if not datasets or not all(os.access(path, os.R_OK) for path in datasets):
         return False
     without_datasets = _files_digest([code / "inputs"], _whole)
@@ -88,10 +89,6 @@ def has_other_datasets(recorded: Sequence[str | None], code: Path, config: Confi
     return bool(known) and all(
         _files_digest([code / "inputs", *datasets], read) != known[-1] for read in (_blocks, _whole)
     )
-
-
-def _datasets(config: Config, folder: Path) -> list[Path]:
-    return [folder / Path(name).expanduser() for name in config.algo.datasets()]
 
 
 def _files_digest(sources: Sequence[Path], read: Callable[[Path], Iterator[bytes]]) -> str:

@@ -55,7 +55,11 @@ def test_a_clone_on_two_ranks_plays_as_its_expert_and_starts_ppo(run):
     )
     assert "6 episodes" in done.stdout
     run.write(
-        BC, learner=dict(ranks_per_node=2), eval=dict(every_steps=10**6), stop=dict(updates=160)
+        BC,
+        algo=dict(validation_share=0.1),
+        learner=dict(ranks_per_node=2),
+        eval=dict(every_steps=10**6),
+        stop=dict(updates=160),
     ).command("run")
     status = run.status
     assert (status.eval_return > 450, len(set(status.weights_digests))) == (True, 1)
@@ -109,11 +113,8 @@ def test_an_interrupted_recording_keeps_its_finished_episodes(run, how):
             process.terminate()
     assert (process.returncode == -9) == (how == "kill")
     with contextlib.closing(EpisodeFile("data.h5", CARTPOLE)) as file:
-        assert file.episodes >= 4
-        assert {
-            len(file.read(episode, 0, file.length(episode)).steps["action"])
-            for episode in range(file.episodes)
-        } == {500}
+        assert (len(file.lengths) >= 4, set(file.lengths)) == (True, {500})
+        assert file.read(*np.divmod(np.arange(file.lengths.sum()), 500))["has_next"].all()
 
 
 def test_a_damaged_list_of_episodes_is_named(run):
@@ -152,8 +153,9 @@ def test_a_recurrent_clone_remembers_and_weights_choose_among_experts():
 
 
 def test_a_dataset_gives_unrolls_that_replay_turns_into_true_transitions():
-    flat(rewards=10.0 * np.arange(20), next_observations=np.tile(np.arange(20)[:, None] + 0.5, 4))
-    config = configured(BC, algo=dict(unroll_steps=4, validation_share=0))
+    after = np.arange(20) + np.where(np.isin(np.arange(20), [4, 14, 19]), 0.5, 1)
+    flat(rewards=10.0 * np.arange(20), next_observations=np.tile(after[:, None], 4))
+    config = configured(BC, algo=dict(unroll_steps=4))
     source, replay = DatasetSource(DatasetShard(config, CARTPOLE), 512, 0), HostStorage(512, 4)
     source.request(None, 0)
     replay.add(source.take()[0])
@@ -165,7 +167,7 @@ def test_a_dataset_gives_unrolls_that_replay_turns_into_true_transitions():
     assert drawn.discount == pytest.approx(np.where(step == 4, 0, 0.9))  # a timeout still bootstraps
 
 
-def test_ranks_cover_their_own_episodes_evenly_and_hold_the_same_ones_out():
+def test_ranks_cover_the_training_episodes_evenly_and_hold_the_same_ones_out():
     index = np.arange(40)
     flat(steps=40, terminals=np.isin(index, [4, 9, 19, 29]), timeouts=None)
     config, seen = configured(BC, algo=dict(unroll_steps=4, batch_steps=4096, validation_share=0.2)), []
@@ -178,13 +180,13 @@ def test_ranks_cover_their_own_episodes_evenly_and_hold_the_same_ones_out():
         assert counts[counts > 0].min() > 0.5 * counts.max()
         seen.append((set(steps[~held].flat), set(steps[held].flat)))
     (first, held), (second, also_held) = seen
-    assert (held == also_held, sorted([*first, *second, *held])) == (True, list(index))
+    assert (held, first, sorted([*first, *held])) == (also_held, second, list(index))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["CartPole", "Mixed"])
 def test_a_dataset_that_minari_wrote(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     env, buffers = gymnasium.make("CartPole-v1", max_episode_steps=100) if name == "CartPole" else Mixed(), []
     for seed in range(20):
         seen, actions, over = [env.reset(seed=seed)[0]], [], False
@@ -217,7 +219,7 @@ def test_a_dataset_that_minari_wrote(name, tmp_path, monkeypatch):
     )
     assert read_rows(Path("run/metrics"), "main")[-1]["loss"] < 0.5 < np.log(2)
     with pytest.raises(InputError, match=r"are choices among 2\. The env's are choices among 18"):
-        EpisodeFile("toy/expert-v0", Spec.of(env.observation_space, spaces.Discrete(18)))
+        EpisodeFile(tmp_path / "minari/toy/expert-v0", Spec.of(env.observation_space, spaces.Discrete(18)))
 
 
 @pytest.mark.parametrize("is_dict", [True, False])
@@ -231,17 +233,18 @@ def test_robomimics_demos_are_read_in_order_with_their_last_observations(is_dict
     box = spaces.Box(-99, 99, (1,))
     spec = Spec.of(spaces.Dict(arm=box) if is_dict else box, spaces.Box(-1, 1, (1,)))
     with contextlib.closing(EpisodeFile("data.h5", spec)) as file:
-        window = file.read(1, 0, 3)
-    assert next(iter(window.observation.values())).ravel().tolist() == [10, 11, 12, 13]
-    assert window.steps["action"].ravel().tolist() == [0.5] * 3
-    assert window.steps["terminated"].tolist() == [False, False, True]
+        steps = file.read(np.ones(3, int), np.arange(3))
+    (name,) = spec.fields
+    assert np.hstack([steps[f"now/{name}"], steps[f"next/{name}"]]).tolist() == [[10, 11], [11, 12], [12, 13]]
+    assert steps["action"].ravel().tolist() == [0.5] * 3
+    assert steps["terminated"].tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize(
     ("replaced", "message"),
     [
         (dict(actions=None), "data.h5, actions is missing"),
-        (dict(terminals=None), "data.h5, terminals is missing"),
+        (dict(terminals=np.zeros(19)), "data.h5, terminals has 19 steps"),
         (dict(observations=np.zeros((17, 4))), "observations has 17 steps, but the actions have 20"),
         (
             dict(observations=np.zeros((20, 3))),

@@ -27,7 +27,8 @@ def add(writer):
 
 def numbers_in(path):
     with contextlib.closing(EpisodeFile(path, SPEC)) as file:
-        return [file.read(episode, 0, 2).observation["observation"][2, 0] for episode in range(file.episodes)]
+        episodes = np.arange(len(file.lengths))
+        return file.read(episodes, np.ones_like(episodes))["next/observation"][:, 0].tolist()
 
 
 def test_a_kill_in_or_after_any_write_keeps_the_finished_episodes(monkeypatch):

@@ -109,13 +109,15 @@ def _play(
         open_: dict[int, list[tuple[Arrays, np.ndarray, np.ndarray]]] = {
             env: [] for env in range(min(envs.count, episodes - len(returns)))
         }
+        scores = np.zeros(envs.count)
         while open_ and not signals:
             decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
             step = envs.step(decision["action"])
             ended = step.terminated | step.truncated
-            reward = np.column_stack([step.score, step.reward[:, 1:]])
+            scores += step.score
             for env, steps in list(open_.items()):
-                steps.append((_row(observation, env), decision["action"][env], reward[env]))
+                # The file gets the rewards that a learner would, even where reported returns are of others.
+                steps.append((_row(observation, env), decision["action"][env], step.reward[env].copy()))
                 if ended[env] or len(steps) == max_steps:
                     seen, actions, rewards = zip(*open_.pop(env), strict=True)
                     last = (
@@ -130,7 +132,7 @@ def _play(
                         np.stack(rewards),
                         terminated=bool(step.terminated[env]),
                     )
-                    returns.append(float(sum(one[0] for one in rewards)))
+                    returns.append(float(scores[env]))
             observation, state = step.observation, reset_state(state, step)
     return returns
 

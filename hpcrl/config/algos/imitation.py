@@ -19,7 +19,7 @@ class BCConfig(AlgoConfig):
 
     max_grad_norm: Positive | None = 10.0
     dataset: Startup[str | list[str] | None] = Field(
-        None, description="HDF5 files, or Minari dataset folders."
+        None, description="HDF5 or .npz files, globs of them, or Minari folders or local ids."
     )
     expert: Fixed[str | None] = Field(
         None,
@@ -39,7 +39,7 @@ class BCConfig(AlgoConfig):
         8, description="Dataset steps that only warm up the LSTM, before an unroll in mid-episode."
     )
     validation_share: Startup[float] = Field(
-        0.1, ge=0, lt=1, description="Share of dataset episodes held out."
+        0.0, ge=0, lt=1, description="Share of dataset episodes held out."
     )
     normalize_observations: NormalizeObservations = True
     replay_capacity: Size = Field(100_000, description="Expert steps kept in replay, over all ranks.")

@@ -40,6 +40,7 @@ class LearnerGroup:
     ) -> None:
         self.name, self._supervisor, self._controllers = name, supervisor, controllers
         self._owner = owner
+        self._config = config
         self._retests = config.evaluations_can_steer
         envs = config.collectors // len(config.groups) * config.collector.envs
         envs += config.learner.envs * config.learner.ranks
@@ -185,7 +186,16 @@ class LearnerGroup:
             self._progressed = record.progress.env_steps, now
         elif now - self._progressed[1] > limit:
             raise RunError(
-                f"The learners got no data for {limit:g} s (coordinator.start_seconds). If the env is that "
-                f"slow, raise the limit. If collectors cannot reach {', '.join(self.learners.addresses)}, "
-                "set cluster.interface or cluster.port_range."
+                f"The learners got no data for {limit:g} s (coordinator.start_seconds). {self._advice_on_data()}"
             )
+
+    def _advice_on_data(self) -> str:
+        if self._config.algo.datasets():
+            return "They are still reading algo.dataset. Raise the limit, or put the files on a faster disk."
+        advice = "If the env is that slow, raise the limit."
+        if self._config.collectors:
+            advice += (
+                f" If collectors cannot reach {', '.join(self.learners.addresses)}, set cluster.interface or "
+                "cluster.port_range."
+            )
+        return advice
