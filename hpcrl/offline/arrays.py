@@ -18,6 +18,7 @@ from hpcrl.offline.journal import JournaledFile
 from hpcrl.store.datasets import minari_folder
 
 _GAP_BYTES = 32 << 10  # reading through a gap of this size takes no longer than a second read
+_SMALL_BYTES = 16 << 10  # an array of up to this size is read whole
 
 
 class Array(Protocol):
@@ -54,6 +55,29 @@ class ArrayFile(ABC):
         return InputError(f"algo.dataset: in {self.path}, {name} {text}.")
 
 
+class _Hdf5Array:
+    """An array of an HDF5 file. h5py's own class takes longer to set up than a small one to read."""
+
+    def __init__(self, identifier: h5py.h5d.DatasetID) -> None:
+        self._identifier = identifier
+        self.shape = identifier.shape or ()
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return self._identifier.dtype
+
+    @functools.cached_property
+    def _values(self) -> Any:
+        if self.dtype.hasobject or math.prod(self.shape) * self.dtype.itemsize > _SMALL_BYTES:
+            return h5py.Dataset(self._identifier, readonly=True)
+        values = np.empty(self.shape, self.dtype)
+        self._identifier.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        return values
+
+    def __getitem__(self, rows: Any) -> Any:
+        return self._values[rows]
+
+
 class _Hdf5File(ArrayFile):
     @functools.cached_property
     def _file(self) -> h5py.File:
@@ -70,8 +94,8 @@ class _Hdf5File(ArrayFile):
             raise InputError(f"algo.dataset: {self.path} {text}.") from None
 
     def get(self, name: str) -> Array | None:
-        try:  # this takes a fraction of the time of `self._file[name]`
-            return h5py.Dataset(h5py.h5d.open(self._file.id, name.encode()), readonly=True)
+        try:
+            return _Hdf5Array(h5py.h5d.open(self._file.id, name.encode()))
         except (KeyError, ValueError):
             return None
 

@@ -33,8 +33,12 @@ class Episodes:
         self.steps = int(self._lengths.sum())
 
     def from_anywhere(self, rng: np.random.Generator, unrolls: int, length: int) -> np.ndarray:
-        """Draws unrolls that start at any step of a ring of all the episodes."""
-        positions = (rng.integers(self.steps, size=(unrolls, 1)) + np.arange(length)) % self.steps
+        """Draws unrolls that start at any step of a ring of all the episodes.
+
+        One starts in each of so many equal parts of the ring, so that even one draw covers it evenly.
+        """
+        starts = (rng.permutation(unrolls) * self.steps + rng.integers(self.steps, size=unrolls)) // unrolls
+        positions = (starts[:, None] + np.arange(length)) % self.steps
         index, times = located(self._ends, positions)
         return np.stack([self._numbers[index], times, np.ones_like(times)])
 

@@ -85,6 +85,10 @@ def writing(path: Path, spec: Spec, env: str) -> Iterator[EpisodeWriter]:
         with h5py.File(storage, "w") as file:
             file.attrs.update(hpcrl_format=layout.FORMAT, env=env, spec=msgspec.json.encode(spec).decode())
             writer = EpisodeWriter(path, storage, file, spec)
-            writer.commit()
+            try:
+                writer.commit()
+            except RunError:
+                path.unlink()  # it is empty, and would stand in the way of another try
+                raise
             yield writer
         writer.commit()

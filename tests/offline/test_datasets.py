@@ -258,11 +258,9 @@ def test_a_training_wrapper_that_cannot_be_applied_to_a_dataset_is_refused(name,
         replayed(env=dict(train_wrappers=[f"{__name__}:{name}"]))
 
 
-def test_a_recording_has_the_rewards_of_the_envs_wrappers_and_reports_the_tasks(run):
-    env = dict(
-        wrappers=["gymnasium.wrappers:RecordEpisodeStatistics", f"{__name__}:Tenth"], max_episode_steps=3
-    )
-    config_file = run.write(PPO, env=env).config_file
-    assert record(config_file, Path("data.h5"), 1, script="random", seed=0, sample=False).returns == [3]
-    with h5py.File("data.h5") as file:
-        assert file["episode_0/rewards"][:] == pytest.approx([0.1] * 3)
+def test_a_recording_has_the_rewards_of_the_envs_wrappers_and_not_of_trainings(run):
+    clip = CLIP | dict(kwargs=dict(max_reward=0.5))
+    env = dict(wrappers=[clip], train_wrappers=[f"{__name__}:Tenth"], max_episode_steps=3)
+    record(run.write(PPO, env=env).config_file, Path("data.h5"), 1, script="random", seed=0, sample=False)
+    spec = Spec.of(spaces.Box(-np.inf, np.inf, (4,)), spaces.Discrete(2))
+    assert replayed(spec=spec, env=env).reward == pytest.approx(0.05)

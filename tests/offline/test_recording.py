@@ -73,6 +73,16 @@ def test_a_full_disk_is_named_and_leaves_a_file_that_any_reader_opens(monkeypatc
     assert numbers_in("data.h5") == list(range(episodes))
 
 
+def test_a_disk_that_is_full_from_the_start_leaves_no_file(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(RunError, match="No space left"), writing(Path("data.h5"), SPEC, "toy"):
+        pass
+    assert not Path("data.h5").exists()
+
+
 def test_a_link_to_a_missing_file_is_not_written_through():
     Path("data.h5").symlink_to("elsewhere.h5")
     with pytest.raises(InputError, match="exists"), writing(Path("data.h5"), SPEC, "toy"):

@@ -176,6 +176,13 @@ def test_ranks_without_data_fail_the_run_unless_their_collectors_are_queued(tmp_
         cluster.advance(START + 2)
 
 
+def test_ranks_that_wait_for_a_dataset_blame_it_and_no_collectors(tmp_path):
+    cluster = Cluster(tmp_path, algo=dict(name="bc", dataset="data.h5"))
+    cluster.train()
+    with pytest.raises(RunError, match=r"start_seconds\)\. They are still reading algo\.dataset"):
+        cluster.advance(START + 2)
+
+
 def test_a_role_started_by_hand_takes_over_and_ends_deterministic_order(tmp_path):
     cluster = Cluster(tmp_path, deterministic=True)
     launched = cluster.roles["collector-0"]

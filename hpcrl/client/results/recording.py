@@ -13,7 +13,7 @@ from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
 from hpcrl.config.fields import is_script
 from hpcrl.config.loading import importing_from
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
 from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds, stream
 from hpcrl.core.user_code import absolute
@@ -78,12 +78,19 @@ def record(
 @contextlib.contextmanager
 def _opened(source: Path) -> Iterator[tuple[Config, Path]]:
     """Yields the config and the code folder of a run or a config file, with that code importable."""
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.ExitStack() as stack:
         if source.is_file():
-            config, code = load_any(source), Path(folder)
-            freeze(config, source, code)
-            if config.league:
-                freeze_inputs(config, code)
+            config = load_any(source)
+            try:
+                code = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                freeze(config, source, code)
+                if config.league:
+                    freeze_inputs(config, code)
+            except OSError as error:
+                raise RunError(
+                    f"Cannot copy the config's code to a temporary folder: {error}. Free some space, or set "
+                    "TMPDIR."
+                ) from None
         else:
             config, code = (run := RunDir.open(source)).config(), run.code
         with using_frozen(code):
