@@ -31,12 +31,12 @@ class Role(CoordinatorClient):
 
 
 class Cluster(Launcher):
-    def __init__(self, folder, controllers=(), external=(), **sections):
+    def __init__(self, folder, controllers=(), external=(), base=PPO, **sections):
         self.now, self.roles, self.handles, self.signals = 0.0, {}, {}, []
         self.external, self.is_taken_back, self.loses = external, False, lambda: False
         self.transport, self.run = MemoryTransport(), RunDir(folder)
         limits = dict(hang_seconds=HANG, start_seconds=START, max_fruitless_starts=3)
-        self.config = configured(PPO | dict(coordinator=limits), **sections)
+        self.config = configured(base | dict(coordinator=limits), **sections)
         self.owner = owner = self.run.claim()
         if not self.run.exists():
             owner.set_up(self.config, Identity(id="x", launch=Launch(cwd=".")), {}, "")

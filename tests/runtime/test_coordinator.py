@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fake_cluster import HANG, START, Cluster
+from harness import DQN
 from hpcrl import RunError
 from hpcrl.comm import messages as m
 from hpcrl.runtime.coordinator.controller import Controller
@@ -177,7 +178,7 @@ def test_ranks_without_data_fail_the_run_unless_their_collectors_are_queued(tmp_
 
 
 def test_ranks_that_wait_for_a_dataset_blame_it_and_no_collectors(tmp_path):
-    cluster = Cluster(tmp_path, algo=dict(name="bc", dataset="data.h5"))
+    cluster = Cluster(tmp_path, base=DQN, algo=dict(dataset="data.h5"))
     cluster.train()
     with pytest.raises(RunError, match=r"start_seconds\)\. They are still reading algo\.dataset"):
         cluster.advance(START + 2)

@@ -186,7 +186,8 @@ class LearnerGroup:
             self._progressed = record.progress.env_steps, now
         elif now - self._progressed[1] > limit:
             raise RunError(
-                f"The learners got no data for {limit:g} s (coordinator.start_seconds). {self._advice_on_data()}"
+                f"The learners got no data for {limit:g} s (coordinator.start_seconds). "
+                + self._advice_on_data()
             )
 
     def _advice_on_data(self) -> str:
