@@ -27,7 +27,8 @@ def add(writer):
 
 def numbers_in(path):
     with contextlib.closing(EpisodeFile(path, SPEC)) as file:
-        return [file.read(episode, 0, 2).observation["observation"][2, 0] for episode in range(file.episodes)]
+        episodes = np.arange(len(file.lengths))
+        return file.read(episodes, np.ones_like(episodes))["next/observation"][:, 0].tolist()
 
 
 def test_a_kill_in_or_after_any_write_keeps_the_finished_episodes(monkeypatch):
@@ -70,6 +71,16 @@ def test_a_full_disk_is_named_and_leaves_a_file_that_any_reader_opens(monkeypatc
         episodes = len(file)
     assert f"keeps the {episodes} episodes" in str(raised.value)
     assert numbers_in("data.h5") == list(range(episodes))
+
+
+def test_a_disk_that_is_full_from_the_start_leaves_no_file(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(RunError, match="No space left"), writing(Path("data.h5"), SPEC, "toy"):
+        pass
+    assert not Path("data.h5").exists()
 
 
 def test_a_link_to_a_missing_file_is_not_written_through():

@@ -20,6 +20,7 @@ from hpcrl.client import foreground
 from hpcrl.client.request import Request
 from hpcrl.client.results.standings import standings
 from hpcrl.config.loading import load, parse_overrides
+from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.metrics import read_rows

@@ -13,7 +13,7 @@ from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
 from hpcrl.config.fields import is_script
 from hpcrl.config.loading import importing_from
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
 from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds, stream
 from hpcrl.core.user_code import absolute
@@ -78,12 +78,19 @@ def record(
 @contextlib.contextmanager
 def _opened(source: Path) -> Iterator[tuple[Config, Path]]:
     """Yields the config and the code folder of a run or a config file, with that code importable."""
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.ExitStack() as stack:
         if source.is_file():
-            config, code = load_any(source), Path(folder)
-            freeze(config, source, code)
-            if config.league:
-                freeze_inputs(config, code)
+            config = load_any(source)
+            try:
+                code = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                freeze(config, source, code)
+                if config.league:
+                    freeze_inputs(config, code)
+            except OSError as error:
+                raise RunError(
+                    f"Cannot copy the config's code to a temporary folder: {error}. Free some space, or set "
+                    "TMPDIR."
+                ) from None
         else:
             config, code = (run := RunDir.open(source)).config(), run.code
         with using_frozen(code):
@@ -109,13 +116,15 @@ def _play(
         open_: dict[int, list[tuple[Arrays, np.ndarray, np.ndarray]]] = {
             env: [] for env in range(min(envs.count, episodes - len(returns)))
         }
+        scores = np.zeros(envs.count)
         while open_ and not signals:
             decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
             step = envs.step(decision["action"])
             ended = step.terminated | step.truncated
-            reward = step.task_reward
+            scores += step.task_reward.dot(envs.return_weights)
             for env, steps in list(open_.items()):
-                steps.append((_row(observation, env), decision["action"][env], reward[env]))
+                # The file gets the rewards that a learner would, even where reported returns are of others.
+                steps.append((_row(observation, env), decision["action"][env], step.reward[env].copy()))
                 if ended[env] or len(steps) == max_steps:
                     seen, actions, rewards = zip(*open_.pop(env), strict=True)
                     last = (
@@ -130,7 +139,7 @@ def _play(
                         np.stack(rewards),
                         terminated=bool(step.terminated[env]),
                     )
-                    returns.append(float(sum(one[0] for one in rewards)))
+                    returns.append(float(scores[env]))
             observation, state = step.observation, reset_state(state, step)
     return returns
 
