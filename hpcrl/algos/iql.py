@@ -1,5 +1,6 @@
 """Implicit Q-learning (Kostrikov et al., 2022)."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -70,9 +71,12 @@ class IQL(Algorithm):
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         config = self.config
-        rates = trainer.learning_rate, trainer.scheduled(config.actor_learning_rate)
+        actor_rate = trainer.scheduled(config.actor_learning_rate)
+        if config.datasets() and config.actor_decay_updates:
+            actor_rate *= (1 + math.cos(math.pi * trainer.updates / config.actor_decay_updates)) / 2
+        rates = trainer.learning_rate, actor_rate
         settings = *rates, config.expectile, config.inverse_temperature, config.max_weight
-        trainer.log(learning_rate=trainer.learning_rate)
+        trainer.log(learning_rate=trainer.learning_rate, actor_learning_rate=actor_rate)
         if config.normalize_observations:
             trainer.observe(unrolls, self.model, self.target)
         self.replay.add(unrolls)

@@ -124,7 +124,7 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
         hurry=Hurry(_PLAY_SECONDS, steps),
     )
     try_controllers(config)
-    _, replay_steps = try_dataset(config, env.spec)
+    _, replay_steps = try_dataset(config, env.spec, is_new=is_new)
     # Importing torch is slow, so networks are built only if they involve the user's code or weights.
     if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
         from hpcrl.client.checks.training import try_policies

@@ -373,7 +373,7 @@ class ReplayConfig(AlgoConfig):
     max_grad_norm: Positive | None = 10.0
     dataset: Fixed[str | list[str] | None] = Field(
         None,
-        description="HDF5 files or Minari folders to learn from offline. Resume with None to go online.",
+        description="Files, globs or Minari datasets to learn from offline. Resume with None to go online.",
     )
     batch_size: Size = Field(128, description="Transitions per update, over all ranks.")
     steps_per_update: Startup[Positive] = Field(

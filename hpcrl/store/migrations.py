@@ -27,6 +27,7 @@ _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "algo.hindsight_infers_ends": [False],
     "algo.clip_returns": [True],
     "algo.validation_share": [0.1],
+    "algo.actor_decay_updates": [0],
     "eval.max_episode_steps": [FIRST_EPISODE_STEPS],
     "env.return_weights": ["first"],
 }
@@ -71,6 +72,8 @@ def with_first_algo(algo: dict[str, Any]) -> dict[str, Any]:
         added["clip_returns"] = True
     if algo.get("hindsight"):
         added["hindsight_infers_ends"] = False
+    if algo["name"] == "iql":
+        added["actor_decay_updates"] = 0
     return added | algo
 
 

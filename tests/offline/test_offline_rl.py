@@ -18,6 +18,7 @@ from hpcrl.envs import Spec, make_envs
 from hpcrl.offline import replay_shard
 from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.replay import HostStorage
+from hpcrl.store.metrics import read_rows
 
 SPEC = Spec.of(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))
 LAYOUTS = [
@@ -157,6 +158,15 @@ def test_a_resumed_offline_run_equals_one_that_never_stopped(run, name):
     resumed = serial(ALGORITHMS[name], stop=dict(updates=8), **same)
     whole = serial(ALGORITHMS[name], "whole", stop=dict(updates=8), **same)
     assert (resumed.restarts, resumed.weights_digests) == (1, whole.weights_digests)
+
+
+def test_iqls_actor_rate_follows_a_cosine_on_a_dataset(run):
+    recorded(run, ALGORITHMS["iql"])
+    algo = dict(dataset="data.h5", learning_rate=0.01, actor_decay_updates=12)
+    serial(ALGORITHMS["iql"], algo=algo, stop=dict(updates=4))
+    serial(ALGORITHMS["iql"], algo=algo, stop=dict(updates=8))
+    rates = [row["actor_learning_rate"] for row in read_rows(Path("run/metrics"), "main") if "loss" in row]
+    assert rates == pytest.approx([0.01, 0.0075])
 
 
 def test_an_offline_run_on_two_ranks_goes_on_online_with_its_data(run):

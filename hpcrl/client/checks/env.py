@@ -172,7 +172,7 @@ def try_controllers(config: Config) -> None:
         controller.order(MAIN_GROUP, "collector")
 
 
-def try_dataset(config: Config, spec: Spec) -> tuple[str | None, int]:
+def try_dataset(config: Config, spec: Spec, *, is_new: bool = True) -> tuple[str | None, int]:
     """Checks the shapes of all episodes and the values of some.
 
     Returns a summary, or None if there is no dataset, and the number of steps that a full replay holds.
@@ -181,7 +181,8 @@ def try_dataset(config: Config, spec: Spec) -> tuple[str | None, int]:
     if not config.algo.datasets():
         return None, cadence.replay_capacity
     with contextlib.closing(open_shard(config, spec)) as shard:
-        shard.draw(0, 0, _SAMPLE_UNROLLS)
+        # Only a first iteration applies env.train_wrappers. A resumed run's replay has its rewards.
+        shard.draw(0 if is_new else cadence.iteration_steps, 0, _SAMPLE_UNROLLS)
         return shard.describe(), shard.replay_unrolls * cadence.unroll_steps
 
 

@@ -114,6 +114,11 @@ class IQLConfig(TransitionConfig):
         3.0, description="An action is cloned with the weight exp(this * advantage)."
     )
     max_weight: Positive = Field(100.0, description="Limit on that weight.")
+    actor_decay_updates: Count = Field(
+        1_000_000,
+        description="On a dataset, the actor's rate follows a cosine that reaches 0 after so many updates, "
+        "and then rises again. 0 turns that off.",
+    )
     normalize_observations: Normalize = True
 
     def unsupported(self, spec: "Spec") -> str | None:
