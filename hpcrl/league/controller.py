@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import msgspec
 
@@ -13,16 +12,16 @@ from hpcrl.config import Config
 from hpcrl.config.fields import is_script
 from hpcrl.config.validation import resolved
 from hpcrl.core.clock import Clock
-from hpcrl.core.errors import InputError, RunError
+from hpcrl.core.errors import InputError
 from hpcrl.core.retry import Retry
 from hpcrl.core.seeds import stream
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.league.messages import LEAGUE, Duel, Matchups, PeriodEnded, Played, PlayerRef
 from hpcrl.league.settings import checked
 from hpcrl.league.state import FIXED, League, Period, Player
+from hpcrl.league.storage import read_league, write_league
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.runtime.coordinator.controller import Controller
-from hpcrl.store.files import read_json
 from hpcrl.store.rundir import Owner
 
 log = logging.getLogger(__name__)
@@ -30,16 +29,6 @@ log = logging.getLogger(__name__)
 _INITIAL = "initial-model"  # no learning player's snapshot can have this name
 _MATCHMAKING_SECONDS = 1.0
 _MAX_DUELS = 256  # per order, to limit the size of the message
-
-
-def read_league(path: Path) -> League | None:
-    """Returns the stored league, or None if the file does not exist."""
-    try:
-        return read_json(path, League)
-    except FileNotFoundError:
-        return None
-    except msgspec.DecodeError as error:
-        raise RunError(f"{path} is damaged ({error}). Restore it from a backup.") from None
 
 
 def player_ref(player: Player, chance: float = 1.0) -> PlayerRef:
@@ -62,6 +51,7 @@ class LeagueController(Controller):
         self._add_players()
         league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
         self._matchups: dict[str, Matchups] = {}
+        self._matched: dict[str, int] = {}  # by group, the period that its matchups are for
         self._matchmaking = Retry(_MATCHMAKING_SECONDS, clock)
         self._retired: set[str] = set()
         self._assign()
@@ -96,6 +86,9 @@ class LeagueController(Controller):
         """
         if kind == "collector" and self._matchmaking.is_due():
             for name, period in self.league.periods.items():
+                if self.duels and self._matched.get(name) == period.number:
+                    continue  # the opponents do not follow a table that is half settled
+                self._matched[name] = period.number
                 self._matchups[name] = Matchups(
                     period.player, period.player_version, self._opponents(period.player)
                 )
@@ -118,6 +111,7 @@ class LeagueController(Controller):
                     self._end_period(league.periods.pop(group))
                 except Exception:  # undo, so the period can end again once the matchmaker is fixed
                     self.league = msgspec.json.decode(before, type=League)
+                    self.league.archived.update(league.archived)
                     raise
                 self._assign()
             return
@@ -229,6 +223,5 @@ class LeagueController(Controller):
 
     def save(self) -> None:
         if self._owner and not self._is_saved:
-            data = msgspec.json.encode(self.league)  # with the config's `algo` section
-            self._owner.fence.write(self._owner.run.league, data, private=True)
+            write_league(self.league, self._owner.run.league, self._owner.fence)
         self._is_saved = True

@@ -1,7 +1,9 @@
 """This module holds the types of league.json: players, ratings, payoffs and each group's current period."""
 
+import functools
 from typing import Any
 
+import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -31,7 +33,7 @@ class Player(Struct, kw_only=True):
     settings: dict[str, Any] = {}  # `algo` keys that differ from the config's
 
 
-class Payoff(Struct, frozen=True):
+class Payoff(Struct, frozen=True, gc=False):
     """The mean result of one player against another. Negating it gives the other player's result."""
 
     matches: int = 0
@@ -42,6 +44,9 @@ class Payoff(Struct, frozen=True):
 
     def __neg__(self) -> "Payoff":
         return replace(self, outcome=-self.outcome, margin=-self.margin)
+
+
+Payoffs = dict[str, dict[str, Payoff]]  # each pair once, under the name that sorts first
 
 
 class Period(Struct, frozen=True, kw_only=True):
@@ -55,17 +60,56 @@ class Period(Struct, frozen=True, kw_only=True):
     snapshot: str  # the name under which the weights are stored when the period ends
 
 
-class League(Struct, kw_only=True):
-    """The whole state of a league, as league.json stores it."""
+class FrozenTable:
+    """The margins among a league's frozen players, and which of their pairs are settled, as matrices."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, int] = {}
+        self.margins = np.zeros((0, 0))
+        self.settled = np.zeros((0, 0), bool)
+
+    def grow(self, names: list[str]) -> None:
+        self.places |= {name: place for place, name in enumerate(names, len(self.places))}
+        self.margins, self.settled = (np.pad(one, (0, len(names))) for one in (self.margins, self.settled))
+
+    def set(self, name: str, other: str, payoff: Payoff) -> None:
+        if name in self.places and other in self.places:
+            row, column = self.places[name], self.places[other]
+            self.margins[column, row], self.margins[row, column] = -payoff.margin, payoff.margin
+            self.settled[column, row] = self.settled[row, column] = payoff.settled
+
+
+class League(Struct, kw_only=True, dict=True):
+    """The whole state of a league. Its fields are those of league.json."""
 
     format: int = FORMAT
     players: dict[str, Player] = {}  # oldest first
-    payoffs: dict[str, dict[str, Payoff]] = {}  # each pair once, under the name that sorts first
+    payoffs: Payoffs = {}  # these take precedence over the archived ones
+    archives: int = 0  # the number of files that hold further payoffs
     periods: dict[str, Period] = {}  # under way, by group
     player_versions: dict[str, int] = field(default_factory=dict, name="tenures")  # by group
     begun: int = 0  # periods, over all groups
     finished: int = 0  # periods, over all groups
     algo: dict[str, Any] = {}  # the config's `algo` section
+
+    @functools.cached_property
+    def archived(self) -> Payoffs:
+        """Returns the payoffs of the archives, which `hpcrl.league.storage` fills in."""
+        return {}
+
+    @functools.cached_property
+    def _table(self) -> FrozenTable:
+        return FrozenTable()
+
+    def frozen_table(self) -> FrozenTable:
+        """Returns the matrices in the order of `frozen`. Only the rows of new players are looked up."""
+        table, frozen = self._table, self.frozen
+        if (known := len(table.places)) < len(frozen):
+            table.grow([player.name for player in frozen[known:]])
+            for place, player in enumerate(frozen[known:], known):
+                for other in frozen[:place]:
+                    table.set(player.name, other.name, self.payoff(player, other))
+        return table
 
     @property
     def learners(self) -> list[Player]:
@@ -78,12 +122,15 @@ class League(Struct, kw_only=True):
     def payoff(self, player: Player, other: Player) -> Payoff:
         if player.name > other.name:
             return -self.payoff(other, player)
-        return self.payoffs.get(player.name, {}).get(other.name) or Payoff()
+        recent = self.payoffs.get(player.name, {}).get(other.name)
+        return recent or self.archived.get(player.name, {}).get(other.name) or Payoff()
 
     def set_payoff(self, player: Player, other: Player, payoff: Payoff) -> None:
         if player.name > other.name:
             self.set_payoff(other, player, -payoff)
-        elif payoff.matches or payoff.settled:
+            return
+        self._table.set(player.name, other.name, payoff)
+        if payoff.matches or payoff.settled:
             self.payoffs.setdefault(player.name, {})[other.name] = payoff
         else:
             self.payoffs.get(player.name, {}).pop(other.name, None)

@@ -40,6 +40,7 @@ _PREPARED = ("code", "secret", ".reserve", "config.json", "requests", "epochs")
 _STARTED = ("run.json", "status.json")
 _TRAINED = (
     "plan.json", "home", "best", "checkpoints", "compiled", "metrics", "league.json", "pool", "population",
+    "payoffs",
 )  # fmt: skip
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import harness
 from harness import KUHN, toy, until
-from hpcrl.league.controller import read_league
+from hpcrl.league.storage import read_league
 from hpcrl.platforms.slurm import calls
 from hpcrl.platforms.slurm.launcher import SlurmLauncher
 from hpcrl.store.record import Record

@@ -10,10 +10,11 @@ import numpy as np
 from hpcrl.client.results.output import replacing, require_kind
 from hpcrl.config.fields import is_script
 from hpcrl.core.errors import InputError, require
-from hpcrl.league.controller import player_ref, read_league
+from hpcrl.league.controller import player_ref
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.state import League
+from hpcrl.league.storage import read_league
 from hpcrl.store.code import using_frozen
 from hpcrl.store.inputs import locate, weights_of
 from hpcrl.store.rundir import RunDir
