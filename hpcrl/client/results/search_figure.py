@@ -31,9 +31,9 @@ def plot_search(status: SearchStatus, play: Play, path: Path, columns: int | Non
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    if not status.leader:
+    if not (leader := status.leader):
         raise InputError(f"No trial of {status.search.path} has a score yet. Let them train first.")
-    kinds = {kind: [one for one in status.trials if _kind(one, status) == kind] for kind in _STYLES}
+    kinds = {kind: [one for one in status.trials if _kind(one, leader) == kind] for kind in _STYLES}
     space = status.tune.space
     columns = min(len(space) + 1, columns or (2 if len(space) == 3 else 3))
     rows, width = math.ceil((len(space) + 1) / columns), figures.figure_width(columns)
@@ -52,10 +52,10 @@ def plot_search(status: SearchStatus, play: Play, path: Path, columns: int | Non
             figure.savefig(draft)
 
 
-def _kind(trial: Trial, status: SearchStatus) -> str | None:
+def _kind(trial: Trial, leader: Trial) -> str | None:
     if trial.score is None:
         return None
-    return "leader" if trial is status.leader else trial.state if trial.state in _STYLES else "unfinished"
+    return "leader" if trial is leader else trial.state if trial.state in _STYLES else "unfinished"
 
 
 def _draw_curves(axes: Any, kinds: dict[str, list[Trial]], outcomes: dict[RunDir, Outcome]) -> None:
