@@ -32,6 +32,7 @@ _INERT_MODULES = {*sys.stdlib_module_names, "easydict", "hpcrl", "numpy", "torch
 _INERT_MODULES -= {"importlib", "site", "sys"}
 MAX_FILES = 5_000
 MAX_BYTES = 100 << 20
+_MOST_NAMED = 5
 
 
 class Origins(msgspec.Struct):
@@ -40,10 +41,23 @@ class Origins(msgspec.Struct):
     format: int
     roots: list[str]  # where to look for modules that are imported by a computed name
     paths: dict[str, str]  # top-level name -> the file or folder that it was copied from
+    files: list[str] = []  # the copies, by their paths in the folder
 
 
 def read_origins(folder: Path) -> Origins:
-    return read_json(folder / "origins.json", Origins)
+    """Raises InputError if the folder has lost a file, in whose place the present code would be imported."""
+    try:
+        origins = read_json(folder / "origins.json", Origins)
+        lost = [name for name in origins.files if not (folder / name).is_file()]
+    except (FileNotFoundError, msgspec.DecodeError):
+        lost = ["origins.json"]
+    if lost:
+        problem = f"has lost {', '.join(lost[:_MOST_NAMED])}" if folder.is_dir() else "is missing"
+        raise InputError(
+            f"{folder}, the run's copy of its code, {problem}. Restore it from a backup, or start a new run "
+            "that takes the weights by init_from."
+        )
+    return origins
 
 
 def freeze(
@@ -84,6 +98,7 @@ def freeze(
                 is_secret = any(credential in source for credential in credentials)  # as a base config may be
                 write_new(copy, source, PRIVATE if is_secret else mode_of(file))
                 wanted |= _imports(source)
+    origins.files = sorted(str(path.relative_to(target)) for path in target.rglob("*.py") if path.is_file())
     (target / "origins.json").write_bytes(to_json(origins))
     return seen - origins.paths.keys() - {CONFIG_MODULE}
 
@@ -130,13 +145,17 @@ def _own_module(name: str) -> Path | None:
     return path if path.is_dir() or path.suffix == ".py" else None
 
 
-def _python_files(path: Path) -> Iterator[Path]:
+def _python_files(path: Path, entered: Sequence[Path] = ()) -> Iterator[Path]:
+    """Yields the importable files at `path`, but follows no link that leads back to an `entered` folder."""
     if path.is_file():
         yield path
-    elif not (path / "run.json").exists():  # a run directory holds frozen code of its own
+    elif path.is_dir() and not (path / "run.json").exists():  # a run directory holds frozen code of its own
+        real = path.resolve()
+        if any(folder.is_relative_to(real) for folder in entered):
+            return
         for child in sorted(path.iterdir()):
             if child.stem.isidentifier() and (child.suffix == ".py" or (child.is_dir() and not child.suffix)):
-                yield from _python_files(child)
+                yield from _python_files(child, [*entered, real])
 
 
 @contextlib.contextmanager
