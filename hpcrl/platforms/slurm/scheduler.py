@@ -101,8 +101,8 @@ class Slurm(Scheduler):
                         return RunState("stopped", f"job {job_id} serves another run directory")
                 return RunState("running", f"job {job_id} runs, but its coordinator is silent", True)
             return RunState("running", record.reason)
-        if job and job.state == "COMPLETING":
-            return RunState(record.state, f"job {job_id} {IS_ENDING}")
+        if job and job.state == "COMPLETING":  # as is a requeued job, for as long as its dead node holds it
+            return RunState("pending", f"job {job_id} {IS_ENDING}")
         if job and job.is_live:
             return RunState("pending", job.reason or job.state.lower())
         if job is None and record.state == "pending":
