@@ -7,6 +7,7 @@ from collections.abc import Callable
 import typer
 
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
+from hpcrl.client.results.output import printable
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.user_code import without_arguments
 
@@ -30,8 +31,18 @@ for panel, commands in _PANELS.items():
         app.command(rich_help_panel=panel)(command)
 
 
+def _leave_ascii() -> None:
+    """Starts the command anew in UTF-8 mode, which its children and jobs inherit, if the locale is ASCII.
+
+    Else Python could neither print an accent from a profile or a config, nor pass it to a program.
+    """
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+
+
 def main() -> None:
     """Runs the command line. On a known error, prints it and exits with 2 for bad input or else 1."""
+    _leave_ascii()
     if folders := os.environ.get("PYTHONPATH"):  # a resumed run's roles start in another folder
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
     try:
@@ -39,10 +50,10 @@ def main() -> None:
         with without_arguments():
             app(arguments, prog_name="hpcrl")
     except HpcrlError as error:
-        print(error, file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # such as `hpcrl logs RUN | head`
         os._exit(0)
     except OSError as error:
-        print(f"{error.filename or 'hpcrl'}: {error.strerror or error}.", file=sys.stderr)
+        print(printable(f"{error.filename or 'hpcrl'}: {error.strerror or error}."), file=sys.stderr)
         sys.exit(1)

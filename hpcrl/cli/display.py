@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
+from hpcrl.client.results.output import printable
 from hpcrl.config import Config
 from hpcrl.core.errors import error_line
 from hpcrl.placement import Plan
@@ -34,7 +35,7 @@ def quoted(path: str) -> str:
     """Returns the path quoted for a shell, and relative to the working directory if it lies inside it."""
     with contextlib.suppress(ValueError):
         path = str(Path(path).relative_to(Path.cwd()))
-    return shlex.quote(path)
+    return printable(shlex.quote(path))
 
 
 def number(value: float | None) -> str:
@@ -46,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
@@ -86,7 +87,7 @@ def advice(status: Status) -> str | None:
 
 def print_status(status: Status) -> None:
     if status.state == "failed":
-        print(status.reason, end="\n\n")
+        print(printable(status.reason), end="\n\n")
     reason = f" ({status.reason})" if status.reason and status.state != "failed" else ""
     progress = f"{status.env_steps:,} env steps, {status.updates:,} updates in {duration(status.seconds)}"
     rows: list[tuple[str, object]] = [
@@ -222,7 +223,7 @@ def _print_matches(result: dict[str, Any]) -> None:
 
 
 def short_reason(reason: str) -> str:
-    return error_line(reason)[:80]
+    return printable(error_line(reason))[:80]
 
 
 def summary(status: Status) -> str:
@@ -233,7 +234,7 @@ def summary(status: Status) -> str:
 def report_and_exit(statuses: Sequence[Status], success: Sequence[str]) -> None:
     """Prints a summary of each run, and exits with 1 unless every run's state is in `success`."""
     for status in statuses:
-        print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
+        print(printable(summary(status)), file=sys.stdout if status.state in success else sys.stderr)
     if any(status.state not in success for status in statuses):
         raise typer.Exit(1)
 
@@ -272,7 +273,7 @@ class ProgressLine:
         clear = "\r\x1b[K" if self._live else ""
         for text in [text for text in record.warnings if text not in self._warned]:
             self._warned.add(text)
-            self._write(f"{clear}WARNING: {text}\n")
+            self._write(f"{clear}WARNING: {printable(text)}\n")
         now, group = time.monotonic(), record.main
         if now < self._due:
             return
@@ -289,7 +290,7 @@ class ProgressLine:
             f"eval {number(group.eval_return)}",
             record.reason,
         ]
-        line = "  ".join(parts).rstrip()
+        line = printable("  ".join(parts).rstrip())
         # With wrapping off, a narrow terminal cuts the line short and does not scroll.
         self._write(f"{clear}\x1b[?7l{line}\x1b[?7h" if self._live else line + "\n")
 

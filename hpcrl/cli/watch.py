@@ -14,6 +14,7 @@ from rich.text import Text
 from hpcrl.cli.display import duration, number, short_reason
 from hpcrl.cli.search_display import print_search
 from hpcrl.client.control import follow_folder, have_ended
+from hpcrl.client.results.output import printable
 from hpcrl.client.search_status import read_search
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status
@@ -82,7 +83,7 @@ class StatusTable:
             table.add_column(title, justify=justify, no_wrap=True, max_width=widths[title])
         for row in rows:
             styles = {"STATE": _COLOURS[row["STATE"]], "CURVE": "cyan"}
-            table.add_row(*(Text(row[title], styles.get(title, "")) for title in widths))
+            table.add_row(*(Text(printable(row[title]), styles.get(title, "")) for title in widths))
         return table
 
     def _cells(self, run: RunDir, one: Status) -> dict[str, str]:
