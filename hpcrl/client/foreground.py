@@ -69,12 +69,12 @@ def checked(request: Request, how: How) -> Iterator[Start]:
     # script, such as Jupyter, nobody expects that a new job appears.
     if slurm and ((depth := commands.depth_in_job()) != 0 or how.in_sweep):
         launch = replace(launch, borrowed_job=job, stops_with_job=depth != 1 or how.in_sweep)
-    with request.checked() as (code, replay_bytes):
-        launch = replace(launch, slurm=slurm and replace(slurm, replay_bytes=replay_bytes))
+    with request.checked() as (code, sizes):
+        launch = replace(launch, slurm=slurm and slurm.holding(sizes, keeps_room=False))
         plan = calls.until_answered(lambda: _plan(request, launch, job))
-        if plan.platform == "local" and replay_bytes > (memory := psutil.virtual_memory().total):
+        if plan.platform == "local" and sizes.replay > (memory := psutil.virtual_memory().total):
             raise InputError(
-                f"A full replay needs about {replay_bytes / 2**30:,.1f} GiB, but this machine has "
+                f"A full replay needs about {sizes.replay / 2**30:,.1f} GiB, but this machine has "
                 f"{memory / 2**30:,.1f} GiB. Lower algo.replay_capacity."
             )
         yield Start(request, code, launch, plan, job)

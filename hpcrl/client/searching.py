@@ -173,7 +173,7 @@ def starting(
             code_files=sorted(str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()),
         )
         search.require_unused()
-        frozen, shared, replay_bytes = Frozen(code, record.origin), Shared(), 0
+        frozen, shared, options = Frozen(code, record.origin), Shared(), where.options(None)
         for variant in variants:
             probe = Request(
                 RunDir(code / "probe"), variant, {}, str(cwd), profile.site, None, False, check, 0
@@ -181,9 +181,8 @@ def starting(
             with replace(probe, frozen=frozen, shared=shared).checked(
                 set_up=where.scheduler == "slurm"
             ) as found:
-                replay_bytes = max(replay_bytes, found[1])
+                options = options.holding(found[1], keeps_room=True)
         start = SearchStart(search, record, code, [], where, number)
-        options = msgspec.structs.replace(where.options(None), replay_bytes=replay_bytes)
         yield _completed(start, str(cwd), profile.site, options, where.runs_per_job or 1)
 
 

@@ -189,6 +189,15 @@ def _trunk(encoder: Encoder, config: ModelConfig, more_inputs: int = 0) -> Trunk
     return Trunk(encoder.size + more_inputs, encoder.default_hidden, activation, config)
 
 
+def init_weight(weight: Tensor, gain: float) -> None:
+    """Makes a layer's weights orthogonal or, if that would take long, normal with the same variance."""
+    short, long = sorted([len(weight), weight[0].numel()])
+    if short**2 * long <= 2048**3:
+        nn.init.orthogonal_(weight, gain)
+    else:
+        nn.init.normal_(weight, std=gain / math.sqrt(long))
+
+
 def init_orthogonally(
     model: nn.Module, config: ModelConfig, policy_heads: Iterable[Any], value_heads: Iterable[Any]
 ) -> None:
@@ -200,7 +209,7 @@ def init_orthogonally(
     left_alone = {layer for one in encoders for layer in one.modules()}
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None and layer not in left_alone:
-            nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
+            init_weight(layer.weight, gains.get(layer, math.sqrt(2)))
             nn.init.zeros_(layer.bias)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
-from hpcrl.store.identity import Launch, Site, SlurmOptions
+from hpcrl.store.identity import Launch, Site, Sizes, SlurmOptions
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import Owner, RunDir
 
@@ -29,7 +29,7 @@ class Submission(Protocol):
     runs_per_job: int
     starts_trials: bool
 
-    def checked(self, *, set_up: bool = False) -> AbstractContextManager[tuple[Path, int]]: ...
+    def checked(self, *, set_up: bool = False) -> AbstractContextManager[tuple[Path, Sizes]]: ...
 
     def claimed(
         self, code: Path, launch: Launch, reason: str, run_id: str | None = None

@@ -15,6 +15,7 @@ from hpcrl.envs import Spec
 MAX_BATCH_STEPS = 10**9
 MAX_UNROLL_STEPS = 10**6
 _STEP_BYTES = 16  # at least: an action, a reward and a position
+_FEW_WEIGHTS = 20_000_000  # for which a role's usual memory has room
 _RECORDER_COPIES = 3  # of an unroll's observations, while it is cut
 
 
@@ -51,6 +52,15 @@ def require_sizes(config: Config) -> None:
     for key in "hidden", "head_hidden", "value_head_hidden":
         widths = getattr(config.model, key) or ()
         require_model_size(4 * sum(a * b for a, b in itertools.pairwise(widths)), f"model.{key}")
+
+
+def may_have_large_model(config: Config, spec: Spec) -> bool:
+    """Returns whether a built-in network may have many weights, from a rough count that needs no torch."""
+    model = config.model
+    widths = [*(model.hidden or [512]), *model.head_hidden, *(model.value_head_hidden or [])]
+    widths += [3 * channels for channels in model.channels or []]  # for a kernel of 3 by 3
+    gates = [4 * (model.lstm_size or max(widths))] * model.recurrent
+    return max(widths + gates) * (spec.frame_bytes + sum(widths + gates)) > _FEW_WEIGHTS
 
 
 def delivery_bytes(config: Config, step_bytes: float) -> float:

@@ -2,7 +2,7 @@
 
 import uuid
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from hpcrl.config.changes import Changes
 from hpcrl.store.files import FORMAT
@@ -11,13 +11,33 @@ from hpcrl.store.files import FORMAT
 Directives = dict[str, str | bool | None]
 
 
+class Sizes(Struct, frozen=True):
+    """The bytes that a run needs memory for. Each is 0 if it has not been measured."""
+
+    replay: int = 0  # an estimate, for a full replay
+    model: int = 0  # of one copy of the weights
+
+
 class SlurmOptions(Struct, frozen=True, kw_only=True):
     """What the user asked of Slurm for a run."""
 
     directives: Directives = {}
     collector_directives: Directives | None = None  # None: the collectors are not elastic
     replay_bytes: int = 0  # the estimated size of a full replay
+    model_bytes: int = 0
     parallel: int | None = None  # how many runs of the sweep may run at once
+
+    def holding(self, sizes: Sizes, *, keeps_room: bool) -> "SlurmOptions":
+        """Returns options with the sizes that have been measured. With `keeps_room`, none shrinks."""
+
+        def chosen(old: int, new: int) -> int:
+            return max(old, new) if keeps_room else new or old
+
+        return structs.replace(
+            self,
+            replay_bytes=chosen(self.replay_bytes, sizes.replay),
+            model_bytes=chosen(self.model_bytes, sizes.model),
+        )
 
     @property
     def cluster(self) -> str | None:

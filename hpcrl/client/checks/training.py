@@ -51,8 +51,11 @@ class TrainingReport(NamedTuple):
     state_bytes: int  # weights, optimisers and targets
 
 
-def try_policies(config: Config, spec: Spec, code: Path) -> None:
-    """Builds the learner's network, its kind of optimiser, and every other policy that the config names."""
+def try_policies(config: Config, spec: Spec, code: Path) -> int:
+    """Builds the learner's network, its kind of optimiser, and every other policy that the config names.
+
+    Returns the bytes of the network's weights.
+    """
     algorithm = initial(config, spec, code)
     parameters = [one for one in algorithm.model.parameters() if one.requires_grad]
     settings = config.algo.optimizer_settings()
@@ -66,6 +69,7 @@ def try_policies(config: Config, spec: Spec, code: Path) -> None:
     actor.act(observation, initial_state(actor, 2), Acting(np.random.default_rng(0), _PAST_WARM_UP))
     for key, source in config.policies.items():
         actor_for(source, key, spec, code)
+    return sum(one.nbytes for one in itertools.chain(algorithm.model.parameters(), algorithm.model.buffers()))
 
 
 def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:

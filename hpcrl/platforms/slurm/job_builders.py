@@ -33,6 +33,8 @@ _ONLY_FOR_BATCH = (
 _BATCH_JOB = "hpcrl.platforms.slurm.batch_job"
 _MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "inference": 1500, "evaluator": 1000}
 _CUDA_MEGABYTES = 3000
+# Of the weights. A rank also has gradients, optimiser state, targets, and what it is sending and saving.
+_MODEL_COPIES = {"coordinator": 0, "learner": 10, "collector": 3, "inference": 3, "evaluator": 4}
 
 
 def warning_seconds(limit: int | None) -> int:
@@ -103,7 +105,7 @@ def _resources(config: Config, options: SlurmOptions, partition: Partition | Non
     for slot in plan.roles:
         if slot.host:
             cpus[slot.host] += slot.cpus
-            megabytes[slot.host] += _megabytes(slot) + (
+            megabytes[slot.host] += _megabytes(slot, config, options) + (
                 math.ceil(1.3 * replay) if slot.kind == "learner" else 0
             )
     tasks, memory = config.learner.ranks_per_node, max(megabytes.values())
@@ -176,13 +178,14 @@ def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterab
     wanted = parse_time(str(shared.get("time") or 0))
     if partition and partition.max_seconds and (wanted or 0) > partition.max_seconds:
         shared["time"] = format_time(partition.max_seconds)
+    megabytes = 2 * _MEGABYTES["collector"] + _model_megabytes("collector", config, options)
     ours: Directives = {
         "job-name": array_name(run),
         "array": ",".join(map(str, indices)),
         "nodes": "1",
         "ntasks": "1",
         "cpus-per-task": str(config.collector.cpus),
-        "mem": f"{2 * _MEGABYTES['collector']}M" if not partition or partition.megabytes > 1 else None,
+        "mem": f"{megabytes}M" if not partition or partition.megabytes > 1 else None,
         **common(run.log("collector-array"), launch.cwd),
     }
     return Script(
@@ -202,8 +205,14 @@ def _pattern(path: Path) -> str:
     return str(path).replace("%", "%%")
 
 
-def _megabytes(slot: Slot) -> int:
-    return _MEGABYTES[slot.kind] + (_CUDA_MEGABYTES if slot.gpu is not None else 0)
+def _megabytes(slot: Slot, config: Config, options: SlurmOptions) -> int:
+    cuda = _CUDA_MEGABYTES if slot.gpu is not None else 0
+    return _MEGABYTES[slot.kind] + cuda + _model_megabytes(slot.kind, config, options)
+
+
+def _model_megabytes(kind: str, config: Config, options: SlurmOptions) -> int:
+    snapshots = config.league.cache_size if config.league and kind not in ("coordinator", "inference") else 0
+    return (_MODEL_COPIES[kind] + snapshots) * (options.model_bytes >> 20)
 
 
 def partition_of(

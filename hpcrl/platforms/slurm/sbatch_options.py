@@ -149,5 +149,6 @@ def slurm_options(
         directives=overlay(directives, checked(sbatch)),
         collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
         replay_bytes=base.replay_bytes,
+        model_bytes=base.model_bytes,
         parallel=parallel or base.parallel,
     )

@@ -50,10 +50,9 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
     """Checks the runs and groups them by what they ask of Slurm, as an array's tasks are all alike."""
     groups: dict[tuple, list[_Entry]] = defaultdict(list)
     for request in submissions:
-        code, replay_bytes = stack.enter_context(request.checked(set_up=True))
+        code, sizes = stack.enter_context(request.checked(set_up=True))
         # A search's jobs must also hold its later trials, so the request's own estimate may be the larger.
-        least = request.slurm.replay_bytes if request.starts_trials or not replay_bytes else 0
-        options = replace(request.slurm, replay_bytes=max(replay_bytes, least))
+        options = request.slurm.holding(sizes, keeps_room=request.starts_trials)
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
         job = calls.until_answered(functools.partial(_main_job, request, launch))
         groups[() if request.starts_trials else job.shape()].append(_Entry(request, launch, code, job))
