@@ -102,7 +102,7 @@ def plot(
         if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
             raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
         plot_search(read_search(SearchDir(runs[0])), play_retest, output, columns)
-        print(f"Wrote {output}.")
+        print(printable(f"Wrote {output}."))
         return
     metric, outcomes = _read(runs, metrics, x.value)
     comparison = compare(list(outcomes), labels or [], task_keys or [], metric=metric)
@@ -110,7 +110,7 @@ def plot(
     figures.plot(comparison, outcomes, output, x.value, title_of(metric), columns, math, smooth)
     for note in comparison.notes + figures.shortened(comparison, outcomes):
         print(printable(note), file=sys.stderr)
-    print(f"Wrote {output}.")
+    print(printable(f"Wrote {output}."))
 
 
 def table(
@@ -174,4 +174,4 @@ def table(
     if json:
         display.print_json(result)
     else:
-        print(text, end=f"\nWrote {output}.\n" if output else "")
+        print(text, end=printable(f"\nWrote {output}.\n") if output else "")

@@ -228,13 +228,14 @@ def short_reason(reason: str) -> str:
 
 def summary(status: Status) -> str:
     outcome = f"{quoted(status.run_dir)}: {status.state} at {Progress(status.env_steps, status.updates)}"
-    return f"{status.reason}\n{outcome}." if status.state == "failed" else f"{outcome} ({status.reason})."
+    reason = printable(status.reason)
+    return f"{reason}\n{outcome}." if status.state == "failed" else f"{outcome} ({reason})."
 
 
 def report_and_exit(statuses: Sequence[Status], success: Sequence[str]) -> None:
     """Prints a summary of each run, and exits with 1 unless every run's state is in `success`."""
     for status in statuses:
-        print(printable(summary(status)), file=sys.stdout if status.state in success else sys.stderr)
+        print(summary(status), file=sys.stdout if status.state in success else sys.stderr)
     if any(status.state not in success for status in statuses):
         raise typer.Exit(1)
 

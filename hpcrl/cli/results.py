@@ -13,7 +13,7 @@ import typer
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.client.results.experiments import run_names
-from hpcrl.client.results.output import require_kind
+from hpcrl.client.results.output import printable, require_kind
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import HpcrlError, InputError, explained
 from hpcrl.core.seeds import child_seed, stream
@@ -94,7 +94,7 @@ def eval(
             results.append({"run_dir": str(one.path), **evaluate(one, name)})
         except HpcrlError as error:
             errors.append(error)
-            print(f"Left out {name}: {error}", file=sys.stderr)
+            print(printable(f"Left out {name}: {error}"), file=sys.stderr)
     if results:
         display.print_json(results) if json else display.print_evaluations(results)
     if errors:
@@ -124,7 +124,7 @@ def export(
 
     runs = RunDir.find_all(run)
     if require_kind(output, (".csv", ".pt2")) == ".csv":
-        print(f"Wrote {write_csv(runs, output):,} rows to {output}.")
+        print(printable(f"Wrote {write_csv(runs, output):,} rows to {output}."))
         return
 
     from hpcrl.client.policy import Policy
@@ -132,7 +132,9 @@ def export(
     for name, policy in zip(run_names(runs), [Policy(one, weights.value, at) for one in runs], strict=True):
         path = output if RunDir(run).exists() else _for_run(output, name)
         policy.export(path)
-        print(f"Wrote the {policy.weights} weights, from {policy.env_steps:,} env steps, to {path}.")
+        print(
+            printable(f"Wrote the {policy.weights} weights, from {policy.env_steps:,} env steps, to {path}.")
+        )
 
 
 def record(
@@ -158,7 +160,7 @@ def record(
     with explained():
         done = recording.record(run, output, episodes, script=policy, seed=seed, sample=sample)
     mean = f", with a mean return of {statistics.fmean(done.returns):.6g}" if done.returns else ""
-    print(f"Wrote {len(done.returns):,} episodes and {done.steps:,} steps to {output}{mean}.")
+    print(printable(f"Wrote {len(done.returns):,} episodes and {done.steps:,} steps to {output}{mean}."))
     if done.interrupted:
         print(f"Interrupted before all {episodes:,} episodes were recorded.", file=sys.stderr)
         raise typer.Exit(1)

@@ -83,12 +83,12 @@ class StatusTable:
             table.add_column(title, justify=justify, no_wrap=True, max_width=widths[title])
         for row in rows:
             styles = {"STATE": _COLOURS[row["STATE"]], "CURVE": "cyan"}
-            table.add_row(*(Text(printable(row[title]), styles.get(title, "")) for title in widths))
+            table.add_row(*(Text(row[title], styles.get(title, "")) for title in widths))
         return table
 
     def _cells(self, run: RunDir, one: Status) -> dict[str, str]:
         return {
-            "RUN": run.path.name,
+            "RUN": printable(run.path.name),
             "STATE": "pruned" if one.is_pruned else one.state,
             "STEPS": f"{one.env_steps:,}",
             "RETURN": number(one.train_return if one.eval_return is None else one.eval_return),
@@ -96,7 +96,8 @@ class StatusTable:
             "STEPS/S": f"{one.steps_per_second:,.0f}",
             "RESTARTS": str(one.restarts),
             "SAVED": f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
-            "REASON": short_reason(one.reason) or (f"WARNING: {one.warnings[-1]}" if one.warnings else ""),
+            "REASON": short_reason(one.reason)
+            or (printable(f"WARNING: {one.warnings[-1]}") if one.warnings else ""),
         }
 
 
