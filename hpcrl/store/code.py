@@ -45,19 +45,24 @@ class Origins(msgspec.Struct):
 
 
 def read_origins(folder: Path) -> Origins:
-    """Raises InputError if the folder has lost a file, in whose place the present code would be imported."""
     try:
-        origins = read_json(folder / "origins.json", Origins)
-        lost = [name for name in origins.files if not (folder / name).is_file()]
+        return read_json(folder / "origins.json", Origins)
     except (FileNotFoundError, msgspec.DecodeError):
-        lost = ["origins.json"]
-    if lost:
-        problem = f"has lost {', '.join(lost[:_MOST_NAMED])}" if folder.is_dir() else "is missing"
-        raise InputError(
-            f"{folder}, the run's copy of its code, {problem}. Restore it from a backup, or start a new run "
-            "that takes the weights by init_from."
-        )
-    return origins
+        raise _loss(folder, ["origins.json"]) from None
+
+
+def require_frozen(folder: Path) -> None:
+    """Raises InputError if the folder has lost a file, in whose place the present code would be imported."""
+    if lost := [name for name in read_origins(folder).files if not (folder / name).is_file()]:
+        raise _loss(folder, lost)
+
+
+def _loss(folder: Path, names: list[str]) -> InputError:
+    problem = f"has lost {', '.join(names[:_MOST_NAMED])}" if folder.is_dir() else "is missing"
+    return InputError(
+        f"{folder}, the run's copy of its code, {problem}. Restore it from a backup, or start a new run that "
+        "takes the weights by init_from."
+    )
 
 
 def freeze(
@@ -165,6 +170,7 @@ def using_frozen(folder: Path) -> Iterator[None]:
     That code sees an empty command line. Afterwards, the working folder and any Gymnasium id that it has
     registered anew are as before.
     """
+    require_frozen(folder)
     origins = read_origins(folder)
     finder = _Finder(folder, origins)
     sys.meta_path.insert(0, finder)
