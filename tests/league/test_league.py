@@ -24,9 +24,9 @@ from hpcrl.config.loading import load
 from hpcrl.games import doom
 from hpcrl.games.pommerman import Teams
 from hpcrl.games.pong import TwoPlayerPong
-from hpcrl.league.storage import read_league
 from hpcrl.league.game_tree import GameTree
 from hpcrl.league.messages import Matchups, PlayerRef
+from hpcrl.league.storage import read_league
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import RandomActor, script_actor
 from hpcrl.rollout.episodes import play_episodes

@@ -2,15 +2,24 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
+from harness import PPO
 from hpcrl import InputError, RunError
+from hpcrl.client import searching
+from hpcrl.client.search_status import read_search
 from hpcrl.platforms import mpi_library
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import calls, commands
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import from_environment
 from hpcrl.platforms.slurm.step_command import step_command
+from hpcrl.search.supply import TrialSupply
+from hpcrl.store.copies import copy_code
+from hpcrl.store.files import to_json
+from hpcrl.store.identity import Launch, SlurmOptions
 
 TIMEOUT = "error: Batch job submission failed: Socket timed out on send/recv operation"
 
@@ -85,3 +94,23 @@ def test_only_steps_with_mpi_take_one_of_slingshots_network_ids():
 def test_hydra_does_not_give_every_node_the_first_ones_variables():
     assert mpi_library.family((sys.executable,)) == "mpich"
     assert "-genvnone" in step("mpiexec", gpus=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("job", "state"), [("RUNNING", "running"), ("COMPLETING", "pending"), ("PENDING", "pending")]
+)
+def test_a_search_is_not_running_once_a_dead_nodes_jobs_are_requeued(answer, job, state):
+    tune = dict(space={"algo.clip": [0.1, 0.2]}, trials=2, parallel=2, sampler="random")
+    where = searching.Where(lambda _: SlurmOptions(), serial=True)
+    config = PPO | dict(stop=dict(env_steps=128), tune=tune)
+    with searching.starting(config, Path("search"), {}, load_profile(), where, check=False) as start:
+        start.search.path.mkdir()
+        start.search.path.joinpath("search.json").write_bytes(to_json(start.record))
+        copy_code(start.code, start.search.code)
+    for index in range(2):
+        owner = TrialSupply(start.search, Launch(cwd="."), f"7_{index}").next_run().claim()
+        owner.record.job_ids = [f"7_{index}"]
+        owner.set_state("running", "")
+    answer("squeue", f'for task in 0 1; do echo "7_$task|8$task|{job}|N/A|1|5:00|None|"; done')
+    status = read_search(start.search)
+    assert [status.state, *(trial.state for trial in status.trials)] == [state] * 3
