@@ -178,7 +178,8 @@ def _send_request(run: RunDir, request: str, text: str) -> None:
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
     """Returns whether the run has a responsive coordinator, which will act on the stop request."""
     is_starting = status.state == "pending" and not status.job_ids and run.record().coordinator is not None
-    return (status.state == "running" or is_starting) and not status.unresponsive
+    may_be_saving = status.reason.endswith(IS_ENDING) and run.record().state == "running"
+    return (status.state == "running" or is_starting or may_be_saving) and not status.unresponsive
 
 
 def _kill(run: RunDir, status: Status) -> None:
