@@ -14,6 +14,7 @@ from rich.text import Text
 from hpcrl.cli.display import duration, number, short_reason
 from hpcrl.cli.search_display import print_search
 from hpcrl.client.control import follow_folder, have_ended
+from hpcrl.client.results.output import printable
 from hpcrl.client.search_status import read_search
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status
@@ -87,7 +88,7 @@ class StatusTable:
 
     def _cells(self, run: RunDir, one: Status) -> dict[str, str]:
         return {
-            "RUN": run.path.name,
+            "RUN": printable(run.path.name),
             "STATE": "pruned" if one.is_pruned else one.state,
             "STEPS": f"{one.env_steps:,}",
             "RETURN": number(one.train_return if one.eval_return is None else one.eval_return),
@@ -95,7 +96,8 @@ class StatusTable:
             "STEPS/S": f"{one.steps_per_second:,.0f}",
             "RESTARTS": str(one.restarts),
             "SAVED": f"{duration(time.time() - one.checkpoint_time)} ago" if one.checkpoint_time else "-",
-            "REASON": short_reason(one.reason) or (f"WARNING: {one.warnings[-1]}" if one.warnings else ""),
+            "REASON": short_reason(one.reason)
+            or (printable(f"WARNING: {one.warnings[-1]}") if one.warnings else ""),
         }
 
 
