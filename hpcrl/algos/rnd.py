@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hpcrl.algos import ModelConfig, Network, Normalizer, Samples, Spec, Tensors, Trainer, Unrolls
 from hpcrl.algos.ppo import PPO
 from hpcrl.config.algos import RNDConfig
+from hpcrl.models.networks import init_weight
 
 
 class RND(PPO):
@@ -26,7 +27,7 @@ class RND(PPO):
         network = Network(self.actor_spec, self._shape, self.config.rnd_outputs, normalize_observations=True)
         for layer in network.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):  # torch's own would give nearly constant outputs
-                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                init_weight(layer.weight, math.sqrt(2))
         return network
 
     def prepare(self, trainer: Trainer) -> None:

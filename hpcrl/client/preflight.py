@@ -22,6 +22,7 @@ from hpcrl.config.validation import as_written, resolved, validate
 from hpcrl.core.errors import HpcrlError, InputError, user_traceback
 from hpcrl.core.processes import describe_exit, exit_with_children, without_launcher_variables
 from hpcrl.platforms.child_process import python_module
+from hpcrl.roles.limits import may_have_large_model
 from hpcrl.store.code import freeze, using_frozen
 
 _SECONDS = 300
@@ -37,6 +38,7 @@ class PreflightResult(NamedTuple):
     """A preflight result holds the facts that can be learned only by running the user's code."""
 
     replay_bytes: int  # an estimate, for a full replay
+    model_bytes: int  # 0 for a small built-in network
     warnings: list[str]
 
 
@@ -125,12 +127,14 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
     )
     try_controllers(config)
     _, replay_steps = try_dataset(config, env.spec, is_new=is_new)
-    # Importing torch is slow, so networks are built only if they involve the user's code or weights.
-    if has_own_code or config.inputs or set(config.policies.values()) - {RANDOM}:
+    # Importing torch is slow, so networks are built only if they involve the user's code or weights, or if
+    # their size matters to the job's memory.
+    model_bytes, has_weights = 0, config.inputs or set(config.policies.values()) - {RANDOM}
+    if has_own_code or has_weights or may_have_large_model(config, env.spec):
         from hpcrl.client.checks.training import try_policies
 
-        try_policies(config, env.spec, code)
-    return PreflightResult(int(env.step_bytes * replay_steps), env.warnings)
+        model_bytes = try_policies(config, env.spec, code)
+    return PreflightResult(int(env.step_bytes * replay_steps), model_bytes, env.warnings)
 
 
 def _answer(question: dict[str, Any], code: Path) -> Any:

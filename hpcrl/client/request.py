@@ -40,11 +40,11 @@ from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import Status, read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.checkpoints import Checkpoints
-from hpcrl.store.code import freeze
+from hpcrl.store.code import freeze, require_frozen
 from hpcrl.store.copies import copy_code
 from hpcrl.store.digests import code_digest, data_digest
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import Identity, Launch, Origin, Site, SlurmOptions
+from hpcrl.store.identity import Identity, Launch, Origin, Site, Sizes, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs, trained_settings
 from hpcrl.store.migrations import with_first_defaults
 from hpcrl.store.record import LIVE_STATES
@@ -245,10 +245,10 @@ class Request:
             )
 
     @contextlib.contextmanager
-    def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, int]]:
-        """Runs the preflight check, and yields the code's folder and the estimated bytes of a full replay.
+    def checked(self, *, set_up: bool = False) -> Iterator[tuple[Path, Sizes]]:
+        """Runs the preflight check, and yields the code's folder and the sizes that the run needs memory for.
 
-        The estimate is 0 if the check is off. Pass `set_up` for a run that goes into a job, so that the check
+        The sizes are 0 if the check is off. Pass `set_up` for a run that goes into a job, so that the check
         runs after the profile's setup lines.
         """
         Checkpoints(self.run.checkpoints(MAIN_GROUP)).require_known_format()
@@ -257,6 +257,8 @@ class Request:
                 f"`hpcrl clean` has deleted the replay of {self.run.path}, so it cannot go on as it was. To "
                 "train further from its weights, start a new run with init_from."
             )
+        if self.keeps_code:
+            require_frozen(self.run.code)
         self._check_continuation()
         self._ask_class(python_of(self.site, set_up=set_up))
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
@@ -265,7 +267,7 @@ class Request:
             code = self.run.code if self.keeps_code else (self.frozen or self._freeze(stack)).code
             self._measure_horizon(code, python_of(self.site, set_up=set_up))
             if not self.check:
-                yield code, 0
+                yield code, Sizes()
                 return
             # The key holds only what the check depends on, so most runs of a sweep share one check.
             sources = tuple(hash(path.read_bytes()) for path in sorted(code.rglob("*.py")))
@@ -287,9 +289,10 @@ class Request:
                 self.shared.preflights[key] = preflight(
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up), is_new=is_new
                 )
-            for text in self.shared.preflights[key].warnings:
+            found = self.shared.preflights[key]
+            for text in found.warnings:
                 self.shared.warn(text)
-            yield code, self.shared.preflights[key].replay_bytes
+            yield code, Sizes(found.replay_bytes, found.model_bytes)
 
     def _ask_class(self, python: Sequence[str]) -> None:
         """Fills in the config of a user's algorithm, with the defaults with which its run has trained."""

@@ -1,6 +1,6 @@
 """This module holds the built-in matchmakers, and builds the one that a config names."""
 
-import itertools
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -145,16 +145,21 @@ class PSRO(Matchmaker):
         return Review(restart=self.restart)
 
     def duels(self, league: League) -> list[tuple[Player, Player]]:
-        return [pair for pair in itertools.combinations(league.frozen, 2) if not league.payoff(*pair).settled]
+        frozen, unsettled = league.frozen, np.triu(~league.frozen_table().settled, 1)
+        return [(frozen[row], frozen[column]) for row, column in np.argwhere(unsettled)]
 
     def mixture(self, league: League) -> Chances:
-        players = league.frozen or league.learners[:1]
-        chances = nash(
-            np.array([[league.payoff(row, column).margin for column in players] for row in players])
-        )
+        if not (players := league.frozen):
+            return super().mixture(league)
+        chances = _latest_nash(league.frozen_table().margins.tobytes(), len(players))
         return {
             one.name: float(chance) for one, chance in zip(players, chances, strict=True) if chance > 1e-9
         }
+
+
+@functools.lru_cache(1)  # `opponents` is due every second, and the table changes once in a period
+def _latest_nash(payoffs: bytes, count: int) -> np.ndarray:
+    return nash(np.frombuffer(payoffs).reshape(count, count))
 
 
 def nash(payoffs: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from hpcrl.store.searches import Values
 
 _NOT_SEARCHED = ("name", "seed", "init_from")
 _ALSO_SEARCHED = ("collector.envs", "learner.envs")
+_MAX_CHOICES = 1000  # of one key, as each is checked before a search begins
 _DRAWS = 100  # for a valid combination
 _LEAST_VALID = 0.15  # share of the draws
 _DIGITS = 6
@@ -38,7 +39,12 @@ def probes(base: Mapping[str, Any]) -> list[tuple[Values, Config]]:
     Raises InputError if one of those is valid in no combination, or cannot be searched.
     """
     tune = TuneConfig.model_validate(base["tune"])
-    for key in tune.space:
+    for key, dimension in tune.space.items():
+        if (count := len(_extremes(dimension))) > _MAX_CHOICES:
+            raise InputError(
+                f"tune.space: {key} has {count:,} choices, and the limit is {_MAX_CHOICES:,}. Give fewer, or "
+                "a range as dict(low=..., high=...)."
+            )
         if key in _NOT_SEARCHED or not (defines_experiment(key) or key in _ALSO_SEARCHED):
             raise InputError(
                 f"tune.space: {key} cannot be searched. Choose keys of algo, model, env, league or "

@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ import hpcrl
 from harness import PPO, TENSOR_PPO, configured, in_process, serial
 from hpcrl.client.checks.env import try_env
 from hpcrl.client.results.comparison import compare
+from hpcrl.client.results.recording import record
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout import episodes
 from hpcrl.rollout.actors import RandomActor
@@ -53,6 +55,16 @@ def reported(path, *metrics):
 def test_returns_are_of_whole_games_beneath_clipping_and_lives(env):
     serial(PPO, env=env, **SHORT)
     assert reported("run", "return", "episode_steps") == {(120, 12)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "score", "lengths"), [("arcade", 120, [4] * 6), ("StaggeredVector", 10, [10] * 2)]
+)
+def test_a_recording_holds_whole_games(kind, score, lengths):
+    serial(PPO, env=toy(kind), stop=dict(env_steps=128))
+    assert record(Path("run"), Path("a.h5"), 2, script=None, seed=0, sample=False).returns == [score] * 2
+    with h5py.File("a.h5") as file:
+        assert [episode["rewards"][:].sum() for episode in file.values()] == lengths
 
 
 def test_a_round_that_was_cut_off_does_not_leave_its_lives_to_the_next():

@@ -83,6 +83,11 @@ def test_a_bad_search_is_refused_and_leaves_nothing(changes, message):
     assert not Path("search").exists()
 
 
+def test_too_many_choices_are_refused_before_any_is_checked():
+    with pytest.raises(InputError, match="100,000 choices, and the limit is 1,000"):
+        searched({"algo.epochs": list(range(100_000))})
+
+
 def test_a_range_is_whole_if_its_key_is_however_its_ends_are_written():
     space = {"algo.entropy_weight": dict(low=0, high=1), "algo.epochs": dict(low=1.0, high=1e2)}
     data = searched(space | {"env.kwargs.a": dict(low=1, high=9), "env.kwargs.b": dict(low=0, high=0.5)})

@@ -1,6 +1,7 @@
 """This module holds `hpcrl record`, which writes a policy's episodes as a dataset."""
 
 import contextlib
+import itertools
 import signal
 import tempfile
 from collections.abc import Iterator, Sized
@@ -17,13 +18,14 @@ from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
 from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds, stream
 from hpcrl.core.user_code import absolute
-from hpcrl.envs import Arrays, Envs
+from hpcrl.envs import Arrays, Envs, Step
 from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.offline.writer import EpisodeWriter, writing
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state, script_actor
+from hpcrl.rollout.episodes import GIVE_UP_STEPS
 from hpcrl.store.code import freeze, using_frozen
 from hpcrl.store.inputs import freeze_inputs, weights_of
 from hpcrl.store.rundir import RunDir
@@ -111,37 +113,52 @@ def _play(
     Each round takes one episode from each env, as taking whichever end first would favour short episodes.
     """
     returns: list[float] = []
+    limit = max_steps or max(GIVE_UP_STEPS, envs.step_limit)
     while len(returns) < episodes and not signals:
         observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)
-        open_: dict[int, list[tuple[Arrays, np.ndarray, np.ndarray]]] = {
-            env: [] for env in range(min(envs.count, episodes - len(returns)))
-        }
-        scores = np.zeros(envs.count)
+        open_: dict[int, list[_Row]] = {env: [] for env in range(min(envs.count, episodes - len(returns)))}
         while open_ and not signals:
             decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
             step = envs.step(decision["action"])
-            ended = step.terminated | step.truncated
-            scores += step.task_reward.dot(envs.return_weights)
-            for env, steps in list(open_.items()):
-                # The file gets the rewards that a learner would, even where reported returns are of others.
-                steps.append((_row(observation, env), decision["action"][env], step.reward[env].copy()))
-                if ended[env] or len(steps) == max_steps:
-                    seen, actions, rewards = zip(*open_.pop(env), strict=True)
-                    last = (
-                        _row(step.final, int(ended[:env].sum()))
-                        if ended[env]
-                        else _row(step.observation, env)
-                    )
-                    observations = {name: np.stack([one[name] for one in (*seen, last)]) for name in last}
-                    writer.add(
-                        observations,
-                        np.stack(actions),
-                        np.stack(rewards),
-                        terminated=bool(step.terminated[env]),
-                    )
-                    returns.append(float(scores[env]))
+            over = {episode.env: episode for episode in reversed(step.episodes)}
+            for env, rows in list(open_.items()):
+                if step.skipped is not None and step.skipped[env]:
+                    continue
+                if env in over and over[env].may_be_partial:
+                    rows.clear()
+                    continue
+                rows.append(_Row.of(env, observation, decision["action"], step))
+                if env in over or len(rows) == limit:
+                    _write(writer, open_.pop(env), _row(step.observation, env))
+                    returns.append((over.get(env) or envs.episode_so_far(env)).score)
             observation, state = step.observation, reset_state(state, step)
     return returns
+
+
+class _Row(NamedTuple):
+    """One step of one env."""
+
+    observation: Arrays
+    action: np.ndarray
+    reward: np.ndarray  # as a learner gets it, even where reported returns are of other rewards
+    terminated: bool
+    final: Arrays | None  # the next observation, if a learner's episode ends here
+
+    @classmethod
+    def of(cls, env: int, observation: Arrays, actions: np.ndarray, step: Step) -> "_Row":
+        ended = step.terminated | step.truncated
+        final = _row(step.final, int(ended[:env].sum())) if ended[env] else None
+        return cls(_row(observation, env), actions[env], step.reward[env].copy(), step.terminated[env], final)
+
+
+def _write(writer: EpisodeWriter, rows: list[_Row], following: Arrays) -> None:
+    """Writes a game, as several episodes if a wrapper has ended them at lost lives."""
+    ends = [count for count, row in enumerate(rows, 1) if row.final or count == len(rows)]
+    for start, end in itertools.pairwise([0, *ends]):
+        seen, actions, rewards, terminated, final = zip(*rows[start:end], strict=True)
+        last = final[-1] or following
+        observations = {name: np.stack([one[name] for one in (*seen, last)]) for name in last}
+        writer.add(observations, np.stack(actions), np.stack(rewards), terminated=bool(terminated[-1]))
 
 
 def _row(batch: Arrays, row: int) -> Arrays:
