@@ -166,7 +166,7 @@ class Policy:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
         config, code, rng = variant.applied_to(self._config), self._run.code, stream(seed, "test")
         actor = NetworkActor(self._actor.algorithm, greedy=not variant.sample)
-        limits = [config.eval.max_episode_steps, video_path and video.prepare(video_path)]
+        limits = [config.eval.max_episode_steps, video.prepare(video_path) if video_path else None]
         steps = min(filter(None, limits), default=None)
         with using_frozen(code), contextlib.ExitStack() as stack:
             was_checked = self._config.eval.every_steps and not variant.overrides

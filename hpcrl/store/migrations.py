@@ -145,7 +145,7 @@ def _with_keys(data: dict[str, Any], dotted: dict[str, Any]) -> dict[str, Any]:
 
 
 def _told_by_weights(stored: dict[str, Any], checkpoints: Path) -> dict[str, Any]:
-    """Returns how an older run reads its observations and scores its rewards, where a new one would differ."""
+    """Returns the keys that say how an older run reads its observations and scores its rewards."""
     from hpcrl.spaces.privileged import privileged_keys  # which imports Gymnasium
     from hpcrl.store.weights import read_metadata
 
