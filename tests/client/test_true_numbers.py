@@ -69,7 +69,7 @@ def test_a_wrong_evaluation_env_is_named(envs, message):
 
 def test_an_endless_task_out_of_bounds_shows_its_reward_per_step_and_each_warning_once():
     sections = dict(env=toy("Echo", length=None, loudness=3), collector=dict(count=2, envs=1))
-    bounds, endless = serial(PPO, stop=dict(env_steps=2560), **sections).warnings
+    bounds, endless = serial(PPO, stop=dict(env_steps=5120), **sections).warnings
     assert "observation outside the bounds" in bounds
     assert "env.max_episode_steps" in endless
     assert ("return" in last_row("train"), 0.4 < last_row("train")["reward_per_step"] <= 1) == (False, True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import hpcrl as library
@@ -102,7 +102,7 @@ def test_values_reach_the_learner_and_actions_the_env(kwargs, mode):
     assert scores == [STEPS] * 2
 
 
-@settings(max_examples=5)
+@settings(max_examples=5, phases=[Phase.explicit, Phase.generate])  # shrinking would train for minutes
 @given(ENVS)
 @example(EVERYTHING)
 def test_any_spaces_are_learned_saved_played_recorded_and_exported(kwargs):
@@ -112,7 +112,7 @@ def test_any_spaces_are_learned_saved_played_recorded_and_exported(kwargs):
         status = serial(TINY, env=env, stop=dict(updates=2))
         assert (status.updates, status.restarts, status.train_return) == (2, 1, STEPS)
 
-        policy, own = library.load_policy("run"), AnySpaces(**configured(TINY, env=env).env.kwargs)
+        policy, own = library.load_policy("run"), AnySpaces(**kwargs)
         observation, info = own.reset(seed=0)
         own.step(action := policy(observation, action_mask=info.get(MASK)))
         assert policy.evaluate(2) == [STEPS] * 2
@@ -153,7 +153,7 @@ def test_a_run_from_before_model_images_keeps_reading_its_pixels_by_their_type()
     env = toy("AnySpaces", observation=["Box", [36, 36, 3], "float32", 0, 255], action=["Discrete", 2, 0])
     serial(TINY, env=env, model=dict(images="basic"), stop=dict(updates=1))
     stored = json.loads(Path("run/config.json").read_text())
-    del stored["model"]["images"]
+    del stored["model"]["images"], stored["model"]["actor_sees"]
     Path("run/config.json").write_text(json.dumps(stored))
     assert serial(TINY, env=env, stop=dict(updates=2)).restarts == 1
     assert library.load_policy("run")._actor.algorithm.spec.fields["observation"].scale == 1
