@@ -121,6 +121,8 @@ def _numeric(value: Any, key: str) -> dict[str, Any] | None:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.dtype | torch.device):
         return {f"!torch.{type(value).__name__}": str(value).removeprefix("torch.")}
+    if torch and isinstance(value, torch.Size):
+        return {"!torch.Size": list(value)}
     if isinstance(value, np.dtype) and _is_simple(value):
         return {"!dtype": str(value)}
     if isinstance(value, np.generic) and _is_simple(value.dtype):
@@ -167,6 +169,8 @@ def _fields(value: Any) -> dict[str, Any]:
         return {"spaces": list(value.spaces.items())} if kind.__name__ == "Dict" else fields
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    if isinstance(value, BaseModel):
+        return {name: getattr(value, name) for name in kind.model_fields} | (value.model_extra or {})
     return value._asdict() if hasattr(kind, "_asdict") else dict(vars(value))
 
 
@@ -182,10 +186,7 @@ def _record(value: Any, key: str) -> dict[str, Any] | None:
     except Exception as error:
         fault = f"raises {error!r:.200}"
     else:
-        is_same = stored(entries(again), key) == form and (
-            not dataclasses.is_dataclass(value) or _derived(again, form) == _derived(value, form)
-        )
-        if is_same:
+        if stored(entries(again), key) == form and _derived(again, form) == _derived(value, form):
             return {marker: reference_to(kind, key), **form}
         fault = "gives another value"
     raise InputError(
@@ -196,8 +197,20 @@ def _record(value: Any, key: str) -> dict[str, Any] | None:
 
 def _derived(value: Any, fields: Collection[str]) -> dict[str, str]:
     """Returns the attributes that an object has beyond its fields, as text without addresses."""
-    others = {name: one for name, one in getattr(value, "__dict__", {}).items() if name not in fields}
-    return {name: re.sub("0x[0-9a-fA-F]+", "", repr(one)) for name, one in others.items()}
+    attributes = dict(getattr(value, "__dict__", {}))
+    if dataclasses.is_dataclass(value):  # whose fields may be slots
+        attributes |= {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif isinstance(value, BaseModel):
+        attributes |= value.__pydantic_private__ or {}
+    else:  # libraries' containers and spaces keep their own workings in attributes
+        attributes = {
+            name: one for name, one in attributes.items() if isinstance(value, dict) and name[0] != "_"
+        }
+    return {
+        name: re.sub("0x[0-9a-fA-F]+", "", repr(one))
+        for name, one in attributes.items()
+        if name not in fields and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
 
 
 def restored(form: Any, key: str) -> Any:
@@ -245,7 +258,8 @@ def _whole(tag: str, form: dict[str, Any], key: str) -> Any:
         import torch
 
         if not dtype:
-            return torch.device(contents) if tag == "!torch.device" else getattr(torch, contents)
+            name = tag.removeprefix("!torch.")
+            return getattr(torch, contents) if name == "dtype" else getattr(torch, name)(contents)
         array = torch.tensor(contents, dtype=getattr(torch, dtype), device=form.get("device"))
     is_exact = not re.search("f|complex|c8|c16", dtype)  # a float may be rounded
     if is_exact and array.tolist() != contents:

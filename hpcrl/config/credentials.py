@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+from hpcrl.config.forms import KEY, REFERENCE_KEYS
+
 HIDDEN = "***"
 
 Certainty = Literal["sure", "likely"]
@@ -107,11 +109,18 @@ def hidden_in(name: str, config: Mapping[str, Any]) -> str:
 
 def _hide(value: Any, key: str, mask: Mask) -> Any:
     if isinstance(value, Mapping):
+        # Neither the word "key" that marks a stored key, nor the name of a class, says "credential".
         return {
-            _hide(name, "", mask): _hide(item, f"{key}.{name}" if key else str(name), mask)
+            _hide(name, "", mask): (
+                item
+                if name in REFERENCE_KEYS
+                else _hide(item, f"{key}.{str(name).removeprefix(KEY)}".removeprefix("."), mask)
+            )
             for name, item in value.items()
         }
-    if isinstance(value, list | tuple):
+    if isinstance(value, bytes):  # as --sweep gives them, before they are stored
+        return str(_hide(value.decode("latin-1"), key, mask)).encode("latin-1")
+    if isinstance(value, list | tuple | set):
         # In a command line, an option such as --token names the item after it.
         options = [item if isinstance(item, str) and _OPTION.fullmatch(item) else "" for item in value]
         return type(value)(

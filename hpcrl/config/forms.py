@@ -13,9 +13,10 @@ from typing import Any
 from hpcrl.config.references import CONFIG_MODULE
 
 OBJECT, MAPPING, KEY = "!object", "!mapping", "!key:"
+REFERENCE_KEYS = (OBJECT, MAPPING, "!code")  # each holds a `module:name`
 _TAG = re.compile(
     r"!(tuple|set|frozenset|deque|range|slice|int|float|complex|bytes|path|code|enum|partial|defaultdict"
-    r"|dtype|torch\.dtype|torch\.device|Decimal|Fraction|date|datetime|timedelta|(numpy|array|tensor):.+)"
+    r"|dtype|torch\.(dtype|device|Size)|Decimal|Fraction|date|datetime|timedelta|(numpy|array|tensor):.+)"
 )
 
 
@@ -36,7 +37,7 @@ def references_in(value: Any) -> Iterator[str]:
             yield from references_in(item)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            if key in (OBJECT, MAPPING, "!code"):
+            if key in REFERENCE_KEYS:
                 yield item
             elif key.startswith(KEY):
                 yield from references_in([json.loads(key.removeprefix(KEY)), item])
@@ -49,7 +50,7 @@ def untyped(value: Any) -> Any:
     if isinstance(value, list):
         return [untyped(item) for item in value]
     if tag := tag_of(value):
-        has_plain = tag in ("!tuple", "!path", "!code") or ":" in tag
+        has_plain = tag in ("!tuple", "!torch.Size", "!path", "!code") or ":" in tag
         return untyped(value[tag]) if has_plain else value
     if isinstance(value, Mapping):
         return {key: untyped(item) for key, item in value.items() if key != MAPPING}

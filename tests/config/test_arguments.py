@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 from easydict import EasyDict
@@ -319,3 +320,43 @@ def test_a_run_that_stored_a_tuple_as_a_list_goes_on_with_the_list():
     start((2, 2), 256)
     run = RunDir(Path("run"))
     assert (run.config().env.kwargs, run.record().main.progress.env_steps) == (dict(given=[2, 2]), 256)
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    size: int = 1
+    _seen: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    seen: int = dataclasses.field(default=0, init=False)
+
+
+@dataclasses.dataclass
+class Square:
+    side: int
+
+    @functools.cached_property
+    def area(self):
+        return self.side**2
+
+
+class Table(dict):
+    seen = 0
+
+
+def test_extra_fields_cached_properties_and_sizes_arrive():
+    square = Square(3)
+    assert square.area == 9
+    for value in Open(walls=(1, 2)), square, torch.Size([2, 3]):
+        back = restored(json.loads(json.dumps(stored(value, "key"))), "key")
+        assert (type(back), back) == (type(value), value)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Open, "_seen"), (Slotted, "seen"), (Table, "seen")])
+def test_an_object_that_would_lose_an_attribute_is_refused(kind, name):
+    value = kind()
+    assert restored(stored(value, "key"), "key") == value
+    setattr(value, name, 5)
+    with pytest.raises(InputError, match="gives another value"):
+        stored(value, "key")

@@ -1,7 +1,11 @@
 """Which values of a config count as credentials. All those here are made up."""
 
+import math
+
 import pytest
 
+from hpcrl.client.sweep import folder_name
+from hpcrl.config.arguments import stored
 from hpcrl.config.changes import describe
 from hpcrl.config.credentials import hidden, hidden_in, shareable
 
@@ -62,3 +66,21 @@ def test_a_pods_variables_are_left_out_and_messages_and_names_have_no_credential
     assert (
         describe(changes) == "env.kwargs.token: '***' -> '***', kubernetes.env.A: None -> '***', seed: 0 -> 1"
     )
+
+
+def test_the_marks_of_a_stored_value_are_not_taken_for_a_credential():
+    kwargs = stored(dict(names={0: "Level-One-A", 1: math.sqrt}, sort_key=math.sqrt), "model.kwargs")
+    assert hidden(kwargs, "model.kwargs") == kwargs
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        dict(token=b"FAKE-1234"),
+        dict(headers={b"token": "FAKE-1234"}),
+        dict(urls={"ftp://me:FAKE-1234@localhost"}),
+    ],
+)
+def test_a_credential_is_hidden_in_any_type_of_value(value):
+    assert "FAKE" not in repr(hidden(stored(value, "env.kwargs")))
+    assert "FAKE" not in folder_name({"env.kwargs": value})
