@@ -3,7 +3,6 @@
 Runs are one method on one task only if they differ in nothing but their seed and where they ran.
 """
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +15,7 @@ from hpcrl.client.results.variants import true_labels
 from hpcrl.client.sweep import short_names
 from hpcrl.config.changes import flat
 from hpcrl.config.credentials import hidden
+from hpcrl.config.env import is_atari
 from hpcrl.config.forms import shown
 from hpcrl.config.references import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
@@ -83,7 +83,9 @@ def compare(
     parts = metric.split("/")
     eval_env = [f"eval.envs.{parts[1]}"] if parts[0] == "eval" and len(parts) > 2 else []
     meaning = [*_TASK_KEYS, *eval_env]
-    settings = list(map(_settings, runs))
+    # This is decided for each env, and not for each run, or one method's seeds could be different tasks.
+    cut_envs = {run.config().env.label for run in runs if _may_have_been_cut(run)}
+    settings = [_settings(run, cut_envs) for run in runs]
     for key in task_keys:
         if not any(_is_within(name, [key]) for one in settings for name in one):
             raise InputError(
@@ -131,15 +133,20 @@ def _is_within(key: str, sections: Sequence[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
-def _settings(run: RunDir) -> dict[str, str]:
-    """Returns the run's config keys and history, with values as short text."""
+def _settings(run: RunDir, cut_envs: set[str]) -> dict[str, str]:
+    """Returns the run's config keys and history, with values as short text.
+
+    The first release's limit on an evaluation episode counts only for the envs in `cut_envs`.
+    """
     data = settings_of(run)
     for key, value in data["algo"].items():
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
     data["env"]["return_weights"] = run.config().return_weights
-    if data["eval"]["max_episode_steps"] == FIRST_EPISODE_STEPS and not _may_have_been_cut(run):
+    if data["eval"]["max_episode_steps"] == FIRST_EPISODE_STEPS and run.config().env.label not in cut_envs:
         data["eval"]["max_episode_steps"] = None
+    if not is_atari(run.config().env.id):  # then 0 is the default
+        data["eval"]["epsilon"] = data["eval"]["epsilon"] or None
     data["env"]["code"] = env_code(run).digest
     data["env"]["reward_wrappers"] = [
         wrapper for wrapper in data["env"]["wrappers"] if _REWARD_WRAPPER.fullmatch(wrapper["name"])
@@ -148,11 +155,13 @@ def _settings(run: RunDir) -> dict[str, str]:
 
 
 def _may_have_been_cut(run: RunDir) -> bool:
-    """Returns whether any evaluation was long enough for an episode to reach its limit."""
+    """Returns whether any evaluation was long enough for an episode to reach the first release's limit."""
     settings = run.config().eval
+    if settings.max_episode_steps != FIRST_EPISODE_STEPS:
+        return False
     rows = [row for row in read_rows(run.metrics, MAIN_GROUP) if row["kind"] != "train"]
     longest = max((row.get("episode_steps") or 0 for row in rows), default=0) * settings.episodes
-    return longest >= (settings.max_episode_steps or math.inf)
+    return longest >= FIRST_EPISODE_STEPS
 
 
 def _text(value: Any) -> str:
