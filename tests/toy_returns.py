@@ -73,6 +73,43 @@ class Channels(_Toy):
         return _NOTHING, np.array([1.0, 3.0]), self.age == 2, False, {}
 
 
+class Summed(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward[0] + reward[1]
+
+
+def clipped_then_summed(num_envs):
+    return SyncVectorEnv([lambda: Summed(ClipRewardEnv(Channels()))] * num_envs)
+
+
+class Listed(Channels):
+    def step(self, action):
+        seen, reward, *others = super().step(action)
+        return seen, reward.tolist(), *others
+
+
+class RewardSignal(gym.RewardWrapper):
+    """Part of the task, and it knows only the rewards that Arcade gives."""
+
+    def reward(self, reward):
+        return {10: 20.0}[reward]
+
+
+class BatteryLifeWrapper(RewardSignal):
+    pass
+
+
+class Brittle(Arcade):
+    """Fails once it has been reset ten times."""
+
+    resets = 0
+
+    def reset(self, **options):
+        self.resets += 1
+        assert self.resets < 10
+        return super().reset(**options)
+
+
 class Staggered:
     """A tensor env whose episodes return 10, except that a reset sets its clocks at random."""
 

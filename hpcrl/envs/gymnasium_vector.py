@@ -46,6 +46,15 @@ class GymnasiumVectorEnvs(Envs):
         self.steps_per_second = float(env.metadata.get("render_fps") or 30)
         self._resetting = np.zeros(self.count, bool)
         self._find_rewards(scored)
+        if self._probes and reward_channels(self.layers[-1]) > self.spec.reward_channels:
+            self._look_for_sum(self._copied(first, first_info).get(MASK))
+
+    def _look_for_sum(self, masks: np.ndarray | None) -> None:
+        """Takes a step, to see whether the channels are summed only above the level that is scored."""
+        actions = self.spec.actions
+        self._env.step(actions.for_env(actions.random(np.random.default_rng(0), self.count, masks)))
+        if self._probes[0].given_channels > self.spec.reward_channels:
+            self.problems.append(scoring.SUMMED_ABOVE)
 
     def _require_whole_pixels(self, first: Any) -> None:
         """Checks an env of its own where AsyncVectorEnv's shared memory may have cast fractions to bytes."""
@@ -100,7 +109,8 @@ class GymnasiumVectorEnvs(Envs):
             self._steps -= skipped
             reward[skipped] = 0
             raw = None if raw is None else raw * ~skipped[:, None]
-        late = ~over & (self._steps + 1 >= (self._config.max_episode_steps or np.inf))
+        is_late = self._steps + 1 >= (self._config.max_episode_steps or np.inf)
+        late = is_late & ~over
         ended, is_reset = over | late, over & (self._mode == AutoresetMode.SAME_STEP)
 
         def info_of(env: int) -> dict[str, Any]:
@@ -115,10 +125,14 @@ class GymnasiumVectorEnvs(Envs):
         keys = self._config.log_info
         logged = step_numbers([info_of(i) for i in stepped], keys) if keys else ()
         whole = ended.nonzero()[0].tolist()
+        due = ended if self._mode == AutoresetMode.DISABLED else late.copy()
         if self._has_lives:
-            whole = [i for i in whole if late[i] or any(self._probes[i].flags)]
+            for i in [i for i in whole if is_late[i] and not any(self._probes[i].flags)]:
+                self._probes[i].reset()  # or the wrapper would go on with the game that was cut off
+                due[i] |= is_reset[i]
+            whole = [i for i in whole if is_late[i] or any(self._probes[i].flags)]
         episodes = self._score(reward if raw is None else raw, whole, info_of)
-        if (due := ended if self._mode == AutoresetMode.DISABLED else late).any():
+        if due.any():
             self._reset_rows(due, observation)
         return Step(observation, reward, terminated, truncated | late, final, episodes, logged, skipped, raw)
 

@@ -14,8 +14,11 @@ from hpcrl.spaces.spec import reward_channels
 # Every library and single-file script has its own copies of these wrappers, so they are known by name.
 _RECORDER = "RecordEpisodeStatistics|Monitor"
 _NORMALISER = r"Normali[sz]e\w*Reward|Reward\w*Normali[sz]"
-_CLIPPER = r"(Clip|Clipped|Sign)Reward|Reward(Clip|Sign)"
-_LIFE = r"Episodic(Life|Lives)|Li(fe|ves)(Loss|Lost|Wrapper)|(Lost|On)Life"
+_CLIPPER = r"(Clip|Clipped|Sign)Reward|Reward(Clip|Sign(?![a-z]))"
+_LIFE = (
+    r"Episodic(Life|Lives)|Li(fe|ves)(Loss|Lost)|(Lost|On)Life"
+    r"|\b(One|Single|Episode|Atari)?Li(fe|ves)Wrapper"  # but not a task's BatteryLifeWrapper
+)
 
 OBSERVATION_STATISTICS = Problem(
     "A wrapper of the env keeps running statistics of observations, as NormalizeObservation does. They are "
@@ -33,6 +36,12 @@ _HIDDEN_REWARDS = Problem(
     "The envs of this AsyncVectorEnv have wrappers that change their rewards or end their episodes early, so "
     "their true returns cannot be read. Return a single env from env.factory, and set collector.workers to "
     "step its copies in parallel.",
+    refuses_new_run=True,
+)
+SUMMED_ABOVE = Problem(
+    "A wrapper sums the reward's channels in env.train_wrappers, or above one that clips or normalises them, "
+    "so returns would be those of the first channel. Weight the channels with algo.reward_weights instead, "
+    "or put the sum first in env.wrappers.",
     refuses_new_run=True,
 )
 _ONE_LIFE = Problem(
@@ -110,6 +119,7 @@ class RewardProbe:
     def __init__(self, env: Any, channels: int, count: int = 1) -> None:
         self.was_reset = False
         self.flags: Sequence[Any] = ()  # terminated and truncated, of this level's latest step
+        self.given_channels = 0  # the size of that step's reward
         self._total = np.zeros((count, channels))
         self._step, self._reset = env.step, env.reset
         env.step, env.reset = self._on_step, self.reset
@@ -117,8 +127,9 @@ class RewardProbe:
     def _on_step(self, action: Any) -> Any:
         result = self._step(action)
         count, channels = self._total.shape
-        self._total += np.asarray(result[1], float).reshape(count, -1)[:, :channels]
-        self.flags = result[2:-1]
+        reward = np.asarray(result[1], float).reshape(count, -1)
+        self._total += reward[:, :channels]
+        self.flags, self.given_channels = result[2:-1], reward.shape[1]
         return result
 
     def reset(self, *arguments: Any, **options: Any) -> Any:
@@ -131,7 +142,9 @@ class RewardProbe:
         return total
 
 
-def from_the_start(reset: Callable[[], Any], probes: Sequence[RewardProbe], seeds: Sequence[int]) -> Any:
+def from_the_start(
+    reset: Callable[[], Any], probes: Sequence[RewardProbe], seeds: Sequence[int | None]
+) -> Any:
     """Calls `reset`, and sees that it starts new games. A wrapper for lives would go on with the old ones."""
     for probe in probes:
         probe.was_reset = False

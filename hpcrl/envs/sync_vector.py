@@ -12,7 +12,7 @@ from hpcrl.core.errors import SpaceError
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers
-from hpcrl.envs.scoring import RewardProbe, from_the_start, problems_of
+from hpcrl.envs.scoring import SUMMED_ABOVE, RewardProbe, from_the_start, problems_of
 from hpcrl.envs.wrappers import layers
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels, scalars
 
@@ -36,20 +36,24 @@ class SyncVectorEnvs(Envs):
         if masked is None:
             masked = self._asks_for_masks or MASK in _reset(first, 0)[1]
         self.spec = Spec.of(first.observation_space, first.action_space, stack, masked=masked)
-        if reward_channels(first) > 1:
-            self.spec = self.spec.with_reward_channels(self._count_channels(reward_channels(first)))
+        self.layers, self.problems = layers(first), problems_of(first)
+        if (declared := reward_channels(first)) > 1:
+            self._count_channels(declared, scored[0])
         channels = self.spec.reward_channels
         self._probes = [RewardProbe(layer, channels) for layer in scored] if scored[0] is not first else []
-        self.layers, self.problems = layers(first), problems_of(first)
         self.steps_per_second = float(first.metadata.get("render_fps") or 30)
 
-    def _count_channels(self, declared: int) -> int:
+    def _count_channels(self, declared: int, scored: Any) -> None:
         """Takes a step, because a wrapper may have summed the channels that the bare env declares."""
         first, actions = self._envs[0], self.spec.actions
         observation, info = _reset(first, 0)
         mask = self._batch([first], [observation], [info]).get(MASK)
+        probe = RewardProbe(scored, 1) if scored is not first else None
         reward = first.step(actions.each(actions.random(np.random.default_rng(0), 1, mask))[0])[1]
-        return 1 if np.size(np.asarray(reward)) == 1 and first is not first.unwrapped else declared
+        is_summed = np.size(np.asarray(reward)) == 1 and first is not first.unwrapped
+        self.spec = self.spec.with_reward_channels(1 if is_summed else declared)
+        if probe and is_summed and probe.given_channels > 1:
+            self.problems.append(SUMMED_ABOVE)
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
@@ -79,8 +83,12 @@ class SyncVectorEnvs(Envs):
                 f"returned {results[0]!r:.200}."
             ) from None
         reward, raw = self.spec.rewards(rewards), None
+        late: Sequence[int] = ()
         if probes:
             require_finite("reward", raw := np.concatenate([probe.take() for probe in probes]))
+            if limit := self._config.max_episode_steps:  # TimeLimit counts anew after each lost life
+                is_late = (self._steps if rows is None else self._steps[rows]) + 1 >= limit
+                truncated, late = truncated | (is_late & ~terminated), is_late.nonzero()[0].tolist()
         logged = step_numbers(infos, self._config.log_info) if self._config.log_info else ()
         ended, final = (terminated | truncated).nonzero()[0].tolist(), {}
         seen, told, last_infos = list(observations), list(infos), list(infos)
@@ -90,6 +98,10 @@ class SyncVectorEnvs(Envs):
         for i in ended[:]:
             keep_alive()
             last_infos[i] = dict(infos[i] or {})  # the reset may overwrite it
+            if i in late:
+                reset = functools.partial(_reset, envs[i], None)
+                seen[i], told[i] = from_the_start(reset, probes[i : i + 1], [None])
+                continue
             if probes:
                 probes[i].was_reset = False
             seen[i], told[i] = _reset(envs[i], None)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from pathlib import Path
 
 import h5py
@@ -21,6 +22,7 @@ from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 
 SHORT = dict(stop=dict(env_steps=512), eval=dict(every_steps=256, episodes=5))
+CLIPPED_THEN_SUMMED = ["toy_returns:ClipRewardEnv", "toy_returns:Summed"]
 
 
 def toy(name, **kwargs):
@@ -69,6 +71,38 @@ def test_a_recording_holds_whole_games(kind, score, lengths):
 
 def test_a_round_that_was_cut_off_does_not_leave_its_lives_to_the_next():
     assert {(one.score, one.steps) for one in evaluate(toy("arcade"), max_steps=9)} == {(90, 9)}
+
+
+@pytest.mark.parametrize("limit", [3, 4, 6])
+@pytest.mark.parametrize(
+    "env",
+    [toy("arcade"), *(toy("arcades", mode=mode) for mode in ("NextStep", "SameStep", "Disabled"))],
+    ids=str,
+)
+def test_a_time_limit_ends_the_game_and_not_only_a_life(env, limit):
+    with contextlib.closing(
+        make_run_envs(configured(PPO, env=env | dict(max_episode_steps=limit)), 1)
+    ) as envs:
+        envs.reset([0])
+        game, ends = envs.layers[-1], []
+        for _ in range(30):
+            before = game.age
+            ends += [(one.score, one.steps, before + 1) for one in envs.step(np.zeros(1, int)).episodes]
+    assert len(ends) > 2
+    assert set(ends) == {(10 * limit, limit, limit)}
+
+
+@pytest.mark.parametrize("name", ["RewardSignal", "BatteryLifeWrapper"])
+def test_a_tasks_wrapper_counts_though_its_name_is_like_an_aids(name):
+    env = toy("Arcade") | dict(wrappers=[f"toy_returns:{name}"])
+    try_env(configured(PPO, env=env), 8, forgiving=False)
+    assert {one.score for one in evaluate(env)} == {240}
+
+
+def test_a_vector_reward_may_be_a_list_beneath_the_users_wrappers():
+    env = toy("Listed") | dict(wrappers=["toy_returns:Summed", "toy_returns:ClipRewardEnv"])
+    try_env(configured(PPO, env=env), 8, forgiving=False)
+    assert {one.score for one in evaluate(env)} == {10}
 
 
 def test_a_long_episode_is_played_to_its_end():
@@ -146,6 +180,18 @@ def test_a_cap_that_no_episode_met_does_not_make_another_task():
     assert compare([RunDir.open("old"), RunDir.open("new")]).tasks == ["Arcade"]
 
 
+def test_seeds_stay_one_task_if_only_one_may_have_met_the_cap():
+    for seed, steps in enumerate([12, 6000]):
+        serial(PPO, f"run{seed}", env=toy("Arcade"), seed=seed, **SHORT)
+        as_first_release(f"run{seed}")
+        for file in RunDir.open(f"run{seed}").metrics.rglob("*.jsonl"):
+            file.write_text(re.sub(r'("episode_steps": ?)12', rf"\g<1>{steps}", file.read_text()))
+    serial(PPO, "new", env=toy("Arcade"), **SHORT)
+    cells = compare([RunDir.open(name) for name in ("run0", "run1", "new")]).cells
+    assert sorted(len(cell.runs) for cell in cells) == [1, 2]
+    assert len({cell.task for cell in cells}) == 2
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
@@ -153,6 +199,10 @@ def test_a_cap_that_no_episode_met_does_not_make_another_task():
         (toy("Noise") | dict(train_wrappers=["toy_returns:OverLargest"]), "OverLargest: .*of rewards"),
         (toy("Levels", shown=True), "same series of episodes"),
         (toy("Levels", shown=False), "same series of episodes"),
+        (toy("Levels", shown=False) | dict(wrappers=["toy_returns:Novelty"]), "same series of episodes"),
+        (toy("Channels") | dict(wrappers=CLIPPED_THEN_SUMMED), "sums the reward's channels"),
+        (toy("Channels") | dict(train_wrappers=["toy_returns:Summed"]), "sums the reward's channels"),
+        (toy("clipped_then_summed"), "sums the reward's channels"),
         (toy("Channels") | dict(return_weights=[1, 2, 3]), "3 weights, but the env's reward has 2"),
     ],
     ids=str,
@@ -175,3 +225,15 @@ def test_counted_levels_are_refused_in_any_env_that_is_evaluated():
 def test_a_wrapper_with_other_state_is_accepted(name):
     env = toy("Noise") | dict(train_wrappers=[f"toy_returns:{name}"])
     assert try_env(configured(PPO, env=env, eval=dict(every_steps=100)), 8, forgiving=False).steps == 8
+
+
+def test_a_bonus_for_exploring_is_not_taken_for_counted_levels():
+    env = toy("Arcade") | dict(wrappers=["toy_returns:Novelty"])
+    assert try_env(configured(PPO, env=env, eval=dict(every_steps=100)), 8, forgiving=False).steps == 8
+
+
+def test_the_checks_forgive_the_errors_that_a_run_may_survive():
+    config = configured(PPO, env=toy("Brittle") | dict(wrappers=["toy_returns:Smoothed"]))
+    assert try_env(config, 8, forgiving=True).steps == 8
+    with pytest.raises(AssertionError):
+        try_env(config, 8, forgiving=False)

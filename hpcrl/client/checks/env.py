@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,23 +85,21 @@ def try_env(
         warnings += [
             f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
         ]
-        try:
+        report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
+        with _playing(forgiving=forgiving):
             _require_small_unrolls(config, envs)
             report = _play(config, envs, steps, hurry or Hurry())
-        except Exception as error:
-            if isinstance(error, InputError) or not forgiving:
-                raise
-            report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
     warnings += report.warnings
     if is_new:
         _require_sound_hindsight(config, report)
     if is_new and report.steps:
-        if may_keep_statistics(envs):
-            require_no_statistics(config)
-        if config.eval.every_steps and _UNSEEDED in warnings:
-            require_varied_levels(config)
-        for name, env in config.eval_envs.items():
-            require_varied_levels(config.with_env(env), f"eval.envs.{name}")
+        with _playing(forgiving=forgiving):
+            if may_keep_statistics(envs):
+                require_no_statistics(config)
+            if config.eval.every_steps and _UNSEEDED in warnings:
+                require_varied_levels(config)
+            for name, env in config.eval_envs.items():
+                require_varied_levels(config.with_env(env), f"eval.envs.{name}")
     variants = {f"eval.envs.{name}": env for name, env in config.eval_envs.items()}
     if config.env.train_wrappers:
         variants["env.train_wrappers"] = config.env
@@ -120,6 +118,15 @@ def try_env(
                 f"{key}: {problem.text}" for problem in envs.problems if problem.text not in warnings
             ]
     return report._replace(warnings=warnings)
+
+
+@contextlib.contextmanager
+def _playing(*, forgiving: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or not forgiving:
+            raise
 
 
 def _require_sound_hindsight(config: Config, report: EnvReport) -> None:

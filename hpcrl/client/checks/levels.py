@@ -1,7 +1,10 @@
 """Finds envs whose copies all play the same levels in turn, so that an evaluation sees only the first few."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
+import gymnasium
 import numpy as np
 
 from hpcrl.config import Config
@@ -51,4 +54,23 @@ def require_varied_levels(config: Config, name: str = "the env") -> None:
 def _starts(config: Config, copy: int) -> np.ndarray:
     """Returns the starts of a fresh copy's episodes, [resets, numbers], all with the same seed."""
     with contextlib.closing(make_run_envs(config, 1, seed=copy, first_index=copy, training=False)) as envs:
-        return np.stack([start_episode(envs, copy) for _ in range(_RESETS)])
+        bare = envs.layers[-1] if envs.layers[1:] else None
+        if not isinstance(bare, gymnasium.Env):
+            return np.stack([start_episode(envs, copy) for _ in range(_RESETS)])
+        # A wrapper's bonus for exploring also follows the count of resets, but it chooses no level.
+        own, paid = envs.count * envs.spec.reward_channels, _BareReward(bare)
+        return np.stack([np.append(start_episode(envs, copy)[:-own], paid.latest) for _ in range(_RESETS)])
+
+
+class _BareReward:
+    """Keeps the latest reward of an env beneath its wrappers, by standing in for its `step`."""
+
+    def __init__(self, env: Any) -> None:
+        self.latest, self._step = np.zeros(1), env.step
+        env.step = self._on_step
+
+    def _on_step(self, action: Any) -> Any:
+        result = self._step(action)
+        parts = result[1].values() if isinstance(result[1], Mapping) else [result[1]]
+        self.latest = np.concatenate([np.ravel(part) for part in parts])
+        return result

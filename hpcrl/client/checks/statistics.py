@@ -43,7 +43,12 @@ def require_no_statistics(config: Config) -> None:
     """Raises InputError if a wrapper's observations or rewards depend on those of earlier episodes."""
     usual = _taps_after(config, "usual")
     for past, part, problem in _TRIALS:
-        depth = _first_difference(usual, _taps_after(config, past), part)
+        try:
+            depth = _first_difference(usual, _taps_after(config, past), part)
+        except Exception:
+            if past != "larger rewards":
+                raise
+            continue  # a wrapper may know only the rewards that the env really gives
         if depth is None or depth == len(usual) - 1:  # nothing differs, or the bare env does
             continue
         by_chance = _first_difference(usual, _taps_after(config, "usual"), part)
@@ -70,7 +75,13 @@ class _Tap:
         observation, reward, *others = self._step(action)
         self.noted["observations"].append(_frozen(observation))
         self.noted["rewards"].append(_frozen(reward))
-        return observation, 10 * reward + 1 if self.inflates else reward, *others
+        return observation, _larger(reward) if self.inflates else reward, *others
+
+
+def _larger(reward: Any) -> Any:
+    if isinstance(reward, Mapping):
+        return {name: _larger(one) for name, one in reward.items()}
+    return list(map(_larger, reward)) if isinstance(reward, tuple | list) else 10 * reward + 1
 
 
 def _frozen(value: Any) -> Any:
