@@ -128,6 +128,17 @@ class Staggered:
         return torch.zeros(self.num_envs, 1), torch.ones(self.num_envs), torch.zeros_like(late), late, {}
 
 
+class ClipRewardTensors:
+    def __init__(self, env):
+        self.env = env
+        self.reset = env.reset
+
+    def step(self, action):
+        result = self.env.step(action)
+        result[1].clamp_(max=0.5)
+        return result
+
+
 class StaggeredVector(VectorEnv):
     """The same in NumPy, with Gymnasium's reset at the next step."""
 

@@ -1,7 +1,7 @@
 """Adapts a tensor env: one object that steps a batch of envs in torch tensors, by Isaac Lab's conventions."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers, value_at
 from hpcrl.envs.resets import ResetWatch
+from hpcrl.envs.scoring import problems_of, scored_layer
 from hpcrl.envs.wrappers import layers, outermost
 from hpcrl.spaces import trees
 from hpcrl.spaces.actions import ActionPart
@@ -34,6 +35,7 @@ class TensorStep(NamedTuple):
     # [E, ...]: valid where an episode ended. If the env gives none, it is the observation before the step.
     final: Tensors
     extras: Mapping[str, Any]
+    task_reward: Tensor  # [E, channels]: from beneath the wrappers that only aid learning
 
 
 class TensorEnvs(Envs):
@@ -44,7 +46,10 @@ class TensorEnvs(Envs):
     def __init__(self, env: Any, config: EnvConfig, device: str) -> None:
         super().__init__(int(outermost(env, "num_envs")), config)
         self._env, self.device, self._attributes = env, torch.device(device), Attributes([env])
-        self.layers = layers(env)
+        self.layers, self.problems = layers(env), problems_of(env)
+        self._paid: list[Tensor] = []  # by the scored level in this step, if that is not the outermost
+        if (scored := scored_layer(env)) is not env:
+            scored.step = functools.partial(self._scored_step, scored.step)
         _require_same_step_resets(env)
         self._resets = ResetWatch(self.count)
         self._faults: dict[str, Tensor] = {}  # by message, whether it applies; read only by `check`
@@ -82,8 +87,17 @@ class TensorEnvs(Envs):
             raise SpaceError(f"The env's reset() must return (observation, extras), not {result!r:.200}.")
         return result[0], result[1] or {}
 
+    def _scored_step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        result = step(*arguments, **options)
+        self._paid.append(self._reward(torch.as_tensor(result[1])))  # a wrapper above may make the tensors
+        return result
+
+    def _reward(self, reward: Any) -> Tensor:
+        return self._shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
+
     def step_tensors(self, action: Tensor) -> TensorStep:
         """Steps all envs with the policy's actions. It never waits for a GPU, so the caller must `check`."""
+        self._paid.clear()
         result = self._env.step(self._for_env(action))
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
             came = ", ".join(
@@ -94,14 +108,15 @@ class TensorEnvs(Envs):
                 f"dict of extras, but it returned ({came})."
             )
         tree, reward, terminated, truncated, extras = result
-        reward = self._shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
+        reward = self._reward(reward)
+        own = torch.stack(self._paid).sum(0) if self._paid else reward
         terminated = self._shaped("terminated", terminated, ()).to(torch.bool, copy=True)
         truncated = self._shaped("truncated", truncated, ()).to(torch.bool, copy=True)
         final = self._observation
         if (given := extras.get("final_obs", extras.get("final_observation"))) is not None:
             final = self._fields(given, value_at(extras, f"final_info.{MASK}"), terminated | truncated)
         self._observation = self._fields(tree, self._outside_mask(extras))
-        return TensorStep(self._observation, reward, terminated, truncated, final, extras)
+        return TensorStep(self._observation, reward, terminated, truncated, final, extras, own)
 
     def check(self, flags: np.ndarray) -> None:
         """Raises SpaceError for the slips that `step_tensors` cannot see without waiting for a GPU.
@@ -198,13 +213,15 @@ class TensorEnvs(Envs):
         self.check(np.stack([terminated, truncated])[:, None])
         ended, extras = terminated | truncated, _on_host(result.extras)
         last = extras.get("final_info", extras)
-        episodes = self._score(reward, ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
+        own = result.task_reward.numpy(force=True)
+        episodes = self._score(own, ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
         keys = self._config.log_info
         logged = step_numbers([self._row(extras, env) for env in range(self.count)], keys) if keys else ()
         final = self._arrays(
             {name: one[result.terminated | result.truncated] for name, one in result.final.items()}
         )
-        return Step(self._arrays(result.observation), reward, terminated, truncated, final, episodes, logged)
+        observation = self._arrays(result.observation)
+        return Step(observation, reward, terminated, truncated, final, episodes, logged, None, own)
 
     def _arrays(self, tensors: Tensors) -> Arrays:
         arrays = {name: one.numpy(force=True) for name, one in tensors.items()}

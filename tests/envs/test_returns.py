@@ -130,6 +130,16 @@ def test_an_episode_that_began_part_way_does_not_count(base, kind):
     assert reported("run", "return", "episode_steps") == {(10, 10)}
 
 
+def test_a_tensor_env_is_scored_beneath_clipping():
+    env = toy("Staggered") | dict(wrappers=["toy_returns:ClipRewardTensors"])
+    serial(TENSOR_PPO, env=env, **SHORT | dict(stop=dict(env_steps=1024)))
+    assert reported("run", "return", "reward_per_step") == {(10, 1)}
+    with contextlib.closing(make_run_envs(configured(TENSOR_PPO, env=env), 1)) as envs:
+        envs.reset([0])
+        step = envs.step(np.zeros((1, 1), np.float32))
+    assert (step.reward.item(), step.task_reward.item()) == (0.5, 1)
+
+
 @pytest.mark.parametrize(
     ("learned", "scored", "expected"),
     [(None, None, 8), ([2, -1], None, -2), ([2, -1], "first", 2), (None, [0, 0.5], 3)],

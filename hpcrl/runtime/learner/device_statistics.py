@@ -27,14 +27,14 @@ class DeviceStatistics:
         self._values: dict[str, list[tuple[Tensor, Tensor]]] = {}  # each value, and whether it counts: [envs]
 
     def on_step(self, result: TensorStep, ended: Tensor) -> None:
-        sums, steps, goes_on = self._sums + result.reward, self._steps + 1, ~ended
+        sums, steps, goes_on = self._sums + result.task_reward, self._steps + 1, ~ended
         self._sums, self._steps = sums * goes_on[:, None], steps * goes_on
         ended, self._is_whole = ended & self._is_whole, ended | self._is_whole
         last = result.extras.get("final_info", result.extras)
         found = {
             "return": (sums, ended),
             "episode_steps": (steps, ended),
-            "reward_per_step": (result.reward, self._all),
+            "reward_per_step": (result.task_reward, self._all),
         }
         if len(self._weights) > 1:
             found |= {f"episode/return_{channel}": (one, ended) for channel, one in enumerate(sums.T)}
