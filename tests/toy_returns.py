@@ -215,9 +215,9 @@ class Smoothed(gym.ObservationWrapper):
 
 
 class Jitter(gym.ObservationWrapper):
-    def __init__(self, env):
+    def __init__(self, env, seed=None):
         super().__init__(env)
-        self.rng = np.random.default_rng()
+        self.rng = np.random.default_rng(seed)
 
     def observation(self, observation):
         return observation + np.float32(self.rng.normal())

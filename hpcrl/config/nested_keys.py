@@ -1,9 +1,12 @@
 """Finds the place that a dotted key names in a config's data, through dicts, lists, tuples and arrays."""
 
+import ast
+import contextlib
 import json
 import re
 from typing import Any
 
+from hpcrl.config.arguments import stored
 from hpcrl.config.forms import KEY, OBJECT, key_names, tag_of
 from hpcrl.core.errors import InputError
 
@@ -55,5 +58,8 @@ def _step(holder: Any, rest: str, above: str, key: str) -> tuple[Any, str]:
     if OBJECT in holder:
         fields = ", ".join(name for name in names if name != OBJECT)
         raise InputError(f"Cannot set {key}: {above} has no field {first}. It has: {fields}.")
-    has_numbers = any(re.fullmatch(KEY + _INDEX, str(name)) for name in holder)
-    return KEY + json.dumps(int(first)) if has_numbers and re.fullmatch(_INDEX, first) else first, remainder
+    if any(str(name).startswith(KEY) for name in holder):  # then 3 and (0,1) are not meant as text
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            if not isinstance(meant := ast.literal_eval(first), str):
+                return KEY + json.dumps(stored(meant, key)), remainder
+    return first, remainder

@@ -360,3 +360,9 @@ def test_an_object_that_would_lose_an_attribute_is_refused(kind, name):
     setattr(value, name, 5)
     with pytest.raises(InputError, match="gives another value"):
         stored(value, "key")
+
+
+def test_a_key_that_is_a_tuple_is_set_however_it_is_spaced():
+    config = BASE | dict(env=dict(factory=Witness, kwargs=dict(prizes={(0, 1): 3})))
+    changed = load(config, {"env.kwargs.prizes.(0,1)": 6, "env.kwargs.prizes.(2,2)": 7})
+    assert restored(changed.env.kwargs, "env.kwargs") == dict(prizes={(0, 1): 6, (2, 2): 7})

@@ -247,3 +247,10 @@ def test_the_checks_forgive_the_errors_that_a_run_may_survive():
     assert try_env(config, 8, forgiving=True).steps == 8
     with pytest.raises(AssertionError):
         try_env(config, 8, forgiving=False)
+
+
+def test_seeded_noise_is_not_taken_for_statistics_where_episodes_may_end_at_once():
+    floats = dict(name="gymnasium.wrappers:DtypeObservation", kwargs=dict(dtype=np.float32))
+    noise = dict(name="toy_returns:Jitter", kwargs=dict(seed=0))
+    env = dict(id="Blackjack-v1", wrappers=["gymnasium.wrappers:FlattenObservation", floats, noise])
+    assert try_env(configured(PPO, env=env), 8, forgiving=False).steps == 8

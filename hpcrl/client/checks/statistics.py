@@ -101,6 +101,10 @@ def _taps_after(config: Config, past: Past) -> list[_Tap]:
         for episode in range(_DIFFERENT_EPISODES):
             seed = episode + (200 if past == "other episodes" else 100)
             start_episode(envs, seed, seed)
+        # An episode that ended at once brought a further reset. All pasts get equally many observations, so
+        # that a wrapper with a generator of its own has drawn equally often.
+        for _ in range(3 * _DIFFERENT_EPISODES - len(taps[0].noted["observations"])):
+            envs.reset([seed] * envs.count)
         taps[-1].inflates = False
         for episode in range(_SAME_EPISODES):
             start_episode(envs, episode, episode)
