@@ -73,6 +73,43 @@ class Channels(_Toy):
         return _NOTHING, np.array([1.0, 3.0]), self.age == 2, False, {}
 
 
+class Summed(gym.RewardWrapper):
+    def reward(self, reward):
+        return 2 * reward[0] + reward[1]
+
+
+def clipped_then_summed(num_envs):
+    return SyncVectorEnv([lambda: Summed(ClipRewardEnv(Channels()))] * num_envs)
+
+
+class Listed(Channels):
+    def step(self, action):
+        seen, reward, *others = super().step(action)
+        return seen, reward.tolist(), *others
+
+
+class RewardSignal(gym.RewardWrapper):
+    """Part of the task, and it knows only the rewards that Arcade gives."""
+
+    def reward(self, reward):
+        return {10: 20.0}[reward]
+
+
+class BatteryLifeWrapper(RewardSignal):
+    pass
+
+
+class Brittle(Arcade):
+    """Fails once it has been reset ten times."""
+
+    resets = 0
+
+    def reset(self, **options):
+        self.resets += 1
+        assert self.resets < 10
+        return super().reset(**options)
+
+
 class Staggered:
     """A tensor env whose episodes return 10, except that a reset sets its clocks at random."""
 
@@ -89,6 +126,17 @@ class Staggered:
         self.age = (self.age + 1) % 10
         late = self.age == 0
         return torch.zeros(self.num_envs, 1), torch.ones(self.num_envs), torch.zeros_like(late), late, {}
+
+
+class ClipRewardTensors:
+    def __init__(self, env):
+        self.env = env
+        self.reset = env.reset
+
+    def step(self, action):
+        result = self.env.step(action)
+        result[1].clamp_(max=0.5)
+        return result
 
 
 class StaggeredVector(VectorEnv):
@@ -167,9 +215,9 @@ class Smoothed(gym.ObservationWrapper):
 
 
 class Jitter(gym.ObservationWrapper):
-    def __init__(self, env):
+    def __init__(self, env, seed=None):
         super().__init__(env)
-        self.rng = np.random.default_rng()
+        self.rng = np.random.default_rng(seed)
 
     def observation(self, observation):
         return observation + np.float32(self.rng.normal())

@@ -43,7 +43,12 @@ def require_no_statistics(config: Config) -> None:
     """Raises InputError if a wrapper's observations or rewards depend on those of earlier episodes."""
     usual = _taps_after(config, "usual")
     for past, part, problem in _TRIALS:
-        depth = _first_difference(usual, _taps_after(config, past), part)
+        try:
+            depth = _first_difference(usual, _taps_after(config, past), part)
+        except Exception:
+            if past != "larger rewards":
+                raise
+            continue  # a wrapper may know only the rewards that the env really gives
         if depth is None or depth == len(usual) - 1:  # nothing differs, or the bare env does
             continue
         by_chance = _first_difference(usual, _taps_after(config, "usual"), part)
@@ -70,7 +75,13 @@ class _Tap:
         observation, reward, *others = self._step(action)
         self.noted["observations"].append(_frozen(observation))
         self.noted["rewards"].append(_frozen(reward))
-        return observation, 10 * reward + 1 if self.inflates else reward, *others
+        return observation, _larger(reward) if self.inflates else reward, *others
+
+
+def _larger(reward: Any) -> Any:
+    if isinstance(reward, Mapping):
+        return {name: _larger(one) for name, one in reward.items()}
+    return list(map(_larger, reward)) if isinstance(reward, tuple | list) else 10 * reward + 1
 
 
 def _frozen(value: Any) -> Any:
@@ -90,6 +101,10 @@ def _taps_after(config: Config, past: Past) -> list[_Tap]:
         for episode in range(_DIFFERENT_EPISODES):
             seed = episode + (200 if past == "other episodes" else 100)
             start_episode(envs, seed, seed)
+        # An episode that ended at once brought a further reset. All pasts get equally many observations, so
+        # that a wrapper with a generator of its own has drawn equally often.
+        for _ in range(3 * _DIFFERENT_EPISODES - len(taps[0].noted["observations"])):
+            envs.reset([seed] * envs.count)
         taps[-1].inflates = False
         for episode in range(_SAME_EPISODES):
             start_episode(envs, episode, episode)
