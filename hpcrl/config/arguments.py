@@ -252,21 +252,35 @@ def _whole(tag: str, form: dict[str, Any], key: str) -> Any:
         return resolve(contents, key)
     if tag == "!enum":
         return _data_class(contents[0], lambda one: issubclass(one, enum.Enum), key)(contents[1])
-    if kind in ("!numpy", "!array"):
-        array: Any = np.array(contents, dtype)
-    else:
+    if kind.startswith("!torch."):
         import torch
 
-        if not dtype:
-            name = tag.removeprefix("!torch.")
-            return getattr(torch, contents) if name == "dtype" else getattr(torch, name)(contents)
-        array = torch.tensor(contents, dtype=getattr(torch, dtype), device=form.get("device"))
-    is_exact = not re.search("f|complex|c8|c16", dtype)  # a float may be rounded
-    if is_exact and array.tolist() != contents:
+        name = kind.removeprefix("!torch.")
+        return getattr(torch, contents) if name == "dtype" else getattr(torch, name)(contents)
+    array = _array(contents, kind, dtype, form.get("device"))
+    if array is None:
         raise InputError(
             f"{key} is an array of {dtype}, which cannot hold the value that was set. Set it whole."
         )
     return array[()] if kind == "!numpy" else array.reshape(form.get("shape", array.shape))
+
+
+def _array(contents: Any, kind: str, dtype: str, device: str | None) -> Any:
+    """Returns the array or tensor, or None if --set has given it an element that does not fit."""
+    try:
+        if kind == "!tensor":
+            import torch
+
+            array: Any = torch.tensor(contents, dtype=getattr(torch, dtype))
+        else:
+            array = np.array(contents, dtype)
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        return None
+    if re.search("f|complex|c8|c16", dtype):  # a float may be rounded, but NumPy would take None for NaN
+        fits = np.asarray(contents).dtype != object
+    else:
+        fits = array.tolist() == contents
+    return (array.to(device) if device else array) if fits else None
 
 
 def validated(kind: type[_Model], data: Mapping[str, Any], key: str) -> _Model:

@@ -214,6 +214,8 @@ def test_a_key_within_a_value_can_be_set(value, setting, expected):
         ((1, 2), "2=0", "has 2 item"),
         (Room(2), "widht=3", "no field widht"),
         (np.arange(2), "0=0.5", "cannot hold"),
+        (np.zeros(2, np.uint8), "0=300", "cannot hold"),
+        (np.zeros(2), "0=None", "cannot hold"),
     ],
 )
 def test_a_setting_that_does_not_fit_the_value_is_refused(value, setting, message):
