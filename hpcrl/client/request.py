@@ -41,16 +41,15 @@ from hpcrl.platforms.run_status import Status, read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze, require_frozen
+from hpcrl.store.continuation import continuing
 from hpcrl.store.copies import copy_code
 from hpcrl.store.digests import code_digest, data_digest
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import Identity, Launch, Origin, Site, Sizes, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs, trained_settings
-from hpcrl.store.migrations import with_first_defaults
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
-from hpcrl.store.untyped_runs import with_stored_values
 
 # Keys that a run may change as it goes on, but on which the results that it already has depend.
 _RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.epsilon", "eval.envs")
@@ -142,13 +141,7 @@ class Request:
         run, changes = RunDir(run_dir or RUNS / config.name), {}
         if run.exists():
             old = as_given(RunDir.open(run.path).config())
-            config = with_first_defaults(config, old, run.identity())
-            if "images" not in config.model.model_fields_set:  # a run keeps the rules that it began with
-                config = load(as_written(config), {"model.images": old.model.images})
-            if kept := keeping_returns(old, config):
-                config = load(as_written(config), kept)
-            if not run.identity().keeps_types:
-                config = with_stored_values(config, old.model_dump())
+            config = continuing(config, old, run.identity())
             changes = differences(old, config)
             if other := {
                 key: change for key, change in beyond_credentials(changes).items() if defines_experiment(key)

@@ -234,7 +234,7 @@ def resuming(
             where, scheduler="k8s" if launch.kubernetes else "slurm" if launch.slurm or as_job else None
         )
         where.serial = launch.serial
-    data = plain_config(_as_begun(search).config, overrides)
+    data = plain_config(_as_begun(search, search.record().config), overrides)
     return _continued(search, data, profile, where, number, check=check)
 
 
@@ -266,24 +266,22 @@ def _class_answers(
     return {name: shared_answer(found) for name, found in answers.items()}
 
 
-def _as_begun(search: SearchDir) -> SearchRecord:
-    """Returns the search's record, with any default that has changed since its first trials written out."""
-    record = search.record()
+def _as_begun(search: SearchDir, written: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config with any default that has changed since the search's first trials written out."""
     for run in search.runs():
         with contextlib.suppress(InputError):  # the trial has lost its config.json
-            return msgspec.structs.replace(
-                record, config=search_config(record.config, run.config(), run.identity())
-            )
-    return record
+            return search_config(written, run.config(), run.identity())
+    return written
 
 
 def _continued(
     search: SearchDir, data: dict[str, Any], profile: Profile, where: Where, number: int, *, check: bool
 ) -> SearchStart:
-    record = _as_begun(search)
+    record = search.record()
+    before, data = _as_begun(search, record.config), _as_begun(search, data)
     if not all(run.identity().keeps_types for run in search.runs()):
-        data = as_stored(data, record.config)
-    changes = differences(load(record.config), load(data))
+        data = as_stored(data, before)
+    changes = differences(load(before), load(data))
     if fixed := {key: change for key, change in beyond_credentials(changes).items() if changes_scores(key)}:
         raise InputError(
             f"This cannot change in the search {search.path}, as its trials would no longer compare: "

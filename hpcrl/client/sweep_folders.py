@@ -13,8 +13,9 @@ from hpcrl.config.class_answers import as_given
 from hpcrl.config.credentials import without_sure_credentials
 from hpcrl.config.forms import untyped
 from hpcrl.core.errors import InputError
+from hpcrl.store.continuation import KEPT_KEYS, continuing
+from hpcrl.store.identity import Identity
 from hpcrl.store.rundir import RUNS, RunDir
-from hpcrl.store.untyped_runs import with_stored_values
 
 Settings = dict[str, Any]  # a whole config, by dotted keys
 
@@ -30,6 +31,8 @@ class _Stored(NamedTuple):
     """A run that the sweep's folder has."""
 
     run: RunDir
+    config: Config
+    identity: Identity
     settings: Settings
     first_settings: Settings  # before any change in mid-run
 
@@ -59,9 +62,7 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
     stored = {run.path.name: _read(run) for run in RunDir.within(folder)}
     alike = defaultdict(list)
     for candidate in stored.values():
-        alike[_experiment(candidate.settings)].append(candidate)
-    earlier = {_experiment(one.settings) for one in stored.values() if not one.run.identity().keeps_types}
-    wanted = [_as_begun(one, earlier) for one in wanted] if earlier else wanted
+        alike[_experiment(candidate.config)].append(candidate)
     names: dict[int, str] = {}
     # Runs that have the expected name are matched first, so that no other takes their folder.
     for index, (config, name) in enumerate(wanted):
@@ -71,43 +72,45 @@ def run_folders(folder: Path, wanted: Sequence[Wanted], swept: Collection[str]) 
         if index in names:
             continue
         taken = set(names.values())
-        matches = _matches(alike[_experiment(_settings(config))], config, swept)
+        matches = _matches(alike[_experiment(config)], config, swept)
         free = [run.path.name for run in matches if run.path.name not in taken]
         names[index] = free[0] if free else _unused(name, taken | stored.keys())
     return [folder / names[index] for index in range(len(wanted))]
 
 
-def _as_begun(wanted: Wanted, earlier: Collection[str]) -> Wanted:
-    """Returns the run with plain JSON values, if it is one of the experiments that were stored so."""
-    plain = with_stored_values(wanted.config, untyped(wanted.config.model_dump()))
-    return wanted._replace(config=plain) if _experiment(_settings(plain)) in earlier else wanted
-
-
 def _settings(config: Config) -> Settings:
-    return flat(without_sure_credentials(as_given(config).model_dump()))
+    settings = flat(without_sure_credentials(as_given(config).model_dump()))
+    return settings | {"env.return_weights": config.return_weights}
 
 
 def _read(run: RunDir) -> _Stored:
-    settings = _settings(run.config())
+    config, identity = as_given(run.config()), run.identity()
+    settings = _settings(config)
     first = dict(settings)
-    for change in reversed(run.identity().changes):
+    for change in reversed(identity.changes):
         first |= {key: without_sure_credentials(old, key) for key, (old, _) in change.keys.items()}
-    return _Stored(run, settings, first)
+    return _Stored(run, config, identity, settings, first)
 
 
-def _experiment(settings: Settings) -> str:
+def _experiment(config: Config) -> str:
     """Returns text that is the same for all configs that could continue one run."""
+    settings = flat(without_sure_credentials(untyped(as_given(config).model_dump())))
     defining = {
-        key: value for key, value in settings.items() if defines_experiment(key) and value is not None
+        key: value
+        for key, value in settings.items()
+        if defines_experiment(key) and value is not None and key not in KEPT_KEYS
     }
-    del defining["model.images"]  # unless the config gives it, a run keeps its own
     return json.dumps(defining, sort_keys=True)
 
 
-def _differing(stored: Settings, config: Config) -> set[str]:
-    settings = _settings(config)
-    keys = {key for key in stored | settings if stored.get(key) != settings.get(key)}
-    return keys if "images" in config.model.model_fields_set else keys - {"model.images"}
+def _differing(stored: _Stored, config: Config) -> tuple[set[str], set[str]]:
+    """Returns the keys in which the config, were it to continue the run, differs from it at first and now."""
+    settings = _settings(continuing(config, stored.config, stored.identity))
+    at_first, now = (
+        {key for key in its | settings if its.get(key) != settings.get(key)}
+        for its in (stored.first_settings, stored.settings)
+    )
+    return at_first, now
 
 
 def _is_swept(key: str, swept: Collection[str]) -> bool:
@@ -117,7 +120,7 @@ def _is_swept(key: str, swept: Collection[str]) -> bool:
 
 def _began_as(stored: _Stored, config: Config, swept: Collection[str]) -> bool:
     """Returns whether the run began with the config's swept values, and is or was its experiment."""
-    at_first, now = _differing(stored.first_settings, config), _differing(stored.settings, config)
+    at_first, now = _differing(stored, config)
     if any(_is_swept(key, swept) for key in at_first):
         return False
     return not any(map(defines_experiment, at_first & now))
@@ -134,7 +137,7 @@ def _matches(alike: Sequence[_Stored], config: Config, swept: Collection[str]) -
     }
     runs = []
     for stored in alike:
-        at_first, now = _differing(stored.first_settings, config), _differing(stored.settings, config)
+        at_first, now = _differing(stored, config)
         is_other = any(defines_experiment(key) or _is_swept(key, swept) or key in varied for key in now)
         took_value_later = any(defines_experiment(key) and _is_swept(key, swept) for key in at_first)
         if not is_other and not took_value_later:

@@ -36,6 +36,7 @@ _FIRST_ON_ATARI: dict[str, list[Any]] = {
     "env.kwargs.episodic_life": [True],
     "env.kwargs.fire_on_life_loss": [False],
 }
+CHANGED_DEFAULTS = (*_FIRST_DEFAULTS, *_FIRST_ON_ATARI, "algo.normalize_observations", "model.actor_sees")
 
 
 def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from hpcrl.config.algos.transitions import FIRST_HINDSIGHT_STEPS
 from hpcrl.config.class_answers import ClassAnswer
 from hpcrl.config.tune import TuneConfig
 from hpcrl.core.errors import InputError
@@ -110,7 +111,8 @@ class SearchRecord(Struct, kw_only=True):
     origin: Origin  # of the frozen code
     code_files: list[str] = msgspec.field(default_factory=lambda: ["origins.json"])  # paths within code/
     class_answers: dict[str, ClassAnswer] = {}  # of each user's algorithm, as far as all trials share them
-    hindsight_steps: int | None = None  # as measured at the start, the most for any value in the space
+    # As measured at the start, the most for any value in the space. Earlier releases did not measure it.
+    hindsight_steps: int | None = FIRST_HINDSIGHT_STEPS
 
     @property
     def tune(self) -> TuneConfig:

@@ -13,6 +13,7 @@ from hpcrl import InputError
 from hpcrl.algos import Trainer
 from hpcrl.client.checks.env import try_env
 from hpcrl.client.checks.goals import measure_horizon
+from hpcrl.client.sweep_folders import Wanted, run_folders
 from hpcrl.comm.collective import Collective
 from hpcrl.config.fields import merged
 from hpcrl.store.rundir import RunDir
@@ -237,6 +238,7 @@ def test_a_run_stores_its_measured_horizon_and_goes_on_with_it():
     for steps in 128, 256:
         assert serial(BITS, stop=dict(env_steps=steps)).replay_size == steps
         assert RunDir.open("run").config().algo.hindsight_steps == 6
+    assert run_folders(Path(), [Wanted(configured(BITS), "seed=0")], ["seed"]) == [Path("run")]
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from hpcrl.algos import Draw
 from hpcrl.client import foreground
 from hpcrl.client.request import Request
 from hpcrl.client.results.standings import standings
+from hpcrl.client.sweep import requests
 from hpcrl.config.loading import load, parse_overrides
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.platforms.run_status import read_status
@@ -125,8 +126,9 @@ def test_a_search_has_its_trials_and_its_leader(stored, name):
         assert released_part(run, released) == released | {"run_dir": run["run_dir"]}
 
 
-def test_a_searchs_new_trials_have_the_lag_of_its_first(stored):
-    hpcrl("resume", "asha", "--no-check", "--set", "tune.trials=4")
+@pytest.mark.parametrize("command", [["resume"], ["tune", "asha_config.py", "--run-dir"]], ids=["", "again"])
+def test_a_searchs_new_trials_have_the_lag_of_its_first(stored, command):
+    hpcrl(*command, "asha", "--no-check", "--set", "tune.trials=4")
     assert [run.config().algo.max_lag for run in RunDir.within(Path("asha"))] == [1] * 4
 
 
@@ -154,6 +156,15 @@ def test_a_sweep_is_read_as_one(stored):
     hpcrl("export", "sweep", "-o", "sweep.csv")
     assert "seed=1" in Path("sweep.csv").read_text()
     assert resume("sweep/seed=1", "stop.env_steps=640").restarts == 1
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "bc", "qmix", "subclass"])
+@pytest.mark.parametrize("folder", ["seed=0", "renamed"])
+def test_a_sweep_that_is_run_again_finds_its_runs(stored, name, folder):
+    Path("again").mkdir()
+    path, source = Path(f"runs/{name}").rename(f"again/{folder}"), Path(f"{name}_config.py")
+    old, new = requests([source], Path("again"), {}, {"seed": [0, 1]}, load_profile(), check=False)
+    assert (old.run.path, old.changes, new.run.path.name) == (path.absolute(), {}, "seed=1")
 
 
 @each_release
