@@ -1,14 +1,19 @@
 """Defines `Dataset`, the episodes of all the files that a run learns from."""
 
-import gymnasium
+import contextlib
+import functools
+
 import numpy as np
 
 from hpcrl.config import Config, EnvConfig
 from hpcrl.core.errors import InputError
+from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.core.user_code import absolute
-from hpcrl.envs import Arrays, Spec
+from hpcrl.envs import Arrays, Spec, make_envs
+from hpcrl.envs.factory import IsAGame
 from hpcrl.offline.reader import EpisodeFile, in_groups, located
 from hpcrl.offline.table import MAX_STEPS, NEXT, NOW
+from hpcrl.store.code import run_frozen_config
 from hpcrl.store.datasets import dataset_paths
 
 _MAX_OPEN_FILES = 256  # a glob may match more than a process can keep open
@@ -21,7 +26,7 @@ class Dataset:
         self._spec = spec
         self.files: list[EpisodeFile] = []
         self.steps = 0
-        time_limit = _time_limit(config.env)
+        time_limit = functools.cache(lambda: _time_limit(config.env))
         for path in dataset_paths(config.algo.datasets(), absolute(".")):
             self.files.append(EpisodeFile(path, spec, needs_rewards=needs_rewards, time_limit=time_limit))
             self._release(len(self.files) - 1)
@@ -65,5 +70,11 @@ class Dataset:
 
 
 def _time_limit(env: EnvConfig) -> int | None:
-    registered = gymnasium.registry.get((env.id or "").rpartition(":")[2])
-    return env.max_episode_steps or (registered.max_episode_steps if registered else None)
+    """Builds an env to find its limit, which a factory, a wrapper or a module's registration may give."""
+    if env.max_episode_steps:
+        return env.max_episode_steps
+    with contextlib.suppress(IsAGame), GlobalGenerators(0):
+        run_frozen_config()
+        with contextlib.closing(make_envs(env, 1, training=False)) as envs:
+            return envs.step_limit or None
+    return None

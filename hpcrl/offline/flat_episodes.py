@@ -1,6 +1,6 @@
 """Finds the episodes in a flat file, whose rows may come from several envs in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,9 @@ def flat_episodes(table: Table, time_limit: int | None) -> EpisodeRows:
     for rows in _blocks(table, steps - stride):
         ended = table.flagged(flags, rows) | table.flagged([layout.STARTS], rows + stride)
         for key, name in fields_with_next(table).items():
-            differs = table.frames(f"next_{name}", key, rows) != table.frames(name, key, rows + stride)
+            differs = table.frames(table.layout.next_of(name), key, rows) != table.frames(
+                name, key, rows + stride
+            )
             ended |= differs.reshape(len(rows), -1).any(1)
         found.append(rows[ended])
     lasts = np.concatenate(found)
@@ -54,7 +56,7 @@ def flat_episodes(table: Table, time_limit: int | None) -> EpisodeRows:
 def fields_with_next(table: Table) -> dict[str, str]:
     """Returns the names of the arrays that have next observations beside them, by their fields."""
     names = {key: table.layout.of_field(field) for key, field in table.spec.inputs.items()}
-    return {key: name for key, name in names.items() if table.find(f"next_{name}") is not None}
+    return {key: name for key, name in names.items() if table.find(table.layout.next_of(name)) is not None}
 
 
 def _blocks(table: Table, steps: int) -> Iterator[np.ndarray]:
@@ -72,8 +74,8 @@ def _stride(table: Table) -> int:
         return 1
     rows = next(_blocks(table, min(table.steps, 4 * MAX_ENVS)))
 
-    def hashes(prefix: str) -> np.ndarray:
-        arrays = [table.frames(prefix + name, key, rows) for key, name in fields.items()]
+    def hashes(named: Callable[[str], str]) -> np.ndarray:
+        arrays = [table.frames(named(name), key, rows) for key, name in fields.items()]
         return np.array([hash(b"".join(array[row].tobytes() for array in arrays)) for row in rows])
 
     strides = np.arange(1, min(MAX_ENVS, len(rows) // 2) + 1)
@@ -82,5 +84,5 @@ def _stride(table: Table) -> int:
     probes = probes[:: 1 + len(probes) // _PROBES, None]
     if not len(probes) or not len(strides):
         return 1
-    agreement = (hashes("next_")[probes] == hashes("")[probes + strides]).mean(0)
+    agreement = (hashes(table.layout.next_of)[probes] == hashes(str)[probes + strides]).mean(0)
     return int(strides[agreement.argmax()]) if agreement.max() >= 0.5 else 1

@@ -23,16 +23,28 @@ _D3RLPY = "{name}_{number}"
 
 
 class Layout(NamedTuple):
-    """Where a file keeps its arrays. The name of any next observations starts with `next_`."""
+    """Where a file keeps its arrays."""
 
     template: str  # for the path of an episode's array
     observations: str = "observations"
     flags: tuple[str, ...] = ()  # those that the file has
+    next_observations: str = "next_observations"  # which the file may lack
 
     @property
     def is_flat(self) -> bool:
         """Returns whether all episodes share their arrays."""
         return self.template == _FLAT
+
+    @property
+    def hides_time_outs(self) -> bool:
+        """Returns whether the flags leave a time-out out, or do not tell it from a termination."""
+        if self.among(TRUNCATIONS):
+            return False
+        return (
+            not self.among(TERMINATIONS)
+            if self.among(DONES)
+            else self.is_flat and bool(self.among(TERMINATIONS))
+        )
 
     def path(self, name: str, number: str) -> str:
         if self.template == _D3RLPY and "/_index_" in name:
@@ -42,6 +54,11 @@ class Layout(NamedTuple):
     def of_field(self, field: Field) -> str:
         """Returns the name of an observation field's array."""
         return f"infos/{MASK}" if field.path is None else _within(self.observations, field.path)
+
+    def next_of(self, name: str) -> str:
+        """Returns the name that the next observations of a field's array have, if the file holds them."""
+        root, slash, within = name.partition("/")
+        return f"next_{name}" if root == "infos" else self.next_observations + slash + within
 
     def among(self, names: tuple[str, ...]) -> list[str]:
         """Returns those of some flags that the file has."""
@@ -82,4 +99,5 @@ def detected(file: ArrayFile, spec: Spec) -> tuple[Layout, list[str]]:
     if len(entries) == 1 and list(spec.inputs) == ["observation"]:  # robomimic's are always a dict
         observations += f"/{entries[0]}"
     flags = tuple(filter(has, (*TERMINATIONS, *TRUNCATIONS, *DONES, STARTS)))
-    return Layout(layout.template, observations, flags), numbers
+    next_observations = next(filter(has, ("next_observations", "next_obs")), MINARI.next_observations)
+    return Layout(layout.template, observations, flags, next_observations), numbers

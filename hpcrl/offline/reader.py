@@ -25,17 +25,22 @@ class EpisodeFile:
     """A dataset's file, of which only the index is kept in memory."""
 
     def __init__(
-        self, path: str | Path, spec: Spec, *, needs_rewards: bool = False, time_limit: int | None = None
+        self,
+        path: str | Path,
+        spec: Spec,
+        *,
+        needs_rewards: bool = False,
+        time_limit: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`time_limit` is the env's. It tells time-outs where the file's flags do not."""
+        """`time_limit` gives the env's. It is asked only if the file's flags do not tell time-outs."""
         self._spec = spec
         self._needs_rewards = needs_rewards
-        self._time_limit = time_limit
         self._file = open_arrays(absolute(path))
         self.path = self._file.path
         try:
             self._require_known_format_and_actions()
             self._layout, self._numbers = layout.detected(self._file, spec)
+            self._time_limit = time_limit() if self._layout.hides_time_outs else None
             self._rows = self._index()
             self.lengths = self._rows.lengths
             self._require_actions_in_the_envs_units()

@@ -11,6 +11,7 @@ from hpcrl.config.env import is_atari
 from hpcrl.core.errors import InputError
 from hpcrl.envs.factory import make_one
 from hpcrl.envs.wrappers import layers, wrapped
+from hpcrl.store.code import run_frozen_config
 
 # Wrappers that step as one of these do leave rewards alone.
 _NEUTRAL = (
@@ -58,6 +59,7 @@ class TrainingRewards:
 
 def _reward_functions(config: EnvConfig) -> list[tuple[str, Callable]]:
     """Returns the name and the function of each training wrapper that changes rewards, innermost first."""
+    run_frozen_config()  # which may register the env, and has run only on the first rank
     with contextlib.closing(wrapped(make_one(config), config.wrappers, "env.wrappers")) as env:
         stand_in = _Spaces(env)
     try:

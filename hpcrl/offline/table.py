@@ -65,8 +65,8 @@ class Table:
             name = self.layout.of_field(field)
             if key != MASK or self.find(name) is not None:
                 self._require_field(name, key, extra=1)
-            if self.find(f"next_{name}") is not None:
-                self._require_field(f"next_{name}", key)
+            if self.find(next_name := self.layout.next_of(name)) is not None:
+                self._require_field(next_name, key)
         for name in layout.WEIGHTS, *self.layout.flags:
             if (array := self.find(name)) is not None and array.shape:
                 self._require_size(name, ())
@@ -131,9 +131,9 @@ class Table:
             name = self.layout.of_field(field)
             if (array := self.find(name)) is None:  # only a mask may be missing
                 read[NOW + key] = read[NEXT + key] = np.ones((len(rows), *field.shape), field.dtype)
-            elif self.find(f"next_{name}") is not None:
+            elif self.find(next_name := self.layout.next_of(name)) is not None:
                 read[NOW + key] = self.frames(name, key, rows)
-                read[NEXT + key] = self.frames(f"next_{name}", key, rows)
+                read[NEXT + key] = self.frames(next_name, key, rows)
             else:
                 after = np.where(rows == self.steps - 1, array.shape[0] - 1, following)
                 both, places = np.unique(np.concatenate([rows, after]), return_inverse=True)

@@ -126,11 +126,37 @@ def test_an_episodes_own_next_observations_are_used_at_every_step():
     assert transitions(n_step=2) == returns_by_hand([([0, 1, 7], False), ([2, 3], True)], 2)
 
 
+@pytest.mark.parametrize("names", [("obs", "next_observations"), ("observations", "next_obs")])
+def test_next_observations_are_found_under_either_name(names):
+    arrays = dict(zip(names, ([[0.0], [5]], [[1.0], [6]]), strict=True))
+    save(**arrays, actions=[0, 0], rewards=[0.0, 5], terminals=[0, 0])
+    assert transitions() == returns_by_hand([([0, 1], False), ([5, 6], False)], 1)
+
+
+def limited():
+    return gymnasium.make("CartPole-v1", max_episode_steps=3)
+
+
 @pytest.mark.parametrize("flags", [dict(dones=[0, 0, 1, 0, 1]), dict(terminals=[0, 0, 0, 0, 1])])
-def test_the_envs_time_limit_tells_the_time_outs_that_a_file_does_not(flags):
+@pytest.mark.parametrize(
+    "env",
+    [
+        dict(max_episode_steps=3),
+        dict(id=None, factory=limited),
+        dict(kwargs=dict(max_episode_steps=3)),
+        dict(wrappers=[dict(name="gymnasium.wrappers:TimeLimit", kwargs=dict(max_episode_steps=3))]),
+        dict(id="short_poles:ShortPole-v0"),  # whose module only a learner's first rank has imported
+    ],
+)
+def test_the_envs_time_limit_tells_the_time_outs_that_a_file_does_not(flags, env, monkeypatch):
+    entry = gymnasium.spec("CartPole-v1").entry_point
+    Path("short_poles.py").write_text(
+        f"import gymnasium\ngymnasium.register('ShortPole-v0', {entry!r}, max_episode_steps=3)"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
     save(**counting(5), **flags)
     expected = returns_by_hand([([0, 1, 2], False), ([3, 4, 5], True)], 1)
-    assert transitions(env=dict(max_episode_steps=3)) == expected
+    assert transitions(env=env) == expected
 
 
 def test_a_glob_finds_more_files_than_stay_open_and_their_digest_follows_them(monkeypatch):
