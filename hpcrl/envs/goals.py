@@ -14,6 +14,8 @@ from hpcrl.envs.factory import make_one
 from hpcrl.envs.wrappers import layers, outermost, wrapped
 from hpcrl.spaces.spec import require_finite
 
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+
 
 class GoalRules:
     """An env's `compute_reward` and, if it has one, its `compute_terminated`. It keeps one env for them."""
@@ -51,6 +53,18 @@ class GoalRules:
             if self._terminated
             else np.zeros(len(achieved), bool)
         )
+
+
+def nudged(desired: np.ndarray, achieved: np.ndarray, away: int | np.ndarray) -> np.ndarray:
+    """Moves goals by as much as rounding may have: away from those achieved for 1, and towards them for -1.
+
+    Goals are stored as float32, so one that lay just at the env's threshold may now lie on its other side.
+    """
+    if desired.dtype.kind != "f":
+        return desired
+    slack = _ROUNDING * np.maximum(np.abs(desired), np.abs(achieved))
+    sides = np.reshape(away, (-1, *[1] * (desired.ndim - 1))) * np.sign(desired - achieved)
+    return (desired + sides * slack).astype(desired.dtype)
 
 
 class _Rule:

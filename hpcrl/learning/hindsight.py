@@ -10,7 +10,7 @@ from hpcrl.config import Config
 from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, TransitionConfig, with_hindsight
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
-from hpcrl.envs.goals import GoalRules
+from hpcrl.envs.goals import GoalRules, nudged
 from hpcrl.replay import PackedUnrolls, Transitions
 from hpcrl.store.code import run_frozen_config
 
@@ -38,8 +38,9 @@ class Hindsight:
         rows, times = np.divmod(np.arange(len(unrolls) * steps), steps)
         frames = {name: unrolls.frames[name] for name in (ACHIEVED, DESIRED)}
         goals = dataclasses.replace(unrolls, frames=frames).observations(rows, times, after=True)
-        reward = self._rules.rewards(goals[ACHIEVED], goals[DESIRED]).sum(1)
-        terminated = unrolls.steps["terminated"][rows, times]
+        achieved, terminated = goals[ACHIEVED], unrolls.steps["terminated"][rows, times]
+        # A near miss that rounding turns into a hit would hide for good that hits end episodes.
+        reward = self._rules.rewards(achieved, nudged(goals[DESIRED], achieved, ~terminated)).sum(1)
         self._best_going_on = reward[~terminated].max(initial=self._best_going_on)
         ending = np.union1d(self._ending, reward[terminated])
         ending = ending[ending > self._best_going_on]

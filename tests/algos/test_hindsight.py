@@ -123,6 +123,16 @@ class OpenTrack(Track):
     is_ended_by_goal = False
 
 
+class Grazing(Track):
+    """Its first step misses the goal by less than float32 can tell, and its second reaches it."""
+
+    def seen(self):
+        return dict(achieved_goal=np.float64([0, self.time]), desired_goal=np.float64([0, 1.5 + 1e-9]))
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 0.0 if np.linalg.norm(achieved_goal - desired_goal) <= 0.5 else -1.0
+
+
 class MovingOn(Walk):
     """It pays for reaching its goal, and shows the next one in the same step."""
 
@@ -192,6 +202,13 @@ def test_a_new_goal_ends_the_episode_if_the_real_one_does(env, infers, ends):
     went_on = np.isin(reached[:, 1], [1, 3, 4, 5, 6])
     assert (is_hit & went_on).any()
     assert (batch.discount == 0.5 * ~(is_hit & ends))[went_on].all()
+
+
+def test_a_goal_that_rounds_to_the_other_side_of_the_threshold_breaks_no_rule():
+    assert not try_env(config_for(Grazing), 40, forgiving=False).goal_problems
+    batch = drawn(Grazing, hindsight_share=1.0)
+    is_first = batch.next_observation[ACHIEVED][:, 1] == 1
+    assert set(zip(batch.reward[is_first, 0], batch.discount[is_first], strict=True)) == {(0, 0), (-1, 0.5)}
 
 
 def unmeasured(strategy, limit=None, **kwargs):

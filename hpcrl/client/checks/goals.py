@@ -1,6 +1,7 @@
 """Measures how far hindsight must look ahead, and checks the rules by which it relabels."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Envs
-from hpcrl.envs.goals import GoalRules
+from hpcrl.envs.goals import GoalRules, nudged
 from hpcrl.replay import PackedUnrolls
 from hpcrl.roles.envs import make_run_envs
 
@@ -95,12 +96,11 @@ def broken_rules(rules: GoalRules, played: Sequence[PackedUnrolls]) -> list[str]
             "reaching a goal only ends the episode, add compute_terminated, with the same arguments."
         ]
     # An env that sets a new goal on success pays for the one before.
-    agrees = [
-        np.isclose(one, real, 1e-3, 1e-4).all(1)
-        for one in (computed, rules.rewards(achieved, before[DESIRED]))
-    ]
-    if not len(wrong := np.flatnonzero(~np.any(agrees, 0))):
-        return []
+    wrong = np.arange(len(real))
+    for away, seen in itertools.product([0, 1, -1], [after, before]):
+        rewards = rules.rewards(achieved[wrong], nudged(seen[DESIRED][wrong], achieved[wrong], away))
+        if not len(wrong := wrong[~np.isclose(rewards, real[wrong], 1e-3, 1e-4).all(1)]):
+            return []
     return [
         f"The env's compute_reward differs from the reward of step(): {computed[wrong[0]].sum():g} against "
         f"{real[wrong[0]].sum():g}. Relabelled steps get only the former. Make it include any other terms, "
