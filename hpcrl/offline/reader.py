@@ -144,7 +144,10 @@ class EpisodeFile:
 
     def _steps(self, table: Table, episodes: np.ndarray, times: np.ndarray) -> Arrays:
         rows = self._rows.firsts[episodes] + self._rows.stride * times
-        steps = table.observations(rows, rows + self._rows.stride * (times + 1 < self.lengths[episodes]))
+        goes_on = times + 1 < self.lengths[episodes]
+        if not self._layout.is_flat:  # one group may hold several episodes
+            goes_on &= ~table.flagged(self._layout.among(layout.TRUNCATIONS), rows)
+        steps = table.observations(rows, rows + self._rows.stride * goes_on)
         steps |= self._unclipped_actions(table, episodes, times)
         if MASK in self._spec.fields and not self._spec.actions.allows(steps["action"], steps[NOW + MASK]):
             raise table.fault("actions", "has one that its step's mask forbids. Correct it")

@@ -116,7 +116,10 @@ class Table:
             if (array := self.find(name)) is None:
                 continue
             if array.shape:
-                found |= self.values(name, rows).reshape(-1) != 0
+                values = self.values(name, rows).reshape(-1)
+                if len(others := values[(values != 0) & (values != 1)]):
+                    raise self.fault(name, f"holds {others[0]}. Give 1 or True where it holds, and else 0")
+                found |= values != 0
             else:  # d3rlpy has one flag for a whole episode
                 found |= (rows == self.steps - 1) & bool(array[()])
         return found

@@ -133,6 +133,19 @@ def test_next_observations_are_found_under_either_name(names):
     assert transitions() == returns_by_hand([([0, 1], False), ([5, 6], False)], 1)
 
 
+def test_no_step_leads_across_a_time_out_within_a_group():
+    demo = counting(4) | dict(terminations=[0, 0, 0, 1], truncations=[0, 1, 0, 0])
+    save(**{f"episode_0/{name}": array for name, array in demo.items()})
+    assert transitions(n_step=2) == returns_by_hand([([0, 1], False), ([2, 3, 4], True)], 2)
+
+
+@pytest.mark.parametrize("flags", [[0.99, 0], [np.nan, 1], np.array([b"False", b"True"])])
+def test_flags_other_than_0_and_1_are_refused(flags):
+    save(**counting(2), terminals=flags)
+    with pytest.raises(InputError, match=r"terminals holds .*Give 1 or True"):
+        replayed()
+
+
 def limited():
     return gymnasium.make("CartPole-v1", max_episode_steps=3)
 
