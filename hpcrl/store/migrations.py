@@ -36,6 +36,7 @@ _FIRST_ON_ATARI: dict[str, list[Any]] = {
     "env.kwargs.episodic_life": [True],
     "env.kwargs.fire_on_life_loss": [False],
 }
+_OF_VARIANTS = {"algo.clip_returns": "algo.distribution", "algo.hindsight_infers_ends": "algo.hindsight"}
 CHANGED_DEFAULTS = (*_FIRST_DEFAULTS, *_FIRST_ON_ATARI, "algo.normalize_observations", "model.actor_sees")
 
 
@@ -131,7 +132,11 @@ def with_first_defaults(config: Config, stored: Config, identity: Identity) -> C
 def search_config(written: dict[str, Any], trial: Config, identity: Identity) -> dict[str, Any]:
     """Returns the config of a search, as its user wrote it, with the defaults that its first `trial` has."""
     space = written["tune"]["space"]
-    kept = _first_defaults({*flat(written), *space}, trial, identity)
+    given = {*flat(written), *space}
+    kept = _first_defaults(given, trial, identity)
+    for key, variant in _OF_VARIANTS.items():  # which the first trial need not be
+        if identity.defaults != DEFAULTS and variant in space and key not in given:
+            kept[key] = _FIRST_DEFAULTS[key][0]
     if "algo.name" in space:
         kept = {key: value for key, value in kept.items() if not key.startswith("algo.")}
     return _with_keys(written, kept)

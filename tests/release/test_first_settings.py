@@ -60,6 +60,14 @@ def test_a_run_keeps_its_settings_when_read_when_run_again_and_in_a_search(
     assert not differences(stored, load(trial))
 
 
+def test_a_search_keeps_the_settings_of_a_variant_that_its_first_trial_is_not():
+    written = dict(env=dict(id="CartPole-v1"), algo=dict(name="dqn"))
+    tune = dict(space={"algo.distribution": [None, "categorical"]})
+    for identity, clips in (FIRST, True), (Identity.new(FIRST.launch), False):
+        begun = search_config(written | dict(tune=tune), load(written), identity)
+        assert load(begun, {"algo.distribution": "categorical"}).algo.clip_returns is clips
+
+
 def test_a_new_td3_bc_normalises_its_states_unless_told_or_given_a_network():
     def normalizes(model=None, **algo):
         config = dict(env=dict(id="Pendulum-v1"), model=model or {}, algo=dict(name="td3") | algo)
