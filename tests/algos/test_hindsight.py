@@ -13,6 +13,7 @@ from hpcrl import InputError
 from hpcrl.algos import Trainer
 from hpcrl.client.checks.env import try_env
 from hpcrl.client.checks.goals import measure_horizon
+from hpcrl.client.sweep_folders import Wanted, run_folders
 from hpcrl.comm.collective import Collective
 from hpcrl.config.fields import merged
 from hpcrl.store.rundir import RunDir
@@ -122,6 +123,16 @@ class OpenTrack(Track):
     is_ended_by_goal = False
 
 
+class Grazing(Track):
+    """Its first step misses the goal by less than float32 can tell, and its second reaches it."""
+
+    def seen(self):
+        return dict(achieved_goal=np.float64([0, self.time]), desired_goal=np.float64([0, 1.5 + 1e-9]))
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 0.0 if np.linalg.norm(achieved_goal - desired_goal) <= 0.5 else -1.0
+
+
 class MovingOn(Walk):
     """It pays for reaching its goal, and shows the next one in the same step."""
 
@@ -193,6 +204,13 @@ def test_a_new_goal_ends_the_episode_if_the_real_one_does(env, infers, ends):
     assert (batch.discount == 0.5 * ~(is_hit & ends))[went_on].all()
 
 
+def test_a_goal_that_rounds_to_the_other_side_of_the_threshold_breaks_no_rule():
+    assert not try_env(config_for(Grazing), 40, forgiving=False).goal_problems
+    batch = drawn(Grazing, hindsight_share=1.0)
+    is_first = batch.next_observation[ACHIEVED][:, 1] == 1
+    assert set(zip(batch.reward[is_first, 0], batch.discount[is_first], strict=True)) == {(0, 0), (-1, 0.5)}
+
+
 def unmeasured(strategy, limit=None, **kwargs):
     env = dict(id=None, factory=Timed, kwargs=kwargs, max_episode_steps=limit)
     return configured(DQN, env=env, algo=dict(hindsight=strategy))
@@ -237,6 +255,7 @@ def test_a_run_stores_its_measured_horizon_and_goes_on_with_it():
     for steps in 128, 256:
         assert serial(BITS, stop=dict(env_steps=steps)).replay_size == steps
         assert RunDir.open("run").config().algo.hindsight_steps == 6
+    assert run_folders(Path(), [Wanted(configured(BITS), "seed=0")], ["seed"]) == [Path("run")]
 
 
 @pytest.mark.slow
