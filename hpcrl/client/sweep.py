@@ -17,6 +17,7 @@ from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
 from hpcrl.compat.loading import load_any
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.credentials import hidden
+from hpcrl.config.forms import shown
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
 from hpcrl.config.tune import MAX_RUNS
 from hpcrl.core.errors import InputError
@@ -78,8 +79,9 @@ def _require_few(runs: int) -> None:
 
 def short_names(keys: Sequence[str]) -> dict[str, str]:
     """Maps each dotted key to its last part, or to the whole key if another has the same last part."""
-    counts = Counter(key.rpartition(".")[2] for key in keys)
-    return {key: last if counts[last := key.rpartition(".")[2]] == 1 else key for key in keys}
+    lasts = {key: re.sub(r".*\.(?!-?\d+(\.|$))", "", key) for key in keys}  # an index keeps its list's name
+    counts = Counter(lasts.values())
+    return {key: last if counts[last] == 1 else key for key, last in lasts.items()}
 
 
 def _text(value: Any) -> str:
@@ -90,7 +92,7 @@ def _text(value: Any) -> str:
 def folder_name(combination: Mapping[str, Any]) -> str:
     """Returns a readable name that is safe in any shell and file system, and that shows no credential."""
     names = short_names(list(combination))
-    exact = ",".join(f"{names[key]}={_text(value)}" for key, value in hidden(combination).items())
+    exact = ",".join(f"{names[key]}={_text(shown(value))}" for key, value in hidden(combination).items())
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.A)[:150]
     return (
         safe if safe == exact else f"{safe}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:6]}"

@@ -101,7 +101,7 @@ def stored(value: Any, key: str) -> Any:
         form = stored(contents(value), key)
         return {tag: sorted(form, key=json.dumps) if kind in (set, frozenset) else form}
     if isinstance(value, enum.Enum):
-        return {"!enum": stored([kind, value.value], key)}
+        return {"!enum": stored([kind, value.name if value.name in kind.__members__ else value.value], key)}
     if form := _numeric(value, key) or _record(value, key):
         return form
     if callable(value) and hasattr(value, "__name__"):
@@ -251,7 +251,9 @@ def _whole(tag: str, form: dict[str, Any], key: str) -> Any:
     if tag == "!code":
         return resolve(contents, key)
     if tag == "!enum":
-        return _data_class(contents[0], lambda one: issubclass(one, enum.Enum), key)(contents[1])
+        return _member(
+            _data_class(contents[0], lambda one: issubclass(one, enum.Enum), key), contents[1], key
+        )
     if kind.startswith("!torch."):
         import torch
 
@@ -260,9 +262,18 @@ def _whole(tag: str, form: dict[str, Any], key: str) -> Any:
     array = _array(contents, kind, dtype, form.get("device"))
     if array is None:
         raise InputError(
-            f"{key} is an array of {dtype}, which cannot hold the value that was set. Set it whole."
+            f"{key} is an array of {dtype}, which cannot hold what was set. Give it another type."
         )
     return array[()] if kind == "!numpy" else array.reshape(form.get("shape", array.shape))
+
+
+def _member(kind: type[enum.Enum], given: Any, key: str) -> enum.Enum:
+    """Returns the member with that name or value. A combination of flags has only a value."""
+    name = given.removeprefix(f"{kind.__name__}.") if isinstance(given, str) else None
+    try:
+        return kind[name] if name and name in kind.__members__ else kind(given)
+    except ValueError:
+        raise InputError(f"{key} is {given!r}, but must be one of {', '.join(kind.__members__)}.") from None
 
 
 def _array(contents: Any, kind: str, dtype: str, device: str | None) -> Any:

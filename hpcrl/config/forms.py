@@ -57,6 +57,18 @@ def untyped(value: Any) -> Any:
     return value
 
 
+def in_place_of(old: Any, new: Any) -> Any:
+    """Returns the stored value that replaces another. It keeps a type that a command line cannot write."""
+    tag = tag_of(old) or ""
+    if tag == "!enum" and isinstance(new, str | int):
+        return {tag: [old[tag][0], new]}
+    if tag == "!path" and isinstance(new, str):
+        return {tag: new}
+    if tag.startswith(("!array:", "!tensor:")) and isinstance(new, list):
+        return {tag: new} | {name: old[name] for name in old.keys() & {"device"}}
+    return new
+
+
 class _Source(str):
     """Text that a container shows without quotes."""
 
@@ -87,7 +99,11 @@ def shown(value: Any) -> Any:
         case "code":
             return _Source(_short(contents))
         case "enum":
-            return _Source(f"{contents[0]}({contents[1]!r})")
+            owner, member = contents
+            is_name = isinstance(member, str)
+            return _Source(
+                f"{owner}.{member.removeprefix(f'{owner}.')}" if is_name else f"{owner}({member!r})"
+            )
         case "int" | "float" | "dtype":
             return _Source(contents)
         case "array" | "tensor":

@@ -14,6 +14,7 @@ from typing import Any
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.arguments import stored
 from hpcrl.config.fields import merged, require_finite_tree
+from hpcrl.config.forms import in_place_of
 from hpcrl.config.nested_keys import place
 from hpcrl.config.references import CONFIG_MODULE, reference_to
 from hpcrl.config.schema import Config
@@ -165,7 +166,8 @@ def _apply(data: dict[str, Any], key: str, value: Any) -> None:
     if value is UNSET:
         holder.pop(name, None)
     else:
-        holder[name] = _plain(value, key)
+        old = holder.get(name) if isinstance(holder, dict) else holder[name]
+        holder[name] = in_place_of(old, _plain(value, key))
 
 
 def parse_overrides(settings: Sequence[str] | None) -> dict[str, Any]:

@@ -50,10 +50,18 @@ def _lives_end(config: EnvConfig) -> bool:
     return bool(_given(config).get("episodic_life", not config.label.endswith("-v5")))
 
 
-def _fires_after_life(config: EnvConfig) -> bool:
-    """In games such as Breakout nothing happens until FIRE is pressed, which a policy may never do."""
+def _fire_steps(config: EnvConfig) -> tuple[int, int]:
+    """Returns how many of a policy's actions FIRE replaces at a game's start, and after a lost life.
+
+    In games such as Breakout nothing happens until FIRE is pressed, which a policy may never do. Sticky
+    actions swallow the reset's press of one frame in 1 game of 4, and a press of two steps in 1 of 65,536.
+    """
     wanted = _given(config).get("fire_on_life_loss", _given(config).get("use_fire_reset", True))
-    return bool(wanted and not _given(config).get("continuous"))
+    if not wanted or _given(config).get("continuous"):
+        return 0, 0
+    if not _options(config)["repeat_action_probability"]:
+        return 0, 1
+    return 2 if _given(config).get("use_fire_reset", True) else 0, 2
 
 
 def is_native(config: EnvConfig) -> bool:
@@ -87,8 +95,8 @@ def make_single(config: EnvConfig, *, rendering: bool) -> gymnasium.Env:
         env = AtariPreprocessing(
             env, steps["noop_max"], steps["frameskip"], size, grayscale_obs=steps["grayscale"]
         )
-    if _fires_after_life(config) and "FIRE" in meanings:
-        env = _FireAfterLife(env, meanings.index("FIRE"))
+    if "FIRE" in meanings and any(_fire_steps(config)):
+        env = _FireAfterLife(env, meanings.index("FIRE"), _fire_steps(config))
     env = FrameStackObservation(env, steps["stack_num"], padding_type="zero")
     env.metadata = env.metadata | {"render_fps": 60 / steps["frameskip"]}
     return env
@@ -107,21 +115,21 @@ class _FireAtReset(gymnasium.Wrapper):
 
 
 class _FireAfterLife(gymnasium.Wrapper):
-    """Replaces the first action after a lost life with FIRE."""
+    """Replaces the first actions of a life with FIRE."""
 
-    def __init__(self, env: gymnasium.Env, fire: int) -> None:
+    def __init__(self, env: gymnasium.Env, fire: int, steps: tuple[int, int]) -> None:
         super().__init__(env)
-        self._fire = fire
+        self._fire, (self._at_start, self._after_life) = fire, steps
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**options)
-        self._lives, self._has_lost = info["lives"], False
+        self._lives, self._firing = info["lives"], self._at_start
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        result = self.env.step(self._fire if self._has_lost else action)
+        result = self.env.step(self._fire if self._firing > 0 else action)
         lives = result[-1]["lives"]
-        self._lives, self._has_lost = lives, lives < self._lives
+        self._lives, self._firing = lives, self._after_life if lives < self._lives else self._firing - 1
         return result
 
 
@@ -182,21 +190,22 @@ class AtariEnvs(Envs):
         space = self._env.single_observation_space
         self.spec = Spec.of(space, self._env.single_action_space, stack=options.get("stack_num", 4))
         self._lives = np.zeros(count, np.int32)
-        self._has_lost = np.zeros(count, bool)  # a life, in the last step
+        self._firing = np.zeros(count, np.int64)  # the steps for which FIRE is still to be pressed
+        self._at_start, self._after_life = _fire_steps(config)
         meanings = [action.name for action in self._env.ale.get_action_set()]
-        self._fire = meanings.index("FIRE") if _fires_after_life(config) and "FIRE" in meanings else None
+        self._fire = meanings.index("FIRE") if self._after_life and "FIRE" in meanings else None
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
         frames, info = self._env.reset(seed=np.array(seeds))
-        self._lives, self._has_lost = info["lives"], np.zeros(self.count, bool)
+        self._lives, self._firing = info["lives"], np.full(self.count, self._at_start)
         if self._twin:
             self._screen = self._twin.reset(seed=np.array(seeds[:1]))[0]
         return {"observation": np.asarray(frames)}
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Step:
         if self._fire is not None:
-            actions = np.where(self._has_lost, self._fire, actions)
+            actions = np.where(self._firing > 0, self._fire, actions)
         frames, reward, terminated, truncated, info = self._env.step(self.spec.actions.for_env(actions))
         if self._twin:
             self._screen = self._twin.step(actions[:1])[0]
@@ -205,9 +214,11 @@ class AtariEnvs(Envs):
         # Where a game is over, `info` describes the next one.
         keys, playing = self._config.log_info, np.flatnonzero(~over)
         logged = step_numbers([{key: info[key][i] for key in _INFO} for i in playing], keys) if keys else ()
-        self._lives, self._has_lost = info["lives"], ~over & (info["lives"] < self._lives)
+        self._lives, has_lost = info["lives"], ~over & (info["lives"] < self._lives)
+        self._firing -= 1
+        self._firing[over], self._firing[has_lost] = self._at_start, self._after_life
         if self._lives_end:
-            terminated = terminated | self._has_lost
+            terminated = terminated | has_lost
         ended = terminated | truncated
         last = frames[ended]  # after a lost life the game goes on, from its last observation
         if over.any():

@@ -174,9 +174,8 @@ class _SerialRun(Launcher):
             config, slot, restarts, owner.run.code, ranks, device, client, source, spec=spec
         )
         stack.callback(learner.close)
-        cpu_threads.use_learning_threads(
-            config, self._plan.nodes[0].cpus, learner.algorithm.model, learner.trainer
-        )
+        cpus = config.learner.cpus or self._plan.nodes[0].cpus
+        cpu_threads.use_learning_threads(config, cpus, learner.algorithm.model, learner.trainer)
         learner.restore(owner.run, MAIN_GROUP, owner.fence)
         learner.train()
         while True:

@@ -35,5 +35,6 @@ def test_labels(label, settings, added):
     assert true_labels({label: [settings]}) == {label: label + added}
 
 
-def test_a_method_that_is_tuned_for_each_task_shows_what_all_share():
-    assert true_labels({"dqn": [config("dqn"), config("dqn", n_step=1)]})["dqn"] == "dqn (double, dueling)"
+def test_a_method_that_is_tuned_for_each_task_says_what_only_some_have():
+    labels = true_labels({"dqn": [config("dqn"), config("dqn", n_step=1)]})
+    assert labels["dqn"] == "dqn (double, dueling; on some tasks 3-step)"

@@ -209,6 +209,29 @@ def test_a_key_within_a_value_can_be_set(value, setting, expected):
 
 
 @pytest.mark.parametrize(
+    ("value", "text", "expected"),
+    [
+        (Wind.NORTH, "EAST", Wind.EAST),
+        (Wind.NORTH, "Wind.EAST", Wind.EAST),
+        (Wind.NORTH, "3", Wind.NORTH | Wind.EAST),
+        (np.zeros(3, np.float32), "[1, 2]", np.float32([1, 2])),
+        (Path("a"), "b/c", Path("b/c")),
+        (Path("a"), "None", None),
+        ((1, 2), "[3]", [3]),
+    ],
+)
+def test_a_setting_keeps_a_type_that_a_command_line_cannot_write(value, text, expected):
+    assert described(given_to_env(value, parse_overrides([f"env.kwargs.given={text}"]))) == described(
+        expected
+    )
+
+
+def test_a_member_that_an_enum_lacks_is_refused():
+    with pytest.raises(InputError, match="one of NORTH, EAST"):
+        given_to_env(Wind.NORTH, {"env.kwargs.given": "WEST"})
+
+
+@pytest.mark.parametrize(
     ("value", "setting", "message"),
     [
         ((1, 2), "2=0", "has 2 item"),

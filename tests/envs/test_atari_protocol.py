@@ -31,6 +31,13 @@ def test_a_policy_that_never_fires_plays_breakout_to_its_end(more, kwargs, ends)
 
 
 @each_kind
+def test_sticky_actions_do_not_stall_a_game(more):
+    envs = make_run_envs(configured(PPO, env=dict(id="ALE/Breakout-v5") | more), 2, training=False)
+    games = play_episodes(Idle(), envs, np.random.default_rng(0), episodes=16, max_steps=400)
+    assert max(game.steps for game in games) < 400
+
+
+@each_kind
 @pytest.mark.parametrize(("kwargs", "episodes"), [({}, 1), (dict(episodic_life=True), 5)])
 def test_the_v5_ids_train_without_a_signal_of_lost_lives(more, kwargs, episodes):
     kwargs = kwargs | dict(repeat_action_probability=0.0)

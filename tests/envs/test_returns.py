@@ -118,6 +118,8 @@ def test_only_an_episode_without_a_time_limit_is_given_up_and_then_it_has_no_ret
     assert means["reward_per_step"] == -1
     assert episodes.UNENDED in serial(PPO, env=toy("Long"), **SHORT).warnings
     assert "Reward per step -1 " in in_process("eval", "run").output
+    serial(PPO, "other", env=toy("Arcade"), **SHORT)
+    assert "episode did not end" in in_process("table", "run", "other").output
 
 
 def test_an_episode_that_is_cut_off_in_a_worker_keeps_its_rewards():

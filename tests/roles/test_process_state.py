@@ -5,9 +5,10 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+import torch
 
 import hpcrl as library
-from harness import PPO, hpcrl
+from harness import PPO, hpcrl, serial
 
 SIMULATOR = """
 import argparse, os, random, socket
@@ -73,3 +74,8 @@ def test_an_env_may_register_itself_change_folder_parse_arguments_hold_a_port_an
     policy = library.load_policy(run.path)
     assert returns == policy.evaluate(seed=1) != policy.evaluate(seed=2)
     assert gymnasium.spec("CartPole-v1").max_episode_steps == 500
+
+
+def test_a_serial_learner_keeps_to_its_cpus():
+    serial(PPO, learner=dict(cpus=1), model=dict(hidden=[512, 512]), stop=dict(updates=1))
+    assert torch.get_num_threads() == 1

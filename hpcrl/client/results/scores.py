@@ -14,6 +14,8 @@ from hpcrl.client.results.statistics import Interval, interquartile_mean, mean_i
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
 
+_UNENDED = "an evaluation episode did not end. If the task never ends, give --metric reward_per_step"
+
 
 class ScoreCell(Struct, kw_only=True):
     """One method's result on one task. It has `seeds + unscored + unfinished` runs."""
@@ -93,7 +95,9 @@ def tabulate(
         if run not in counted:
             notes.append(left_out(run, outcomes[run]))
         elif counted[run].state != "failed" and _has_failed(counted[run], last):
-            notes.append(f"{shown_name(run)} counts as failed, because its {metric} became NaN or infinite.")
+            is_unended = metric.startswith("eval/") and metric.endswith("/return")  # rewards are finite
+            cause = _UNENDED if is_unended else f"its {metric} became NaN or infinite"
+            notes.append(f"{shown_name(run)} counts as failed, because {cause}.")
     bounds = dict(_parse_range(text, tasks) for text in ranges)
     aggregates, remarks = _aggregates(methods, tasks, cells, bounds)
     notes += remarks

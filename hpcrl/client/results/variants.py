@@ -1,6 +1,7 @@
 """Says how a run departs from the published method that its label names, so that figures do not mislead."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -86,10 +87,13 @@ def _departures(label: str, config: Config) -> list[str]:
 
 
 def true_labels(configs: Mapping[str, Iterable[Config]]) -> dict[str, str]:
-    """Returns each label with the departures that all its runs share, as in "dqn (double, 3-step)"."""
+    """Returns each label with its runs' departures, as in "dqn (double; on some tasks 3-step)"."""
     labels = {}
     for label, its in configs.items():
-        first, *others = (_departures(label, config) for config in its)
-        shared = [word for word in first if all(word in other for other in others)]
-        labels[label] = f"{label} ({', '.join(shared)})" if shared else label
+        each = [_departures(label, config) for config in its]
+        counts = Counter(word for words in each for word in words)
+        shared = ", ".join(word for word, count in counts.items() if count == len(each))
+        partial = ", ".join(word for word, count in counts.items() if count < len(each))
+        text = "; ".join(filter(None, [shared, partial and f"on some tasks {partial}"]))
+        labels[label] = f"{label} ({text})" if text else label
     return labels
