@@ -18,7 +18,8 @@ def test_a_wide_layer_has_the_scale_of_an_orthogonal_one(shape, is_orthogonal):
     assert torch.allclose(products, 4 * torch.eye(64), atol=1e-4) == is_orthogonal
 
 
-def test_the_job_and_the_elastic_collectors_ask_for_the_models_memory():
+def test_the_job_and_the_elastic_collectors_ask_for_the_models_memory(monkeypatch):
+    monkeypatch.setenv("PATH", "")  # without Slurm, which may be installed and not running
     # The actor and the critic have 25 million weights each, which is 191 MiB in all.
     Path("config.py").write_text(f"config = {PPO | dict(model=dict(hidden=[5000, 5000]))!r}")
     command = "submit", "config.py", "--dry-run", "--collector-partition", "cpu"
