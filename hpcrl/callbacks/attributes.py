@@ -48,8 +48,10 @@ class Attributes:
 
 def _fingerprint(value: Any) -> str:
     """Returns a text that changes with the value. An object inside it counts by its identity."""
-    return json.dumps(encoded(value), default=_array_checksum)
+    return json.dumps(encoded(value), default=_checksum)
 
 
-def _array_checksum(value: Any) -> int:
+def _checksum(value: Any) -> int:
+    if isinstance(value, bytes | complex):  # `encoded` makes these anew from NumPy's scalars
+        return zlib.crc32(repr(value).encode())
     return zlib.crc32(np.ascontiguousarray(value).tobytes()) if isinstance(value, np.ndarray) else id(value)

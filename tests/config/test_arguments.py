@@ -22,6 +22,7 @@ from hypothesis.extra import numpy as arrays
 import hpcrl
 from harness import configured, in_process
 from hpcrl.algos.ppo import PPO
+from hpcrl.callbacks.attributes import Attributes as CallbackAttributes
 from hpcrl.callbacks.callback import make_callback
 from hpcrl.comm.messages import Settings
 from hpcrl.config.arguments import restored, stored
@@ -391,3 +392,11 @@ def test_a_key_that_is_a_tuple_is_set_however_it_is_spaced():
     config = BASE | dict(env=dict(factory=Witness, kwargs=dict(prizes={(0, 1): 3})))
     changed = load(config, {"env.kwargs.prizes.(0,1)": 6, "env.kwargs.prizes.(2,2)": 7})
     assert restored(changed.env.kwargs, "env.kwargs") == dict(prizes={(0, 1): 6, (2, 2): 7})
+
+
+@seeded(max_examples=100)
+@given(VALUES)
+def test_a_value_that_a_callback_only_keeps_is_not_saved(value):
+    attributes = CallbackAttributes(Passing([value, np.complex64(1j), np.bytes_(b"ab")]))
+    _ = [complex(number) for number in range(9)]  # which take the addresses that were freed
+    assert attributes.changed() == {}
