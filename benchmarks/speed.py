@@ -13,8 +13,8 @@ from typing import NamedTuple
 from common import HPCRL, ROOT, has_bf16, header, machine, row, spread, tree_cpu_seconds, until
 from hpcrl.config.loading import load
 from hpcrl.core.processes import cpu_count, kill_tree
-from hpcrl.envs import make_envs
 from hpcrl.learning.factory import make_algorithm
+from hpcrl.roles.envs import make_run_envs
 
 WARM_UP_SECONDS = 2
 
@@ -129,7 +129,7 @@ def hpcrl_parameters(workload: str) -> int:
     config = load(ROOT / WORK[workload].config)
     return sum(
         parameter.numel()
-        for parameter in make_algorithm(config, make_envs(config.env, 1).spec).model.parameters()
+        for parameter in make_algorithm(config, make_run_envs(config, 1).spec).model.parameters()
     )
 
 
