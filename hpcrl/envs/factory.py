@@ -2,6 +2,8 @@
 
 import contextlib
 import difflib
+import functools
+import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +17,9 @@ from hpcrl.config import EnvConfig
 from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.config.references import resolve
+from hpcrl.config.simulators import suite_of
 from hpcrl.core.errors import InputError
+from hpcrl.core.seeds import env_seeds, stream
 from hpcrl.envs import atari, legacy
 from hpcrl.envs.base import Envs
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
@@ -43,6 +47,7 @@ def make_envs(
     count: int,
     *,
     first_index: int = 0,
+    seed: int = 0,
     training: bool = True,
     threads: int = 1,
     workers: int = 0,
@@ -61,7 +66,7 @@ def make_envs(
     if workers:
 
         def share(size: int, before: int) -> Envs:
-            return make_envs(config, size, first_index=first_index + before, training=training)
+            return make_envs(config, size, first_index=first_index + before, seed=seed, training=training)
 
         return EnvWorkers(share, count, workers, config)
     with _explaining_errors(config):
@@ -73,14 +78,15 @@ def make_envs(
                 for _ in range(count // (unit or count))
             ]
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
-    bare = make_one(config, count, first_index, rendering=rendering, device=device)
+    bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
     if device or not (_missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
         return _tensor_envs(bare, config, device or "cpu")
     first, scored = _wrapped(bare, config, training=training)
     if isinstance(first, VectorEnv):
         return GymnasiumVectorEnvs(first, scored, config)
     others = [
-        _wrapped(make_one(config, 1, first_index + i), config, training=training) for i in range(1, count)
+        _wrapped(make_one(config, 1, first_index + i, seed=seed), config, training=training)
+        for i in range(1, count)
     ]
     envs, levels = zip((first, scored), *others, strict=True)
     return SyncVectorEnvs(envs, levels, config, atari.stack_of(config) if is_atari(config.id) else 1)
@@ -135,6 +141,7 @@ def make_one(
     num_envs: int = 1,
     env_index: int = 0,
     *,
+    seed: int = 0,
     rendering: bool = False,
     device: str | None = None,
 ) -> Any:
@@ -142,12 +149,17 @@ def make_one(
     with _explaining_errors(config):
         if is_atari(config.id):
             return atari.make_single(config, rendering=rendering)
-        if config.id:
+        if suite := suite_of(config.id):
+            adapter = importlib.import_module(f"hpcrl.envs.simulators.{suite.adapter}")
+            build = own = functools.partial(adapter.make, config.label.partition("/")[2])
+        elif config.id:
             build, own = _by_id(config.id, has_own_limit=bool(config.max_episode_steps))
         else:
             build = own = resolve(config.label, "env.factory")
         offered: dict[str, Any] = {"env_index": env_index}
-        offered |= {} if config.id and not device else {"num_envs": num_envs, "device": device or "cpu"}
+        if device or suite or not config.id:
+            [own_seed] = env_seeds(stream(seed, "env", env_index), 1)
+            offered |= {"num_envs": num_envs, "device": device or "cpu", "seed": own_seed}
         kwargs = {name: offered[name] for name in offered.keys() & _parameters(own)}
         kwargs |= restored(config.kwargs, "env.kwargs")
         try:

@@ -40,12 +40,14 @@ def first_env_index(config: Config, kind: str, number: int) -> int:
 def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) -> Envs:
     """Returns a vector env of `count` envs for the run. The options are those of `make_envs`.
 
-    `seed` is for the global generators while the envs are built. A game becomes `TeamEnvs` for a team's
+    `seed` also seeds the global generators meanwhile. A game becomes `TeamEnvs` for a team's
     algorithm, and otherwise a `MatchEnv`, whose other seats play at random until they are given players.
     """
     with GlobalGenerators(seed):
         run_frozen_config()
-        envs = _make(config, count, ({"device": "cpu"} if config.learner.envs else {}) | options)
+        envs = _make(
+            config, count, ({"device": "cpu"} if config.learner.envs else {}) | options | {"seed": seed}
+        )
     try:
         envs.spec = _as_configured(envs.spec, config)
     except InputError:

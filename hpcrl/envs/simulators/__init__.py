@@ -1,0 +1,1 @@
+"""Adapters for batched simulators, one module each. `config/simulators.py` lists them."""
