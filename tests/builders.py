@@ -50,12 +50,12 @@ def learner_for(config):
     return algorithm, trainer
 
 
-def device_source(config, device="cpu"):
+def device_source(config, device="cpu", compiler=None):
     """The source of a rank that steps envs itself, and the algorithm whose weights it acts with."""
     rng = np.random.default_rng(0)
     envs = make_rank_envs(config, 0, torch.device(device), rng)
     algorithm = make_algorithm(config, envs.spec)
-    return DeviceSource(config, envs, algorithm, 0, rng, Path("code")), algorithm
+    return DeviceSource(config, envs, algorithm, 0, rng, Path("code"), compiler=compiler), algorithm
 
 
 def experience(rng, *, stack, image, end_chance):

@@ -11,8 +11,9 @@ from hpcrl.learning.replay import Draw
 from hpcrl.learning.trainer import Trainer
 from hpcrl.learning.unrolls import Unrolls
 from hpcrl.models import ActorCritic, Critics, DistributionalQNetwork, Memory, Network, QNetwork, Tensors
-from hpcrl.models.distributions import normal_noise, squashed_gaussian
+from hpcrl.models.distributions import squashed_gaussian
 from hpcrl.models.networks import masked
+from hpcrl.models.noise import normal_noise
 from hpcrl.models.noisy import make_noisy, set_noise
 from hpcrl.models.normalizer import Normalizer
 from hpcrl.rollout.actors import Acting

@@ -1,18 +1,32 @@
-"""Epsilon-greedy exploration, for DQN, R2D2 and QMIX."""
+"""Random and epsilon-greedy exploration, in tensors, so that it can be compiled and never waits for a GPU."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hpcrl.algos import Acting, Algorithm, Tensors
-from hpcrl.models import to_device
+from hpcrl.algos import Acting, Algorithm, Spec, Tensors
+from hpcrl.envs import MASK
 from hpcrl.models.distributions import best_action
+from hpcrl.models.noise import uniform_noise
+
+
+def uniform_actions(spec: Spec, observation: Tensors, rng: np.random.Generator) -> Tensor:
+    """Returns uniformly random actions among those that the env's action mask allows."""
+    field = next(iter(observation.values()))
+    scores = uniform_noise(rng, (len(field), sum(spec.actions.choices)), field.device)
+    if MASK in observation:
+        scores = torch.where(observation[MASK] != 0, scores, -1)
+    if spec.actions.numbers:
+        numbers = 2 * uniform_noise(rng, (len(field), spec.actions.numbers), field.device) - 1
+        scores = torch.cat([scores, numbers], 1).float()
+    return best_action(scores, spec.actions)
 
 
 def epsilon_greedy(algorithm: Algorithm, q: Tensor, observation: Tensors, acting: Acting) -> Tensor:
     """Returns the best actions by `q`, or with the chance algo.epsilon random ones that the mask allows."""
     best = best_action(q, algorithm.spec.actions)
-    epsilon = algorithm.config.epsilon.at(acting.env_steps, acting.rung)
+    env_steps, rung = acting.on_device or (acting.env_steps, acting.rung)
+    epsilon = torch.as_tensor(algorithm.config.epsilon.at(env_steps, rung), device=q.device)
     # Each agent of a team explores on its own. With the envs' axis last, the draws line up with the epsilons.
-    is_random = (acting.rng.random(best.shape[::-1]) < epsilon).T
-    random = algorithm.random_actions(observation, acting.rng)
-    return torch.where(to_device(is_random, q.device), to_device(random, q.device), best)
+    is_random = (uniform_noise(acting.rng, best.shape[::-1], q.device) < epsilon).t()
+    return torch.where(is_random, uniform_actions(algorithm.spec, observation, acting.rng), best)

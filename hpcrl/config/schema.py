@@ -106,7 +106,9 @@ class LearnerConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`cuda` fails without a usable GPU.")
     precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` autocasts the learner's networks.")
     compile: bool | Literal["auto"] = Field(
-        "auto", description="Compile each update, on a GPU into a CUDA graph. `auto` does so where it pays."
+        "auto",
+        description="Compile updates and a rank's acting, on a GPU into CUDA graphs. `auto` does so in "
+        "long runs that gain.",
     )
     envs: Count = Field(
         0,
@@ -314,8 +316,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _learner_fits(self) -> Self:
-        if self.learner.compile is True and self.model.recurrent:
-            raise ValueError("a recurrent model's loop over time is not compiled; set learner.compile=False")
         if not (envs := self.learner.envs * self.learner.ranks):
             return self
         clashes = {

@@ -1,8 +1,8 @@
-"""Compiles whole updates with `torch.compile`: the losses, their gradients and the optimisers' steps."""
+"""Compiles whole updates, and a rank's own acting, with `torch.compile`."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,20 +12,29 @@ from torch.utils._pytree import tree_map_only
 from hpcrl.core.failures import first_line
 
 Result = TypeVar("Result")
+Graph = Callable[..., Sequence[Any]]
 
 
 class Compiler:
-    """Runs updates eagerly until `start`, and compiled from then on. On a GPU they become CUDA graphs."""
+    """Runs updates and acting eagerly until `start`, and then compiled. On a GPU they become CUDA graphs."""
 
     def __init__(self, device: torch.device, changed_in_place: Callable[[], list[Tensor]]) -> None:
         """`changed_in_place` returns the tensors outside any module that updates write to."""
-        self._changed_in_place = changed_in_place
-        self.is_on = self.is_busy = False
+        self.is_on = False
+        self.is_busy = False
         self.compilations = 0
-        self.has_updates = False  # whether the algorithm has made one through `call`
-        self._device, self._uses_graphs = device, device.type == "cuda"
+        self.uses_graphs = device.type == "cuda"
+        self._device = device
+        self._changed_in_place = changed_in_place
+        self._entered: set[Callable[..., Any]] = set()  # of `_update` and `_act`
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         self._scalar = functools.lru_cache(64)(lambda value: torch.full((), value, device=device))
         self._undo = contextlib.ExitStack()
+
+    @property
+    def is_used(self) -> bool:
+        """Returns whether the run has made an update, or chosen an action, through this compiler."""
+        return bool(self._entered)
 
     def start(self, warn: Callable[[str], None]) -> None:
         """Turns compiling on. If this node cannot compile, it warns and leaves it off."""
@@ -41,54 +50,101 @@ class Compiler:
                 f"Load one, or set learner.compile=False. torch said: {first_line(error)}"
             )
             return
-        for tensor in self._changed_in_place() if self._uses_graphs else ():
+        for tensor in self._changed_in_place() if self.uses_graphs else ():
             _dynamo.mark_static_address(tensor)  # or torch captures no graph that writes to it
         handler = _dynamo.callback_handler
         self._undo.callback(_dynamo.reset)
         self._undo.callback(handler.remove_start_callback, handler.register_start_callback(self._on_start))
         self._undo.callback(handler.remove_end_callback, handler.register_end_callback(self._on_end))
-        self._undo.enter_context(
-            _dynamo.config.patch(suppress_errors=True)
-        )  # what fails to compile runs eagerly
+        # What fails to compile runs eagerly.
+        self._undo.enter_context(_dynamo.config.patch(suppress_errors=True))
         if hasattr(_dynamo.config, "trace_autograd_ops"):  # without it, each backward pass ends a graph
             self._undo.enter_context(_dynamo.config.patch(trace_autograd_ops=True))
-        options: dict[str, Any] = {"triton.cudagraphs": self._uses_graphs, "size_asserts": False}
+        options: dict[str, Any] = {"triton.cudagraphs": self.uses_graphs, "size_asserts": False}
         if torch.are_deterministic_algorithms_enabled() and "deterministic" in torch._inductor.list_options():
             options["deterministic"] = True  # or kernels are chosen by timing them
-        self._compiled = torch.compile(_detached, options=options)
-        self.is_on, self.is_busy = True, False
+        # An `explore` that computes with the step count would record a CUDA graph for each of its values.
+        for_acting = options | {"triton.cudagraph_skip_dynamic_graphs": True}
+        for entry, own in (_update, options), (_act, for_acting):
+            self._compiled[entry] = torch.compile(entry, backend=functools.partial(self._backend, own))
+        self.is_on = True
+        self.is_busy = False
 
     def stop(self) -> None:
         self._undo.close()
         self.is_on = self.is_busy = False
 
+    def _backend(self, options: dict[str, Any], graph: torch.fx.GraphModule, inputs: list[Any]) -> Graph:
+        compiled = torch._inductor.compile(graph, inputs, options)
+        return WithOwnOutputs(compiled).call if self.uses_graphs else compiled
+
     def _on_start(self, *_: object) -> None:
         self.is_busy = True
 
     def _on_end(self, *_: object) -> None:
-        self.is_busy, self.compilations = False, self.compilations + 1
+        self.is_busy = False
+        self.compilations += 1
 
-    def call(self, update: Callable[..., Result], *inputs: Any) -> Result:
+    def update(self, update: Callable[..., Result], *inputs: Any) -> Result:
         """Returns `update(*inputs)`."""
-        if not (self.is_on and self.has_updates):  # the first is eager, so that any lazy state exists
-            self.has_updates = True
+        if self._runs_eagerly(_update):
             return update(*inputs)
-        if self._uses_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
         # As a tensor, a scheduled number can change without a new compilation.
-        result = self._compiled(
-            update, *(self._scalar(one) if isinstance(one, float) else one for one in inputs)
-        )
-        # A graph's next replay overwrites its outputs.
-        return tree_map_only(Tensor, Tensor.clone, result) if self._uses_graphs else result
+        inputs = tuple(self._scalar(value) if isinstance(value, float) else value for value in inputs)
+        return self._run(_update, update, inputs)
+
+    def act(self, decide: Callable[..., Result], *inputs: Any) -> Result:
+        """Returns `decide(*inputs)`, which chooses actions and needs no gradients."""
+        return decide(*inputs) if self._runs_eagerly(_act) else self._run(_act, decide, inputs)
+
+    def _runs_eagerly(self, entry: Callable[..., Any]) -> bool:
+        is_first = entry not in self._entered  # that call is eager, so that any lazy state exists
+        self._entered.add(entry)
+        return is_first or not self.is_on
+
+    def _run(self, entry: Callable[..., Any], function: Callable[..., Result], inputs: tuple) -> Result:
+        if self.uses_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled[entry](function, *inputs)
+
+
+class WithOwnOutputs:
+    """Copies the tensors that a CUDA graph made, because the next step's graphs overwrite them.
+
+    That covers what a function returns, and also what it logs or keeps in an attribute.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._is_new: list[bool] | None = None  # for each output: whether it is no view of an input
+
+    def call(self, *inputs: Any) -> list[Any]:
+        outputs = self._graph(*inputs)
+        if self._is_new is None:
+            given = {_memory_of(value) for value in inputs} | {None}
+            self._is_new = [_memory_of(output) not in given for output in outputs]
+        return [
+            output.clone() if is_new else output for output, is_new in zip(outputs, self._is_new, strict=True)
+        ]
+
+
+def _memory_of(value: Any) -> int | None:
+    return value.untyped_storage().data_ptr() if isinstance(value, Tensor) else None
 
 
 def _trial(values: Tensor) -> Tensor:
     return values.sin() + 1
 
 
-def _detached(update: Callable[..., Result], *inputs: Any) -> Result:
+# torch limits the compilations of each function, so updates and acting enter through one each.
+
+
+def _update(update: Callable[..., Result], *inputs: Any) -> Result:
     return tree_map_only(Tensor, Tensor.detach, update(*inputs))
+
+
+def _act(decide: Callable[..., Result], *inputs: Any) -> Result:
+    return decide(*inputs)
 
 
 @torch._disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when it is called

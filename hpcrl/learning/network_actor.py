@@ -45,14 +45,21 @@ class NetworkActor:
         self.algorithm.config = algo
         self._scheduled_for = -1
 
+    def advance(self, env_steps: int) -> None:
+        """Gives the algorithm's scheduled settings their values after that many env steps."""
+        if env_steps != self._scheduled_for and not self.greedy:
+            self.algorithm.config = self.algorithm.config.at(env_steps)
+            self._scheduled_for = env_steps
+
     @torch.no_grad()
     def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
-        """Does what `act` does, for tensors on the actor's device."""
+        """Does what `act` does, for tensors on the actor's device. It can be compiled, so `advance` first."""
         decision, following = self._decide(observation, state.clone(), acting)
         return {name: to_device(values, self._device) for name, values in decision.items()}, following
 
     @torch.inference_mode()
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        self.advance(acting.env_steps)
         tensors = {name: to_device(array, self._device) for name, array in observation.items()}
         decision, following = self._decide(tensors, to_device(state.copy(), self._device), acting)
         arrays = {name: _as_array(values) for name, values in decision.items()}
@@ -66,9 +73,6 @@ class NetworkActor:
             outputs, following = algorithm.outputs(observation, memory)
             decision = {"action": best_action(outputs, algorithm.spec.actions), "outputs": outputs}
         else:
-            if acting.env_steps != self._scheduled_for:
-                algorithm.config = algorithm.config.at(acting.env_steps)
-                self._scheduled_for = acting.env_steps
             decision, following = algorithm.explore(observation, memory, acting)
         is_kept = following is None or not self.state_size
         return decision, state if is_kept else self._layout.rows(following)

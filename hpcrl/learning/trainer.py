@@ -152,7 +152,7 @@ class Trainer(Rank):
             self._log_copies(values)
 
     def _log_copies(self, values: dict[str, Tensor | float]) -> None:
-        """Keeps copies, as the next replay of a CUDA graph overwrites the tensors that it made."""
+        """Keeps copies, as a value may be a parameter, or another tensor that changes in place."""
         self.metrics.add(tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), values))
 
     def register(self, name: str, entry: Entry) -> Entry:
@@ -268,7 +268,7 @@ class Trainer(Rank):
 
         Floats among the inputs then arrive as tensors, so that they can change without a new compilation.
         """
-        return self.compiler.call(update, *inputs)
+        return self.compiler.update(update, *inputs)
 
 
 def _reset_parameters(layer: nn.Module) -> None:

@@ -27,6 +27,11 @@ class Transfers:
             1, "prefetch", lambda: torch.cuda.set_device(self._device) if on_gpu else None
         )
 
+    def disable_prefetch(self) -> None:
+        if self._prefetcher:
+            self._prefetcher.shutdown()
+            self._prefetcher = None
+
     def ahead(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return self._prefetcher.submit(work).result if self._prefetcher else work
 

@@ -1,18 +1,16 @@
 """Defines the action distributions that a policy network's outputs describe.
 
-The outputs are a logit for each discrete option, then a mean for each continuous dimension. The noise for
-sampling comes from the caller's NumPy generator, so that it is the same on every device.
+The outputs are a logit for each discrete option, then a mean for each continuous dimension.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpcrl.envs import Actions, Spec
-from hpcrl.models.state import to_device
+from hpcrl.models.noise import gumbel_noise, normal_noise
 
 FORBIDDEN = -1e9  # the logit of an option that cannot be taken; finite, so that 0 times it is 0
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -41,14 +39,9 @@ def best_action(outputs: Tensor, actions: Actions) -> Tensor:
     return torch.cat([choices, outputs[:, -actions.numbers :]], 1) if actions.numbers else choices
 
 
-def normal_noise(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
-    return to_device(rng.standard_normal(tuple(shape), np.float32), device)
-
-
 def _sample_choices(logits: Tensor, rng: np.random.Generator) -> Tensor:
     """Samples along the last axis, by the Gumbel-max trick."""
-    noise = rng.gumbel(size=tuple(logits.shape)).astype(np.float32)
-    return (logits + to_device(noise, logits.device)).argmax(-1)
+    return (logits + gumbel_noise(rng, logits.shape, logits.device)).argmax(-1)
 
 
 class Distribution(nn.Module):

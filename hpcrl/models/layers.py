@@ -130,6 +130,7 @@ def _kept_states(starts: Tensor | None) -> dict[int, Tensor]:
     if starts is None:
         return {}
     kept = ~starts.T[..., None]
-    # Finding those times would make the host wait for a GPU.
-    times = starts.any(0).nonzero()[:, 0].tolist() if starts.is_cpu else range(len(kept))
+    # Finding those times would make the host wait for a GPU, or end a compiled graph.
+    can_look = starts.is_cpu and not torch.compiler.is_compiling()
+    times = starts.any(0).nonzero()[:, 0].tolist() if can_look else range(len(kept))
     return {t: kept[t] for t in times}

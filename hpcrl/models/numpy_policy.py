@@ -74,6 +74,8 @@ class _NumpyPolicy:
         return [*map(id, entries), *map(Tensor.data_ptr, self._tensors)]
 
     def __call__(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        if torch.compiler.is_compiling():
+            return ActorCritic.policy(self._model, observation, memory)
         if self._structure() != self._built_from:
             self._read_model()
         is_large = next(iter(observation.values())).shape[0] > _MAX_ROWS

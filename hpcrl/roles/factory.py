@@ -86,10 +86,7 @@ def make_learner(
     algorithm = initial(config, spec, code)
     dataset_unrolls = 0
     source: Source[Unrolls] = Unpacking(collectors, device)
-    if envs:
-        source = DeviceSource(config, envs, algorithm, ranks.rank, rng, code)
-        envs.keep_alive = coordinator.keep_alive
-    elif config.algo.datasets():
+    if config.algo.datasets():
         shard = open_shard(config, spec, ranks.rank, ranks.size)
         dataset_unrolls = shard.replay_unrolls
         require_room_for_dataset(config, spec, dataset_unrolls)
@@ -97,6 +94,9 @@ def make_learner(
             DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm)), device
         )
     trainer = Trainer(config, ranks, device, dataset_unrolls)
+    if envs:
+        source = DeviceSource(config, envs, algorithm, ranks.rank, rng, code, compiler=trainer.compiler)
+        envs.keep_alive = coordinator.keep_alive
     return Learner(config, algorithm, trainer, coordinator, source, _hooks(config, slot.group), signals)
 
 

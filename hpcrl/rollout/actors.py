@@ -26,6 +26,8 @@ class Acting(NamedTuple):
     # Each env's position among the envs of all collectors, from 0 to 1. It lets envs explore at different
     # rates, as in Ape-X's ladder of epsilons (`algo.epsilon.ladder`).
     rung: np.ndarray | float = 0.0
+    # In a rank that steps its own envs: `env_steps` and `rung` as tensors, which a CUDA graph can read.
+    on_device: tuple[Any, Any] | None = None
 
 
 def exploration_rungs(envs: int, index: int, count: int) -> np.ndarray:

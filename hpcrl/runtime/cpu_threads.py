@@ -43,8 +43,6 @@ def use_learning_threads(
     if parameters < _SMALL_MODEL and parameters * trainer.share(steps) < _SMALL_UPDATE:
         return use_threads(config, 1)
     if trainer.replays and (cpus == 1 or config.deterministic or on_gpu):
-        captures_graphs = on_gpu and config.learner.compile is True  # meanwhile, no thread may pin memory
-        if not captures_graphs:
-            trainer.transfers.enable_prefetch()
+        trainer.transfers.enable_prefetch()
         return use_threads(config, 1)
     return use_threads(config, cpus)

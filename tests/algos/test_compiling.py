@@ -2,10 +2,11 @@
 
 import functools
 import os
-import tarfile
+import zipfile
 
 import pytest
 import torch
+from capture import Tracer
 from torch import nn
 
 import hpcrl as library
@@ -16,6 +17,7 @@ from hpcrl.algos.ppo import PPO as BuiltInPPO
 from hpcrl.algos.sac import SAC
 from hpcrl.comm.collective import Collective
 from hpcrl.config.validation import resolved
+from hpcrl.learning import compiler
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.runtime.learner.compilation import Compilation
 from hpcrl.store.record import Progress
@@ -48,14 +50,18 @@ CASES = {
     "bc": (ALGORITHMS["bc"], {}),
     "own": (ALGORITHMS["dqn"], dict(name="q_learning:QLearning", prioritized=False)),
     "rmsprop": (PPO, dict(optimizer="rmsprop")),
+    "rnd": (ALGORITHMS["rnd"], {}),
+    "r2d2": (ALGORITHMS["r2d2"], dict(unroll_steps=2, burn_in_steps=1, n_step=1, prioritized=False)),
+    "recurrent ppo": (ALGORITHMS["ppo"], dict(unroll_steps=2)),
 }
 
 
 @pytest.fixture
 def only_traced(monkeypatch):
-    """Traces updates as usual but generates no code for them, which takes most of a compilation's time."""
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="aot_eager"))
+    tracer = Tracer()
+    monkeypatch.setattr(torch._inductor, "compile", tracer.compile)
+    monkeypatch.setattr(compiler, "_trial", torch.compiler.disable(torch.sin))
+    return tracer
 
 
 def trained(config, unrolls, device, *, compiles):
@@ -67,6 +73,7 @@ def trained(config, unrolls, device, *, compiles):
     trainer.env_steps = 1024  # past any warm-up
     try:
         if compiles:
+            trainer.compiler.uses_graphs = True
             trainer.compiler.start(pytest.fail)
             torch._dynamo.config.suppress_errors = False  # `stop` restores it
         for _ in range(3):
@@ -97,10 +104,10 @@ def assert_compiled_equals_eager(name, device):
     assert 0 < counts[0] == counts[2] - more, "a schedule must not cause another compilation"
 
 
-@pytest.mark.usefixtures("only_traced")
 @pytest.mark.parametrize("name", CASES)
-def test_a_traced_update_equals_the_eager_one(name):
+def test_a_traced_update_equals_the_eager_one_and_could_be_captured(name, only_traced):
     assert_compiled_equals_eager(name, "cpu")
+    print(name, only_traced.refusals)
 
 
 @needs_gpu
@@ -121,8 +128,8 @@ def test_compiled_code_learns_as_eager_code_does_and_a_restart_reuses_it(run):
     compiled, eager = (library.load_policy(path).model.state_dict() for path in (run.path, "eager"))
     torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=1e-3)
     (archive,) = run.dir.compiled.iterdir()
-    with tarfile.open(archive) as files:
-        assert any(name.endswith(".so") for name in files.getnames())
+    with zipfile.ZipFile(archive) as files:
+        assert any(name.endswith(".so") for name in files.namelist())
     logs = os.environ | {"TORCH_LOGS": "+torch._inductor.codecache"}
     said = run.command("resume", "--no-check", "--set=stop.updates=24", env=logs).stderr
     assert ("fx graph cache hit" in said, "fx graph cache miss" in said) == (True, False), said[-3000:]

@@ -28,13 +28,13 @@ class EpsilonConfig(Section):
         "Ape-X uses 7, with an epsilon of 0.4.",
     )
 
-    def at(self, env_steps: int, rung: Any = 0.0) -> Any:
+    def at(self, env_steps: Any, rung: Any = 0.0) -> Any:
         """Returns epsilon after `env_steps` steps.
 
-        `rung` is an env's position among all collectors' envs, from 0 to 1. It may be an array.
+        `rung` is an env's position among all collectors' envs, from 0 to 1. Both may be arrays or tensors.
         """
         elapsed = env_steps / self.steps
-        left = math.exp(-elapsed) if self.schedule == "exponential" else max(0.0, 1 - elapsed)
+        left = math.e**-elapsed if self.schedule == "exponential" else (1 - elapsed) * (elapsed < 1)
         return (self.end + (self.start - self.end) * left) ** (1 + self.ladder * rung)
 
 

@@ -8,8 +8,8 @@ import math
 import os
 import platform
 import shutil
-import tarfile
 import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -29,24 +29,24 @@ _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # Compiling takes 20 s or more and saves a quarter of the time. With `auto`, a run must prove long.
 _TRIAL_SECONDS = 60.0
 _LEFT_SECONDS = 120.0
+_MAX_RECURRENT_STEPS = 32  # the compiler writes out a loop over time, which takes longer with each step
 _UNUSED = (
     "learner.compile has no effect, as the algorithm does not make its updates through trainer.compiled()."
 )
 
 
 def gains_by_compiling(config: Config, algorithm: Algorithm, device: torch.device) -> bool:
-    """Returns whether this is a kind of run that compiling has been measured to speed up."""
+    """Returns whether this is a kind of run that compiling speeds up, and may start to at any time."""
+    if config.deterministic:
+        return False
+    if device.type == "cuda":  # which otherwise waits for Python
+        steps_in_a_row = config.cadence.unroll_steps + config.cadence.overlap
+        return not config.model.recurrent or steps_in_a_row <= _MAX_RECURRENT_STEPS
     has_cnn = any(isinstance(module, nn.Conv2d) for module in algorithm.model.modules())
     is_own = config.model.factory or config.algo.optimizer != "adam"
     is_alone = config.learner.ranks == 1 and not config.league  # an allreduce would split the update's graph
     is_plain = not (has_cnn or is_own or config.model.recurrent or config.algo.optimizer_kwargs)
-    return (
-        algorithm.gains_by_compiling
-        and device.type == "cpu"
-        and is_alone
-        and is_plain
-        and not config.deterministic
-    )
+    return (algorithm.gains_by_compiling or config.learner.envs > 0) and is_alone and is_plain
 
 
 def seconds_left(config: Config, progress: Progress) -> float:
@@ -88,15 +88,17 @@ class Compilation:
             self._is_wanted = False
             self._open_cache()
             self._undo.callback(compiler.stop)
-            log.info("Compiling the updates. Training pauses until that is done.")
+            log.info("Compiling. Training pauses until that is done.")
+            if compiler.uses_graphs:  # no other thread may pin memory while a graph is recorded
+                self._trainer.transfers.disable_prefetch()
             compiler.start(self._warn)
-        if compiler.is_on and not compiler.has_updates and progress.updates > self._first_update:
+        if compiler.is_on and not compiler.is_used and progress.updates > self._first_update:
             if config.learner.compile is True:
                 self._warn(_UNUSED)
             self.close()
 
     def _open_cache(self) -> None:
-        self._archive = self._folder / f"{_machine_kind(self._trainer.device)}.tar.gz"
+        self._archive = self._folder / f"{_machine_kind(self._trainer.device)}.zip"
         self._cache = self._undo.enter_context(
             tempfile.TemporaryDirectory(prefix="hpcrl-compile-", ignore_cleanup_errors=True)
         )
@@ -104,9 +106,9 @@ class Compilation:
             self._undo.callback(_set_variable, name, os.environ.get(name))
             os.environ[name] = self._cache
         try:
-            with tarfile.open(self._archive) as archive:
-                archive.extractall(self._cache, filter="data")
-        except (OSError, EOFError, tarfile.TarError, zlib.error):  # a missing or damaged cache is made again
+            with zipfile.ZipFile(self._archive) as archive:
+                archive.extractall(self._cache)
+        except (OSError, EOFError, zipfile.BadZipFile, zlib.error):  # it is missing or damaged, so made again
             shutil.rmtree(self._cache)
             Path(self._cache).mkdir(0o700)
 
@@ -114,8 +116,10 @@ class Compilation:
         """Archives the cache if anything has been compiled since the last call."""
         compilations = self._trainer.compiler.compilations
         if compilations > self._saved and self._trainer.ranks.rank == 0:
-            with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as archive:
-                archive.add(self._cache, ".")
+            packed = io.BytesIO()
+            with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                for path in Path(self._cache).rglob("*"):
+                    archive.write(path, path.relative_to(self._cache))
             fence.write(self._archive, packed.getvalue())
             self._saved = compilations
 

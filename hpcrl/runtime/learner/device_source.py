@@ -15,6 +15,7 @@ from hpcrl.config.settings import with_settings
 from hpcrl.core.seeds import env_seeds
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.compiler import Compiler
 from hpcrl.learning.loading import guide_of, training_actor
 from hpcrl.learning.unrolls import DeviceObservations, Unrolls, where_rows
 from hpcrl.models import Tensors, to_arrays, to_device
@@ -27,7 +28,8 @@ class _Step(NamedTuple):
     """One step of all envs. Each tensor has a row for each env."""
 
     seen: Tensors
-    following: Tensors  # at an episode's end, the final observation
+    following: Tensors  # what the next step acts on
+    final: Tensors  # valid at an episode's end
     columns: Tensors  # as in `Unrolls.steps`
     origin: Tensors  # as in `Unrolls.origin`; empty unless an unroll begins here
 
@@ -46,6 +48,7 @@ class DeviceSource:
         rng: np.random.Generator,
         code: Path,
         rounds: int | None = None,
+        compiler: Compiler | None = None,
     ) -> None:
         """`algorithm` is the one that learns. As in a collector, another instance acts.
 
@@ -55,12 +58,14 @@ class DeviceSource:
         self._envs = envs
         self._learners_model = algorithm.model
         self._rng = rng
+        self._compiler = compiler or Compiler(envs.device, list)
         self._cadence = config.cadence
         self._rounds = rounds or self._cadence.unrolls // config.learner.ranks // envs.count
         self._actor = training_actor(config, envs.spec, envs.device)
         guide = guide_of(config, envs.spec, code)
         self._with_guide = guide and TeacherStudentActor(self._actor, guide, config.algo.guide_share)
         self._rung = exploration_rungs(envs.count, rank, config.learner.ranks)
+        self._rung_on_device = to_device(self._rung, envs.device)
         self._statistics = DeviceStatistics(config.env, envs)
         self._settings = Settings()
         self._version = self._env_steps = 0
@@ -88,7 +93,9 @@ class DeviceSource:
     def take(self) -> tuple[Unrolls, Stats]:
         started = time.perf_counter()
         self._actor.algorithm.model.load_state_dict(self._learners_model.state_dict(), strict=False)
-        acting = Acting(self._rng, self._env_steps, self._rung)
+        self._actor.advance(self._env_steps)
+        clock = torch.full((), self._env_steps, dtype=torch.float64, device=self._envs.device)
+        acting = Acting(self._rng, self._env_steps, self._rung, (clock, self._rung_on_device))
         new_steps = self._rounds * self._cadence.unroll_steps
         kept = len(self._steps)
         while len(self._steps) < new_steps + self._cadence.overlap:
@@ -119,18 +126,15 @@ class DeviceSource:
         ended = result.terminated | result.truncated
         self._statistics.on_step(result, ended)
         self._observation = result.observation
-        self._state = state * ~ended[:, None]
+        self._state = state * ~ended[:, None] if state.numel() else state
         self._first = ended
         self._action = decision["action"]
-        following = {
-            name: where_rows(ended, result.final[name], field) for name, field in result.observation.items()
-        }
         outcome = {"reward": result.reward, "terminated": result.terminated, "truncated": result.truncated}
-        return _Step(seen, following, decision | outcome, origin)
+        return _Step(seen, result.observation, result.final, decision | outcome, origin)
 
     def _decide(self, observation: Tensors, acting: Acting) -> tuple[Tensors, Tensor]:
         if not self._with_guide:
-            return self._actor.decide(observation, self._state, acting)
+            return self._compiler.act(self._actor.decide, observation, self._state, acting)
         # A teacher or an expert may be a script, so it runs on the host.
         decision, state = self._with_guide.act(to_arrays(observation), self._state.numpy(force=True), acting)
         device = self._envs.device
@@ -149,8 +153,13 @@ class DeviceSource:
 
         length = stride + self._cadence.overlap
         seen = windows([step.seen for step in steps], length, stride)
-        following = windows([step.following for step in steps], length, stride)
         columns = windows([step.columns for step in steps], length, stride)
+        ended = columns["terminated"] | columns["truncated"]
+        final = windows([step.final for step in steps], length, stride)
+        following = {
+            name: where_rows(ended, final[name], field)
+            for name, field in windows([step.following for step in steps], length, stride).items()
+        }
         origins = [step.origin for step in steps[::stride][: self._rounds]]
         origin = {name: torch.stack([part[name] for part in origins], 1).flatten(0, 1) for name in origins[0]}
         origin["version"] = torch.full_like(origin["first"], self._version, dtype=torch.int64)
