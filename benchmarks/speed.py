@@ -1,6 +1,7 @@
 """hpcrl against its peers and against the limit, on the same work, in alternating rounds."""
 
 import argparse
+import functools
 import json
 import statistics
 import subprocess
@@ -10,13 +11,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from common import HPCRL, ROOT, has_bf16, header, machine, row, spread, tree_cpu_seconds, until
+from common import ROOT, has_bf16, header, machine, row, spread, tree_cpu_seconds, until
 from hpcrl.config.loading import load
 from hpcrl.core.processes import cpu_count, kill_tree
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.roles.envs import make_run_envs
 
 WARM_UP_SECONDS = 2
+WITH_JAX = ROOT / ".venv-jax/bin/python"
 
 
 class Work(NamedTuple):
@@ -24,6 +26,7 @@ class Work(NamedTuple):
     parameters: int
     updates_per_step: float
     settings: tuple[str, ...] = ()
+    python: object = sys.executable  # of the environment that has the workload's simulator
 
 
 WORK = {
@@ -37,6 +40,8 @@ WORK = {
         20 / 98_304,
         ("eval.every_steps=None", "stop.eval_return=None", "stop.env_steps=None"),
     ),
+    "w6": Work("benchmarks/workloads/w6.py", 9_155, 16 / 32_768, python=WITH_JAX),
+    "w7": Work("benchmarks/workloads/w7.py", 201_989, 1 / 512, python=WITH_JAX),
 }
 BF16, PRIORITIZED = "learner.precision=bf16", "algo.prioritized=True"
 COMPILED, EAGER = "learner.compile=True", "learner.compile=False"
@@ -48,6 +53,8 @@ PEERS = {
     "w3": ("sb3", CORES),
     "w4": ("sbx",),
     "w5": ("rsl-rl", CORES),
+    "w6": ("rejax",),
+    "w7": ("rejax",),
 }
 OTHERS = {
     "w1": [("hpcrl", COMPILED), ("sample-factory", "serial"), ("limit",)],
@@ -55,6 +62,8 @@ OTHERS = {
     "w3": [("hpcrl", PRIORITIZED), ("limit",)],
     "w4": [("hpcrl", EAGER)],
     "w5": [("hpcrl", COMPILED)],
+    "w6": [("hpcrl", EAGER)],
+    "w7": [("hpcrl", EAGER)],
 }
 
 
@@ -65,8 +74,9 @@ class Speed(NamedTuple):
 
 def command(workload: str, folder: str, program: str, *settings: str) -> list[object]:
     if program == "hpcrl":
-        config, settings = ROOT / WORK[workload].config, (*WORK[workload].settings, *settings)
-        return [*HPCRL, "run", config, "--run-dir", folder, *(f"--set={setting}" for setting in settings)]
+        work = WORK[workload]
+        changes = [f"--set={setting}" for setting in (*work.settings, *settings)]
+        return [work.python, "-m", "hpcrl", "run", ROOT / work.config, "--run-dir", folder, *changes]
     if program == "limit":
         return [sys.executable, ROOT / "benchmarks/limit.py", workload, folder, *settings]
     script = ROOT / f"benchmarks/peers/with_{program.replace('-', '_')}.py"
@@ -124,7 +134,13 @@ def measure(workload: str, program: str, *settings: str, seconds: float = 30) ->
     return Speed(per_second, per_second / cores)
 
 
+@functools.cache
 def hpcrl_parameters(workload: str) -> int:
+    program = f"import speed; print(speed.count_parameters({workload!r}))"
+    return int(subprocess.check_output([str(WORK[workload].python), "-c", program], cwd=ROOT / "benchmarks"))
+
+
+def count_parameters(workload: str) -> int:
     sys.path.append(str((ROOT / WORK[workload].config).parent))
     config = load(ROOT / WORK[workload].config)
     return sum(

@@ -107,8 +107,8 @@ class Trunk(nn.Module):
         """Returns the features, [N, size], and the recurrent state after each sequence."""
         features = self.layers(features)
         if self.lstm is None:
-            return features, memory.state if memory else None
-        assert memory, "a recurrent network needs the memory of its inputs"
+            return features, None if memory is None else memory.state
+        assert memory is not None, "a recurrent network needs the memory of its inputs"
         # A loop over the cell, as torch's whole-sequence LSTM cannot reset its state in mid-sequence.
         hidden, cell = memory.state.chunk(2, 1)
         starts = memory.starts

@@ -102,7 +102,7 @@ class DistributionalQNetwork(Network):
         return masked(q, observation)
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
-        return self.means(self.atoms(observation), observation), memory.state if memory else None
+        return self.means(self.atoms(observation), observation), None if memory is None else memory.state
 
 
 class Critics(nn.Module):

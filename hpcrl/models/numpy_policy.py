@@ -90,4 +90,4 @@ class _NumpyPolicy:
                 values = values.dot(layer[0]) + layer[1]
             else:
                 values = np.tanh(values) if layer is Tanh else np.maximum(values, 0)
-        return masked(torch.from_numpy(values), observation), memory.state if memory else None
+        return masked(torch.from_numpy(values), observation), None if memory is None else memory.state

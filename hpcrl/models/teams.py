@@ -92,8 +92,8 @@ class TeamTrunk(nn.Module):
         if not self.state_size:
             joined = [trunk(one.flatten(0, 1))[0] for trunk, one in zip(self.trunks, groups, strict=True)]
             joined = [one.reshape(-1, size) for one, size in zip(joined, self._sizes, strict=True)]
-            return torch.cat(joined, 1), memory.state if memory else None
-        assert memory, "a recurrent network needs the memory of its inputs"
+            return torch.cat(joined, 1), None if memory is None else memory.state
+        assert memory is not None, "a recurrent network needs the memory of its inputs"
         steps, features, states = 1 if memory.starts is None else memory.starts.shape[1], [], []
         for trunk, one, state in zip(
             self.trunks, groups, memory.state.split(self._state_sizes, 1), strict=True

@@ -6,7 +6,6 @@ import zipfile
 
 import pytest
 import torch
-from capture import Tracer
 from torch import nn
 
 import hpcrl as library
@@ -19,7 +18,7 @@ from hpcrl.comm.collective import Collective
 from hpcrl.config.validation import resolved
 from hpcrl.learning import compiler
 from hpcrl.learning.factory import make_algorithm
-from hpcrl.runtime.learner.compilation import Compilation
+from hpcrl.runtime.learner.compilation import Compilation, gains_by_compiling
 from hpcrl.store.record import Progress
 
 FALLING = dict(start=0.01, end=0.001, steps=4096)
@@ -54,14 +53,6 @@ CASES = {
     "r2d2": (ALGORITHMS["r2d2"], dict(unroll_steps=2, burn_in_steps=1, n_step=1, prioritized=False)),
     "recurrent ppo": (ALGORITHMS["ppo"], dict(unroll_steps=2)),
 }
-
-
-@pytest.fixture
-def only_traced(monkeypatch):
-    tracer = Tracer()
-    monkeypatch.setattr(torch._inductor, "compile", tracer.compile)
-    monkeypatch.setattr(compiler, "_trial", torch.compiler.disable(torch.sin))
-    return tracer
 
 
 def trained(config, unrolls, device, *, compiles):
@@ -107,7 +98,27 @@ def assert_compiled_equals_eager(name, device):
 @pytest.mark.parametrize("name", CASES)
 def test_a_traced_update_equals_the_eager_one_and_could_be_captured(name, only_traced):
     assert_compiled_equals_eager(name, "cpu")
-    print(name, only_traced.refusals)
+    # A graph ends at `trainer.log` and at a torch optimiser's step. TD3 has one with its actor's step.
+    graphs = {"extra loss": 7, "rmsprop": 3, "td3": 2}.get(name, 1)
+    assert only_traced.refusals[:graphs] == [None] * graphs
+    assert len(only_traced.refusals) == graphs + (name == "bc")
+
+
+def test_an_update_could_not_be_captured_if_its_moments_could_move(only_traced, monkeypatch):
+    monkeypatch.setattr(Trainer, "_optimizer_state", lambda _: [])
+    config = resolved(configured(ALGORITHMS["a2c"], model=dict(hidden=[])))
+    trained(config, packed_from(config, config.cadence.unrolls), "cpu", compiles=True)
+    (refusal,) = only_traced.refusals
+    assert "mutated inputs" in refusal
+
+
+def test_a_graphs_outputs_outlive_its_next_replay_and_views_of_its_inputs_stay_views():
+    own = torch.zeros(2)
+    graph = compiler.WithOwnOutputs(lambda values: [own.copy_(values), values[1:], None]).call
+    values = torch.ones(2)
+    made, view, _ = graph(values)
+    graph(values.add_(1))
+    assert (made.tolist(), view.tolist()) == ([1, 1], [2])
 
 
 @needs_gpu
@@ -182,6 +193,8 @@ def test_an_algorithm_that_compiles_nothing_is_told():
         ("sac", dict(learner=dict(ranks_per_node=2)), 61, False),
         ("sac", dict(learner=dict(compile=False)), 61, False),
         ("ppo", {}, 61, False),  # it is recurrent
+        ("a2c", {}, 61, False),
+        ("a2c", dict(env=dict(id=None, factory="toy_tensors:Clocks"), learner=dict(envs=4)), 61, True),
         ("dqn", dict(learner=dict(compile=True)), 0, True),
     ],
 )
@@ -195,3 +208,18 @@ def test_by_default_only_long_runs_that_gain_compile(tmp_path, name, sections, s
         compilation.start_if_due(Progress(1000, 10, seconds))
     compilation.close()
     assert len(started) == starts
+
+
+@pytest.mark.parametrize(
+    ("name", "sections", "compiles"),
+    [
+        ("dqn", dict(learner=dict(ranks_per_node=2)), True),
+        ("ppo", {}, True),
+        ("ppo", dict(algo=dict(unroll_steps=64)), False),
+        ("dqn", dict(deterministic=True), False),
+    ],
+)
+def test_on_a_gpu_every_run_compiles_but_deterministic_ones_and_long_recurrences(name, sections, compiles):
+    config = resolved(configured(ALGORITHMS[name], **sections))
+    algorithm = make_algorithm(config, collector_for(config).envs.spec)
+    assert gains_by_compiling(config, algorithm, torch.device("cuda")) == compiles
