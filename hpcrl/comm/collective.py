@@ -1,12 +1,14 @@
 """Defines the collective operations of a learner group. All ranks must call them in the same order."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from msgspec import msgpack
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
+
+Values = TypeVar("Values", np.ndarray, "Tensor")
 
 
 class Collective:
@@ -19,13 +21,11 @@ class Collective:
     def require_size(self, size: int) -> None:
         """Raises InputError if the group does not have `size` ranks."""
 
-    def require_cuda_aware(self, device: "device") -> None:
-        """Raises InputError if the MPI library cannot take GPU buffers."""
-
     def close(self) -> None:
         pass
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
+    def sum(self, values: Values) -> Values:
+        """Returns the sum over the ranks. A tensor's stays on its device, and goes the way of gradients."""
         return values
 
     def max(self, values: np.ndarray) -> np.ndarray:

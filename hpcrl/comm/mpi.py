@@ -1,13 +1,15 @@
 """Implements the collectives with mpi4py. Importing this module starts MPI."""
 
+import ctypes
 import os
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import mpi4py
 import numpy as np
 
-from hpcrl.comm.collective import Collective
+from hpcrl.comm.collective import Collective, Values
 from hpcrl.comm.mpich import avoid_long_addresses, use_wheel
 from hpcrl.core.errors import InputError
 
@@ -19,7 +21,7 @@ mpi4py.rc.thread_level = "funneled"
 from mpi4py import MPI  # noqa: E402
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor
 
 _SPIN_SECONDS = 300e-6  # after that, a waiting rank leaves its core to others
 _SMALL = 1 << 16  # bytes; larger buffers move faster in a blocking call
@@ -28,13 +30,14 @@ _SMALL = 1 << 16  # bytes; larger buffers move faster in a blocking call
 class MpiCollective(Collective):
     """The collectives of a learner group whose ranks are the processes of MPI's world."""
 
-    def __init__(self, *, in_rank_order: bool = False, cuda_aware: bool = False) -> None:
+    def __init__(self, *, in_rank_order: bool = False) -> None:
         """`in_rank_order` makes sums independent of the library's algorithm and of the ranks' placement."""
         self._world = MPI.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size
         self._in_rank_order = in_rank_order
-        self._cuda_aware = cuda_aware
-        self._staging: dict[int, Tensor] = {}
+        # What sums the tensors on a type of device. Any others go through host memory.
+        self.sums_by_device: dict[str, Callable[[Tensor], None]] = {}
+        self._staging: dict[tuple, Tensor] = {}
 
     def require_size(self, size: int) -> None:
         if self.size != size:
@@ -44,10 +47,14 @@ class MpiCollective(Collective):
                 '"pmix" for Open MPI, or "mpiexec" with that library\'s own mpiexec on PATH.'
             )
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
-        result = values.copy()
-        self._reduce(result, MPI.SUM)
-        return result
+    def sum(self, values: Values) -> Values:
+        if isinstance(values, np.ndarray | np.generic):
+            result = values.copy()
+            self._reduce(result, MPI.SUM)
+            return result
+        total = values.detach().flatten().clone()
+        self.sum_in_place(total)
+        return total.view(values.shape)
 
     def max(self, values: np.ndarray) -> np.ndarray:
         result = values.copy()
@@ -55,31 +62,39 @@ class MpiCollective(Collective):
         return result
 
     def sum_in_place(self, buffer: "Tensor") -> None:
+        self.sums_by_device.get(buffer.device.type, self._sum_on_host)(buffer)
+
+    def _sum_on_host(self, buffer: "Tensor") -> None:
         import torch
 
-        if not buffer.is_cuda:
+        if buffer.is_cpu:
             self._reduce(buffer.numpy(), MPI.SUM)
-        elif self._cuda_aware and not self._in_rank_order:
-            torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
-            started = time.perf_counter()
-            self._world.Allreduce(MPI.IN_PLACE, buffer)
-            self.seconds += time.perf_counter() - started
-        else:
-            if len(buffer) not in self._staging:
-                self._staging[len(buffer)] = torch.empty(len(buffer), pin_memory=True)
-            pinned = self._staging[len(buffer)].copy_(buffer)
-            self._reduce(pinned.numpy(), MPI.SUM)
-            buffer.copy_(pinned, non_blocking=True)
+            return
+        if (kind := (buffer.shape, buffer.dtype)) not in self._staging:
+            self._staging[kind] = torch.empty(buffer.shape, dtype=buffer.dtype, pin_memory=True)
+        pinned = self._staging[kind].copy_(buffer)
+        self._reduce(pinned.numpy(), MPI.SUM)
+        buffer.copy_(pinned, non_blocking=True)
 
-    def require_cuda_aware(self, device: "device") -> None:
-        """Raises InputError if the library reports no CUDA support, or gets a sum on the GPU wrong."""
+    def sum_directly(self, buffer: "Tensor") -> None:
+        """Gives the library the buffer's own memory. One that cannot read a GPU's crashes."""
         import torch
 
-        probe = torch.ones(1 << 16, device=device)
-        if _claims_cuda():
-            self.sum_in_place(probe)
-        if not bool((probe == self.size).all()):
-            raise InputError("This MPI library is not CUDA-aware. Set cluster.cuda_aware_mpi=False.")
+        if buffer.is_cuda:
+            torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
+        started = time.perf_counter()
+        self._world.Allreduce(MPI.IN_PLACE, buffer)
+        self.seconds += time.perf_counter() - started
+
+    def why_no_gpu_buffers(self, *, is_amd: bool) -> str:
+        """Returns why the library takes no GPU's buffers, or "" if it says that it does or cannot be asked."""
+        if "CRAY" in MPI.Get_library_version() and os.environ.get("MPICH_GPU_SUPPORT_ENABLED") != "1":
+            return "Cray MPICH needs MPICH_GPU_SUPPORT_ENABLED=1 for that, and its GTL library linked"
+        library = ctypes.CDLL(MPI.__file__)
+        for kind in ("hip", "rocm") if is_amd else ("cuda",):  # MPICH and Open MPI name AMD's differently
+            if (query := getattr(library, f"MPIX_Query_{kind}_support", None)) and not query():
+                return f"the MPI library reports no {kind.upper()} support"
+        return ""
 
     def _gather_bytes(self, data: bytes) -> list[bytes]:
         sizes = np.zeros(self.size, np.int64)
@@ -115,14 +130,3 @@ def _wait(request: MPI.Request) -> None:
             os.sched_yield()
         else:
             time.sleep(min(waited / 8, 1e-3))
-
-
-def _claims_cuda() -> bool:
-    """Returns False if the library reports no CUDA support, and True if it has some or cannot be asked.
-
-    Passing a GPU buffer to a library without that support would crash the rank.
-    """
-    import ctypes
-
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return query is None or bool(query())

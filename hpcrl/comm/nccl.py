@@ -1,6 +1,7 @@
-"""Sums gradients over NCCL. MPI passes on the rendezvous address and carries all other collectives."""
+"""Sums a GPU's tensors over NCCL. MPI passes on the rendezvous address and carries all else."""
 
 import datetime
+import os
 import socket
 import time
 from collections import deque
@@ -9,17 +10,34 @@ import torch.distributed
 from torch import Tensor
 
 from hpcrl.comm.collective import Collective
-from hpcrl.core.errors import InputError
+from hpcrl.comm.mpi import MpiCollective
+from hpcrl.core.processes import host_name
 
+_BACKENDS = {"cuda": "nccl", "cpu": "gloo"}  # on AMD too, torch says "cuda" and "nccl"
 _TIMEOUT = datetime.timedelta(days=1)  # long, because the coordinator detects hangs
 
 
-def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
-    """Makes `ranks.sum_in_place` use NCCL. All ranks call this together, each with its address as `host`."""
-    if not torch.distributed.is_backend_available(backend):
-        raise InputError(
-            f'This torch has no {backend}. Install one for CUDA, or set cluster.allreduce="mpi".'
-        )
+def why_not_nccl(ranks: Collective, device: torch.device) -> str:
+    """Returns why these ranks cannot use NCCL, or "" if they can. All ranks call this together."""
+    if len(set(ranks.gather(f"{host_name()} {_identity(device)}"))) < ranks.size:
+        return "two ranks share a GPU, which NCCL refuses"
+    if not all(ranks.gather(torch.distributed.is_backend_available(_BACKENDS[device.type]))):
+        return "this torch has no NCCL"
+    return ""
+
+
+def _identity(device: torch.device) -> str:
+    """Returns what tells a node's GPUs apart. The index does not, as each rank may see its own as 0."""
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.uuid} {getattr(gpu, 'pci_bus_id', '')}"
+
+
+def use_nccl(ranks: MpiCollective, device: torch.device, host: str, interface: str | None = None) -> None:
+    """Makes NCCL sum the tensors on `device`. All ranks call this together, each with its address as `host`."""
+    backend = _BACKENDS[device.type]
+    if interface := "lo" if host == "127.0.0.1" else interface:
+        exactly = "=" if backend == "nccl" else ""  # or NCCL takes the name for a prefix
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", exactly + interface)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family) if ranks.rank == 0 else None
     host, port = ranks.broadcast(listener and listener.getsockname()[:2])
@@ -32,9 +50,11 @@ def use_nccl(ranks: Collective, host: str, backend: str = "nccl") -> None:
         use_libuv=torch.__version__ >= "2.8",  # an earlier libuv store takes no socket
     )
     torch.distributed.init_process_group(
-        backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT
+        backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT,
+        device_id=device if backend == "nccl" else None,  # which makes the communicator now
     )
-    ranks.sum_in_place = _TimedSums(ranks).sum_in_place  # type: ignore[method-assign]
+    ranks.sums_by_device[device.type] = _TimedSums(ranks).sum_in_place
+    ranks.sum_in_place(torch.ones(1, device=device))  # the ranks connect at their first sum
 
 
 class _TimedSums:

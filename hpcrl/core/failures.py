@@ -5,7 +5,7 @@
 | input | A wrong config key | The run fails, and the command exits with status 2. |
 | code | The user's exception, a loss that diverges | The run fails, unless env.error_budget covers it. |
 | site | A scheduler's timeout, EIO, ESTALE | The call is repeated, or else the role is restarted. |
-| gpu | A CUDA or NCCL error | The unit is restarted, and a node that does it twice is excluded. |
+| gpu | A CUDA, HIP or NCCL error | The unit is restarted, and a node that does it twice is excluded. |
 | process | A rank, an env worker or the coordinator is gone | The role exits, and is restarted. |
 """
 
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar
 
 from hpcrl.core.clock import Clock
-from hpcrl.core.errors import Crashed, HpcrlError, InputError, SiteError, Superseded
+from hpcrl.core.errors import Crashed, HpcrlError, InputError, RunError, SiteError, Superseded
 from hpcrl.core.retry import Retry
 
 T = TypeVar("T")
@@ -29,13 +29,26 @@ _PASSING = {errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.ERO
 # In the run directory, which was writable when the run began, these are the site's too.
 _UNWRITABLE = {errno.EACCES, errno.EPERM, errno.EBUSY, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
 
-_GPU_ERROR = re.compile(r"CUDA (unknown )?error|cuDNN error|CUBLAS_STATUS_|NCCL (error|communicator)")
+# As torch, Triton, Warp and XLA word them, on NVIDIA and on AMD.
+_GPU_ERROR = re.compile(
+    r"(CUDA|HIP) (unknown |driver )?error|cuDNN error|NCCL (error|communicator|operation)|Triton Error|"
+    r"CUDA_ERROR_|HIP_ERROR_|(CUBLAS|CUDNN|HIPBLAS)_STATUS_|miopenStatus|HSA_STATUS_ERROR|"
+    r"(Memory access fault|HW Exception) by GPU|driver initialization failed|system not yet initialized"
+)
 # These come from the program or its installation, so another GPU would not help.
 _OWN_GPU_ERROR = re.compile(
-    r"out of memory|device-side assert triggered|no kernel image|driver version|"
-    r"invalid (argument|configuration|device|usage)|_(ALLOC_FAILED|NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE)"
+    r"out of memory|OUT_OF_MEMORY|RESOURCE_EXHAUSTED|too many resources|stream is capturing|during capture|"
+    r"device-side assert triggered|thread: \[[\d,]+\] Assertion|HSA_STATUS_ERROR_(EXCEPTION|OUT_OF_RES)|"
+    r"no kernel image|driver version|unsupported toolchain|invalid (argument|configuration|device|usage)|"
+    r"_(ALLOC_FAILED|NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE)|miopenStatus(AllocFailed|BadParm|NotImplemented)"
 )
-_LOST_PEER = re.compile(r"ncclRemoteError|remote process exited")
+_LOST_PEER = re.compile(r"nccl(Remote|System)Error|remote process exited")
+# Warp and JAX log these as they look for a GPU, and then go on.
+_HARMLESS = re.compile(r"cuInit|in function \w*(cuda_init|init_cuda)|driver entry point")
+
+
+class GpuFault(RunError):
+    """This node's GPU is busy or broken."""
 
 
 def cause_of(error: BaseException) -> Cause:
@@ -43,7 +56,7 @@ def cause_of(error: BaseException) -> Cause:
         return "input"
     if isinstance(error, SiteError) or (isinstance(error, OSError) and error.errno in _PASSING):
         return "site"
-    if isinstance(error, RuntimeError) and gpu_fault(str(error)):
+    if isinstance(error, GpuFault) or gpu_fault(str(error)):
         return "gpu"
     # By name, because this module may import neither mpi4py nor torch.
     is_comm_error = any(
@@ -56,9 +69,10 @@ def cause_of(error: BaseException) -> Cause:
 
 def gpu_fault(text: str) -> str | None:
     """Returns the line of an error or a log that blames this node's GPU, or None if there is none."""
-    if _OWN_GPU_ERROR.search(text) or _LOST_PEER.search(text):
+    lines = [line.strip() for line in text.splitlines() if not _HARMLESS.search(line)]
+    if any(_OWN_GPU_ERROR.search(line) or _LOST_PEER.search(line) for line in lines):
         return None
-    return next((line.strip() for line in text.splitlines() if _GPU_ERROR.search(line)), None)
+    return next(filter(_GPU_ERROR.search, lines), None)
 
 
 def is_storage_fault(error: OSError) -> bool:

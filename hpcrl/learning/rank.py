@@ -1,7 +1,6 @@
 """`Rank`, the part of a trainer that knows its device, its counters and the other ranks."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -77,7 +76,7 @@ class Rank:
         """Standardises values by their mean and deviation over all ranks, which must call it together."""
         exact = self.tensor(values).double()
         (mean,), (variance,) = self._moments(exact)
-        return ((exact - mean) / (math.sqrt(max(0.0, variance)) + 1e-8)).float()
+        return ((exact - mean) / (variance.clamp(min=0).sqrt() + 1e-8)).float()
 
     def mean(self, values: Tensor) -> Tensor:
         """Returns the mean of all ranks' values, without a gradient. All ranks call it together."""
@@ -89,17 +88,17 @@ class Rank:
 
     def explained_variance(self, predicted: Tensor, target: Tensor) -> dict[str, float]:
         """Returns that metric over all ranks, which must call it together. Constant targets have none."""
-        (_, mean), (residual, variance) = self._moments(target - predicted, target)
+        (_, mean), (residual, variance) = self._moments(target - predicted, target).tolist()
         if variance <= 1e-12 * (variance + mean**2):
             return {}
         return {"explained_variance": 1 - residual / variance}
 
-    def _moments(self, *values: Tensor) -> tuple[list[float], list[float]]:
-        """Returns the mean and the variance over all ranks of each of some tensors of one shape."""
-        exact = torch.stack(values).double().reshape(len(values), values[0].numel())
+    def _moments(self, *values: Tensor) -> Tensor:
+        """Returns the means and the variances over all ranks, [2, tensors], of some tensors of one shape."""
+        exact = torch.stack(values).detach().double().reshape(len(values), values[0].numel())
         sums = torch.stack([torch.ones_like(exact).sum(1), exact.sum(1), exact.square().sum(1)])
-        count, total, squares = self.ranks.sum(sums.numpy(force=True))
-        return (total / count).tolist(), (squares / count - (total / count) ** 2).tolist()
+        count, total, squares = self.ranks.sum(sums)
+        return torch.stack([total / count, squares / count - (total / count) ** 2])
 
     def share(self, total: int) -> int:
         """Returns this rank's part of `total` items that are divided as evenly as possible among ranks."""

@@ -109,8 +109,7 @@ class StateRegistry:
         return (part for module in self.of_type(nn.Module).values() for part in module.modules())
 
     def _average(self, buffer: Tensor) -> None:
-        total = self._ranks.sum(buffer.double().cpu().numpy().reshape(-1))
-        buffer.copy_(torch.from_numpy(total / self._ranks.size).view_as(buffer))
+        buffer.copy_(self._ranks.sum(buffer.double()) / self._ranks.size)
 
     def average_batch_norms(self) -> None:
         """Averages the running statistics of batch norms, which each rank computes from its own samples."""

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-SumOverRanks = Callable[[np.ndarray], np.ndarray]
+SumOverRanks = Callable[[Tensor], Tensor]
 
 
 class Normalizer(nn.Module):
@@ -31,7 +30,7 @@ class Normalizer(nn.Module):
         if counted is not None:
             values, ones = values * counted[:, None], ones * counted[:, None]
         local = torch.stack([ones.sum(0), values.sum(0), values.square().sum(0)])
-        self.sums += torch.from_numpy(sum_over_ranks(local.cpu().numpy())).to(self.sums.device)
+        self.sums += sum_over_ranks(local.detach()).to(self.sums.device)
         count, total, squares = self.sums[0].clamp(min=1), self.sums[1], self.sums[2]
         self.mean.copy_(total / count)
         self.std.copy_(((squares / count - (total / count).square()).clamp(min=0) + 1e-8).sqrt())

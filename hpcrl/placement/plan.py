@@ -17,6 +17,7 @@ class Node(Struct, frozen=True):
     name: str
     cpus: int
     gpus: int = 0
+    has_job_gpus: bool = False  # for a local plan: a scheduler's job was given these GPUs
 
 
 class Slot(Struct, frozen=True, kw_only=True):
@@ -81,6 +82,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     groups: list[Group]
     roles: list[Slot]
     gpu_share: float = 1.0  # of each GPU, which is less if other runs of the job use it too
+
+    @property
+    def has_job_gpus(self) -> bool:
+        """Says whether the plan's GPUs were asked of a scheduler, rather than found on a machine."""
+        return self.platform in ("slurm", "k8s") or self.nodes[0].has_job_gpus
 
     def slot(self, name: str) -> Slot:
         return next(slot for slot in self.roles if slot.name == name)

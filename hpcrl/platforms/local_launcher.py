@@ -1,8 +1,6 @@
 """Holds the launcher for runs that have no scheduler."""
 
 import os
-import shutil
-import subprocess
 from collections.abc import Sequence
 
 from hpcrl.config import Config
@@ -10,6 +8,7 @@ from hpcrl.core.processes import cpu_count, host_name, without_launcher_variable
 from hpcrl.placement import Node, Plan, Unit, gpus_wanted, transform
 from hpcrl.platforms.child_process import Child, Children, kill_leftovers, python_of
 from hpcrl.platforms.mpi_library import mpiexec
+from hpcrl.platforms.visible_gpus import are_allocated, visible_gpus
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import Record
@@ -17,7 +16,7 @@ from hpcrl.store.rundir import RunDir
 
 
 def this_machine() -> Node:
-    return Node(host_name(), cpu_count(), len(visible_gpus()))
+    return Node(host_name(), cpu_count(), len(visible_gpus()), are_allocated())
 
 
 def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
@@ -25,17 +24,6 @@ def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
     here = this_machine()
     gpus = max(here.gpus, gpus_wanted(config))
     return transform(config, [Node(name, here.cpus, gpus) for name in hosts], "hosts")
-
-
-def visible_gpus() -> list[str]:
-    """Returns the GPUs that this process may use, by their names in CUDA_VISIBLE_DEVICES."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1", "NoDevFiles")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    return list(map(str, range(sum(line.startswith("GPU ") for line in listing.splitlines()))))
 
 
 class LocalLauncher(Launcher):

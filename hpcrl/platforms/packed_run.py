@@ -37,6 +37,8 @@ class SharingLauncher(LocalLauncher):
 
     def plan(self, config: Config) -> Plan:
         plan = super().plan(config)
+        if self._job_id:
+            plan = replace(plan, nodes=[replace(node, has_job_gpus=True) for node in plan.nodes])
         used = len({slot.gpu for slot in plan.roles} - {None}) * self._runs_at_once
         return replace(plan, gpu_share=min(1.0, plan.nodes[0].gpus / used)) if used else plan
 

@@ -26,6 +26,7 @@ class Submission(Protocol):
     cwd: str
     site: Site
     slurm: SlurmOptions
+    check: bool
     runs_per_job: int
     starts_trials: bool
 

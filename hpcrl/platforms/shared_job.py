@@ -15,7 +15,7 @@ from hpcrl.core.errors import InputError, Superseded
 from hpcrl.core.processes import describe_exit, handling
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, python_module
-from hpcrl.platforms.local_launcher import visible_gpus
+from hpcrl.platforms.visible_gpus import starting_with, visible_gpus
 from hpcrl.runtime.coordinator.run_outcome import STOP_SIGNALS
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store.files import names_in
@@ -160,10 +160,9 @@ class SharedJob:
         parts, environment, cores = self._packing.runs_at_once, THREAD_DEFAULTS | dict(os.environ), []
         if parts > 1:
             cores = core_shares(sorted(os.sched_getaffinity(0)), parts)[index]
-            if len(gpus := visible_gpus()) > 1:  # a run uses the first that it sees
+            if len(visible_gpus()) > 1:  # a run uses the first that it sees
                 with contextlib.suppress(InputError):  # config.json is lost, which fails this run alone
-                    first = index * self._patiently(run.config).learner.ranks % len(gpus)
-                    environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first:] + gpus[:first])
+                    environment |= starting_with(index * self._patiently(run.config).learner.ranks)
         return subprocess.Popen(
             python_module("hpcrl.platforms.packed_run", run.path, self._job_id, ",".join(map(str, cores))),
             env=environment,

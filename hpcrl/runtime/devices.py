@@ -1,4 +1,4 @@
-"""Chooses the device that a role computes on."""
+"""Chooses the device that a role computes on, and sets torch up for it."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Event, Warned
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
-from hpcrl.core.failures import cause_of
+from hpcrl.core.failures import GpuFault, cause_of
 from hpcrl.core.processes import host_name
 from hpcrl.placement import Slot
 
@@ -20,36 +20,48 @@ def gpu_ordinal(planned: int, visible: int) -> int:
 
 
 def choose_device(
-    config: Config, slot: Slot, ranks: Collective, tell: Callable[[Event], None], *, can_move: bool = False
+    config: Config, slot: Slot, ranks: Collective, tell: Callable[[Event], None], *, in_job: bool = False
 ) -> torch.device:
     """Returns this role's device. All ranks call this together, and all get a GPU or all use the CPU.
 
-    If the run `can_move` to another node, the error of a faulty GPU is raised, so that it does.
+    A role `in_job` has a GPU that a job pays for, so it does not go on without it. It raises GpuFault if
+    another GPU might work, and otherwise InputError.
     """
     wanted = config.learner.device if slot.kind == "learner" else "auto"
     is_planned = wanted == "cuda" or (wanted == "auto" and slot.gpu is not None)
     if not ranks.max(np.array([is_planned], np.int8))[0]:
         return torch.device("cpu")
-    trouble = _try_gpu(slot.gpu or 0, can_move) if is_planned else f"{host_name()} has no GPU for {slot.name}"
+    trouble = _try_gpu(slot.gpu or 0, in_job) if is_planned else f"{host_name()} has no GPU for {slot.name}"
     if not (cause := next(filter(None, ranks.gather(trouble)), "")):
-        torch.backends.cudnn.benchmark = not config.deterministic
+        _configure_kernels(config)
         return torch.device("cuda", torch.cuda.current_device())
-    fix = "Install a torch built for that node's CUDA driver, or set learner.gpus_per_rank=0"
+    fix = 'Install a torch built for that node\'s GPUs and driver, or set learner.device="cpu"'
     if wanted == "cuda":
-        raise InputError(f'learner.device is "cuda", but {cause}. {fix} and device="cpu".')
+        raise InputError(f'learner.device is "cuda", but {cause}. {fix}.')
+    if in_job and config.learner.device != "cpu":
+        raise InputError(f"The job asked for GPUs, but {cause}. {fix} to train without them.")
     tell(Warned(f"TRAINING ON THE CPU, WITH A GPU IDLE: {cause}. {fix}."))
     return torch.device("cpu")
 
 
-def _try_gpu(planned: int, can_move: bool) -> str:
+def _try_gpu(planned: int, in_job: bool) -> str:
     """Makes the planned GPU the current device. Returns why that failed, or "" if it worked."""
     try:
         torch.cuda.init()
         torch.cuda.set_device(gpu_ordinal(planned, torch.cuda.device_count()))
-        torch.ones(1, device="cuda").item()  # a driver that is too old fails only here
+        torch.ones(1, device="cuda").item()  # a GPU that this torch has no kernels for fails only here
     except (RuntimeError, AssertionError, ZeroDivisionError) as error:
-        if can_move and cause_of(error) == "gpu":
-            raise
-        cause = str(error).partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0]
+        # A GPU that has no room for one number is full of another process's memory.
+        if in_job and (cause_of(error) == "gpu" or "out of memory" in cause):
+            raise GpuFault(cause) from error
         return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({cause})"
     return ""
+
+
+def _configure_kernels(config: Config) -> None:
+    # On ROCm, benchmarking is an exhaustive search that can take minutes for each new shape.
+    torch.backends.cudnn.benchmark = not config.deterministic and not torch.version.hip
+    # Not the newer `fp32_precision`, after which torch refuses to read these, as simulators still do.
+    torch.backends.cuda.matmul.allow_tf32 = config.learner.tf32 is True
+    torch.backends.cudnn.allow_tf32 = config.learner.tf32 is not False

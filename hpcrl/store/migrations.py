@@ -30,6 +30,7 @@ _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "algo.actor_decay_updates": [0],
     "eval.max_episode_steps": [FIRST_EPISODE_STEPS],
     "env.return_weights": ["first"],
+    "learner.tf32": ["convolutions"],
 }
 _FIRST_ON_ATARI: dict[str, list[Any]] = {
     "eval.epsilon": [0.0],
@@ -46,7 +47,7 @@ def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
         stored = merged(_told_by_weights(stored, checkpoints), stored)
     if stored["algo"]["name"] in ALGO_CONFIGS:
         stored["algo"] = with_first_algo(stored["algo"])
-    stored = _with_first_protocol(stored)
+    stored = merged({"learner": {"tf32": "convolutions"}}, _with_first_protocol(stored))
     config = validate(with_input_rule(stored))
     # A run that stored no Atari settings trains with them on, which its replay must stay true to.
     added = config.env.kwargs.keys() - stored["env"]["kwargs"]
@@ -113,6 +114,7 @@ def with_first_defaults(config: Config, stored: Config, identity: Identity) -> C
         "eval": config.eval.model_fields_set,
         "env": config.env.model_fields_set,
         "model": config.model.model_fields_set,
+        "learner": config.learner.model_fields_set,
         "env.kwargs": config.env.kwargs.keys(),
     }
     given = {f"{section}.{key}" for section, keys in sections.items() for key in keys}

@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from hpcrl.client.doctor.findings import Report, probe
+from hpcrl.client.doctor.gradients import check_gradients
 from hpcrl.config.schema import ClusterConfig
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
@@ -30,6 +31,7 @@ from hpcrl.store.logs import last_lines
 
 _JOB_SECONDS = 600
 _MPI_SECONDS = 45
+_SUM_SECONDS = 90
 _SHARE = "Work in a folder that all nodes mount, such as your home or scratch space, and keep runs there."
 
 
@@ -49,12 +51,13 @@ def check_cluster(
     try:
         (folder / "secret").write_bytes(os.urandom(32))
         (folder / "profile.json").write_text(profile.model_dump_json())
+        gpus = min(partition.gpus, 1 if partition.nodes > 1 else 2)  # one for each of two ranks
         ours: Directives = {
             "job-name": "hpcrl-doctor",
             "ntasks-per-node": "1",
             "cpus-per-task": str(min(2, partition.cpus)),
-            "gpus-per-node": "1" if partition.gpus else None,
-            "mem": f"{min(4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
+            "gpus-per-node": str(gpus) if gpus else None,
+            "mem": f"{min(8000 if gpus > 1 else 4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
             **job_builders.common(folder / "job.log", str(Path.cwd())),
         }
         seconds = min(_JOB_SECONDS, partition.max_seconds or _JOB_SECONDS)
@@ -209,7 +212,7 @@ class _JobChecks:
         return None
 
     def check_gpus(self, method: str | None) -> None:
-        """Checks that torch can use the GPUs and, given a launch `method`, whether MPI is CUDA-aware."""
+        """Checks that torch can use the GPUs and, given a launch `method`, times the sums between them."""
         if not any(node.gpus for node in self._nodes):
             self.report.add("GPUs", True, "the job has none", "")
             return
@@ -223,15 +226,13 @@ class _JobChecks:
             "GPUs",
             usable,
             trouble or "\n".join(sorted(found)),
-            "Install a torch built for the nodes' CUDA driver.",
+            "Install a torch built for the nodes' GPUs and driver, or train with learner.device=cpu.",
         )
-        if method:
-            trouble = self._probe(method, "cuda_aware")[1] if usable else "not tried, as torch has no GPU"
-            fix = "Gradients will go through pinned host memory, which always works."
-            self.report.add(
-                "CUDA-aware MPI", not trouble, trouble or "GPU buffers are summed correctly", fix, vital=False
+        if method and usable:
+            where = "cuda", self._profile.cluster.interface or "", *self._hosts
+            check_gradients(
+                self.report, lambda way: self._probe(method, "gpu_sums", way, *where, seconds=_SUM_SECONDS)
             )
-            self.report.profile["cluster"]["cuda_aware_mpi"] = not trouble
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 import zmq
 
 from hpcrl.client.doctor.findings import Report, probe
+from hpcrl.client.doctor.gradients import check_gradients
 from hpcrl.client.provenance import versions
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import without_launcher_variables
@@ -45,7 +46,7 @@ def check_machine(report: Report, profile: Profile) -> None:
         f"ZeroMQ {zmq.zmq_version()}",
         "Install pyzmq from its wheel, which has CURVE.",
     )
-    _check_mpi(report, python, environment)
+    _check_mpi(report, python, environment, gpus=0 if trouble else len(answers[0]["gpus"]))
     _check_folder(report)
     for extra, module in {"atari": "ale_py", "plot": "matplotlib", "video": "imageio_ffmpeg"}.items():
         if not importlib.util.find_spec(module):
@@ -61,7 +62,7 @@ def check_machine(report: Report, profile: Profile) -> None:
     )
 
 
-def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, str]) -> None:
+def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, str], *, gpus: int) -> None:
     try:
         prefix = mpi_library.mpiexec(2, python=python)
     except InputError as error:
@@ -77,6 +78,8 @@ def _check_mpi(report: Report, python: tuple[str, ...], environment: dict[str, s
         "Several ranks will not start on this machine. On a login node this does not affect jobs.",
         vital=not commands.has_slurm(),
     )
+    if works and gpus > 1 and not commands.has_slurm():  # a login node's GPUs say nothing of a job's
+        check_gradients(report, lambda way: probe(prefix, python, environment, "gpu_sums", way))
 
 
 def _check_folder(report: Report) -> None:

@@ -5,6 +5,7 @@ Run as a script, it calls the probe that its first argument names and prints the
 
 import contextlib
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from hpcrl.client.doctor.findings import MARK
 from hpcrl.comm.addresses import own_address
 from hpcrl.comm.messages import Hello
 from hpcrl.comm.sockets import MAX_CONTROL_BYTES, Clients, Keys, Server
-from hpcrl.core.errors import HpcrlError
+from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.processes import host_name
 
+_GRADIENT = 1_700_000  # floats, as the Nature CNN has
 _PEER_SECONDS = 75.0  # NFS may hide a new file for a minute
 _CONNECT_SECONDS = 10.0
 
@@ -43,7 +45,7 @@ def allreduce() -> dict[str, Any]:
 
     from hpcrl.comm.mpi import MpiCollective
 
-    ranks, gradient, times = MpiCollective(), np.ones(1_700_000, np.float32), []  # the Nature CNN's size
+    ranks, gradient, times = MpiCollective(), np.ones(_GRADIENT, np.float32), []
     for _ in range(5):
         began = time.perf_counter()
         total = ranks.sum(gradient)
@@ -56,16 +58,38 @@ def allreduce() -> dict[str, Any]:
     }
 
 
-def cuda_aware() -> dict[str, Any]:
-    """Raises an error unless MPI can sum buffers that are on the GPU."""
-    import torch
-
+def gpu_sums(way: str, kind: str = "cuda", interface: str = "", *hosts: str) -> dict[str, Any]:
+    """Times sums of a gradient on a device of that `kind`, by the way "host", "direct" or "nccl"."""
     from hpcrl.comm.mpi import MpiCollective
 
-    ranks = MpiCollective(cuda_aware=True)
-    ranks.require_cuda_aware(torch.device("cuda"))
+    ranks = MpiCollective()
+
+    import torch
+
+    from hpcrl.comm.gpu_sums import require_direct
+    from hpcrl.comm.nccl import use_nccl, why_not_nccl
+
+    device = torch.device(kind)
+    if kind == "cuda":
+        torch.cuda.set_device(device := torch.device(kind, ranks.rank % torch.cuda.device_count()))
+    if way == "direct":
+        require_direct(ranks, device)
+    elif way == "nccl":
+        if kind == "cuda" and (trouble := why_not_nccl(ranks, device)):
+            raise InputError(trouble)
+        use_nccl(ranks, device, own_address(interface or None, hosts) if hosts else "127.0.0.1", interface)
+    gradient, times = torch.empty(_GRADIENT, device=device), []
+    for _ in range(10):
+        gradient.fill_(1)[0].item()  # which waits for the device
+        began = time.perf_counter()
+        ranks.sum_in_place(gradient)
+        gradient[0].item()
+        times.append(time.perf_counter() - began)
+    is_correct = bool((gradient == ranks.size).all())
+    if way == "nccl":
+        torch.distributed.destroy_process_group()
     ranks.close()
-    return {}
+    return {"correct": is_correct, "milliseconds": 1000 * statistics.median(times)}
 
 
 def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, Any]:
@@ -107,7 +131,7 @@ def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, An
 
 if __name__ == "__main__":
     probes: dict[str, Callable[..., dict[str, Any]]] = {
-        one.__name__: one for one in (gpus, allreduce, cuda_aware, network)
+        one.__name__: one for one in (gpus, allreduce, gpu_sums, network)
     }
     try:
         print(MARK + json.dumps({"host": host_name(), **probes[sys.argv[1]](*sys.argv[2:])}), flush=True)

@@ -20,6 +20,7 @@ from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
+from hpcrl.platforms.torch_build import why_gpus_would_idle
 from hpcrl.store.identity import Launch, Packing, SlurmOptions
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import Owner, RunDir
@@ -57,6 +58,13 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
         job = calls.until_answered(functools.partial(_main_job, request, launch))
         groups[() if request.starts_trials else job.shape()].append(_Entry(request, launch, code, job))
     return list(groups.values())
+
+
+def _refusal(groups: Sequence[Sequence[_Entry]]) -> str | None:
+    """Returns why a job could not use the GPUs that it asks for, if that can be known here."""
+    requests = (one.request for group in groups for one in group if one.request.check and one.job.size()[2])
+    reasons = (why_gpus_would_idle(one.config, python_of(one.site, set_up=True)) for one in requests)
+    return next(filter(None, reasons), None)
 
 
 class _Batch:
@@ -148,6 +156,8 @@ def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
                     request.run, request.config, launch, range(request.config.collectors)
                 ).text()
             )
+    if refusal := _refusal(groups):
+        texts.append(f"# This would not be queued. {refusal}\n")
     return "\n".join(texts)
 
 
@@ -180,7 +190,10 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
     unwanted = [job for request in wanted for job in _own_job(request.run)]  # of runs that are unresponsive
     with contextlib.ExitStack() as stack:
         with calls.asking_once():
-            batches = [_Batch(group, is_sweep=is_sweep) for group in _checked(wanted, stack)]
+            groups = _checked(wanted, stack)
+            batches = [_Batch(group, is_sweep=is_sweep) for group in groups]
+        if refusal := _refusal(groups):
+            raise InputError(f"{refusal} If compute nodes have another torch, pass --no-check.")
         owners = [
             [
                 stack.enter_context(one.request.claimed(one.code, batch.launch(position), "submitting"))
