@@ -1,4 +1,4 @@
-"""A script that gives MPI a buffer on the named device, in a world of its own. It exits with 0 if that works."""
+"""A script that gives MPI a buffer on the named device, in a world of its own. Status 0 means it works."""
 
 import resource
 import sys

@@ -33,7 +33,7 @@ def route_sums(
     marker: Path,
     warn: Callable[[str], None],
 ) -> None:
-    """Gives the ranks the most direct way that is safe. All call it together, each with its address as `host`.
+    """Gives the ranks the most direct way that is safe. All call it, each with its address as `host`.
 
     The file `marker` exists while they try MPI together, so that the start after a crash does not try again.
     """
@@ -58,7 +58,7 @@ def route_sums(
 
 
 def require_direct(ranks: MpiCollective, device: torch.device) -> None:
-    """Makes MPI read the GPU's memory, or raises InputError. A library that does not know itself may crash."""
+    """Makes MPI read the GPU's memory, or raises InputError. A library that errs about it may crash."""
     if trouble := _refusal(ranks) or _try_together(ranks, device):
         raise InputError(f'MPI cannot sum on the GPU, as {trouble}. Set cluster.cuda_aware_mpi="auto".')
 

@@ -87,7 +87,7 @@ class MpiCollective(Collective):
         self.seconds += time.perf_counter() - started
 
     def why_no_gpu_buffers(self, *, is_amd: bool) -> str:
-        """Returns why the library takes no GPU's buffers, or "" if it says that it does or cannot be asked."""
+        """Returns why the library takes no GPU's buffers, or "" if it claims to or cannot be asked."""
         if "CRAY" in MPI.Get_library_version() and os.environ.get("MPICH_GPU_SUPPORT_ENABLED") != "1":
             return "Cray MPICH needs MPICH_GPU_SUPPORT_ENABLED=1 for that, and its GTL library linked"
         library = ctypes.CDLL(MPI.__file__)

@@ -33,7 +33,7 @@ def _identity(device: torch.device) -> str:
 
 
 def use_nccl(ranks: MpiCollective, device: torch.device, host: str, interface: str | None = None) -> None:
-    """Makes NCCL sum the tensors on `device`. All ranks call this together, each with its address as `host`."""
+    """Makes NCCL sum the tensors on `device`. All ranks call this, each with its address as `host`."""
     backend = _BACKENDS[device.type]
     if interface := "lo" if host == "127.0.0.1" else interface:
         exactly = "=" if backend == "nccl" else ""  # or NCCL takes the name for a prefix
@@ -50,7 +50,11 @@ def use_nccl(ranks: MpiCollective, device: torch.device, host: str, interface: s
         use_libuv=torch.__version__ >= "2.8",  # an earlier libuv store takes no socket
     )
     torch.distributed.init_process_group(
-        backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT,
+        backend,
+        store=store,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        timeout=_TIMEOUT,
         device_id=device if backend == "nccl" else None,  # which makes the communicator now
     )
     ranks.sums_by_device[device.type] = _TimedSums(ranks).sum_in_place

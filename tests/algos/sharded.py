@@ -218,7 +218,7 @@ def main(size, device):
             has_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
             if has_gpus:
                 torch.cuda.set_device(device := torch.device("cuda", ranks.rank))
-            use_nccl(ranks, "127.0.0.1", "nccl" if has_gpus else "gloo")
+            use_nccl(ranks, device if has_gpus else torch.device("cpu"), "127.0.0.1")
         for learn, *arguments in CASES:
             gradient, buffers = learn(ranks, device, *arguments)
             expected, expected_buffers = learn(Collective(), device, *arguments)

@@ -42,6 +42,7 @@ def test_a_controller_that_is_silent_for_70_s_from_before_the_wall_limits_warnin
 def test_submit_waits_for_a_silent_controller_and_follows_the_sites_routing(run):
     shell(TESTBED, "pause")
     command = [*HPCRL, "submit", run.write(DQN).config_file, "--run-dir", run.path, "--sbatch", "hold"]
+    command.append("--no-check")  # which would find that torch cannot use the GPU
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as submit:
         assert "Slurm does not answer" in submit.stderr.readline()
         shell(TESTBED, "unpause")
@@ -103,7 +104,8 @@ def test_a_run_in_someone_elses_batch_job_leaves_that_job_alone(run):
 
 def test_a_node_whose_gpu_fails_twice_is_excluded_and_collectors_share_a_step(run):
     model = dict(factory="toy_models:OnABadNode", kwargs=dict(node="gpu1"))
-    run.write(DQN, model=model, collector=dict(count=3)).command("submit", "--no-check")
+    run.write(DQN, model=model, collector=dict(count=3), learner=dict(device="cpu"))
+    run.command("submit", "--no-check")
     (first,) = run.status.job_ids
     run.until(lambda status: status.job_ids != [first] and status.state == "running" and status.updates > 1)
     assert "ExcNodeList=gpu1" in shell("scontrol", "show", "job", run.status.job_ids[0])

@@ -86,6 +86,7 @@ def test_four_packed_runs_share_a_gpu_outlive_the_wall_limit_and_end_alone(run, 
     gate = tmp_path / "gate"
     run.write(PPO, env=toy("Paid", gate=str(gate)), stop=dict(env_steps=2560), coordinator=ENDLESS_WAIT)
     flags = ["-p", "gpu", "--time", "1m", "--runs-per-job", 4, "--no-check"]
+    flags += ["--set=learner.gpus_per_rank=1", "--set=learner.device=cpu"]  # the testbed's GPUs are not real
     run.command("submit", "--sweep", f"{REWARD}=1,2,3,4", *flags)
     assert shell("squeue", "--noheader", "--format=%C %b") == "8 gres:gpu:1"
     until(lambda: len(training(run)) == 4)

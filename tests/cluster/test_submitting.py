@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import hpcrl as library
-from harness import DQN, HPCRL, PPO, ROOT, hpcrl, toy
+from harness import DQN, HPCRL, PPO, ROOT, hpcrl, toy, until
 from hpcrl.config.fields import merged
+from hpcrl.store.rundir import RunDir
 from slurm import OPEN_MPI, queue, shell
 
 TWO_NODES = dict(nodes=2, gpus_per_rank=0)
@@ -15,6 +16,7 @@ REPEATABLE = dict(deterministic=True, collector=dict(count=2, envs=3), stop=dict
 
 def test_qbert_trains_on_two_nodes_with_two_ranks_each_from_a_submit_without_torch(run):
     settings = ["--set", "stop.updates=50", "--set", "eval.max_episode_steps=50"]
+    settings += ["--set=learner.gpus_per_rank=1", "--set=learner.device=cpu"]  # the testbed's are not real
     command = [sys.executable, "-X", "importtime", *HPCRL[1:], "submit", ROOT / "configs/qbert_dqn.py"]
     done = subprocess.run(
         [*command, "-p", "gpu", "--run-dir", run.path, *settings], capture_output=True, text=True
@@ -31,7 +33,6 @@ def test_qbert_trains_on_two_nodes_with_two_ranks_each_from_a_submit_without_tor
         0,
         1,
     ]
-    assert "GPU IDLE" in status.warnings[0]  # the testbed's are not real
     run.command("wait")
     assert run.status.updates == 50
     assert len(run.status.weights_digests) == 4
@@ -75,8 +76,19 @@ def test_ranks_that_each_think_they_are_alone_are_refused(run):
     assert queue() == []
 
 
+@pytest.mark.parametrize("flags", [[], ["--seeds", "0-1", "--runs-per-job", 2]], ids=["alone", "packed"])
+def test_a_job_that_cannot_use_its_gpus_is_refused_or_fails_at_once(run, flags):
+    refusal = run.write(PPO).command("submit", "-p", "gpu", *flags, expect=2).stderr
+    assert ("built for the CPU only" in refusal, 'learner.device="cpu"' in refusal) == (True, True)
+    assert queue() == []
+    run.command("submit", "-p", "gpu", "--no-check", *flags)
+    until(lambda: not queue())
+    for folder in RunDir.within(run.path) if flags else [run.dir]:
+        assert (folder.record().state, folder.record().reason[:22]) == ("failed", "The job asked for GPUs")
+
+
 def test_an_exception_frees_every_allocation(run):
-    run.write(PPO, env=toy("Faulty", fault="raise"), collector=dict(count=2))
+    run.write(PPO, env=toy("Faulty", fault="raise"), collector=dict(count=2), learner=dict(device="cpu"))
     run.command("submit", "-p", "gpu", "--collector-partition", "cpu")
     assert run.command("wait", expect=1).stderr.startswith("Traceback")
     assert "the simulator fell over" in run.status.reason

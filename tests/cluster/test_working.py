@@ -68,7 +68,7 @@ def test_every_script_has_a_test():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_trains_and_is_requeued_with_its_frozen_config(run, name):
-    run.write(DQN, env=toy("Slow"))
+    run.write(DQN, env=toy("Slow"), learner=dict(device="cpu"))
     job = sbatch(name, run.config_file, "--run-dir", run.path, "--set", "collector.count=1")
     until(run.dir.exists)
     steps = run.progressed().checkpoint_env_steps
@@ -84,7 +84,8 @@ def test_a_script_trains_and_is_requeued_with_its_frozen_config(run, name):
 
 
 def test_the_seeds_script_makes_a_sweep(run):
-    sbatch("seeds.sbatch", run.write(PPO, stop=dict(updates=4)).config_file, run.path, flags=["--array=0-1"])
+    run.write(PPO, stop=dict(updates=4), learner=dict(device="cpu"))
+    sbatch("seeds.sbatch", run.config_file, run.path, flags=["--array=0-1"])
     until(lambda: not queue())
     statuses = json.loads(run.command("status", "--json").stdout)
     assert [one["state"] for one in statuses] == ["completed"] * 2
@@ -93,7 +94,7 @@ def test_the_seeds_script_makes_a_sweep(run):
 
 @pytest.mark.parametrize("in_salloc", [False, True])
 def test_debug_stops_at_a_breakpoint_on_a_compute_node(run, in_salloc):
-    run.write(PPO, env=toy("Faulty", fault="breakpoint"), collector=dict(envs=1))
+    run.write(PPO, env=toy("Faulty", fault="breakpoint"), collector=dict(envs=1), learner=dict(device="cpu"))
     command, where = [*HPCRL, "debug", run.config_file], ["--partition=gpu", "--nodelist=gpu2"]
     terminal = Terminal("salloc", *where, *command) if in_salloc else Terminal(*command, *where)
     terminal.expect("(Pdb) ")

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hpcrl as library
 from harness import DQN, HPCRL, PPO, ROOT, Terminal, hpcrl, in_process, serial, toy, until
+from hpcrl.core.processes import without_launcher_variables
 
 
 def test_the_demo_learns_and_every_command_can_look_at_it(run):
@@ -172,7 +173,7 @@ def test_trees_of_observations_are_learned(base, precision):
 
 @pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_a_warning_or_an_error(run):
-    missing = os.environ | {"CUDA_VISIBLE_DEVICES": "99"}
+    missing = without_launcher_variables(os.environ) | {"CUDA_VISIBLE_DEVICES": "99"}  # and in no job
     run.write(PPO, stop=dict(updates=1))
     assert "WARNING: TRAINING ON THE CPU" in run.command("run", "--serial", env=missing).stdout
     assert "GPU IDLE" in run.status.warnings[0]

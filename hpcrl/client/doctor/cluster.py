@@ -57,7 +57,9 @@ def check_cluster(
             "ntasks-per-node": "1",
             "cpus-per-task": str(min(2, partition.cpus)),
             "gpus-per-node": str(gpus) if gpus else None,
-            "mem": f"{min(8000 if gpus > 1 else 4000, partition.megabytes)}M" if partition.megabytes > 1 else None,
+            "mem": f"{min(8000 if gpus > 1 else 4000, partition.megabytes)}M"
+            if partition.megabytes > 1
+            else None,
             **job_builders.common(folder / "job.log", str(Path.cwd())),
         }
         seconds = min(_JOB_SECONDS, partition.max_seconds or _JOB_SECONDS)

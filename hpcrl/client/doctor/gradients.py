@@ -1,4 +1,4 @@
-"""Times each way in which two ranks can sum gradients between GPUs, and finds the settings for the fastest."""
+"""Times each way in which two ranks can sum gradients between GPUs, and finds the fastest one's settings."""
 
 from collections.abc import Callable
 from typing import Any
