@@ -31,6 +31,7 @@ _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "eval.max_episode_steps": [FIRST_EPISODE_STEPS],
     "env.return_weights": ["first"],
     "learner.tf32": ["convolutions"],
+    "cluster.cuda_aware_mpi": [False],
 }
 _FIRST_ON_ATARI: dict[str, list[Any]] = {
     "eval.epsilon": [0.0],
@@ -115,6 +116,7 @@ def with_first_defaults(config: Config, stored: Config, identity: Identity) -> C
         "env": config.env.model_fields_set,
         "model": config.model.model_fields_set,
         "learner": config.learner.model_fields_set,
+        "cluster": config.cluster.model_fields_set,
         "env.kwargs": config.env.kwargs.keys(),
     }
     given = {f"{section}.{key}" for section, keys in sections.items() for key in keys}

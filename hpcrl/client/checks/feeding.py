@@ -27,6 +27,7 @@ _IMAGES_PER_SECOND = 100_000
 _VECTORS_PER_SECOND = 5_000_000
 
 _MAX_ENVS = 8
+_MAX_BATCH = 256  # observations for the policy
 _MAX_STEPS = 100
 _SECONDS = 0.5
 _PAST_WARM_UP = 1 << 40  # env steps, after which the network acts
@@ -51,10 +52,11 @@ def feeding(config: Config) -> Iterator[tuple[str, str]]:
 def _collector_speed(config: Config, envs: Envs) -> float:
     """Returns the env steps that one collector makes in a second, with the time that its policy takes."""
     rng, actor = np.random.default_rng(0), training_actor(config, envs.spec)
-    example, state = to_arrays(example_observation(envs.spec, envs.count)), initial_state(actor, envs.count)
+    batch = min(config.collector.envs, _MAX_BATCH)
+    example, state = to_arrays(example_observation(envs.spec, batch)), initial_state(actor, batch)
     observation = envs.reset(list(range(envs.count)))
     workers = max(1, min(config.collector.workers, config.collector.cpus))
-    seconds: list[float] = []
+    seconds: list[float] = []  # for one step of one env
     deadline, threads = time.perf_counter() + _SECONDS, torch.get_num_threads()
     torch.set_num_threads(config.collector.cpus)
     try:
@@ -65,10 +67,10 @@ def _collector_speed(config: Config, envs: Envs) -> float:
                 actor.act(example, state, Acting(rng, _PAST_WARM_UP))
             acted = time.perf_counter()
             observation = envs.step(action).observation
-            seconds.append(acted - began + (time.perf_counter() - acted) / workers)
+            seconds.append((acted - began) / batch + (time.perf_counter() - acted) / envs.count / workers)
     finally:
         torch.set_num_threads(threads)
-    return envs.count / float(np.mean(seconds[1:]))  # the first step loads and compiles
+    return 1 / float(np.mean(seconds[1:]))  # the first step loads and compiles
 
 
 def advice(config: Config, spec: Spec, speed: float) -> list[str]:
