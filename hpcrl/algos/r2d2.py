@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,13 +65,14 @@ class R2D2(Algorithm):
             draw = trainer.draw()
             drawn = self.replay.unrolls_at(draw.place)
             # The steps that are learned from: those after the burn-in, and before the overlap.
-            rows, times = np.divmod(np.arange(len(drawn) * config.unroll_steps), config.unroll_steps)
-            times += config.burn_in_steps
+            learned = torch.arange(len(drawn) * config.unroll_steps, device=trainer.device)
+            rows = learned // config.unroll_steps
+            times = learned % config.unroll_steps + config.burn_in_steps
             reward, discount, last = drawn.n_step_returns(rows, times, config.n_step, config.discount)
             metrics, priority = trainer.compiled(
                 self.update,
                 Sequences(drawn, trainer, config.burn_in_steps),
-                (trainer.tensor(rows), trainer.tensor(times), last),
+                (rows, times, last),
                 trainer.weigh(reward),
                 discount,
                 draw.weight,

@@ -1,6 +1,7 @@
 """Stops C51 if the task's returns lie outside its atoms, where all good actions would look the same."""
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from hpcrl.algos import Trainer, Unrolls
 from hpcrl.config.algos import DQNConfig
@@ -15,24 +16,25 @@ _FIX = (
 
 
 def proven_returns(
-    *, reward: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, config: DQNConfig
+    *, reward: Tensor, terminated: Tensor, truncated: Tensor, config: DQNConfig
 ) -> tuple[float, float]:
     """Returns a lowest and a highest discounted return that steps of shape [B, T] are sure to reach.
 
     What follows a cut is unknown, so it gets the value within the range that speaks most for that range.
     """
-    unknown = np.array([[config.max_value], [config.min_value]])
-    bounds, lowest, highest = unknown, np.inf, -np.inf  # each step's return is at most [0], and at least [1]
+    unknown = torch.stack([reward.new_full((1,), value) for value in (config.max_value, config.min_value)])
+    bounds = [unknown]  # each step's return is at most [0], and at least [1]
     for t in reversed(range(reward.shape[1])):
-        following = np.where(truncated[:, t], unknown, bounds) * ~terminated[:, t]
-        bounds = reward[:, t] + config.discount * following
-        lowest, highest = min(lowest, bounds[0].min()), max(highest, bounds[1].max())
-    return float(lowest), float(highest)
+        following = torch.where(truncated[:, t], unknown, bounds[-1]) * ~terminated[:, t]
+        bounds.append(reward[:, t] + config.discount * following)
+    at_most, at_least = torch.cat(bounds[1:], 1)
+    lowest, highest = torch.stack([at_most.min(), at_least.max()]).cpu().tolist()
+    return lowest, highest
 
 
 def require_returns_in_range(unrolls: Unrolls, config: DQNConfig, trainer: Trainer) -> None:
-    terminated, truncated = unrolls.observations.ends
-    reward = trainer.weigh(unrolls.steps["reward"]).numpy(force=True)
+    terminated, truncated = unrolls.steps["terminated"], unrolls.steps["truncated"]
+    reward = trainer.weigh(unrolls.steps["reward"])
     lowest, highest = proven_returns(reward=reward, terminated=terminated, truncated=truncated, config=config)
     rounding = (config.max_value - config.min_value) / (config.atoms - 1) / 2
     found = []

@@ -45,6 +45,7 @@ from hpcrl.config.fields import (
     as_list,
     is_reference,
 )
+from hpcrl.config.many_envs import scaled_defaults
 from hpcrl.config.schedule import Schedule
 from hpcrl.core.errors import InputError
 
@@ -398,9 +399,21 @@ class ReplayConfig(AlgoConfig):
         "`max_weights_age` updates.",
     )
 
+    @classmethod
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
+        return scaled_defaults({key: field.default for key, field in cls.model_fields.items()}, algo, envs)
+
     @property
     def overlap(self) -> int:
         return self.n_step - 1
+
+    def describe_updates(self, envs: int) -> str:
+        """Returns the settings that depend on the number of envs in all ranks, in words."""
+        return (
+            f"{envs / self.steps_per_update:,.4g} updates for each step of all {envs:,} envs "
+            f"(algo.steps_per_update={self.steps_per_update:g}), with batch_size={self.batch_size}, "
+            f"warmup_steps={self.warmup_steps} and replay_capacity={self.replay_capacity}"
+        )
 
     def cadence(self, ranks: int) -> Cadence:
         if self.batch_size < ranks:

@@ -14,6 +14,7 @@ from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.arguments import validated
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import REFERENCE_PATTERN, is_reference, merged
+from hpcrl.config.many_envs import SCALED_KEYS
 from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS, VARIANTS
 from hpcrl.config.references import resolve
 from hpcrl.config.schema import Config
@@ -27,6 +28,7 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
     algo_type = algo_type or _algo_type(data.get("algo"))
     env = data.get("env")
     on_atari = isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"])
+    given = data
     data = merged(_defaults(data, algo_type, on_atari=on_atari), data)
     problems = []
     try:
@@ -44,7 +46,22 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
         problems += _explain(error, algo_type, (), whole=not problems)
     if problems:
         raise InputError("The config is not valid:\n" + "\n".join(f"  {problem}" for problem in problems))
+    if config.learner.envs and not isinstance(config.algo, UnresolvedAlgoConfig):
+        _unmark_scaled(config, given)
     return config
+
+
+def _unmark_scaled(config: Config, given: Mapping[str, Any]) -> None:
+    """Marks the defaults that follow the number of envs as not given, so that a stored run keeps its own."""
+    for key in SCALED_KEYS:
+        *path, name = key.split(".")
+        section: Any = config
+        written: Any = given
+        for part in path:
+            section = getattr(section, part, None)
+            written = written.get(part, {}) if isinstance(written, Mapping) else written
+        if isinstance(section, BaseModel) and isinstance(written, Mapping) and name not in written:
+            section.model_fields_set.discard(name)
 
 
 def _defaults(data: Mapping[str, Any], algo_type: type[AlgoConfig], *, on_atari: bool) -> dict[str, Any]:
@@ -63,7 +80,8 @@ def _defaults(data: Mapping[str, Any], algo_type: type[AlgoConfig], *, on_atari:
         defaults["model"]["raw_inputs"] = algo.get("normalize_observations") is not True
     sizes = learner.get("envs", 0), learner.get("nodes", 1), learner.get("ranks_per_node", 1)
     if all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
-        defaults["algo"] |= algo_type.defaults_for_rank_envs(algo, math.ceil(math.prod(sizes)))
+        scaled = algo_type.defaults_for_rank_envs(algo, math.ceil(math.prod(sizes)))
+        defaults["algo"] = merged(defaults["algo"], scaled)
     return defaults
 
 

@@ -1,7 +1,8 @@
 """Asks a goal env how it would have judged a step, had the goal been another."""
 
 import contextlib
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
@@ -10,23 +11,36 @@ from gymnasium.wrappers import TimeLimit
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.core.seeds import GlobalGenerators
+from hpcrl.envs.base import Envs
 from hpcrl.envs.factory import make_one
 from hpcrl.envs.wrappers import layers, outermost, wrapped
 from hpcrl.spaces.spec import require_finite
 
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 class GoalRules:
-    """An env's `compute_reward` and, if it has one, its `compute_terminated`. It keeps one env for them."""
+    """An env's `compute_reward` and, if it has one, its `compute_terminated`."""
 
-    def __init__(self, config: EnvConfig) -> None:
-        with GlobalGenerators(0):
-            env = wrapped(make_one(config), config.wrappers, "env.wrappers")
+    def __init__(self, config: EnvConfig, envs: Envs | None = None) -> None:
+        """If `envs` are a tensor env, it asks that, as a process may allow only one. Else it makes an env."""
+        if envs and envs.layers and _is_tensor_env(envs.layers[0]):
+            env = envs.layers[0]
+        else:
+            with GlobalGenerators(0):
+                env = wrapped(make_one(config), config.wrappers, "env.wrappers")
         bare = layers(env)[-1]
         owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
+        rule: Any = _Rule
+        if _is_tensor_env(env):
+            from hpcrl.envs.tensor_goals import TensorRule  # which imports torch
+
+            rule = functools.partial(TensorRule, device=outermost(env, "device"))
         self._reward, self._terminated = (
-            next((_Rule(name, found) for one in owners if (found := outermost(one, name))), None)
+            next((rule(name, found) for one in owners if (found := outermost(one, name))), None)
             for name in ("compute_reward", "compute_terminated")
         )
         self.knows_ends = self._terminated is not None
@@ -54,6 +68,21 @@ class GoalRules:
             else np.zeros(len(achieved), bool)
         )
 
+    def tensor_rewards(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
+        """Is `rewards` for a tensor env, on its device."""
+        assert self._reward
+        return self._reward.on_device(achieved, desired)
+
+    def tensor_terminated(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
+        """Is `terminated` for a tensor env, on its device."""
+        if not self._terminated:
+            return achieved.new_zeros(len(achieved)).bool()
+        return self._terminated.on_device(achieved, desired)[:, 0] != 0
+
+
+def _is_tensor_env(env: Any) -> bool:
+    return all(outermost(env, name) is not None for name in ("num_envs", "device", "single_action_space"))
+
 
 def nudged(desired: np.ndarray, achieved: np.ndarray, away: int | np.ndarray) -> np.ndarray:
     """Moves goals by as much as rounding may have: away from those achieved for 1, and towards them for -1.
@@ -62,7 +91,7 @@ def nudged(desired: np.ndarray, achieved: np.ndarray, away: int | np.ndarray) ->
     """
     if desired.dtype.kind != "f":
         return desired
-    slack = _ROUNDING * np.maximum(np.abs(desired), np.abs(achieved))
+    slack = ROUNDING * np.maximum(np.abs(desired), np.abs(achieved))
     sides = np.reshape(away, (-1, *[1] * (desired.ndim - 1))) * np.sign(desired - achieved)
     return (desired + sides * slack).astype(desired.dtype)
 

@@ -51,7 +51,7 @@ class TensorEnvs(Envs):
         if (scored := scored_layer(env)) is not env:
             scored.step = functools.partial(self._scored_step, scored.step)
         _require_same_step_resets(env)
-        self._resets = ResetWatch(self.count)
+        self._resets = ResetWatch(self.count, self.device)
         self._faults: dict[str, Tensor] = {}  # by message, whether it applies; read only by `check`
         self._ask_for_masks = outermost(env, "action_masks")
         self.spec = spec = self._find_spec()
@@ -118,7 +118,7 @@ class TensorEnvs(Envs):
         self._observation = self._fields(tree, self._outside_mask(extras))
         return TensorStep(self._observation, reward, terminated, truncated, final, extras, own)
 
-    def check(self, flags: np.ndarray) -> None:
+    def check(self, flags: Tensor | np.ndarray) -> None:
         """Raises SpaceError for the slips that `step_tensors` cannot see without waiting for a GPU.
 
         `flags` has `terminated` and `truncated` of the steps since the last call, [2, steps, envs].
@@ -126,7 +126,7 @@ class TensorEnvs(Envs):
         for message, applies in self._faults.items():
             if applies.item():
                 raise SpaceError(message)
-        self._resets.add(flags)
+        self._resets.add(torch.as_tensor(flags, device=self.device))
 
     def _for_env(self, action: Tensor) -> Any:
         actions, table, leaves = self.spec.actions, action.reshape(self.count, -1), []

@@ -34,24 +34,23 @@ class Sequences:
     """
 
     def __init__(self, unrolls: Unrolls, trainer: Rank, burn_in: int = 0) -> None:
-        ends = unrolls.observations.ends
-        rows = np.arange(len(unrolls))[:, None]
-        inserted = ends.truncated & ~ends.terminated
-        columns = np.arange(unrolls.length) + inserted.cumsum(1) - inserted
-        shape = (len(unrolls), int(columns.max()) + 2)
+        observations, length = unrolls.observations, unrolls.length
+        terminated, truncated = observations.ends
+        rows = torch.arange(len(unrolls), device=truncated.device)[:, None]
+        each_time = torch.arange(length, device=truncated.device).expand_as(truncated)
+        inserted = (truncated & ~terminated).long()
+        columns = each_time + inserted.cumsum(1) - inserted
+        shape = (len(unrolls), length + 1 + observations.most_truncations)
         # Short rows are padded with the unroll's final observation.
-        times = np.full(shape, unrolls.length - 1)
-        times[rows, columns + 1] = np.arange(unrolls.length)
-        times[rows, columns] = np.arange(unrolls.length)
-        after = np.ones(shape, bool)
-        after[rows, columns] = False
-        starts = np.zeros(shape, bool)
-        starts[rows, columns[:, 1:]] = ends.ended[:, :-1]
-        self.observation = unrolls.observations.at(np.repeat(rows, shape[1]), times.ravel(), after.ravel())
+        times = columns.new_full(shape, length - 1)
+        times.scatter_(1, columns + 1, each_time).scatter_(1, columns, each_time)
+        after = truncated.new_ones(shape).scatter_(1, columns, False)
+        starts = truncated.new_zeros(shape).scatter_(1, columns[:, 1:], (terminated | truncated)[:, :-1])
+        self.observation = observations.at(rows.expand(shape).flatten(), times.flatten(), after.flatten())
         state = trainer.state_layout.tree(unrolls.origin["state"])
-        self.memory = Memory(state, trainer.tensor(starts), burn_in)
+        self.memory = Memory(state, observations.for_learning(starts), burn_in)
         self.steps = unrolls.steps  # each [B, T, ...]
-        self._index = trainer.tensor(rows * shape[1] + columns)
+        self._index = observations.for_learning(rows * shape[1] + columns)
 
     def seen(self) -> Tensors:
         """Returns the observation on which each step acted, [B * T, ...]."""
@@ -104,8 +103,10 @@ class Samples:
     def cuts(self) -> tuple[Tensor, Tensors]:
         """Returns the indices of the truncated steps and each unroll's last, and what followed them."""
         observations, length = self.unrolls.observations, self.unrolls.length
-        index = np.flatnonzero(observations.ends.truncated | (np.arange(length) == length - 1))
-        return self._trainer.tensor(index), observations.at(*np.divmod(index, length), after=True)
+        truncated = observations.ends[1]
+        is_cut = truncated | (torch.arange(length, device=truncated.device) == length - 1)
+        rows, times = is_cut.nonzero().T  # waits for their count
+        return observations.for_learning(rows * length + times), observations.at(rows, times, after=True)
 
     def transitions(self, places: Tensor, observation: Tensors) -> Batch:
         """Returns the steps at `places`, which acted on `observation`. Their discounts are 0 or 1."""

@@ -6,15 +6,13 @@ import zlib
 
 import numpy as np
 
-from hpcrl.config import Config
-from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, TransitionConfig, with_hindsight
+from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, TransitionConfig
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import stream
 from hpcrl.envs.goals import GoalRules, nudged
 from hpcrl.replay import PackedUnrolls, Transitions
-from hpcrl.store.code import run_frozen_config
 
-_KEPT_REWARDS = 1024
+KEPT_REWARDS = 1024
 
 
 class Hindsight:
@@ -24,9 +22,7 @@ class Hindsight:
     """
 
     def __init__(self, algo: TransitionConfig, rules: GoalRules, seed: int) -> None:
-        if algo.hindsight_steps is None:
-            raise InputError("The env's episodes were not measured at the start. Set algo.hindsight_steps.")
-        self._algo, self._rules, self._seed, self._steps = algo, rules, seed, algo.hindsight_steps
+        self._algo, self._rules, self._seed, self._steps = algo, rules, seed, horizon_of(algo)
         self._infers_ends = algo.hindsight_infers_ends and not rules.knows_ends
         self._best_going_on = -math.inf  # the best reward for a real goal, of a step that did not terminate
         self._ending = np.zeros(0, np.float32)  # better ones of steps that did, in ascending order
@@ -44,7 +40,7 @@ class Hindsight:
         self._best_going_on = reward[~terminated].max(initial=self._best_going_on)
         ending = np.union1d(self._ending, reward[terminated])
         ending = ending[ending > self._best_going_on]
-        self._ending = ending[:: 1 + len(ending) // _KEPT_REWARDS]
+        self._ending = ending[:: 1 + len(ending) // KEPT_REWARDS]
 
     def _ends(self, achieved: np.ndarray, goal: np.ndarray, reward: np.ndarray) -> np.ndarray:
         """If the best rewards have only ever come with the end of an episode, so they do for a new goal."""
@@ -72,8 +68,7 @@ class Hindsight:
         return drawn
 
 
-def make_hindsight(config: Config) -> Hindsight | None:
-    if not (algo := with_hindsight(config.algo)):
-        return None
-    run_frozen_config()
-    return Hindsight(algo, GoalRules(config.env), config.seed)
+def horizon_of(algo: TransitionConfig) -> int:
+    if algo.hindsight_steps is None:
+        raise InputError("The env's episodes were not measured at the start. Set algo.hindsight_steps.")
+    return algo.hindsight_steps

@@ -1,30 +1,34 @@
 """`Replay`, through which an algorithm stores unrolls and draws transitions or sequences from them."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
 from hpcrl.learning.batches import Batch
+from hpcrl.learning.device_storage import DeviceStorage
 from hpcrl.learning.rank import Rank
 from hpcrl.learning.unrolls import Unrolls
-from hpcrl.replay import HostStorage, Transitions
+from hpcrl.replay import HostStorage, PackedUnrolls, Transitions
 
-_READ_BYTES = 1 << 20  # of observations, which `Replay.draws` reads at once
+# The bytes of observations that `Replay.draws` reads at once: what suits a CPU's cache, or keeps a GPU busy.
+_READ_BYTES = 1 << 20
+_GPU_READ_BYTES = 1 << 26
+
+Index = Any  # of steps in a replay, [N]: an array, or a tensor if the replay is on the device
 
 
 @dataclass
 class Draw:
     """One rank's sample of steps from a replay."""
 
-    place: np.ndarray  # [N]: the steps' indices in the replay
+    place: Index
     weight: Tensor | None  # [N]: importance weights, or None if the draw was uniform
     replay: "Replay | None" = None  # None stands for the algorithm's first
     batch: Batch | None = field(default=None, init=False, repr=False)  # if it was read with others
@@ -33,7 +37,7 @@ class Draw:
 class Replay:
     """One rank's shard of a replay. It takes and returns tensors on the rank's device."""
 
-    def __init__(self, storage: HostStorage, trainer: Rank) -> None:
+    def __init__(self, storage: HostStorage | DeviceStorage, trainer: Rank) -> None:
         self.storage = storage
         self._trainer = trainer
 
@@ -45,7 +49,9 @@ class Replay:
 
         Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
         """
-        if len(unrolls):
+        if isinstance(self.storage, DeviceStorage):
+            self.storage.add(unrolls, priorities)
+        elif len(unrolls):
             self.storage.add(unrolls.packed(), priorities)
 
     @property
@@ -57,37 +63,49 @@ class Replay:
         trainer, config = self._trainer, self._config
         if not len(self):
             raise RunError("The algorithm draws from an empty replay. Call its add(unrolls) first.")
-        sample = self.storage.sample(batches * trainer.share(config.batch_size), trainer.rng)
+        sample: tuple[Any, Any] = self.storage.sample(batches * trainer.share(config.batch_size), trainer.rng)
         # The sample is stratified and so sorted. Each batch gets a step of every stratum, and a random one,
         # or an update that is made only every second time would never see half of the replay.
         strata = np.arange(len(sample[0])).reshape(-1, batches)
-        order = trainer.rng.permuted(strata, axis=1).T.ravel()
-        place, probability = (part[order] for part in sample)
+        order: Any = trainer.rng.permuted(strata, axis=1).T.ravel()
+        if isinstance(self.storage, DeviceStorage):
+            order = trainer.tensor(order)
+        place = sample[0][order]
         if not config.prioritized:
             return Draw(place, None, self)
         # A step's chance among all ranks' draws is that within its shard, times this rank's share.
-        chance = probability * len(probability) / config.batch_size
+        chance = sample[1][order] * len(place) / config.batch_size
         weights = chance ** -config.priority_beta_at(trainer.updates)
-        weights /= trainer.ranks.max(weights.max(keepdims=True))
-        return Draw(place, trainer.tensor(weights.astype(np.float32)), self)
+        return Draw(place, self._over_largest(weights), self)
+
+    def _over_largest(self, weights: np.ndarray | Tensor) -> Tensor:
+        """Divides weights by the largest of all ranks'."""
+        ranks = self._trainer.ranks
+        if isinstance(weights, np.ndarray):
+            return self._trainer.tensor((weights / ranks.max(weights.max(keepdims=True))).astype(np.float32))
+        # Each rank fills its own entry, so that the sum which gradients use can do this on the device.
+        largest = weights.max().float() * (torch.arange(ranks.size, device=weights.device) == ranks.rank)
+        ranks.sum_in_place(largest)
+        return weights.float() / largest.max()
 
     def draws(self, count: int) -> Iterator[Draw]:
-        """Yields `count` draws. Uniform ones are read many at once, which saves copies to the device."""
+        """Yields `count` draws. Uniform ones are read many at once, which saves copies and kernels."""
+        is_on_gpu = isinstance(self.storage, DeviceStorage) and self._trainer.device.type != "cpu"
+        read_bytes = _GPU_READ_BYTES if is_on_gpu else _READ_BYTES
         together = 1
         while count:
             draw = self.draw(together)
             whole = self.read(draw)
             size = len(draw.place) // together
             for start in range(0, len(draw.place), size):
-                rows = operator.itemgetter(slice(start, start + size))
-                batch = tree_map_only((Tensor, np.ndarray), rows, whole)
+                batch = Batch._make(_rows(field, slice(start, start + size)) for field in whole)
                 part = Draw(batch.place, batch.weight, self)
                 part.batch = batch
                 yield part
             count -= together
             if draw.weight is None:
                 batch_bytes = sum(tensor.nbytes for tensor in whole.observation.values()) // together
-                together = min(count, max(1, _READ_BYTES // batch_bytes))
+                together = min(count, max(1, read_bytes // batch_bytes))
 
     def read(self, draw: Draw) -> Batch:
         """Returns the drawn steps as transitions over algo.n_step steps."""
@@ -96,17 +114,17 @@ class Replay:
         drawn = self.transitions(draw.place, self._config.n_step, self._config.discount)
         return Batch(draw.place, draw.weight, *drawn._replace(reward=self._trainer.weigh(drawn.reward)))
 
-    def transitions(self, index: np.ndarray, n_step: int, discount: float) -> Transitions:
+    def transitions(self, index: Index, n_step: int, discount: float) -> Transitions:
         """Returns the n-step transitions that begin at the given steps, with a reward for each channel."""
         self._require_reach(n_step, "n_step to that many")
         observation, *numbers, following = self.storage.transitions(index, n_step, discount)
         tensor, tensors = self._trainer.tensor, self._trainer.tensors
         return Transitions._make([tensors(observation), *map(tensor, numbers), tensors(following)])
 
-    def sequences(self, index: np.ndarray, length: int) -> Unrolls:
+    def sequences(self, index: Index, length: int) -> Unrolls:
         """Returns the `length` steps from each of the given steps on. Their recurrent state is zero."""
         self._require_reach(length, "sequence_steps to that many, in a Config that subclasses SequenceConfig")
-        return Unrolls.from_packed(self.storage.sequences(index, length), self._trainer.device)
+        return self._unpacked(self.storage.sequences(index, length))
 
     def _require_reach(self, steps: int, setting: str) -> None:
         if not 0 < steps <= self.storage.reach:
@@ -115,22 +133,36 @@ class Replay:
                 f"together. Set algo.{setting}."
             )
 
-    def unrolls_at(self, index: np.ndarray) -> Unrolls:
+    def unrolls_at(self, index: Index) -> Unrolls:
         """Returns the unroll that contains each of the given steps, with its stored recurrent state."""
-        return Unrolls.from_packed(self.storage.unrolls_at(index), self._trainer.device)
+        return self._unpacked(self.storage.unrolls_at(index))
 
     def spend(self, count: int) -> Unrolls:
         """Draws up to `count` distinct unrolls from a replay whose priorities count the uses left."""
-        return Unrolls.from_packed(self.storage.spend(count, self._trainer.rng), self._trainer.device)
+        return self._unpacked(self.storage.spend(count, self._trainer.rng))
 
-    def reprioritize(self, index: np.ndarray, errors: np.ndarray | Tensor) -> None:
+    def _unpacked(self, read: Unrolls | PackedUnrolls) -> Unrolls:
+        return read if isinstance(read, Unrolls) else Unrolls.from_packed(read, self._trainer.device)
+
+    def reprioritize(self, index: Index, errors: np.ndarray | Tensor) -> None:
         """Sets the given steps' priorities from their errors. A uniform replay ignores them."""
         self._with_errors(functools.partial(self.storage.reprioritize, index), errors)
 
-    def reprioritize_unrolls(self, index: np.ndarray, errors: np.ndarray | Tensor) -> None:
+    def reprioritize_unrolls(self, index: Index, errors: np.ndarray | Tensor) -> None:
         """Sets the priority of every step in the unroll that contains `index[i]` from `errors[i]`."""
         self._with_errors(functools.partial(self.storage.reprioritize_unrolls, index), errors)
 
-    def _with_errors(self, use: Callable[[np.ndarray], None], errors: np.ndarray | Tensor) -> None:
-        if self.storage.is_prioritized:
+    def _with_errors(self, use: Callable[[Any], None], errors: np.ndarray | Tensor) -> None:
+        if not self.storage.is_prioritized:
+            return
+        if isinstance(self.storage, DeviceStorage):
+            use(self._trainer.tensor(errors))
+        else:
             self._trainer.fetch(torch.as_tensor(errors), use)
+
+
+def _rows(field: Any, rows: slice) -> Any:
+    """Returns some rows of one field of a `Batch`."""
+    if isinstance(field, dict):
+        return {name: tensor[rows] for name, tensor in field.items()}
+    return None if field is None else field[rows]

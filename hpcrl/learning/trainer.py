@@ -15,22 +15,21 @@ from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
 from hpcrl.core.seeds import GlobalGenerators, stream
-from hpcrl.envs import Arrays
+from hpcrl.envs import Arrays, Envs, Spec
 from hpcrl.learning.attributes import nearest, walk
 from hpcrl.learning.batches import Batch
 from hpcrl.learning.compiler import Compiler, outside_graph
-from hpcrl.learning.hindsight import make_hindsight
 from hpcrl.learning.metrics import PendingMetrics
 from hpcrl.learning.optimizer import Optimizer
 from hpcrl.learning.plain_state import PlainState
 from hpcrl.learning.rank import Rank
 from hpcrl.learning.registry import MODEL, Registrable, StateRegistry
 from hpcrl.learning.replay import Draw, Replay
+from hpcrl.learning.storages import make_storage
 from hpcrl.learning.unrolls import Unrolls
 from hpcrl.learning.update_rules import FusedAdam
 from hpcrl.models import StateLayout
 from hpcrl.models.encoder import Encoder
-from hpcrl.replay import HostStorage
 
 Result = TypeVar("Result")
 Entry = TypeVar("Entry", bound=Registrable | Tensor)
@@ -41,9 +40,17 @@ class Trainer(Rank):
     """All that the runtime gives an algorithm on one learner rank. It keeps the algorithm's state."""
 
     def __init__(
-        self, config: Config, ranks: Collective, device: torch.device, dataset_unrolls: int = 0
+        self,
+        config: Config,
+        ranks: Collective,
+        device: torch.device,
+        dataset_unrolls: int = 0,
+        envs: Envs | None = None,
     ) -> None:
-        """`dataset_unrolls` is this rank's share of a dataset, which a replay must hold whole."""
+        """`dataset_unrolls` is this rank's share of a dataset, which a replay must hold whole.
+
+        `envs` are the rank's own, if it steps any. Hindsight asks them for the rewards of other goals.
+        """
         super().__init__(config, ranks, device)
         batch = config.algo.batch_size if isinstance(config.algo, ReplayConfig) else self.cadence.unrolls
         self.registry = StateRegistry(ranks, device, self.share(batch))
@@ -52,6 +59,8 @@ class Trainer(Rank):
         self.replays: list[Replay] = []
         self._applied = config.algo
         self._dataset_unrolls = dataset_unrolls
+        self._envs = envs
+        self._spec: Spec | None = None  # known from `prepare` on
         self._left_out: set[nn.Parameter] = set()  # given to `make_optimizer` while frozen
 
     def observe(self, unrolls: Unrolls, *networks: nn.Module) -> None:
@@ -70,6 +79,7 @@ class Trainer(Rank):
         The runtime calls it. It looks into containers and helper objects, at any depth.
         """
         self.state_layout = StateLayout.of(algorithm.model)
+        self._spec = algorithm.spec
         self.register(MODEL, algorithm.model)
         # The seed is the same at every start, so that a random constant is too.
         with GlobalGenerators(int(stream(self._config.seed, "learner").integers(2**31))):
@@ -237,7 +247,9 @@ class Trainer(Rank):
             slots = max(self.share(self.cadence.replay_capacity // unroll_steps), self._dataset_unrolls)
         else:
             slots = max(self.share(capacity // unroll_steps), 1)
-        storage = HostStorage(slots * unroll_steps, unroll_steps, alpha, make_hindsight(self._config))
+        storage = make_storage(
+            self._config, slots, alpha, self._spec, self.device, self._envs, by_uses=by_uses
+        )
         self.replays.append(Replay(storage, self))
         return self.replays[-1]
 

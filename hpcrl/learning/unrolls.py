@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,15 +20,27 @@ _POSITION = "position"  # among the packed steps: where each one's observation l
 
 
 class Observations(ABC):
-    """Where the observations of B unrolls of T steps are kept. Indices into them are on the host."""
+    """Where the observations of B unrolls of T steps are kept.
+
+    Indices into them are worked out from `ends`, and stay on its device. Nothing then has to be read back.
+    """
 
     @property
     @abstractmethod
-    def ends(self) -> Ends:
-        """Returns the steps that end an episode, after which a final observation is kept."""
+    def ends(self) -> Tensor:
+        """Returns which steps terminate and which are truncated, [2, B, T], where the observations are."""
+
+    @cached_property
+    def most_truncations(self) -> int:
+        """Returns a bound on the episodes that are truncated within any one unroll, before its last step."""
+        return int(most_truncations(*self.ends))
 
     @abstractmethod
-    def at(self, rows: np.ndarray, times: np.ndarray, after: np.ndarray | bool = False) -> Tensors:
+    def for_learning(self, index: Tensor) -> Tensor:
+        """Returns a tensor that was worked out from `ends` on the rank's device."""
+
+    @abstractmethod
+    def at(self, rows: Tensor, times: Tensor, after: Tensor | bool = False) -> Tensors:
         """Returns what N steps acted on, [N, ...], or what followed them where `after` is true."""
 
     @abstractmethod
@@ -51,12 +63,16 @@ class PackedObservations(Observations):
         self._readable = unrolls  # with the fields decompressed that have been read whole
         self._device = device
 
-    @property
-    def ends(self) -> Ends:
-        return self._stored.ends
+    @cached_property
+    def ends(self) -> Tensor:
+        return torch.from_numpy(np.stack(self._stored.ends))
 
-    def at(self, rows: np.ndarray, times: np.ndarray, after: np.ndarray | bool = False) -> Tensors:
-        return _on_device(self._readable.observations(rows, times, after), self._device)
+    def for_learning(self, index: Tensor) -> Tensor:
+        return to_device(index.numpy(), self._device)
+
+    def at(self, rows: Tensor, times: Tensor, after: Tensor | bool = False) -> Tensors:
+        is_after = after if isinstance(after, bool) else after.numpy()
+        return _on_device(self._readable.observations(rows.numpy(), times.numpy(), is_after), self._device)
 
     def every(self, *, after: bool = False, fields: Collection[str] | None = None) -> Tensors:
         unrolls = self._readable
@@ -84,19 +100,25 @@ class DeviceObservations(Observations):
     seen: Tensors  # each [B, T, ...]
     following: Tensors  # the same; at an episode's end, the final one
     flags: Tensor  # [2, B, T]: terminated and truncated
+    known_truncations: int | None = None  # `most_truncations`, if that need not be read from the device
+
+    @property
+    def ends(self) -> Tensor:
+        return self.flags
 
     @cached_property
-    def ends(self) -> Ends:
-        return Ends(*self.flags.numpy(force=True))
+    def most_truncations(self) -> int:
+        return super().most_truncations if self.known_truncations is None else self.known_truncations
 
-    def at(self, rows: np.ndarray, times: np.ndarray, after: np.ndarray | bool = False) -> Tensors:
-        device = self.flags.device
-        index = to_device(rows, device), to_device(times, device)
+    def for_learning(self, index: Tensor) -> Tensor:
+        return index
+
+    def at(self, rows: Tensor, times: Tensor, after: Tensor | bool = False) -> Tensors:
+        index = rows, times
         if isinstance(after, bool):
-            return {name: field[index] for name, field in (self.following if after else self.seen).items()}
-        is_after = to_device(after, device)
+            return _take(self.following if after else self.seen, index)
         return {
-            name: where_rows(is_after, self.following[name][index], field[index])
+            name: where_rows(after, self.following[name][index], field[index])
             for name, field in self.seen.items()
         }
 
@@ -107,11 +129,15 @@ class DeviceObservations(Observations):
     def take(self, rows: Rows) -> "DeviceObservations":
         index = _index(rows, self.flags.device)
         return DeviceObservations(
-            self.spec, _take(self.seen, index), _take(self.following, index), self.flags[:, index]
+            self.spec,
+            _take(self.seen, index),
+            _take(self.following, index),
+            self.flags[:, index],
+            self.most_truncations,  # so that the parts of a batch wait once between them
         )
 
     def packed(self, steps: Arrays, origin: Arrays) -> PackedUnrolls:
-        position = self.ends.positions(stack=1)
+        position = Ends(steps["terminated"], steps["truncated"]).positions(stack=1)
         rows = np.arange(len(position))[:, None]
         used = position[:, -1] + 2
         frames: dict[str, Frames] = {}
@@ -174,7 +200,7 @@ class Unrolls:
         return Unrolls(_take(self.steps, index), _take(self.origin, index), self.observations.take(rows))
 
     def n_step_returns(
-        self, rows: np.ndarray, times: np.ndarray, n_step: int, discount: float
+        self, rows: np.ndarray | Tensor, times: np.ndarray | Tensor, n_step: int, discount: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the n-step rewards, discounts and last times of the N steps at `rows` and `times`.
 
@@ -182,9 +208,36 @@ class Unrolls:
         [N], applies to the value of the next observation of the last step summed, and is zero after
         termination. The last time, [N], is that step's.
         """
-        span = self.observations.ends.n_step_span(np.asarray(rows), np.asarray(times), n_step, discount)
-        each_row, each_time, weights, remaining, last = (to_device(part, self.device) for part in span)
-        return (self.steps["reward"][each_row, each_time] * weights[..., None]).sum(1), remaining, last
+        row, time = (
+            part if isinstance(part, Tensor) else to_device(np.asarray(part), self.device)
+            for part in (rows, times)
+        )
+        covered = row[:, None], time[:, None] + torch.arange(n_step, device=self.device)
+        span = n_step_span(self.steps["terminated"][covered], self.steps["truncated"][covered], discount)
+        reward = (self.steps["reward"][covered] * span.weights[..., None]).sum(1)
+        return reward, span.discount, time + span.steps - 1
+
+
+class Span(NamedTuple):
+    """What N returns of up to n steps cover."""
+
+    steps: Tensor  # [N]: up to and with the first that ends an episode
+    weights: Tensor  # [N, n]: each reward's discount, and zero after the episode's end
+    discount: Tensor  # [N]: on the value of what followed the last step; zero after termination
+
+
+def n_step_span(terminated: Tensor, truncated: Tensor, discount: float) -> Span:
+    """Takes the flags of the n steps from each of N steps on, [N, n]."""
+    ended = terminated | truncated
+    counted = ended.cumsum(1) == ended
+    steps = counted.sum(1)
+    powers = (discount ** torch.arange(ended.shape[1] + 1, dtype=torch.float64, device=ended.device)).float()
+    return Span(steps, counted * powers[:-1], powers[steps] * ~(terminated & counted).any(1))
+
+
+def most_truncations(terminated: Tensor, truncated: Tensor) -> Tensor:
+    """Returns the most episodes that are truncated within one of B unrolls, before its last step."""
+    return (truncated & ~terminated)[:, :-1].sum(1).max()
 
 
 def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Exports unrolls, the unit of experience, and the replay that stores them."""
 
-from hpcrl.replay.storage import HostStorage, Transitions
+from hpcrl.replay.storage import HostStorage, Storage, Transitions
 from hpcrl.replay.unrolls import PackedUnrolls
 
-__all__ = ["HostStorage", "PackedUnrolls", "Transitions"]
+__all__ = ["HostStorage", "PackedUnrolls", "Storage", "Transitions"]

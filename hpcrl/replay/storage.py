@@ -1,5 +1,6 @@
-"""Keeps one rank's shard of a replay in the host's memory, packed."""
+"""What every storage of a replay shares, and the one that keeps a rank's shard on the host, packed."""
 
+from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from hpcrl.replay.sumtree import SumTree
 from hpcrl.replay.unrolls import PackedUnrolls
 
-_MIN_ERROR = 1e-5  # keeps every transition drawable
+MIN_ERROR = 1e-5  # keeps every transition drawable
 
 
 class Transitions(NamedTuple):
@@ -31,23 +32,23 @@ class Relabel(Protocol):
     ) -> Transitions: ...
 
 
-class HostStorage:
-    """A ring buffer of unrolls with a priority for each step.
+def stratified(count: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns a uniform number from each of the intervals [0, 1), [1, 2) and so on up to `count`."""
+    return np.arange(count) + rng.random(count)
+
+
+class Storage(ABC):
+    """A ring buffer of unrolls with a priority for each step, as far as checkpoints need to know it.
 
     A step's index is its unroll's slot times `unroll_steps`, plus its time within the unroll.
     """
 
-    def __init__(
-        self, capacity: int, unroll_steps: int, alpha: float = 0.0, relabel: Relabel | None = None
-    ) -> None:
+    def __init__(self, capacity: int, unroll_steps: int, alpha: float) -> None:
         """Creates a replay for `capacity` transitions. `alpha` is the priority exponent, and 0 is uniform."""
         self.slots = capacity // unroll_steps
         self.unroll_steps = unroll_steps
         self.added = 0  # the number of unrolls ever added; unroll number k lies in slot k % slots
-        self._alpha, self._relabel = alpha, relabel
-        self._ring: PackedUnrolls | None = None
-        self._tree = SumTree(self.slots * unroll_steps)
-        self._top_priority = 1.0
+        self._alpha = alpha
 
     def __len__(self) -> int:
         return len(self.held) * self.unroll_steps
@@ -59,7 +60,7 @@ class HostStorage:
     @property
     def reach(self) -> int:
         """Returns how many steps in a row can be read from any step on."""
-        return self.ring.length - self.unroll_steps + 1
+        return self.length - self.unroll_steps + 1
 
     @property
     def held(self) -> range:
@@ -67,15 +68,55 @@ class HostStorage:
         return range(max(0, self.added - self.slots), self.added)
 
     @property
-    def ring(self) -> PackedUnrolls:
-        assert self._ring is not None, "the replay is empty"
-        return self._ring
+    @abstractmethod
+    def length(self) -> int:
+        """Returns the steps of a stored unroll, with its overlap."""
 
+    @abstractmethod
     def add(self, unrolls: PackedUnrolls, priorities: np.ndarray | None = None) -> None:
         """Stores unrolls in place of the oldest ones.
 
         Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
         """
+
+    @abstractmethod
+    def unrolls(self, numbers: range) -> PackedUnrolls:
+        """Returns the unrolls with the given serial numbers, which must lie within `held`."""
+
+    @abstractmethod
+    def priorities(self, numbers: range) -> np.ndarray:
+        """Returns the priorities, [B, unroll_steps], of the unrolls with the given serial numbers."""
+
+    @abstractmethod
+    def unroll_bytes(self, numbers: range) -> float:
+        """Returns about how many bytes each of the unrolls with the given serial numbers takes."""
+
+
+class HostStorage(Storage):
+    """A storage in the host's memory, whose images stay compressed."""
+
+    def __init__(
+        self, capacity: int, unroll_steps: int, alpha: float = 0.0, relabel: Relabel | None = None
+    ) -> None:
+        super().__init__(capacity, unroll_steps, alpha)
+        self._relabel = relabel
+        self._ring: PackedUnrolls | None = None
+        self._tree = SumTree(self.slots * unroll_steps)
+        self._top_priority = 1.0
+
+    @property
+    def length(self) -> int:
+        return self.ring.length
+
+    @property
+    def ring(self) -> PackedUnrolls:
+        assert self._ring is not None, "the replay is empty"
+        return self._ring
+
+    def unroll_bytes(self, numbers: range) -> float:
+        return self.unrolls(numbers[-8:]).nbytes / len(numbers[-8:])
+
+    def add(self, unrolls: PackedUnrolls, priorities: np.ndarray | None = None) -> None:
         if not len(unrolls):
             return
         if self._relabel:
@@ -97,7 +138,7 @@ class HostStorage:
         Sampling is stratified: one index comes from each of `count` equal slices of the total priority.
         """
         total = self._tree.total
-        mass = (np.arange(count) + rng.random(count)) * (total / count)
+        mass = stratified(count, rng) * (total / count)
         is_uniform = not self._alpha and total == len(self)  # each of the first `total` steps has a mass of 1
         index = np.minimum(mass, total - 1).astype(np.int64) if is_uniform else self._tree.find(mass)
         return index, self._tree.leaves[index] / total
@@ -144,16 +185,14 @@ class HostStorage:
         """Sets the given steps' priorities to their absolute errors, plus a floor, to the power alpha."""
         # A non-finite loss ends the run; until it is noticed, the tree must stay usable.
         errors = np.nan_to_num(np.abs(errors), posinf=0.0).astype(np.float64)
-        priorities = (errors + _MIN_ERROR) ** self._alpha
+        priorities = (errors + MIN_ERROR) ** self._alpha
         self._top_priority = max(self._top_priority, float(priorities.max()))
         self._tree.set(index, priorities)
 
     def unrolls(self, numbers: range) -> PackedUnrolls:
-        """Returns the unrolls with the given serial numbers, which must lie within `held`."""
         return self.ring.take(self._slots(numbers))
 
     def priorities(self, numbers: range) -> np.ndarray:
-        """Returns the priorities, [B, unroll_steps], of the unrolls with the given serial numbers."""
         return self._tree.leaves[: self.slots * self.unroll_steps].reshape(self.slots, -1)[
             self._slots(numbers)
         ]

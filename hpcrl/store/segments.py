@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 
 from hpcrl.envs import Arrays
-from hpcrl.replay import HostStorage, PackedUnrolls
+from hpcrl.replay import PackedUnrolls, Storage
 from hpcrl.store.checkpoints import Checkpoints, Damaged, SavedReplay, SegmentRows
 from hpcrl.store.files import FORMAT, Fence
 
@@ -29,7 +29,7 @@ class ReplayArchive:
     """The saved copy of one rank's replay. It calls `keep_alive` after each segment written or loaded."""
 
     def __init__(
-        self, replay: HostStorage, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
+        self, replay: Storage, store: Checkpoints, fence: Fence, keep_alive: Callable[[], None]
     ) -> None:
         self._replay = replay
         self._store = store
@@ -44,7 +44,7 @@ class ReplayArchive:
         """Writes the unsaved unrolls if there are enough to fill a segment."""
         unsaved = self._unsaved()
         if unsaved:
-            self._unroll_bytes = self._replay.unrolls(unsaved[-8:]).nbytes / len(unsaved[-8:])
+            self._unroll_bytes = self._replay.unroll_bytes(unsaved)
             # A replay that fits in one segment would be overwritten many times between checkpoints.
             if len(unsaved) * self._unroll_bytes >= SEGMENT_BYTES:
                 self._write_unsaved()

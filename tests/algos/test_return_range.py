@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,6 +77,7 @@ def test_the_proven_returns_are_those_of_a_plain_sum(steps):
 
     reward, ends = (np.array([column]) for column in zip(*steps, strict=True))
     algo = c51(0, discount=0.9, min_value=-3).algo
-    found = proven_returns(reward=reward, terminated=ends == "e", truncated=ends == "t", config=algo)
+    reward, terminated, truncated = map(torch.tensor, (reward.astype(float), ends == "e", ends == "t"))
+    found = proven_returns(reward=reward, terminated=terminated, truncated=truncated, config=algo)
     starts = range(len(steps))
     assert found == pytest.approx((min(total(t, 10) for t in starts), max(total(t, -3) for t in starts)))

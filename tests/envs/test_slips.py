@@ -118,9 +118,9 @@ def test_episodes_of_one_step_are_no_sign_of_a_missing_reset():
     learns_to_quit = (np.arange(500) > 8) | (np.arange(500) == 4)
     for envs in [always], [always, never], [often], [learns_to_quit]:
         terminated = np.stack(envs, 1)
-        watch = ResetWatch(len(envs))
+        watch = ResetWatch(len(envs), torch.device("cpu"))
         for flags in np.split(np.stack([terminated, terminated & False]), 100, 1):
-            watch.add(flags)
+            watch.add(torch.from_numpy(flags))
 
 
 @pytest.mark.parametrize(

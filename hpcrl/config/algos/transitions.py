@@ -1,6 +1,5 @@
 """The base of the settings of algorithms that learn from single transitions, with or without hindsight."""
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -8,6 +7,7 @@ from pydantic import Field, model_validator
 
 from hpcrl.config.algo_base import AlgoConfig, ReplayConfig
 from hpcrl.config.fields import Fixed, Fraction, Size, Startup
+from hpcrl.config.many_envs import is_number
 from hpcrl.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ACHIEVED, DESIRED = "observation.achieved_goal", "observation.desired_goal"
 FIRST_HINDSIGHT_STEPS = 50
+_HINDSIGHT_UNROLLS = (8, 32)  # the fewest steps by default, and the most
 
 
 class TransitionConfig(ReplayConfig):
@@ -47,18 +48,22 @@ class TransitionConfig(ReplayConfig):
     def _hindsight_defaults(cls, data: Any) -> Any:
         """Each unroll repeats the steps that hindsight looks ahead, so short ones would waste memory."""
         has_hindsight = isinstance(data, Mapping) and data.get("hindsight")
-        return {"n_step": 1, "unroll_steps": 32, **data} if has_hindsight else data
+        return {"n_step": 1, "unroll_steps": _HINDSIGHT_UNROLLS[1], **data} if has_hindsight else data
 
     @classmethod
     def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
-        """Shortens the unrolls, so that stepping all envs for one earns at most `max_weights_age` updates."""
-        age, ratio, steps = (
-            algo.get(key, cls.model_fields[key].default)
+        """Also shortens unrolls, so that stepping all envs for one earns at most `max_weights_age` updates."""
+        scaled = super().defaults_for_rank_envs(algo, envs)
+        age, ratio, longest = (
+            {**scaled, **algo}.get(key, cls.model_fields[key].default)
             for key in ("max_weights_age", "steps_per_update", "unroll_steps")
         )
-        if not all(isinstance(value, int | float) and value < math.inf for value in (age, ratio, steps)):
-            return {}
-        return {"unroll_steps": max(1, int(min(steps, age * ratio // envs)))}
+        if not all(map(is_number, (age, ratio, longest))):
+            return scaled
+        shortest = 1
+        if algo.get("hindsight"):
+            shortest, longest = _HINDSIGHT_UNROLLS
+        return scaled | {"unroll_steps": max(shortest, int(min(longest, age * ratio // envs)))}
 
     @model_validator(mode="after")
     def _one_step(self) -> Self:
