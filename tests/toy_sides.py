@@ -70,7 +70,11 @@ class TensorSides:
             self.is_late = True
             return self._seen(), never.float(), never, never, {}
         reward = self.pay * ((action.view(-1, 1) > 0) == (self.goal > 0))
-        return self.reset()[0], reward, ~never, never, {}
+        final = self._seen() | dict(achieved_goal=2.0 * (action.view(-1, 1) > 0) - 1)
+        return self.reset()[0], reward, ~never, never, {"final_obs": final}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return ((achieved_goal == desired_goal) & (desired_goal != 0)).float()
 
     def _seen(self):
         zero = 0 * self.goal

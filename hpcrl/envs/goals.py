@@ -35,7 +35,8 @@ class GoalRules:
         bare = layers(env)[-1]
         owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
         rule: Any = _Rule
-        if _is_tensor_env(env):
+        self._may_lack_finals = _is_tensor_env(env)
+        if self._may_lack_finals:
             from hpcrl.envs.tensor_goals import TensorRule  # which imports torch
 
             rule = functools.partial(TensorRule, device=outermost(env, "device"))
@@ -67,6 +68,13 @@ class GoalRules:
             if self._terminated
             else np.zeros(len(achieved), bool)
         )
+
+    def lacks_outcome(self, before: Any, after: Any, ended: Any) -> Any:
+        """Returns which of N steps may not show what they achieved. It takes arrays or tensors.
+
+        If a tensor env gives no final observation, an episode's last step ends on the one that it began with.
+        """
+        return ended & (before == after).reshape(len(ended), -1).all(1) & self._may_lack_finals
 
     def tensor_rewards(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
         """Is `rewards` for a tensor env, on its device."""

@@ -35,17 +35,20 @@ class DeviceHindsight:
         """Learns from the first `steps` steps of new unrolls whether reaching a goal ends an episode."""
         if not self._infers_ends:
             return
-        goals = unrolls.observations.every(after=True, fields=(ACHIEVED, DESIRED))
-        achieved, desired = (
-            goals[name].unflatten(0, (len(unrolls), -1))[:, :steps].flatten(0, 1)
-            for name in (ACHIEVED, DESIRED)
-        )
+
+        def goals(name: str, *, after: bool) -> Tensor:
+            every = unrolls.observations.every(after=after, fields=[name])[name]
+            return every.unflatten(0, (len(unrolls), -1))[:, :steps].flatten(0, 1)
+
+        achieved, desired = goals(ACHIEVED, after=True), goals(DESIRED, after=True)
         terminated = unrolls.steps["terminated"][:, :steps].flatten()
         if desired.is_floating_point():
             # A near miss that rounding turns into a hit would hide for good that hits end episodes.
             away = ROUNDING * desired.abs().maximum(achieved.abs()) * (desired - achieved).sign()
             desired = where_rows(terminated, desired, desired + away)
         reward = self._rules.tensor_rewards(achieved, desired).sum(1)
+        is_unknown = self._rules.lacks_outcome(goals(ACHIEVED, after=False), achieved, terminated)
+        reward = torch.where(is_unknown, unrolls.steps["reward"][:, :steps].sum(2).flatten(), reward)
         self._best_going_on = self._best_going_on.maximum(reward.masked_fill(terminated, -math.inf).max())
         ending = torch.cat([self._ending, reward.masked_fill(~terminated, math.inf)])
         ending = ending.masked_fill(ending <= self._best_going_on, math.inf).sort().values
@@ -63,7 +66,6 @@ class DeviceHindsight:
 
     def __call__(self, storage: DeviceStorage, cells: Tensor, drawn: Transitions) -> Transitions:
         whether, how_far = self._chances(cells)
-        is_changed = whether < self._algo.hindsight_share
         covered = cells[:, None] + self._ahead
         left = n_step_span(
             storage.steps["terminated"][covered], storage.steps["truncated"][covered], 1.0
@@ -71,6 +73,9 @@ class DeviceHindsight:
         later = (how_far * left).long() if self._algo.hindsight == "future" else left - 1
         goal = storage.following(cells + later, [ACHIEVED])[ACHIEVED]
         achieved = drawn.next_observation[ACHIEVED]
+        ended = storage.steps["terminated"][cells] | storage.steps["truncated"][cells]
+        is_unknown = self._rules.lacks_outcome(drawn.observation[ACHIEVED], achieved, ended)
+        is_changed = (whether < self._algo.hindsight_share) & ~is_unknown
         reward = self._rules.tensor_rewards(achieved, goal)
         # If the best rewards have only ever come with the end of an episode, so they do for a new goal.
         ends = (reward.sum(1) >= self._ending[0]) | self._rules.tensor_terminated(achieved, goal)

@@ -33,10 +33,15 @@ class Hindsight:
             return
         rows, times = np.divmod(np.arange(len(unrolls) * steps), steps)
         frames = {name: unrolls.frames[name] for name in (ACHIEVED, DESIRED)}
-        goals = dataclasses.replace(unrolls, frames=frames).observations(rows, times, after=True)
+        before, goals = (
+            dataclasses.replace(unrolls, frames=frames).observations(rows, times, after)
+            for after in (False, True)
+        )
         achieved, terminated = goals[ACHIEVED], unrolls.steps["terminated"][rows, times]
         # A near miss that rounding turns into a hit would hide for good that hits end episodes.
         reward = self._rules.rewards(achieved, nudged(goals[DESIRED], achieved, ~terminated)).sum(1)
+        is_unknown = self._rules.lacks_outcome(before[ACHIEVED], achieved, terminated)
+        reward = np.where(is_unknown, unrolls.steps["reward"][rows, times].sum(1), reward)
         self._best_going_on = reward[~terminated].max(initial=self._best_going_on)
         ending = np.union1d(self._ending, reward[terminated])
         ending = ending[ending > self._best_going_on]
@@ -53,7 +58,11 @@ class Hindsight:
     ) -> Transitions:
         # Seeded by the draw, which is random itself, as a prefetching thread must not share a generator.
         rng = stream(self._seed, "hindsight", zlib.crc32(np.stack([rows, times]).tobytes()))
-        changed = np.flatnonzero(rng.random(len(rows)) < self._algo.hindsight_share)
+        ended = ring.steps["terminated"][rows, times] | ring.steps["truncated"][rows, times]
+        is_unknown = self._rules.lacks_outcome(
+            drawn.observation[ACHIEVED], drawn.next_observation[ACHIEVED], ended
+        )
+        changed = np.flatnonzero((rng.random(len(rows)) < self._algo.hindsight_share) & ~is_unknown)
         if not len(changed):
             return drawn
         rows, times = rows[changed], times[changed]

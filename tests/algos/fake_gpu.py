@@ -11,12 +11,13 @@ aten = torch.ops.aten
 class FakeGpu(TorchDispatchMode):
     """Fails on an operation that mixes devices, and lists in `waits` those for which the host would wait.
 
-    Whatever is read from the device is all ones.
+    `copied` counts the elements that go to the host. Whatever is read from the device is all ones.
     """
 
     def __init__(self):
         super().__init__()
         self.waits = []
+        self.copied = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -25,9 +26,11 @@ class FakeGpu(TorchDispatchMode):
         if operation is aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device:
             self.waits += [] if kwargs.get("non_blocking") else [f"a copy from {args[0].device}"]
             if is_on_device:
+                self.copied += args[0].numel()
                 return torch.ones(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         elif is_on_device and operation is aten._local_scalar_dense.default:
             self.waits.append("item")
+            self.copied += 1
             return 1
         elif is_on_device and operation is aten.nonzero.default:
             self.waits.append("nonzero")
@@ -35,5 +38,6 @@ class FakeGpu(TorchDispatchMode):
         elif is_on_device and any(one.is_cpu and one.dim() for one in tensors):
             assert operation is aten.copy_.default, f"{operation} mixes tensors of the host and the device"
             self.waits.append("copy_")
+            self.copied += args[0].numel() if args[0].is_cpu else 0
             return args[0]
         return operation(*args, **kwargs)

@@ -1,15 +1,20 @@
 """Every algorithm's updates on a stand-in for a GPU, which shows misplaced tensors and hidden waits."""
 
+import numpy as np
 import pytest
 import torch
 from fake_gpu import META, FakeGpu
+from gymnasium import spaces
 
 from builders import as_tensors, collector_for, device_source, packed_from
 from harness import ALGORITHMS, configured, toy
 from hpcrl.algos import Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.fields import merged
 from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.device_storage import DeviceStorage
+from toy_tensors import Clocks
 
 FEED_FORWARD, RECURRENT = dict(model=dict(recurrent=False)), dict(model=dict(recurrent=True))
 PONG = dict(env=dict(id="PongNoFrameskip-v4"))
@@ -37,9 +42,10 @@ def _without_autocast(monkeypatch):
     )  # it does not know the meta device
 
 
-def on_fake_gpu(config, spec):
-    algorithm, trainer = make_algorithm(config, spec), Trainer(config, Collective(), META)
-    trainer.fetch = lambda tensor, use: None  # on a GPU it does not wait
+def on_fake_gpu(config, spec, envs=None):
+    algorithm, trainer = make_algorithm(config, spec), Trainer(config, Collective(), META, envs=envs)
+    if not envs:
+        trainer.fetch = lambda tensor, use: None  # on a GPU it does not wait
     trainer.prepare(algorithm)
     trainer.env_steps = 1024  # past any warm-up
     assert all(parameter.is_meta for parameter in algorithm.model.parameters())
@@ -59,27 +65,70 @@ def test_updates_stay_on_the_device_and_never_wait_for_it(name, sections):
     assert gpu.waits == []
 
 
-@pytest.mark.parametrize(
-    ("name", "recurrent"), [("ppo", False), ("impala", True), ("rnd", False), ("dqn", False), ("r2d2", True)]
-)
-def test_a_tensor_env_waits_as_often_however_long_its_unrolls_are(name, recurrent):
-    waits = []
-    for steps in 4, 16:
-        algo = dict(unroll_steps=steps)
-        algo |= dict(batch_steps=4 * steps, epochs=2) if "batch_steps" in ALGORITHMS[name]["algo"] else {}
-        algo |= dict(minibatch_size=2 * steps) if "minibatch_size" in ALGORITHMS[name]["algo"] else {}
-        env = dict(id=None, factory="toy_tensors:Clocks")
-        config = configured(
-            ALGORITHMS[name], env=env, algo=algo, model=dict(recurrent=recurrent), learner=dict(envs=4)
-        )
-        with FakeGpu() as gpu:
-            source, _ = device_source(config, META)
-            algorithm, trainer = on_fake_gpu(config, source._envs.spec)
-            source._learners_model = algorithm.model
-            gpu.waits.clear()
-            assert len(list(trainer.iterate(algorithm, source.take()[0]))) > 1
-        waits.append(gpu.waits)
-    assert waits[0] == waits[1]
+class Dials(Clocks):
+    single_action_space = spaces.Box(-1, 1, (2,))
+
+
+CLOCKS = dict(id=None, factory="toy_tensors:Clocks")
+DIALS = dict(id=None, factory=f"{__name__}:Dials")
+BITS = dict(id=None, factory="toy_goal_tensors:Bits")
+PRIORITIZED = dict(prioritized=True, n_step=3)
+ON_TENSORS = {
+    "ppo": ("ppo", DIALS, FEED_FORWARD),
+    "recurrent ppo": ("ppo", CLOCKS, RECURRENT),
+    "a2c": ("a2c", CLOCKS, {}),
+    "rnd": ("rnd", CLOCKS, {}),
+    "recurrent impala": ("impala", CLOCKS, RECURRENT),
+    "prioritized dqn": ("dqn", CLOCKS, {}),
+    "r2d2": ("r2d2", CLOCKS, {}),
+    "rainbow with hindsight": ("rainbow with hindsight", BITS, {}),
+    "sac": ("sac", DIALS, {}),
+    "prioritized sac": ("sac", DIALS, dict(algo=PRIORITIZED)),
+    "td3": ("td3", DIALS, {}),
+    "iql": ("iql", DIALS, {}),
+}
+
+
+def traffic_of_an_iteration(name, env, sections, *, envs, steps, updates):
+    """The waits for the device in a run's second iteration, and the elements that are copied from it."""
+    base, total = merged(ALGORITHMS[name], sections), envs * steps
+    if "batch_size" in base["algo"]:
+        sizes = dict(publish_every_steps=total, steps_per_update=total // updates, warmup_steps=0)
+    elif name == "impala":
+        sizes = dict(batch_steps=total, epochs=updates)
+    else:
+        sizes = dict(batch_steps=total, minibatch_size=total // updates)
+        sizes |= {} if name == "a2c" else dict(epochs=1)
+    small = dict(model=dict(hidden=[8]), learner=dict(envs=envs))
+    config = configured(base, env=env, algo=sizes | dict(unroll_steps=steps), **small)
+    with FakeGpu() as gpu:
+        source, _ = device_source(config, META)
+        algorithm, trainer = on_fake_gpu(config, source._envs.spec, source._envs)
+        source._learners_model = algorithm.model
+        for _ in range(2):
+            gpu.waits, gpu.copied = [], 0
+            assert len(list(trainer.iterate(algorithm, source.take()[0]))) == updates
+    return gpu.waits, gpu.copied
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ON_TENSORS.values(), ids=ON_TENSORS)
+def test_an_iteration_on_a_tensor_env_reads_a_few_numbers_whatever_its_size(case):
+    waits, copied = traffic_of_an_iteration(*case, envs=2, steps=2, updates=1)
+    assert traffic_of_an_iteration(*case, envs=64, steps=4, updates=2) == (waits, copied)
+    assert len(waits) <= 20
+    assert copied <= 40
+
+
+def test_spending_the_uses_of_stored_unrolls_waits_at_most_once():
+    config = configured(ALGORITHMS["dqn"])
+    spec, packed = collector_for(config).envs.spec, packed_from(config, 4)
+    with FakeGpu() as gpu:
+        storage = DeviceStorage(64, 16, 1.0, None, spec, META, by_uses=True)
+        storage.add(packed, np.full((4, 16), 3.0))
+        gpu.waits.clear()
+        assert [len(storage.spend(4, np.random.default_rng(0))) for _ in range(3)] == [4, 4, 4]
+    assert gpu.waits == ["item"]
 
 
 def test_the_stand_in_notices_both_faults():
@@ -89,3 +138,4 @@ def test_the_stand_in_notices_both_faults():
         with pytest.raises(AssertionError, match="mixes"):
             values[torch.tensor([0, 1])]
     assert gpu.waits == ["a copy from cpu", "item"]
+    assert gpu.copied == 1
