@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_FAN = 64  # a wide tree has few levels, and each level costs a few kernels
+_FAN = 32  # a wide tree has few levels, and each level costs a few kernels
 
 
 class DeviceSumTree:
@@ -28,17 +28,17 @@ class DeviceSumTree:
             level.view(-1)[index] = values
             index = index // _FAN
             # Many steps share a parent, so a small level is cheaper to sum whole.
-            values = level.sum(1)[index] if len(level) < len(index) else level[index].sum(1)
+            values = level.sum(1)[index] if len(level) < len(index) else level.index_select(0, index).sum(1)
 
     def find(self, mass: Tensor) -> Tensor:
         """Returns the index of the leaf in which each cumulative mass lies, never that of a zero leaf."""
         index = torch.zeros_like(mass, dtype=torch.int64)
         mass = mass[:, None]
         for level in reversed(self._levels):
-            children = level[index]
-            ends = (children @ self._running) * (children > 0)
+            children = level.index_select(0, index)
+            ends = (children @ self._running) * children.sign()
             mass = mass.clamp(min=0).minimum(ends.amax(1, keepdim=True) * (1 - 1e-15))
-            child = (ends > mass).byte().argmax(1, keepdim=True)
+            child = (ends - mass).sign().argmax(1, keepdim=True)  # the first that ends beyond it
             mass = mass - (ends.gather(1, child) - children.gather(1, child))
             index = index * _FAN + child[:, 0]
         return index

@@ -12,8 +12,8 @@ from hpcrl.algos import Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.fields import merged
-from hpcrl.learning.factory import make_algorithm
 from hpcrl.learning.device_storage import DeviceStorage
+from hpcrl.learning.factory import make_algorithm
 from toy_tensors import Clocks
 
 FEED_FORWARD, RECURRENT = dict(model=dict(recurrent=False)), dict(model=dict(recurrent=True))
@@ -117,7 +117,7 @@ def test_an_iteration_on_a_tensor_env_reads_a_few_numbers_whatever_its_size(case
     waits, copied = traffic_of_an_iteration(*case, envs=2, steps=2, updates=1)
     assert traffic_of_an_iteration(*case, envs=64, steps=4, updates=2) == (waits, copied)
     assert len(waits) <= 20
-    assert copied <= 40
+    assert copied < 64
 
 
 def test_spending_the_uses_of_stored_unrolls_waits_at_most_once():

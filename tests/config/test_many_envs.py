@@ -3,8 +3,10 @@
 import pytest
 
 from hpcrl.config.loading import load
+from hpcrl.platforms.slurm.job_builders import _resources
+from hpcrl.platforms.slurm.sbatch_options import parse_megabytes
 from hpcrl.store.continuation import continuing
-from hpcrl.store.identity import DEFAULTS, Identity
+from hpcrl.store.identity import DEFAULTS, Identity, SlurmOptions
 
 KEYS = ("steps_per_update", "batch_size", "warmup_steps", "replay_capacity", "target_step")
 
@@ -60,3 +62,13 @@ def test_a_run_keeps_its_defaults_when_its_config_is_started_on_other_envs(name,
     assert continuing(config_of(name, after), old, identity).algo.model_dump() == old.algo.model_dump()
     larger = continuing(config_of(name, after, replay_capacity=4_096_000), old, identity)
     assert larger.algo.model_dump() == old.algo.model_dump() | {"replay_capacity": 4_096_000}
+
+
+@pytest.mark.parametrize(("gpus", "megabytes"), [(0, 1_300), (1, 0)])
+def test_a_job_asks_for_the_replays_memory_unless_that_is_on_a_gpu(gpus, megabytes):
+    config = load(config_of("sac", 1024).model_dump(), {"learner.gpus_per_rank": gpus})
+    without, with_replay = (
+        parse_megabytes(_resources(config, SlurmOptions(replay_bytes=size), None)["mem"])
+        for size in (0, 1_000 << 20)
+    )
+    assert with_replay - without == megabytes

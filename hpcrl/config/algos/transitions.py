@@ -52,7 +52,7 @@ class TransitionConfig(ReplayConfig):
 
     @classmethod
     def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
-        """Also shortens unrolls, so that stepping all envs for one earns at most `max_weights_age` updates."""
+        """Shortens unrolls too: stepping all envs for one should earn at most `max_weights_age` updates."""
         scaled = super().defaults_for_rank_envs(algo, envs)
         age, ratio, longest = (
             {**scaled, **algo}.get(key, cls.model_fields[key].default)

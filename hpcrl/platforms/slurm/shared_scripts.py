@@ -46,7 +46,8 @@ def directives_for(
         directives["cpus-per-task"] = str(min(count * int(str(directives["cpus-per-task"])), most))
     if directives.get("mem") and "mem" not in options.directives:
         megabytes = count * parse_megabytes(str(directives["mem"]))
-        if partition and count * (options.replay_bytes >> 20) > partition.megabytes:
+        are_on_gpus = config.learner.envs and directives.get("gpus-per-node")
+        if partition and not are_on_gpus and count * (options.replay_bytes >> 20) > partition.megabytes:
             raise InputError(
                 f"The replays of {count} runs do not fit in the {partition.megabytes / 1024:,.1f} GiB of a "
                 f"node of {partition.name}. Lower --runs-per-job or algo.replay_capacity."
