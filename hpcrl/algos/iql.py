@@ -73,7 +73,8 @@ class IQL(Algorithm):
         config = self.config
         actor_rate = trainer.scheduled(config.actor_learning_rate)
         if config.datasets() and config.actor_decay_updates:
-            actor_rate *= (1 + math.cos(math.pi * trainer.updates / config.actor_decay_updates)) / 2
+            progress = min(trainer.updates / config.actor_decay_updates, 1)
+            actor_rate *= (1 + math.cos(math.pi * progress)) / 2
         rates = trainer.learning_rate, actor_rate
         settings = *rates, config.expectile, config.inverse_temperature, config.max_weight
         trainer.log(learning_rate=trainer.learning_rate, actor_learning_rate=actor_rate)

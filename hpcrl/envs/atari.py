@@ -45,6 +45,11 @@ def _options(config: EnvConfig) -> dict[str, Any]:
     return {"repeat_action_probability": _registered(config)["repeat_action_probability"], **given}
 
 
+def clips_rewards(config: EnvConfig) -> bool:
+    """Returns whether training learns from the sign of each reward."""
+    return bool(_given(config).get("reward_clipping", True))
+
+
 def _lives_end(config: EnvConfig) -> bool:
     """The protocol of the v5 ids (Machado et al., 2018) gives the learner no signal of a lost life."""
     return bool(_given(config).get("episodic_life", not config.label.endswith("-v5")))
@@ -138,7 +143,8 @@ class ForTraining(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, config: EnvConfig) -> None:
         super().__init__(env)
-        self._clip, self._lives_end = _given(config).get("reward_clipping", True), _lives_end(config)
+        self._clip = clips_rewards(config)
+        self._lives_end = _lives_end(config)
         self._paused: tuple[Any, dict[str, Any]] | None = None  # where the game stands after a lost life
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -167,7 +173,7 @@ class AtariEnvs(Envs):
     ) -> None:
         super().__init__(count, config)
         AtariVectorEnv, game, options = _vector_class(config), _registered(config)["game"], _options(config)
-        self._clip = _given(config).get("reward_clipping", True) and training
+        self._clip = clips_rewards(config) and training
         self._lives_end = _lives_end(config) and training
         self._env = AtariVectorEnv(
             game,

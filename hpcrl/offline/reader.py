@@ -35,6 +35,7 @@ class EpisodeFile:
         """`time_limit` gives the env's. It is asked only if the file's flags do not tell time-outs."""
         self._spec = spec
         self._needs_rewards = needs_rewards
+        self.is_weighted = False  # whether offline RL would meet a weight other than 1
         self._file = open_arrays(absolute(path))
         self.path = self._file.path
         try:
@@ -83,6 +84,8 @@ class EpisodeFile:
             table = self._table(index)
             table.check(needs_rewards=self._needs_rewards)
             lengths.append(table.steps)
+            if self._needs_rewards and table.steps and table.find(layout.WEIGHTS) is not None:
+                self.is_weighted |= bool((_weights(table, np.arange(table.steps)) != 1).any())
         if self._layout.is_flat:
             return flat_episodes(table, self._time_limit)
         return EpisodeRows(np.zeros(len(lengths), np.int64), np.array(lengths, np.int64), 1)

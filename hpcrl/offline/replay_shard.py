@@ -51,12 +51,24 @@ class ReplayShard:
     def close(self) -> None:
         self._dataset.close()
 
+    def require_equal_weights(self) -> None:
+        """Raises InputError if a file gives its steps weights, which a replay does not keep."""
+        for file in self._dataset.files:
+            if file.is_weighted:
+                raise InputError(
+                    f"algo.dataset: {file.path} has `weights` other than 1, but offline RL counts all steps "
+                    "alike. Remove that array, and the steps that should not count, or clone with "
+                    'algo.name="bc".'
+                )
+
     def draw(self, env_steps: int, state_size: int, count: int | None = None) -> PackedUnrolls:
         """Returns all unrolls, or the first `count`, for a run's first iteration, and none for later ones.
 
         A checkpoint's replay holds them from then on.
         """
         if not env_steps:
+            if count is None:  # a sample may be for the check of a run that has its replay already
+                self.require_equal_weights()
             return PackedUnrolls.join(list(self._unrolls(state_size, count, TrainingRewards(self._env))))
         if self._none is None:
             self._none = next(self._unrolls(state_size, 1, np.asarray)).take(np.zeros(0, int))

@@ -9,6 +9,7 @@ import numpy as np
 from hpcrl.config import EnvConfig
 from hpcrl.config.env import is_atari
 from hpcrl.core.errors import InputError
+from hpcrl.envs.atari import clips_rewards
 from hpcrl.envs.factory import make_one
 from hpcrl.envs.wrappers import layers, wrapped
 from hpcrl.store.code import run_frozen_config
@@ -34,7 +35,7 @@ class TrainingRewards:
     """Applies Atari's `reward_clipping`, and then the reward wrappers among `env.train_wrappers`."""
 
     def __init__(self, env: EnvConfig) -> None:
-        self._clips = is_atari(env.id) and env.kwargs.get("reward_clipping", True)
+        self._clips = is_atari(env.id) and clips_rewards(env)
         self._functions = _reward_functions(env) if env.train_wrappers else []
 
     def __call__(self, rewards: np.ndarray) -> np.ndarray:

@@ -277,6 +277,7 @@ CLIP = dict(name="gymnasium.wrappers:ClipReward", kwargs=dict(min_reward=-1, max
     [
         (dict(id="PongNoFrameskip-v4"), [-1, 0, 1, 1]),
         (dict(id="PongNoFrameskip-v4", kwargs=dict(reward_clipping=False)), [-5, 0, 5, 200]),
+        (dict(id="PongNoFrameskip-v4", kwargs=dict(reward_clipping=np.False_)), [-5, 0, 5, 200]),
         (
             dict(train_wrappers=[f"{__name__}:Tenth", "gymnasium.wrappers:FlattenObservation", CLIP]),
             [-0.5, 0, 0.5, 1],
@@ -295,6 +296,14 @@ def test_a_training_wrapper_that_cannot_be_applied_to_a_dataset_is_refused(name,
     save(**counting(4), terminals=[0, 0, 0, 1])
     with pytest.raises(InputError, match=f"{name} {cause}"):
         replayed(env=dict(train_wrappers=[f"{__name__}:{name}"]))
+
+
+def test_offline_rl_refuses_weights_that_it_would_not_apply():
+    save(**counting(4), terminals=[0, 0, 0, 1], weights=[1, 1, 1, 1])
+    assert replayed().reward.ravel().tolist() == [0, 1, 2, 3]
+    save(**counting(4), terminals=[0, 0, 0, 1], weights=[1, 1, 0, 1])
+    with pytest.raises(InputError, match="`weights` other than 1"):
+        replayed()
 
 
 def test_a_recording_has_the_rewards_of_the_envs_wrappers_and_not_of_trainings(run):

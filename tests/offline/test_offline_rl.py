@@ -160,13 +160,24 @@ def test_a_resumed_offline_run_equals_one_that_never_stopped(run, name):
     assert (resumed.restarts, resumed.weights_digests) == (1, whole.weights_digests)
 
 
-def test_iqls_actor_rate_follows_a_cosine_on_a_dataset(run):
+def test_iqls_actor_rate_follows_a_cosine_on_a_dataset_and_stays_at_its_end(run):
     recorded(run, ALGORITHMS["iql"])
-    algo = dict(dataset="data.h5", learning_rate=0.01, actor_decay_updates=12)
-    serial(ALGORITHMS["iql"], algo=algo, stop=dict(updates=4))
-    serial(ALGORITHMS["iql"], algo=algo, stop=dict(updates=8))
+    algo = dict(dataset="data.h5", learning_rate=0.01, actor_decay_updates=6)
+    for updates in 4, 8, 12:
+        serial(ALGORITHMS["iql"], algo=algo, stop=dict(updates=updates))
     rates = [row["actor_learning_rate"] for row in read_rows(Path("run/metrics"), "main") if "loss" in row]
-    assert rates == pytest.approx([0.01, 0.0075])
+    assert rates == pytest.approx([0.01, 0.0025, 0])
+
+
+def test_a_run_whose_replay_has_a_dataset_with_weights_goes_on(run, monkeypatch):
+    recorded(run, ALGORITHMS["iql"])
+    with h5py.File("data.h5", "a") as file:
+        for episode in file.values():
+            episode["weights"] = np.full(len(episode["actions"]), 0.5)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(ReplayShard, "require_equal_weights", lambda shard: None)
+        serial(ALGORITHMS["iql"], algo=dict(dataset="data.h5"), stop=dict(updates=4))
+    assert library.resume("run", overrides={"stop.updates": 8}).updates == 8
 
 
 def test_an_offline_run_on_two_ranks_goes_on_online_with_its_data(run):
