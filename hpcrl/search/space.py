@@ -192,12 +192,13 @@ def _history(tune: TuneConfig, trials: Sequence[Trial]) -> Iterator[Any]:
             for key, value in trial.values.items()
         }
         state, value, scores = library.TrialState.RUNNING, None, {}
-        if trial.is_nan:
+        if trial.is_nan or trial.state == "failed":  # without scores, or a late end would rank high
             state = library.TrialState.PRUNED
         elif trial.state == "completed" and trial.score is not None:
             state, value = library.TrialState.COMPLETE, trial.score
-        elif trial.state in ("pruned", "failed"):
-            state, last = library.TrialState.PRUNED, min(len(one.trial.scores) for one in trial.runs)
+        elif trial.state == "pruned":
+            state = library.TrialState.PRUNED
+            last = min(len(seed.trial.scores) for seed in trial.runs)
             scores = {last: trial.score_at(last)} if last and trial.score_at(last) is not None else {}
         yield library.create_trial(
             state=state, value=value, params=params, distributions=distributions, intermediate_values=scores

@@ -129,6 +129,17 @@ def test_tpe_moves_towards_the_better_scores_and_away_from_failures(direction):
     assert 3e-4 < late < 1.5e-3 if direction == "maximize" else late < 5e-5
 
 
+def test_tpe_prefers_trials_that_were_pruned_early_to_those_that_failed_late():
+    data = searched()
+    trials = [
+        trial_of(number, "failed", {RATE: rate}, scores=[9.0, 9.0, 9.0])
+        if rate > 1e-3
+        else trial_of(number, values={RATE: rate}, scores=[-rate], pruned="at the first rung")
+        for number, rate in enumerate(np.geomspace(1e-5, 1e-2, 30).tolist())
+    ]
+    assert max(draw(data, number, trials)[RATE] for number in range(30, 35)) < 1e-4
+
+
 def test_tpe_moves_away_from_values_whose_score_was_nan():
     data, trials = searched(), []
     for number in range(40):
