@@ -147,8 +147,12 @@ class Identity(Struct, kw_only=True):
     origins: list[Origin] = []
     replay_deleted: bool = False  # by `hpcrl clean`
     defaults: int = 1  # the edition of hpcrl's defaults with which the run began
-    keeps_types: bool = False  # earlier releases stored a config's tuples and arrays as lists
+
+    @property
+    def keeps_types(self) -> bool:
+        """Returns False for a run of the first edition, which stored its tuples and arrays as lists."""
+        return self.defaults > 1
 
     @staticmethod
     def new(launch: Launch, run_id: str | None = None) -> "Identity":
-        return Identity(id=run_id or new_id(), launch=launch, defaults=DEFAULTS, keeps_types=True)
+        return Identity(id=run_id or new_id(), launch=launch, defaults=DEFAULTS)

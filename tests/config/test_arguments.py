@@ -341,7 +341,7 @@ def test_a_run_that_stored_a_tuple_as_a_list_goes_on_with_the_list():
     with pytest.raises(InputError, match="holds another run"):
         start((2, 2), 256)
     identity = json.loads(Path("run/run.json").read_text())
-    del identity["keeps_types"]
+    del identity["defaults"]
     Path("run/run.json").write_text(json.dumps(identity))
     start((2, 2), 256)
     run = RunDir(Path("run"))
