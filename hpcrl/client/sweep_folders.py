@@ -13,6 +13,7 @@ from hpcrl.config.class_answers import as_given
 from hpcrl.config.credentials import without_sure_credentials
 from hpcrl.config.forms import untyped
 from hpcrl.core.errors import InputError
+from hpcrl.spaces.spec import is_within
 from hpcrl.store.continuation import KEPT_KEYS, continuing
 from hpcrl.store.identity import Identity
 from hpcrl.store.rundir import RUNS, RunDir
@@ -115,7 +116,7 @@ def _differing(stored: _Stored, config: Config) -> tuple[set[str], set[str]]:
 
 def _is_swept(key: str, swept: Collection[str]) -> bool:
     """Returns whether the key lies within a swept one, or holds one, as a list of wrappers may."""
-    return any(f"{key}.".startswith(f"{axis}.") or axis.startswith(f"{key}.") for axis in swept)
+    return any(is_within(key, axis) or is_within(axis, key) for axis in swept)
 
 
 def _began_as(stored: _Stored, config: Config, swept: Collection[str]) -> bool:

@@ -84,11 +84,16 @@ class EpsilonActor:
         return decision | {"action": action}, state
 
 
+def evaluation_epsilon(given: float | None, env_id: str | None) -> float:
+    """Returns the share of random actions that a value of eval.epsilon stands for."""
+    if given is not None:
+        return given
+    return ATARI_EPSILON if is_atari(env_id) else 0.0
+
+
 def evaluated(actor: Actor, spec: Spec, config: Config) -> Actor:
     """Returns the actor as evaluations play it, with eval.epsilon."""
-    epsilon = config.eval.epsilon
-    if epsilon is None:
-        epsilon = ATARI_EPSILON * is_atari(config.env.id)
+    epsilon = evaluation_epsilon(config.eval.epsilon, config.env.id)
     return EpsilonActor(actor, spec, epsilon) if epsilon else actor
 
 

@@ -275,9 +275,9 @@ def _field(path: trees.Path, space: spaces.Space, whole: spaces.Space) -> Field:
         raise InputError(f"{error} This one leaves it out: {wrapper}" if can_filter else str(error)) from None
 
 
-def is_within(key: str, outer: str) -> bool:
-    """Returns whether a dotted key is `outer` itself, or is nested in it."""
-    return f"{key}.".startswith(f"{outer}.")
+def is_within(key: str, *outer_keys: str) -> bool:
+    """Returns whether a dotted key is one of `outer_keys`, or is nested in one."""
+    return any(f"{key}.".startswith(f"{outer}.") for outer in outer_keys)
 
 
 def concatenated(parts: Sequence[Arrays]) -> Arrays:

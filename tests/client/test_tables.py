@@ -6,6 +6,7 @@ import math
 import re
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -51,6 +52,12 @@ def written(returns=(0,), base=PPO, state="completed", rows=(), files=None, **se
         (owner.run.code / "origins.json").write_text(json.dumps(dict(format=1, roots=[], paths=paths)))
     owner.set_state(state, "")
     return owner.run
+
+
+def changed_at(env_steps, run, keys):
+    identity = run.identity()
+    identity.changes = [Change(0, env_steps, keys)]
+    (run.path / "run.json").write_bytes(msgspec.json.encode(identity))
 
 
 def cell(*arguments):
@@ -378,6 +385,31 @@ def test_a_score_is_of_the_last_weights_and_of_the_limit_that_the_run_now_has():
     changes = {"stop.env_steps": 384, "eval.every_steps": 128, "eval.max_episode_steps": 50}
     library.resume("runs/0", overrides=changes, check=False)
     assert len(mean_curve()) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "metric", "expected"),
+    [
+        ("eval.epsilon", (None, 0.1), "return", [3]),
+        ("eval.epsilon", (0.1, None), "hard/return", [30]),
+        ("eval.epsilon", (None, 0.0), "return", [1, 2, 3]),
+        ("eval.envs.hard.kwargs.size", (4, 8), "hard/return", [30]),
+        ("eval.envs.hard.kwargs.size", (4, 8), "return", [1, 2, 3]),
+        ("eval.envs.harder.kwargs.size", (4, 8), "hard/return", [10, 20, 30]),
+        ("eval.episodes", (10, 20), "return", [1, 2, 3]),
+        ("env.kwargs.password", ("old secret", "new secret"), "return", [1, 2, 3]),
+    ],
+)
+def test_a_curve_begins_after_the_last_change_to_what_it_measures(key, change, metric, expected):
+    run = written([], rows=[("eval", 100 * n, {"return": n, "hard/return": 10 * n}) for n in (1, 2, 3)])
+    changed_at(200, run, {key: change})
+    assert mean_curve(metric) == expected
+
+
+def test_on_atari_an_epsilon_of_zero_is_not_the_default():
+    run = written([1, 2, 3], env=dict(id="PongNoFrameskip-v4"))
+    changed_at(200, run, {"eval.epsilon": (None, 0.0)})
+    assert mean_curve() == [3]
 
 
 def test_control_characters_are_spelled_out():

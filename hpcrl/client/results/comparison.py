@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hpcrl.client.results.env_code import env_code
-from hpcrl.client.results.experiments import HISTORY, affects_learning, history, settings_of, shown_name
+from hpcrl.client.results.experiments import (
+    HISTORY,
+    affects_learning,
+    history,
+    meaning_keys,
+    settings_of,
+    shown_name,
+)
 from hpcrl.client.results.output import printable
 from hpcrl.client.results.variants import true_labels
 from hpcrl.client.sweep import short_names
@@ -21,6 +28,7 @@ from hpcrl.config.references import CONFIG_MODULE
 from hpcrl.config.schedule import Schedule
 from hpcrl.config.schema import MAIN_GROUP
 from hpcrl.core.errors import InputError
+from hpcrl.spaces.spec import is_within
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.migrations import FIRST_EPISODE_STEPS
 from hpcrl.store.rundir import RunDir
@@ -28,12 +36,6 @@ from hpcrl.store.searches import read_trial
 
 T = TypeVar("T")
 
-# What a return means depends on these. `_settings` adds the last two to the config's keys.
-_TASK_KEYS = (
-    "env.id", "env.factory", "env.kwargs", "env.max_episode_steps", "eval.max_episode_steps",
-    "env.return_weights", "eval.epsilon", "league.eval_opponent", "league.teams",
-    "env.code", "env.reward_wrappers",
-)  # fmt: skip
 _REWARD_WRAPPER = re.compile(r"gymnasium\.[\w.]+:[\w.]*(Reward|TimeLimit)")
 _TRAINING_ONLY = ("env.kwargs.episodic_life", "env.kwargs.reward_clipping")  # they leave Atari's scores alone
 _MISSING = "(default)"
@@ -80,22 +82,20 @@ def compare(
 
     `score_keys` are further keys on which seeds must agree, because of how they are to be scored.
     """
-    parts = metric.split("/")
-    eval_env = [f"eval.envs.{parts[1]}"] if parts[0] == "eval" and len(parts) > 2 else []
-    meaning = [*_TASK_KEYS, *eval_env]
+    meaning = meaning_keys(metric)
     # This is decided for each env, and not for each run, or one method's seeds could be different tasks.
     cut_envs = {run.config().env.label for run in runs if _may_have_been_cut(run)}
     settings = [_settings(run, cut_envs) for run in runs]
     for key in task_keys:
-        if not any(_is_within(name, [key]) for one in settings for name in one):
+        if not any(is_within(name, key) for its in settings for name in its):
             raise InputError(
                 f"--task-key {key} is not a key of these runs' configs, such as env.kwargs.size."
             )
 
     def is_task(key: str) -> bool:
         if task_keys:
-            return _is_within(key, task_keys) or (key == "env.code" and is_task("env.factory"))
-        return _is_within(key, meaning) and key not in _TRAINING_ONLY
+            return is_within(key, *task_keys) or (key == "env.code" and is_task("env.factory"))
+        return is_within(key, *meaning) and key not in _TRAINING_ONLY
 
     tasks = _task_names([{key: value for key, value in one.items() if is_task(key)} for one in settings])
     others = [{key: value for key, value in its.items() if not is_task(key)} for its in settings]
@@ -129,23 +129,20 @@ def _how_far(run: RunDir) -> tuple[bool, int]:
     return record.state == "completed", record.main.progress.env_steps
 
 
-def _is_within(key: str, sections: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
-
-
 def _settings(run: RunDir, cut_envs: set[str]) -> dict[str, str]:
     """Returns the run's config keys and history, with values as short text.
 
     The first release's limit on an evaluation episode counts only for the envs in `cut_envs`.
     """
+    config = run.config()
     data = settings_of(run)
     for key, value in data["algo"].items():
         if isinstance(value, dict) and value.keys() == Schedule.model_fields.keys():
             data["algo"][key] = Schedule.model_construct(**value)
-    data["env"]["return_weights"] = run.config().return_weights
-    if data["eval"]["max_episode_steps"] == FIRST_EPISODE_STEPS and run.config().env.label not in cut_envs:
+    data["env"]["return_weights"] = config.return_weights
+    if data["eval"]["max_episode_steps"] == FIRST_EPISODE_STEPS and config.env.label not in cut_envs:
         data["eval"]["max_episode_steps"] = None
-    if not is_atari(run.config().env.id):  # then 0 is the default
+    if not is_atari(config.env.id):  # then 0 is the default
         data["eval"]["epsilon"] = data["eval"]["epsilon"] or None
     data["env"]["code"] = env_code(run).digest
     data["env"]["reward_wrappers"] = [
@@ -216,7 +213,7 @@ def _groups(
 
     def defining(run: RunDir, its: dict[str, str]) -> dict[str, str]:
         matters, always = affects_learning(run), [*HISTORY, "tune.trial", *further_keys]
-        return {key: value for key, value in its.items() if matters(key) or _is_within(key, always)}
+        return {key: value for key, value in its.items() if matters(key) or is_within(key, *always)}
 
     # A run that trained on other nodes is still one of its group. Only if a seed repeats were such keys
     # swept.

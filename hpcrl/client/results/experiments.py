@@ -16,7 +16,12 @@ from hpcrl.store.searches import read_trial
 # What a run depends on beside its config: the digests of its code and data, and its changes in mid-run.
 HISTORY = ("code", "data", "changes")
 BUDGETS = ("stop.env_steps", "stop.updates", "stop.seconds", "stop.periods")
-
+# What a return means depends on these. A comparison adds the last two to the config's keys.
+_TASK_KEYS = (
+    "env.id", "env.factory", "env.kwargs", "env.max_episode_steps", "eval.max_episode_steps",
+    "env.return_weights", "eval.epsilon", "league.eval_opponent", "league.teams",
+    "env.code", "env.reward_wrappers",
+)  # fmt: skip
 
 _NUMBERS: dict[str, int] = {}  # of hidden values, in the order in which this process has met them
 
@@ -30,6 +35,13 @@ def run_names(runs: Sequence[RunDir]) -> list[str]:
 def shown_name(run: RunDir, name: str | None = None) -> str:
     """Returns a name of the run, by default its folder's, without the credentials that a sweep put in it."""
     return printable(hidden_in(name or run.path.name, run.config().model_dump()))
+
+
+def meaning_keys(metric: str) -> list[str]:
+    """Returns the keys and sections of a config that say what a metric measures."""
+    parts = metric.split("/")
+    eval_env = [f"eval.envs.{parts[1]}"] if parts[0] == "eval" and len(parts) > 2 else []
+    return [*_TASK_KEYS, *eval_env]
 
 
 def affects_learning(run: RunDir) -> Callable[[str], bool]:

@@ -10,12 +10,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hpcrl.client.results.curves import Curve
-from hpcrl.client.results.experiments import shown_name
+from hpcrl.client.results.experiments import meaning_keys, shown_name
 from hpcrl.client.results.output import printable
 from hpcrl.config import Config
+from hpcrl.config.changes import beyond_credentials
 from hpcrl.core.errors import InputError
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status, read_statuses
+from hpcrl.rollout.actors import evaluation_epsilon
+from hpcrl.spaces.spec import is_within
 from hpcrl.store.inputs import Which
 from hpcrl.store.metrics import Row, read_rows
 from hpcrl.store.rundir import RunDir
@@ -91,7 +94,7 @@ def _full_name(metric: str | None, rows: list[list[Row]], has_failures: bool) ->
 def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str, play: Play) -> Outcome:
     kind, _, name = metric.partition("/")
     config = run.config()
-    since = _last_redefinition(run)
+    since = _last_redefinition(run, metric)
     rows = [row for row in rows if row["kind"] == "train" or row["env_steps"] > since]
     evaluations = [row for row in rows if row["kind"] == "eval"]
     last_steps = evaluations[-1]["env_steps"] if evaluations else None
@@ -120,12 +123,17 @@ def _outcome(run: RunDir, status: Status, rows: list[Row], metric: str, x: str, 
     return Outcome(places, y, state, status.env_steps, met_goal, retest, note)
 
 
-def _last_redefinition(run: RunDir) -> int:
+def _last_redefinition(run: RunDir, metric: str) -> int:
     """Returns the env steps up to which the run's evaluations measured another thing than they now do."""
-    changes = run.identity().changes
-    return max(
-        (change.env_steps for change in changes if "eval.max_episode_steps" in change.keys), default=-1
-    )
+    meaning, env_id = meaning_keys(metric), run.config().env.id
+    steps = [
+        change.env_steps
+        for change in run.identity().changes
+        for key, (old, new) in beyond_credentials(change.keys).items()
+        if is_within(key, *meaning)
+        if key != "eval.epsilon" or evaluation_epsilon(old, env_id) != evaluation_epsilon(new, env_id)
+    ]
+    return max(steps, default=-1)
 
 
 def _number(value: float | None) -> float:
