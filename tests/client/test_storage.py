@@ -12,6 +12,8 @@ import torch
 import hpcrl as library
 from harness import DQN, HPCRL, PPO, Terminal, hpcrl, in_process, serial, until
 from hpcrl import InputError
+from hpcrl.client.trackers.base import RunInfo
+from hpcrl.client.trackers.weights_and_biases import WandbRun
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.rundir import RunDir
 
@@ -102,7 +104,7 @@ def in_mlflow(*names):
     return run.data.params["algo.name"], curves
 
 
-def in_wandb(*names):
+def wandb_records():
     from wandb.proto.wandb_internal_pb2 import Record
 
     (path,) = Path("wandb").glob("offline-run-*/*.wandb")
@@ -114,6 +116,11 @@ def in_wandb(*names):
         at += left if (left := -at % 32768) < 7 else 0
         if kind in (1, 4):
             records, pieces = [*records, Record.FromString(pieces)], b""
+    return records
+
+
+def in_wandb(*names):
+    records = wandb_records()
 
     def values(items):
         return {one.key or one.nested_key[0]: json.loads(one.value_json) for one in items}
@@ -150,6 +157,22 @@ def test_one_run_is_one_tracker_run_without_doubled_or_undone_rows(trackers, tra
         hpcrl("sync", "run", "--to", tracker)
     assert read("train/loss", "eval/return") == own_curves("run")
     assert [steps for steps, _ in own_curves("run")[1][1]] == [128, 256, 384, 512]
+
+
+def test_wandb_is_told_that_a_run_has_finished_only_if_it_completed(trackers):
+    import wandb
+
+    told = {}
+    try:
+        for state in "running", "stopped", "failed", "completed":
+            WandbRun(RunInfo("id", "name", "group", {}, state), None).close()
+            records = wandb_records()
+            (end,) = [record.exit for record in records if record.HasField("exit")]
+            summary = {item.key: item.value_json for record in records for item in record.summary.update}
+            told[json.loads(summary["hpcrl/state"])] = end.exit_code
+    finally:
+        wandb.teardown()  # its service is a process
+    assert told == dict(running=255, stopped=255, failed=1, completed=0)
 
 
 def test_a_run_that_fell_behind_its_tracker_is_not_mixed_into_it(trackers):

@@ -17,6 +17,7 @@ class RunInfo(NamedTuple):
     name: str
     group: str  # the folder that holds the run, such as a sweep's
     config: dict[str, Any]
+    state: State
 
 
 class TrackerRun(ABC):
@@ -33,7 +34,8 @@ class TrackerRun(ABC):
         """Appends the rows, each with the values that `values_of` gives."""
 
     @abstractmethod
-    def close(self, state: State) -> None: ...
+    def close(self) -> None:
+        """Gives the tracker the run's state, and ends the connection."""
 
 
 def values_of(row: Row) -> dict[str, float]:

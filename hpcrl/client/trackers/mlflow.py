@@ -9,7 +9,6 @@ from hpcrl.client.trackers.base import RunInfo, TrackerRun, values_of
 from hpcrl.config.changes import flat
 from hpcrl.core.errors import require
 from hpcrl.store.metrics import Row
-from hpcrl.store.record import State
 
 _ID_TAG = "hpcrl.id"
 _STATUS = {"completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
@@ -30,6 +29,7 @@ class MlflowRun(TrackerRun):
         tags = {_ID_TAG: info.id, "hpcrl.group": info.group}
         run = runs[0] if runs else client.create_run(experiment, tags=tags, run_name=info.name)
         self._id, self._latest = run.info.run_id, run.data.metrics
+        self._state = info.state
         self.place = f"run {self._id} of the experiment {name}"
         self._add_config(info, run.data.params)
 
@@ -67,9 +67,9 @@ class MlflowRun(TrackerRun):
             return False
         return any(point.step == row["env_steps"] for point in self._client.get_metric_history(self._id, key))
 
-    def close(self, state: State) -> None:
-        if state in _STATUS:
-            self._client.set_terminated(self._id, _STATUS[state])
+    def close(self) -> None:
+        if self._state in _STATUS:
+            self._client.set_terminated(self._id, _STATUS[self._state])
         else:
             self._client.update_run(self._id, "RUNNING")
 

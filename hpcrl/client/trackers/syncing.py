@@ -40,14 +40,14 @@ def sync(run: RunDir, state: State, tracker: str, project: str | None) -> Synced
     config = shareable(run.config().model_dump(exclude={"kubernetes"}))
     folder = run.path.parent.name
     name = run.path.name if folder == RUNS.name else f"{folder}/{run.path.name}"
-    info = RunInfo(run.identity().id, shown_name(run, name), shown_name(run, folder), config)
+    info = RunInfo(run.identity().id, shown_name(run, name), shown_name(run, folder), config, state)
     try:
         with _alone(info.id):
             target = _TRACKERS[tracker](info, project)
             try:
                 target.add(new := _missing(run, rows, final, target))
             finally:
-                target.close(state)
+                target.close()
     except HpcrlError:
         raise
     except Exception as error:

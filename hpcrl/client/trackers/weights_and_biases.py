@@ -7,7 +7,10 @@ from pathlib import Path
 from hpcrl.client.trackers.base import RunInfo, TrackerRun, values_of
 from hpcrl.core.errors import require
 from hpcrl.store.metrics import Row
-from hpcrl.store.record import State
+from hpcrl.store.record import LIVE_STATES
+
+_EXIT_CODES = {"completed": 0, "failed": 1}
+_INTERRUPTED = 255  # what W&B's own client reports after Ctrl-C
 
 
 class WandbRun(TrackerRun):
@@ -28,6 +31,7 @@ class WandbRun(TrackerRun):
             x_disable_stats=True,
             x_disable_meta=True,
             x_save_requirements=False,
+            x_update_finish_state=info.state not in LIVE_STATES,  # an offline folder does not keep this
         )
         self._run = run = wandb.init(
             id=info.id,
@@ -39,6 +43,8 @@ class WandbRun(TrackerRun):
         )
         run.config.update(info.config, allow_val_change=True)
         run.define_metric("*", step_metric="env_steps")
+        run.summary["hpcrl/state"] = info.state
+        self._exit_code = _EXIT_CODES.get(info.state, _INTERRUPTED)
         self._folder = Path(run.dir).parent
         self.place = str(self._folder) if run.offline else run.url
 
@@ -49,10 +55,10 @@ class WandbRun(TrackerRun):
         for row in rows:
             self._run.log({"env_steps": row["env_steps"], **values_of(row)})
 
-    def close(self, state: State) -> None:
+    def close(self) -> None:
         pattern = f"offline-run-*-{self._run.id}*"  # a second sync within one second gets a suffix
         earlier = list(self._folder.parent.glob(pattern)) if self._run.offline else []
-        self._run.finish(exit_code=int(state == "failed"))
+        self._run.finish(exit_code=self._exit_code)
         for folder in earlier:
             if folder != self._folder:
                 shutil.rmtree(folder)
