@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-cluster test-gpu lint bench bytecode
+.PHONY: demo test test-cluster test-gpu gpu-wheels node-venv lint bench bytecode
 
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
@@ -16,11 +16,26 @@ test-cluster: bytecode
 	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or slurm or kubernetes) and not (slurm and kubernetes)"
 	$(BIN)/pytest tests/cluster -m "slurm and kubernetes"
 
-# Fails without a GPU.
-test-gpu: bytecode .venv/.mujoco
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU here.')"
-	$(BIN)/pytest -n 4 --dist worksteal -m gpu --ignore=tests/cluster
-	$(BIN)/python benchmarks/gpu.py
+# With wheels in gpu-wheels/, test-gpu needs no network, and uses the torch of $(PYTHON).
+WHEELS := $(wildcard gpu-wheels/*.whl)
+GPU_PYTHON := $(if $(WHEELS),PYTHONPATH= .venv-node/bin,$(BIN))/python
+# Other test files import packages that the wheels leave out.
+GPU_TESTS = $(shell grep -rlE 'needs_gpu|mark\.gpu' tests --include='test_*.py' --exclude-dir=cluster)
+
+# Fails without a GPU. A node's own pytest plugins are not loaded.
+test-gpu: $(if $(WHEELS),node-venv,bytecode .venv/.mujoco)
+	$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU here.')"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_PYTHON) -m pytest -p xdist -p timeout -n 4 --dist worksteal -m gpu $(GPU_TESTS)
+	$(GPU_PYTHON) benchmarks/gpu.py
+
+# As in `make gpu-wheels NODE_PYTHON=3.12 NODE_ARCH=aarch64`. The defaults are those of this machine.
+gpu-wheels:
+	$(PYTHON) tests/offline_node.py gather $@ $(NODE_PYTHON:%=--python-version=%) $(NODE_ARCH:%=--architecture=%)
+
+# Made anew each time, as the node's Python may be another than last time.
+node-venv:
+	$(PYTHON) tests/offline_node.py install gpu-wheels
+	$(GPU_PYTHON) -m compileall -q hpcrl
 
 lint: $(READY)
 	$(BIN)/ruff check .
