@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
-from hpcrl.client.results.output import printable
+from hpcrl.client.results.output import say
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.user_code import without_arguments
 
@@ -50,10 +50,10 @@ def main() -> None:
         with without_arguments():
             app(arguments, prog_name="hpcrl")
     except HpcrlError as error:
-        print(printable(str(error)), file=sys.stderr)
+        say(str(error), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # such as `hpcrl logs RUN | head`
         os._exit(0)
     except OSError as error:
-        print(printable(f"{error.filename or 'hpcrl'}: {error.strerror or error}."), file=sys.stderr)
+        say(f"{error.filename or 'hpcrl'}: {error.strerror or error}.", file=sys.stderr)
         sys.exit(1)

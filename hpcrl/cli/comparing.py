@@ -10,7 +10,7 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.output import printable, require_kind, write_text
+from hpcrl.client.results.output import printable, require_kind, say, write_text
 from hpcrl.client.search_status import read_search
 from hpcrl.core.errors import InputError
 from hpcrl.store.rundir import RunDir
@@ -102,15 +102,15 @@ def plot(
         if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
             raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
         plot_search(read_search(SearchDir(runs[0])), play_retest, output, columns)
-        print(printable(f"Wrote {output}."))
+        say(f"Wrote {output}.")
         return
     metric, outcomes = _read(runs, metrics, x.value)
     comparison = compare(list(outcomes), labels or [], task_keys or [], metric=metric)
     comparison = _with_metric(comparison, outcomes, metric)
     figures.plot(comparison, outcomes, output, x.value, title_of(metric), columns, math, smooth)
     for note in comparison.notes + figures.shortened(comparison, outcomes):
-        print(printable(note), file=sys.stderr)
-    print(printable(f"Wrote {output}."))
+        say(note, file=sys.stderr)
+    say(f"Wrote {output}.")
 
 
 def table(

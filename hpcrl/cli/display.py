@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-from hpcrl.client.results.output import printable
+from hpcrl.client.results.output import printable, say
 from hpcrl.config import Config
 from hpcrl.core.errors import error_line
 from hpcrl.placement import Plan
@@ -88,7 +88,7 @@ def advice(status: Status) -> str | None:
 
 def print_status(status: Status) -> None:
     if status.state == "failed":
-        print(printable(status.reason), end="\n\n")
+        say(f"{status.reason}\n")
     reason = f" ({status.reason})" if status.reason and status.state != "failed" else ""
     progress = f"{status.env_steps:,} env steps, {status.updates:,} updates in {duration(status.seconds)}"
     rows: list[tuple[str, object]] = [

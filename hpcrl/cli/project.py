@@ -9,7 +9,7 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.output import printable, replacing, require_kind
+from hpcrl.client.results.output import replacing, require_kind, say
 from hpcrl.config.loading import load, parse_overrides, plain_config, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile
@@ -51,7 +51,7 @@ def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # keeps the user's prints out of the report
         for step, finding in report.check(loaded, config):
             label = "WARNING:" if step == report.WARNING else f"ok  {step:10} "
-            print(label, printable(finding), file=output, flush=True)
+            say(f"{label} {finding}", file=output)
 
 
 def convert(
@@ -74,7 +74,7 @@ def convert(
     with replacing(output) as draft:
         draft.chmod(draft.stat().st_mode & mode_of(config))  # it holds the same values
         draft.write_text(source_of(loaded, config.name, findings), encoding="utf-8")
-    print(printable(f"Wrote {output}."))
+    say(f"Wrote {output}.")
 
 
 def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | None":

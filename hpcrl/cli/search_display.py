@@ -7,7 +7,7 @@ from collections import Counter
 import typer
 
 from hpcrl.cli.display import number, print_table, quoted, short_reason
-from hpcrl.client.results.output import printable
+from hpcrl.client.results.output import printable, say
 from hpcrl.client.search_status import SearchStatus
 from hpcrl.client.sweep import short_names
 from hpcrl.config.credentials import hidden
@@ -85,7 +85,7 @@ def print_search(status: SearchStatus) -> None:
     for path in edited_copies(status.search):
         print(f"An earlier best.py, which may have your edits, is kept as {quoted(str(path))}.")
     if status.reason:
-        print(printable(status.reason), file=sys.stderr if status.state == "failed" else sys.stdout)
+        say(status.reason, file=sys.stderr if status.state == "failed" else sys.stdout)
 
 
 def report_and_exit(status: SearchStatus, success: tuple[str, ...]) -> None:

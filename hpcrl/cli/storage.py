@@ -9,7 +9,7 @@ import typer
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.client import control
-from hpcrl.client.results.output import printable
+from hpcrl.client.results.output import say
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.platforms.run_status import read_statuses
 from hpcrl.store.rundir import RunDir
@@ -51,7 +51,7 @@ def sync(
             except InputError:
                 raise
             except HpcrlError as error:
-                print(printable(f"{display.quoted(status.run_dir)}: {error}"), file=sys.stderr)
+                say(f"{display.quoted(status.run_dir)}: {error}", file=sys.stderr)
                 failed |= is_last
                 continue
             synced[one] = reached
@@ -82,7 +82,7 @@ def clean(
         except HpcrlError as error:
             if is_named:
                 raise
-            print(printable(f"Left alone: {error}"), file=sys.stderr)
+            say(f"Left alone: {error}", file=sys.stderr)
     if not (plans := [one for one in plans if one.checkpoints or one.replay]):
         print("There is nothing to delete.")
         return

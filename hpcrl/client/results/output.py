@@ -1,10 +1,11 @@
-"""This module holds helpers for writing the output files that the user names."""
+"""This module holds helpers for printing messages, and for writing the files that the user names."""
 
 import contextlib
 import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from hpcrl.core.errors import InputError
 
@@ -15,6 +16,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would obey, and that LaTeX and SVG refuse."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Prints a line of a command's output, which may quote a path, a config or an env's error."""
+    print(printable(text), file=file, flush=True)
 
 
 def require_kind(path: Path, suffixes: Collection[str]) -> str:
