@@ -1,4 +1,4 @@
-"""Behaviour cloning, from a dataset or from an expert that collectors run."""
+"""Behaviour cloning, from a dataset or from an expert that labels the env's steps."""
 
 import math
 from collections.abc import Iterator

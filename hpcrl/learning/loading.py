@@ -14,6 +14,7 @@ from hpcrl.envs import Spec
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.factory import load_matching, make_algorithm
 from hpcrl.learning.network_actor import CPU, NetworkActor
+from hpcrl.learning.teaching import NetworkTeacher, teachers_fields
 from hpcrl.learning.withheld import withhold
 from hpcrl.models import load_arrays
 from hpcrl.models.distributions import Distribution
@@ -25,10 +26,12 @@ from hpcrl.store.rundir import input_path
 
 def require_spaces(found: Spec, wanted: Spec, key: str) -> None:
     if not found.suits(wanted):
-        raise InputError(
-            f"{key}: those weights are for an env with {found}. This one has {wanted}."
-            f"{found.images_hint(wanted)}"
-        )
+        raise InputError(_other_spaces(found, wanted, key))
+
+
+def _other_spaces(found: Spec, wanted: Spec, key: str) -> str:
+    hint = found.images_hint(wanted)
+    return f"{key}: those weights are for an env with {found}. This one has {wanted}.{hint}"
 
 
 def from_weights(data: bytes, run_config: Config | None = None) -> Algorithm:
@@ -94,10 +97,11 @@ def training_actor(config: Config, spec: Spec, device: torch.device = CPU) -> Ne
     return NetworkActor(algorithm, greedy=False, device=device)
 
 
-def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
+def actor_for(source: str, key: str, spec: Spec, code: Path, device: torch.device = CPU) -> Actor:
     """Returns an actor for the policy that config key `key` names as `source`.
 
-    The source is a script, or weights that were copied into the run. A network acts greedily.
+    The source is a script, or weights that were copied into the run. A network acts greedily. One that a
+    key of `algo` names is a teacher, which needs only the fields that its policy reads.
     """
     if is_script(source):
         return script_actor(source, spec, key)
@@ -113,11 +117,18 @@ def actor_for(source: str, key: str, spec: Spec, code: Path) -> Actor:
             f"{key}: its network cannot be built again ({str(error)[:500]}). That run's own model or "
             "algorithm must be in a module that this config can import, and not in its config file."
         ) from None
-    require_spaces(algorithm.spec, spec, key)
-    return NetworkActor(algorithm, greedy=True)
+    if not key.startswith("algo.") or spec.groups:
+        require_spaces(algorithm.spec, spec, key)
+        return NetworkActor(algorithm, greedy=True, device=device)
+    if (fields := teachers_fields(algorithm, spec)) is None:
+        raise InputError(
+            f"{_other_spaces(algorithm.spec, spec, key)} A teacher needs the same actions, and the fields "
+            "that its actor read: under the same keys or, if that was one field, in a new group `teacher`."
+        )
+    return NetworkTeacher(algorithm, fields, device)
 
 
-def guide_of(config: Config, spec: Spec, code: Path) -> Actor | None:
-    """Returns the teacher or expert that collectors run beside the learning policy, if there is one."""
+def guide_of(config: Config, spec: Spec, code: Path, device: torch.device = CPU) -> Actor | None:
+    """Returns the teacher or expert that runs beside the learning policy, if there is one."""
     guide = config.algo.guide()
-    return actor_for(guide[1], guide[0], spec, code) if guide else None
+    return actor_for(guide[1], guide[0], spec, code, device) if guide else None

@@ -12,7 +12,7 @@ from hpcrl.config.schedule import Schedule
 
 
 class BCConfig(AlgoConfig):
-    """The settings of behaviour cloning, from a dataset or from an expert that collectors run."""
+    """The settings of behaviour cloning, from a dataset or from an expert that acts in the env."""
 
     factory_defaults = RAW_FOR_A_FACTORY
     takes_any_game = True  # it learns from its expert, whoever else plays
@@ -23,7 +23,7 @@ class BCConfig(AlgoConfig):
     )
     expert: Fixed[str | None] = Field(
         None,
-        description="A policy for collectors to run, in place of a dataset: a run, a weights file or "
+        description="A policy that labels the env's steps, in place of a dataset: a run, a weights file or "
         "`module:function`.",
     )
     fit: Literal["actions", "logits"] = Field(

@@ -1,0 +1,96 @@
+"""Runs a teacher beside the policy that learns from it, in collectors and on a rank's device alike."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from hpcrl.envs import MASK, Arrays, Spec
+from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.network_actor import CPU, NetworkActor
+from hpcrl.learning.unrolls import where_rows
+from hpcrl.models import Tensors, to_arrays, to_device
+from hpcrl.rollout.actors import Acting, Actor
+
+_TEACHERS_GROUP = "observation.teacher"
+
+
+def teachers_fields(teacher: Algorithm, spec: Spec) -> dict[str, str] | None:
+    """Returns the env's name for each field that the teacher's policy reads, or None if one does not fit.
+
+    The names are the same, but for Isaac Lab's convention: a student's env shows in a group `teacher` what
+    the teacher's env showed as its only input.
+    """
+    own = teacher.actor_spec
+    names = {name: name for name in own.inputs}
+    if len(names) == 1 and _TEACHERS_GROUP in spec.fields and _TEACHERS_GROUP not in teacher.spec.fields:
+        names = dict.fromkeys(names, _TEACHERS_GROUP)
+    given = {name: spec.fields[source] for name, source in names.items() if source in spec.fields}
+    if not own.suits(replace(spec, fields=given)):
+        return None
+    return names | {MASK: MASK} if MASK in spec.fields else names
+
+
+class NetworkTeacher(NetworkActor):
+    """A greedy actor that picks its own fields from an observation, which may have others too."""
+
+    def __init__(self, algorithm: Algorithm, fields: dict[str, str], device: torch.device = CPU) -> None:
+        """`fields` is the result of `teachers_fields`."""
+        super().__init__(algorithm, greedy=True, device=device)
+        self._fields = fields
+
+    def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
+        own = {name: observation[source] for name, source in self._fields.items()}
+        return super().decide(own, state, acting)
+
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        own = {name: observation[source] for name, source in self._fields.items()}
+        return super().act(own, state, acting)
+
+
+class TeacherStudentActor:
+    """An actor that runs a student and a teacher on the same observations.
+
+    Its state is the student's followed by the teacher's. The teacher's decisions are recorded as
+    "teacher_action" and, if it is a network, "teacher_outputs".
+    """
+
+    def __init__(self, student: Actor, teacher: Actor, share: Callable[[int], float]) -> None:
+        """Pairs the actors. `share` maps the env step count to the chance of taking the teacher's action."""
+        self._student = student
+        self._teacher = teacher
+        self._share = share
+        self.state_size = student.state_size + teacher.state_size
+
+    def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
+        """Does what `act` does, for tensors on the networks' device."""
+        students_state, teachers_state = state.tensor_split([self._student.state_size], 1)
+        advice, teachers_state = _decide(self._teacher, observation, teachers_state, acting)
+        share = self._share(acting.env_steps)
+        if share >= 1 and not self._student.state_size:  # then the student need not even run
+            decision = advice
+        else:
+            decision, students_state = _decide(self._student, observation, students_state, acting)
+        if share:  # the student's other records, such as log-probabilities, do not hold for the mixture
+            is_taken = to_device(acting.rng.random(len(state)) < share, state.device)
+            decision = {"action": where_rows(is_taken, advice["action"], decision["action"])}
+        labels = {f"teacher_{name}": values for name, values in advice.items()}
+        return decision | labels, torch.cat([students_state, teachers_state], 1)
+
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        decision, following = self.decide(_tensors(observation, CPU), to_device(state, CPU), acting)
+        return to_arrays(decision), following.numpy()
+
+
+def _decide(actor: Actor, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
+    if isinstance(actor, NetworkActor):
+        return actor.decide(observation, state, acting)
+    # A script, or the client of an inference server, works on the host.
+    decision, following = actor.act(to_arrays(observation), state.numpy(force=True), acting)
+    return _tensors(decision, state.device), to_device(following, state.device)
+
+
+def _tensors(arrays: Arrays, device: torch.device) -> Tensors:
+    return {name: to_device(array, device) for name, array in arrays.items()}
