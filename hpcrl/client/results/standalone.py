@@ -1,12 +1,14 @@
-"""This module holds the export of a policy to a file that loads with torch alone."""
+"""Exports a policy to a file that runs without hpcrl: with torch alone, or with onnxruntime."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpcrl.client.results import onnx_file
 from hpcrl.client.results.output import replacing
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.factory import state_size
@@ -20,23 +22,32 @@ from hpcrl.spaces.actions import ActionPart
 class _Part(nn.Module):
     """This module maps one part of an action to the env's range, as `ActionPart.for_env` does in NumPy."""
 
+    scale: Tensor
+    offset: Tensor
     low: Tensor
     high: Tensor
 
     def __init__(self, part: ActionPart) -> None:
         super().__init__()
         self._part = part
-        low, high = (torch.from_numpy(bound).float() for bound in part.bounds())
-        self.register_buffer("low", torch.tensor(part.start) if part.choices else low)
-        self.register_buffer("high", high)
+        if part.choices:
+            self.register_buffer("offset", torch.tensor(part.start))
+            return
+        low, high = part.bounds()  # NaN where there is no bound
+        numbers = {
+            "scale": np.nan_to_num((high - low) / 2, nan=1),
+            "offset": np.nan_to_num((high + low) / 2),
+            "low": np.fmax(low, -np.inf),
+            "high": np.fmin(high, np.inf),
+        }
+        for name, values in numbers.items():
+            self.register_buffer(name, torch.from_numpy(values).float())
 
     def forward(self, values: Tensor) -> Tensor:
-        low, high = self.low, self.high
         if self._part.choices:
-            values = values.long() + low
+            values = values.long() + self.offset
         else:
-            values = torch.where((low + high).isnan(), values, low + (values + 1) / 2 * (high - low))
-            values = values.fmax(low).fmin(high)
+            values = (values * self.scale + self.offset).maximum(self.low).minimum(self.high)
         return values.reshape(values.shape[0], *self._part.shape)
 
 
@@ -71,9 +82,21 @@ def _exportable(path: trees.Path) -> trees.Path:
 
 
 def export_policy(algorithm: Algorithm, path: Path) -> None:
-    """Writes the greedy policy to `path`, for loading with `torch.export.load(path).module()`.
+    """Writes the greedy policy as ONNX if `path` ends in .onnx, and otherwise for `torch.export.load`."""
+    algorithm = copy.deepcopy(algorithm)
+    if path.suffix.lower() == ".onnx":
+        onnx_file.require_packages()
+        with replacing(path) as draft:
+            onnx_file.write_onnx(_traced(algorithm), algorithm, draft)
+    else:
+        with replacing(path) as draft, draft.open("wb") as file:
+            torch.export.save(_traced(algorithm), file)
 
-    That module takes a batch of observations: a tensor, or a dict of the leaves of a nested observation. A
+
+def _traced(algorithm: Algorithm) -> torch.export.ExportedProgram:
+    """Traces the greedy policy, for any batch size.
+
+    The program takes a batch of observations: a tensor, or a dict of the leaves of a nested observation. A
     recurrent policy also takes its state, and returns (action, next state).
     """
     example, batch = example_observation(algorithm.actor_spec, 2), {0: torch.export.Dim.AUTO}
@@ -84,8 +107,4 @@ def export_policy(algorithm: Algorithm, path: Path) -> None:
         inputs.append(torch.zeros(2, size))
         shapes.append(batch)
     # Strict tracing, the default of torch 2.6, cannot follow the policy's Python code.
-    program = torch.export.export(
-        _Standalone(copy.deepcopy(algorithm)), tuple(inputs), dynamic_shapes=shapes, strict=False
-    )
-    with replacing(path) as draft, draft.open("wb") as file:
-        torch.export.save(program, file)
+    return torch.export.export(_Standalone(algorithm), tuple(inputs), dynamic_shapes=shapes, strict=False)
