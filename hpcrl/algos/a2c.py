@@ -57,7 +57,7 @@ class A2C(Algorithm):
     @torch.no_grad()
     def _targets(self, samples: Samples, trainer: Trainer, minibatch_size: int) -> Tensors:
         config, steps = self.config, samples.unrolls.steps
-        value, next_value, _ = estimate(self.model, samples, trainer, minibatch_size)
+        value, next_value, *_ = estimate(self.model, samples, trainer, minibatch_size)
         # The critic has a value for each reward channel, or one for their sum.
         combined = trainer.weigh if config.value_per_channel else lambda values: values[..., 0]
         advantages = generalized_advantages(

@@ -109,5 +109,5 @@ def test_a_file_that_acts_otherwise_is_not_written():
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r'needs onnxscript. Run: pip install "hpcrl\[onnx\]"'):
+    with pytest.raises(InputError, match=r"needs onnxscript.*\[onnx\]"):
         standalone.export_policy(linear_policy(), Path("policy.onnx"))

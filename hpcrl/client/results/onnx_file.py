@@ -5,14 +5,13 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, require
 from hpcrl.core.failures import first_line
 from hpcrl.envs import MASK, Arrays, Spec
 from hpcrl.learning.algorithm import Algorithm
@@ -29,15 +28,17 @@ _TOLERANCE = 1e-3  # relative to an output's largest value
 
 
 def require_packages() -> None:
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise InputError(f'An .onnx file needs {", ".join(missing)}. Run: pip install "hpcrl[onnx]"')
+    for name in "onnx", "onnxscript", "onnxruntime":
+        _package(name)
+
+
+def _package(name: str) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # which onnxruntime reads when it is imported
+    return require(name, "onnx", "An .onnx file")
 
 
 def write_onnx(program: torch.export.ExportedProgram, algorithm: Algorithm, path: Path) -> None:
     """Writes the algorithm's traced policy. Raises InputError if the file would act otherwise."""
-    import onnx
-
     inputs = list(algorithm.actor_spec.fields)
     outputs = [trees.name_of("action", part.path) for part in algorithm.spec.actions.parts]
     if state_size(algorithm):
@@ -52,7 +53,7 @@ def write_onnx(program: torch.export.ExportedProgram, algorithm: Algorithm, path
         raise _refusal(f"torch cannot convert it: {first_line(error.__cause__ or error)}") from None
     model = converted.model_proto
     _tidy(model.graph)
-    onnx.save(model, path, format="protobuf")
+    _package("onnx").save(model, path, format="protobuf")
     _require_same_actions(algorithm, path)
 
 
@@ -100,8 +101,7 @@ def _require_same_actions(algorithm: Algorithm, path: Path) -> None:
 
 
 def _run(path: Path, inputs: Arrays) -> list[np.ndarray]:
-    import onnxruntime
-
+    onnxruntime = _package("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # a login node's cores are shared
     try:
