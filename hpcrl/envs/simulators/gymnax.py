@@ -1,0 +1,79 @@
+"""Adapts gymnax's envs: env.id="gymnax/CartPole-v1"."""
+
+import dataclasses
+import importlib.metadata
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from hpcrl.core.errors import InputError, require
+
+
+class _Task:
+    """A gymnax env as a `JaxEnv`."""
+
+    time_limit_param = "max_steps_in_episode"
+
+    def __init__(self, env: Any, params: Any, observation: Any) -> None:
+        self._env, self._params = env, params
+        # The other fields are static, so they cannot change while a compiled step runs.
+        traced = [one.name for one in dataclasses.fields(params) if one.metadata.get("pytree_node", True)]
+        self.params = {name: getattr(params, name) for name in traced}
+        self.action_space = _space(env.action_space(params))
+        self.observation_space = _space(env.observation_space(params))
+
+    def reset(self, key: Any, params: Mapping[str, Any]) -> tuple[Any, Any]:
+        return self._env.reset_env(key, self._params.replace(**params))
+
+    def step(self, key: Any, state: Any, action: Any, params: Mapping[str, Any]) -> tuple[Any, ...]:
+        own = self._params.replace(**params)
+        observation, state, reward, terminated, info = self._env.step_env(key, state, action, own)
+        info = {name: value for name, value in info.items() if name != "discount"}  # `terminated` says that
+        return observation, state, reward, terminated, self._env.is_truncated(state, own), info
+
+
+def make(
+    task: str, *, num_envs: int, device: str, seed: int, render_mode: str | None = None, **kwargs: Any
+) -> Any:
+    """Returns a tensor env. Each of `kwargs` is an argument of the task's class, or one of its params."""
+    gymnax = require("gymnax", "gymnax", f"gymnax/{task}")
+    if (version := importlib.metadata.version("gymnax")).startswith("0."):
+        raise InputError(
+            f"gymnax {version} loses final observations, and takes time limits for terminations. Install a "
+            "newer one: pip install 'gymnax>=1.0.1'. It needs gymnasium below 1.4, so leave out any "
+            "constraint on that."
+        )
+    from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, like_param
+
+    if task not in gymnax.registered_envs:
+        raise InputError(f"gymnax has no task {task!r}. It has: {', '.join(gymnax.registered_envs)}.")
+    parameters = inspect.signature(gymnax.registration._registry[task]).parameters.values()
+    arguments = [one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+    with jax.default_device(jax_device(device)):
+        env, params = gymnax.make(task, **{name: kwargs.pop(name) for name in arguments if name in kwargs})
+        defaults = {one.name: getattr(params, one.name) for one in dataclasses.fields(params)}
+        for name, value in kwargs.items():
+            if name not in defaults:
+                known = ", ".join(sorted({*arguments, *defaults}))
+                raise InputError(f"env.kwargs: gymnax/{task} has no setting {name!r}. It has: {known}.")
+            if defaults[name] is not None:
+                value = like_param(f"env.kwargs.{name}", defaults[name], value)
+                value = jax.numpy.asarray(value) if value.ndim else value.item()
+            params = params.replace(**{name: value})
+        observation = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params)[0])
+        return JaxEnvs(_Task(env, params, observation), num_envs, device, seed)
+
+
+def _space(space: Any) -> spaces.Space:
+    if hasattr(space, "n"):
+        return spaces.Discrete(int(space.n))
+    if hasattr(space, "spaces"):
+        if isinstance(space.spaces, Mapping):
+            return spaces.Dict({name: _space(one) for name, one in space.spaces.items()})
+        return spaces.Tuple(map(_space, space.spaces))
+    shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+    low, high = (np.broadcast_to(np.asarray(one, space.dtype), shape) for one in (space.low, space.high))
+    return spaces.Box(low, high, shape, np.dtype(space.dtype).type)
