@@ -13,6 +13,7 @@ from hpcrl.envs import scoring
 from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers
+from hpcrl.envs.simulators.envpool import Pool
 from hpcrl.envs.wrappers import layers
 from hpcrl.spaces import trees
 from hpcrl.spaces.spec import MASK, Arrays, Spec, reward_channels
@@ -25,7 +26,7 @@ class GymnasiumVectorEnvs(Envs):
         """`scored` is the level of the vector env's wrappers whose rewards are reported."""
         super().__init__(env.num_envs, config)
         self._env, bare = env, env.unwrapped
-        self._attributes = Attributes([env])
+        self._attributes, self._pool = Attributes([env]), bare if isinstance(bare, Pool) else None
         # Envs of one class share their metadata, so the instance's attribute is more reliable.
         mode = getattr(bare, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -89,7 +90,7 @@ class GymnasiumVectorEnvs(Envs):
         elif isinstance(bare, AsyncVectorEnv):
             self.problems += scoring.problems_in_subprocesses(bare)
         else:
-            self.may_start_midway = True
+            self.may_start_midway = self._pool is None
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
@@ -131,6 +132,8 @@ class GymnasiumVectorEnvs(Envs):
                 self._probes[i].reset()  # or the wrapper would go on with the game that was cut off
                 due[i] |= is_reset[i]
             whole = [i for i in whole if is_late[i] or any(self._probes[i].flags)]
+        if self._pool is not None:
+            raw, whole = self._pool.as_played(raw, whole)
         episodes = self._score(reward if raw is None else raw, whole, info_of)
         if due.any():
             self._reset_rows(due, observation)

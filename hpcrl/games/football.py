@@ -4,23 +4,13 @@ The agent controls the active player, with 19 actions. The observation is the mi
 plane each for the agent's team, the other team, the ball and the active player.
 """
 
-import random
-from typing import Any
-
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
 from hpcrl.core.errors import InputError, require
 
 _RIGHT, _TOP_RIGHT, _BOTTOM_RIGHT, _SHOOT = 5, 4, 6, 12
 _GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78
-
-
-class _SeededOnce(VectorWrapper):
-    """A wrapper that drops the seed of `reset`. EnvPool takes a seed only at creation, and warns later."""
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        return self.env.reset()
 
 
 def make(
@@ -32,11 +22,7 @@ def make(
     if name not in known:
         names = ", ".join(one.removeprefix("gfootball/").removesuffix("-v1") for one in known)
         raise InputError(f"Football has no scenario {scenario!r}. It has: {names}.")
-    return _SeededOnce(
-        envpool.make(
-            name, "gymnasium", num_envs=num_envs, num_threads=1, seed=random.getrandbits(30), **options
-        )
-    )
+    return envpool.make(name, "gymnasium", num_envs=num_envs, **options)
 
 
 def run_and_shoot(minimap: np.ndarray) -> int:
