@@ -3,7 +3,9 @@
 import dataclasses
 import importlib.metadata
 import inspect
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,13 @@ class _Task:
 
     time_limit_param = "max_steps_in_episode"
 
-    def __init__(self, env: Any, params: Any, observation: Any) -> None:
+    def __init__(self, env: Any, params: Any) -> None:
         self._env, self._params = env, params
         # The other fields are static, so they cannot change while a compiled step runs.
         traced = [one.name for one in dataclasses.fields(params) if one.metadata.get("pytree_node", True)]
         self.params = {name: getattr(params, name) for name in traced}
         self.action_space = _space(env.action_space(params))
-        self.observation_space = _space(env.observation_space(params))
+        self.observation_space = _space(env.observation_space(params), is_observed=True)
 
     def reset(self, key: Any, params: Mapping[str, Any]) -> tuple[Any, Any]:
         return self._env.reset_env(key, self._params.replace(**params))
@@ -50,6 +52,12 @@ def make(
 
     if task not in gymnax.registered_envs:
         raise InputError(f"gymnax has no task {task!r}. It has: {', '.join(gymnax.registered_envs)}.")
+    if task == "MNISTBandit-bsuite" and len(list(Path("/tmp/mnist").glob("*-ubyte.gz"))) < 4:
+        # gymnax would download them now, in every process at once and to the same files.
+        raise InputError(
+            f"gymnax/{task} needs MNIST in /tmp/mnist of each node. This command fetches it: "
+            f"{sys.executable} -c 'import gymnax; gymnax.make(\"{task}\")'"
+        )
     parameters = inspect.signature(gymnax.registration._registry[task]).parameters.values()
     arguments = [one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     with jax.default_device(jax_device(device)):
@@ -63,17 +71,22 @@ def make(
                 value = like_param(f"env.kwargs.{name}", defaults[name], value)
                 value = jax.numpy.asarray(value) if value.ndim else value.item()
             params = params.replace(**{name: value})
-        observation = jax.eval_shape(lambda: env.reset_env(jax.random.key(0), params)[0])
-        return JaxEnvs(_Task(env, params, observation), num_envs, device, seed)
+        return JaxEnvs(_Task(env, params), num_envs, device, seed)
 
 
-def _space(space: Any) -> spaces.Space:
+def _space(space: Any, *, is_observed: bool = False) -> spaces.Space:
     if hasattr(space, "n"):
         return spaces.Discrete(int(space.n))
     if hasattr(space, "spaces"):
         if isinstance(space.spaces, Mapping):
-            return spaces.Dict({name: _space(one) for name, one in space.spaces.items()})
-        return spaces.Tuple(map(_space, space.spaces))
+            return spaces.Dict(
+                {name: _space(one, is_observed=is_observed) for name, one in space.spaces.items()}
+            )
+        return spaces.Tuple(_space(one, is_observed=is_observed) for one in space.spaces)
     shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
-    low, high = (np.broadcast_to(np.asarray(one, space.dtype), shape) for one in (space.low, space.high))
-    return spaces.Box(low, high, shape, np.dtype(space.dtype).type)
+    # Several tasks leave the bounds of their vectors, and one gives floats for its integers.
+    if is_observed and len(shape) < 2:
+        return spaces.Box(-np.inf, np.inf, shape, np.float32)
+    dtype = np.dtype(np.float32 if is_observed and np.dtype(space.dtype).kind == "i" else space.dtype)
+    low, high = (np.broadcast_to(np.asarray(one, dtype), shape) for one in (space.low, space.high))
+    return spaces.Box(low, high, shape, dtype.type)

@@ -38,6 +38,10 @@ class _Carry(NamedTuple):
     key: Any
     state: Any  # of all envs
     age: Any  # [E]: the steps that count towards the time limit
+    # A reset can cost hundreds of steps, and JAX resets all envs or none. So each env has the observation and
+    # state of its next episode ready, and all are drawn anew when an env needs a second one.
+    spare: Any
+    is_spent: Any  # [E]
 
 
 def jax_device(device: str) -> Any:
@@ -67,7 +71,8 @@ class JaxEnvs:
         self._limit_name = getattr(env, "time_limit_param", "max_episode_steps")
         # Params are compiled in as constants until they are set. From then on they are arguments.
         self._changed: dict[str, Any] = {}
-        self._compiled_reset, self._compiled_step = jax.jit(self._reset), jax.jit(self._step)
+        self._compiled_reset = jax.jit(self._reset)
+        self._compiled_step = jax.jit(self._step, donate_argnums=0)
         self.single_action_space = env.action_space
         self.single_observation_space = getattr(env, "observation_space", None) or unbounded_space(
             jax.eval_shape(lambda: env.reset(jax.random.key(0), self._defaults)[0])
@@ -80,6 +85,8 @@ class JaxEnvs:
         if name in vars(self).get("_defaults", ()):
             typed = like_param(f"run.set_env: {name}", self._defaults[name], value)
             self._changed[name] = jax.device_put(typed, self._device)
+            if "_carry" in vars(self):  # the spare first states were drawn with the old value
+                self._carry = self._carry._replace(is_spent=self._carry.is_spent | True)
         vars(self)[name] = value
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
@@ -106,7 +113,9 @@ class JaxEnvs:
     def render(self) -> np.ndarray | None:
         if not hasattr(self._env, "render"):
             return None
-        return self._env.render(jax.tree.map(lambda one: one[0], self._carry.state), self._defaults | self._changed)
+        return self._env.render(
+            jax.tree.map(lambda one: one[0], self._carry.state), self._defaults | self._changed
+        )
 
     def _reset_all(self, key: Any, params: dict[str, Any]) -> tuple[Any, Any]:
         result = jax.vmap(lambda one: self._env.reset(one, params))(jax.random.split(key, self.num_envs))
@@ -114,13 +123,12 @@ class JaxEnvs:
 
     def _reset(self, key: Any, changed: dict[str, Any]) -> tuple[_Carry, Any]:
         key, own = jax.random.split(key)
-        observation, state = self._reset_all(own, self._defaults | changed)
-        carry = _Carry(key, state, jnp.zeros(self.num_envs, jnp.int32))
+        observation, state = first = self._reset_all(own, self._defaults | changed)
+        carry = _Carry(key, state, jnp.zeros(self.num_envs, jnp.int32), first, jnp.ones(self.num_envs, bool))
         # The state takes the types that a step gives it, or the second step would be compiled anew.
         action = jax.tree.map(np.asarray, batch_space(self.single_action_space, self.num_envs).sample())
         later = jax.eval_shape(self._step, carry, action, changed)[0]
-        state = jax.tree.map(lambda one, like: _typed(one, like.dtype), state, later.state)
-        return carry._replace(state=state), observation
+        return jax.tree.map(lambda one, like: _typed(one, like.dtype), carry, later), observation
 
     def _step(self, carry: _Carry, action: Any, changed: dict[str, Any]) -> tuple[_Carry, tuple[Any, ...]]:
         key, for_step, for_reset = jax.random.split(carry.key, 3)
@@ -134,10 +142,15 @@ class JaxEnvs:
         if (limit := params.get(self._limit_name)) is not None:
             truncated |= age >= limit
         ended = terminated | truncated
-        fresh = self._reset_all(for_reset, params)
-        observation, state = jax.tree.map(functools.partial(_where, ended), fresh, (final, state))
+        spare, is_spent = jax.lax.cond(
+            (ended & carry.is_spent).any(),
+            lambda: (self._reset_all(for_reset, params), ended),
+            lambda: (carry.spare, carry.is_spent | ended),
+        )
+        observation, state = jax.tree.map(functools.partial(_where, ended), spare, (final, state))
         result = observation, reward.astype(jnp.float32), terminated, truncated, {**info, "final_obs": final}
-        return _Carry(key, state, jnp.where(ended, 0, age)), result
+        carry = _Carry(key, state, jnp.where(ended, 0, age), spare, is_spent)
+        return jax.tree.map(lambda one: _typed(one, one.dtype), carry), result
 
 
 def unbounded_space(observation: Any) -> gymnasium.Space:
@@ -158,8 +171,7 @@ def _for_jax(tensor: torch.Tensor) -> Any:
 
 
 def _where(ended: Any, fresh: Any, old: Any) -> Any:
-    chosen = jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
-    return _typed(chosen, chosen.dtype)
+    return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
 
 
 def _typed(array: Any, dtype: Any) -> Any:
