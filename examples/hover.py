@@ -41,6 +41,10 @@ class Hover:
         self.state = torch.where((terminated | truncated)[:, None], self._first_state(), state)
         return self._observation(), reward, terminated, truncated, {"success": distance < 0.2}
 
+    def stagger(self) -> None:
+        """Gives each episode a random age, so that in training they do not all time out together."""
+        self.state[:, -1].random_(self.episode_steps, generator=self.generator)
+
     def _first_state(self) -> torch.Tensor:
         """Returns x, z, angle, their speeds, the wind and the step count, [num_envs, 8]."""
         x, z, angle, wind = 2 * torch.rand(4, self.num_envs, generator=self.generator, device=self.device) - 1

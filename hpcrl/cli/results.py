@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 import secrets
 import statistics
 import sys
@@ -160,6 +161,8 @@ def record(
     with explained():
         done = recording.record(run, output, episodes, script=policy, seed=seed, sample=sample)
     mean = f", with a mean return of {statistics.fmean(done.returns):.6g}" if done.returns else ""
+    if unended := sum(map(math.isnan, done.returns)):
+        mean = f". {unended:,} of them did not end and were cut off, so there is no mean return"
     print(printable(f"Wrote {len(done.returns):,} episodes and {done.steps:,} steps to {output}{mean}."))
     if done.interrupted:
         print(f"Interrupted before all {episodes:,} episodes were recorded.", file=sys.stderr)

@@ -23,9 +23,9 @@ from hpcrl.games.tuples import tuple_seats
 from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
-from hpcrl.roles.envs import make_run_envs
+from hpcrl.roles.envs import evaluation_size, make_run_envs
 from hpcrl.rollout.actors import Acting, evaluated, initial_state
-from hpcrl.rollout.episodes import play_episodes, require_variant, round_size
+from hpcrl.rollout.episodes import play_episodes, require_variant
 from hpcrl.spaces.teams import Team
 from hpcrl.store import weights
 from hpcrl.store.code import using_frozen
@@ -169,14 +169,13 @@ class Policy:
         limits = [config.eval.max_episode_steps, video.prepare(video_path) if video_path else None]
         steps = min(filter(None, limits), default=None)
         with using_frozen(code), contextlib.ExitStack() as stack:
-            was_checked = self._config.eval.every_steps and not variant.overrides
-            if episodes > 1 and not was_checked:
+            if episodes > 1:  # the run may have been started without its check
                 require_varied_levels(config)
             options: dict[str, Any] = dict(
                 seed=child_seed(rng), training=False, rendering=video_path is not None
             )
             envs = stack.enter_context(
-                contextlib.closing(make_run_envs(config, round_size(episodes), **options))
+                contextlib.closing(make_run_envs(config, evaluation_size(config, episodes), **options))
             )
             require_variant(actor.algorithm.spec, envs.spec, "An evaluation")
             set_eval_opponent(envs, config, actor, code)

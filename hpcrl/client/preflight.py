@@ -26,7 +26,10 @@ from hpcrl.roles.limits import may_have_large_model
 from hpcrl.store.code import freeze, using_frozen
 
 _SECONDS = 300
-_SKIP = "If the env works only on compute nodes, pass --no-check."
+_SIMULATOR_SECONDS = (
+    1200  # for one that needs a GPU or a process for each env, which the check makes several of
+)
+SKIP = "If the env works only on compute nodes, pass --no-check."
 _SAMPLE_UNROLLS = 4
 _STEPS = 8
 _SHOWN_CHARACTERS = 8000  # a crash's stack comes before a long list of extension modules
@@ -40,6 +43,7 @@ class PreflightResult(NamedTuple):
     replay_bytes: int  # an estimate, for a full replay
     model_bytes: int  # 0 for a small built-in network
     warnings: list[str]
+    is_put_off: bool = False  # the env needs a GPU, and this machine has none
 
 
 def preflight(
@@ -56,7 +60,7 @@ def horizon(config: Config, code: Path, cwd: str, python: Sequence[str]) -> int:
     except InputError as error:
         # The measurement is no check, and is made in any case.
         advice = "If the env works only on compute nodes, set algo.hindsight_steps and pass --no-check."
-        raise InputError(str(error).replace(_SKIP, advice)) from None
+        raise InputError(str(error).replace(SKIP, advice)) from None
 
 
 def class_answer(
@@ -78,6 +82,8 @@ def class_answer(
 
 
 def _in_child(question: dict[str, Any], code: Path, cwd: str, python: Sequence[str]) -> Any:
+    config = validate(question["config"])
+    seconds = _SIMULATOR_SECONDS if config.simulates_on_gpu or config.env.is_alone else _SECONDS
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
         try:
@@ -88,19 +94,19 @@ def _in_child(question: dict[str, Any], code: Path, cwd: str, python: Sequence[s
                 stderr=subprocess.STDOUT,
                 env=without_launcher_variables(os.environ) | _ENVIRONMENT,
                 cwd=cwd if Path(cwd).is_dir() else None,
-                timeout=_SECONDS,
+                timeout=seconds,
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise InputError(f"Making the env took over {_SECONDS} s. {_SKIP}") from None
+            raise InputError(f"Making the env took over {seconds} s. {SKIP}") from None
         except OSError as error:
             raise InputError(
-                f"Cannot start {python[0]}: {error.strerror}. Correct the profile. {_SKIP}"
+                f"Cannot start {python[0]}: {error.strerror}. Correct the profile. {SKIP}"
             ) from None
         if not answer.exists():
             output = child.stdout.decode(errors="replace").strip()[-_SHOWN_CHARACTERS:]
             raise InputError(
-                f"{output}\nThe process that made the env {describe_exit(child.returncode)}. {_SKIP}".strip()
+                f"{output}\nThe process that made the env {describe_exit(child.returncode)}. {SKIP}".strip()
             )
         return _checked(json.loads(answer.read_text()))
 
@@ -113,19 +119,20 @@ def _checked(result: Any) -> Any:
 
 def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
     from hpcrl.client.checks.env import Hurry, steps_to_check, try_controllers, try_dataset, try_env
+    from hpcrl.roles.envs import NeedsGpu
 
     config, algo = resolved(config), config.algo
     has_own_code = ":" in f"{algo.name}{algo.optimizer}" or algo.optimizer_kwargs or config.model.factory
     cadence = config.cadence
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
-    env = try_env(
-        config,
-        max(steps, steps_to_check(config)),
-        forgiving=True,
-        is_new=is_new,
-        hurry=Hurry(_PLAY_SECONDS, steps),
-    )
+    try:
+        hurry = Hurry(_PLAY_SECONDS, steps)
+        env = try_env(config, max(steps, steps_to_check(config)), forgiving=True, is_new=is_new, hurry=hurry)
+    except NeedsGpu:
+        env = None
     try_controllers(config)
+    if not env:
+        return PreflightResult(0, 0, [], is_put_off=True)
     _, replay_steps = try_dataset(config, env.spec, is_new=is_new)
     # Importing torch is slow, so networks are built only if they involve the user's code or weights, or if
     # their size matters to the job's memory.
@@ -146,13 +153,20 @@ def _answer(question: dict[str, Any], code: Path) -> Any:
                 return msgspec.to_builtins(ask_class(config, question["earlier"]))
             if "horizon" in question:
                 from hpcrl.client.checks.goals import measure_horizon
+                from hpcrl.roles.envs import NeedsGpu
 
-                return measure_horizon(config)
+                try:
+                    return measure_horizon(config)
+                except NeedsGpu:
+                    return (
+                        "algo.hindsight measures the env's episodes, which takes a GPU, and this machine has "
+                        "none. Set algo.hindsight_steps to the most steps that an episode can have."
+                    )
             return _try(config, code, question["is_new"])
     except HpcrlError as error:
         return str(error)
     except (Exception, SystemExit) as error:
-        return f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {_SKIP}"
+        return f"{user_traceback(error)}\nYour code raised this; correct it or its kwargs. {SKIP}"
 
 
 def _main(code: Path, answer: Path) -> None:

@@ -116,6 +116,7 @@ class Request:
     frozen: Frozen | None = None  # in place of the current code
     shared: Shared = field(default_factory=Shared)
     began: float = field(default_factory=time.time)  # an `hpcrl stop` after this Unix time is meant for it
+    check_is_due: bool = False  # `checked` has left the check to the job
 
     @classmethod
     def from_config(
@@ -283,6 +284,7 @@ class Request:
                     self.config, code, self.cwd, python_of(self.site, set_up=set_up), is_new=is_new
                 )
             found = self.shared.preflights[key]
+            self.check_is_due = found.is_put_off
             for text in found.warnings:
                 self.shared.warn(text)
             yield code, Sizes(found.replay_bytes, found.model_bytes)
@@ -377,6 +379,7 @@ class Request:
             start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
         start = msgspec.structs.replace(start, from_start=not self._has_checkpoint)
         identity.launch, identity.origins = launch, [*identity.origins, start]
+        identity.check_is_due = self.check_is_due
         if self.trial:
             owner.fence.write(trial_path(run), to_json(self.trial), private=True)
         owner.set_up(self.config, identity, self.changes, reason, self.began)

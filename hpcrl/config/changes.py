@@ -9,7 +9,13 @@ from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
 Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
-_ALWAYS_CHANGEABLE = ("env.error_budget", "env.log_info", "env.log_episode")
+_ALWAYS_CHANGEABLE = (
+    "env.error_budget",
+    "env.log_info",
+    "env.log_episode",
+    "env.needs_gpu",
+    "env.allows_one_env",
+)
 
 
 def differences(old: Config, new: Config) -> Changes:

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from hpcrl.config.fields import Call, Count, Reference, Section, Size
+from hpcrl.config.simulators import suite_of
 
 
 def is_atari(env_id: str | None) -> bool:
@@ -51,6 +52,16 @@ class EnvConfig(Section):
     error_budget: Count = Field(
         0, description="Exceptions in collectors and the evaluator that the whole run survives by restarts."
     )
+    needs_gpu: bool | None = Field(
+        None,
+        description="The tensor env runs only on a GPU, so checks and evaluations get one too. Default: what "
+        "the suite of `id` needs.",
+    )
+    allows_one_env: bool | None = Field(
+        None,
+        description="A process may make the tensor env only once, so each further one gets its own process. "
+        "Default: what the suite of `id` needs.",
+    )
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -61,6 +72,17 @@ class EnvConfig(Section):
     @property
     def label(self) -> str:
         return str(self.id or self.factory)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        suite = suite_of(self.id)
+        return bool(suite and suite.needs_gpu) if self.needs_gpu is None else self.needs_gpu
+
+    @property
+    def is_alone(self) -> bool:
+        """Returns whether the env must be the only one that its process ever makes."""
+        suite = suite_of(self.id)
+        return bool(suite and suite.allows_one_env) if self.allows_one_env is None else self.allows_one_env
 
     @property
     def references(self) -> list[str]:

@@ -19,6 +19,7 @@ from msgspec import Struct
 
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_handlers: dict[signal.Signals, Callable[[int, object], None]] = {}  # of the open `handling` blocks
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -183,9 +184,20 @@ def handling(handler: Callable[[signal.Signals], None], *signals: signal.Signals
         signals = tuple(one for one in signals if one != signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
         signals = ()
-    before = {one: signal.signal(one, lambda number, _: handler(signal.Signals(number))) for one in signals}
+    outer = {one: _handlers[one] for one in signals if one in _handlers}
+    _handlers.update(dict.fromkeys(signals, lambda number, _: handler(signal.Signals(number))))
+    before = {one: signal.signal(one, _handlers[one]) for one in signals}
     try:
         yield
     finally:
         for one, previous in before.items():
             signal.signal(one, previous)
+            del _handlers[one]
+        _handlers.update(outer)
+
+
+def reclaim_signals() -> None:
+    """Installs the handlers of the open `handling` blocks again, as a simulator may have set its own."""
+    if threading.current_thread() is threading.main_thread():
+        for number, handler in _handlers.items():
+            signal.signal(number, handler)

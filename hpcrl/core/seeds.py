@@ -25,7 +25,7 @@ def child_seed(rng: np.random.Generator) -> int:
 
 
 def seed_globals(seed: int) -> None:
-    """Seeds the global generators of `random`, NumPy and, if it is imported, torch.
+    """Seeds the global generators of `random`, NumPy and, if it is imported, torch, on a GPU in use too.
 
     All three are the same algorithm, so each gets a different seed.
     """
@@ -33,6 +33,8 @@ def seed_globals(seed: int) -> None:
     np.random.seed(stream(seed, "numpy").integers(2**32, size=4))
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
 
 
 class GlobalGenerators:
@@ -56,11 +58,14 @@ class GlobalGenerators:
 
 def _global_state() -> tuple[Any, ...]:
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+    of_cuda = torch.cuda.get_rng_state() if torch and torch.cuda.is_initialized() else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None, of_cuda
 
 
-def _set_global_state(of_random: Any, of_numpy: Any, of_torch: Any) -> None:
+def _set_global_state(of_random: Any, of_numpy: Any, of_torch: Any, of_cuda: Any) -> None:
     random.setstate(of_random)
     np.random.set_state(of_numpy)
     if of_torch is not None:
         sys.modules["torch"].set_rng_state(of_torch)
+    if of_cuda is not None:
+        sys.modules["torch"].cuda.set_rng_state(of_cuda)

@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError
 from hpcrl.envs.info import episode_numbers
+from hpcrl.envs.stagger import stagger
 from hpcrl.spaces.spec import Arrays, Spec
 
+Result = TypeVar("Result")
 InfoOf = Callable[[int], Mapping[str, Any]]  # gives the `info` of one env's latest step
 
 
@@ -87,6 +89,9 @@ class Envs(ABC):
     # Batched simulators often start their envs' clocks at random, so that they do not all end together.
     may_start_midway = False
     layers: Sequence[Any] = ()  # one env's wrappers, outermost first, and then the bare env
+    parts: Sequence[
+        Any
+    ] = ()  # a tensor env and then each of its wrappers, even those that hide what they wrap
 
     def __init__(self, count: int, config: EnvConfig, *, unit: int | None = None) -> None:
         """`unit` is the fewest envs that can be stepped while the others wait, by default all."""
@@ -124,6 +129,14 @@ class Envs(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def apply(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Returns `function(envs, *arguments)`, called in the process that holds the envs' `layers`."""
+        return function(self, *arguments)
+
+    def stagger(self) -> None:
+        """Gives a tensor env's episodes random ages. Only training calls it, right after a reset."""
+        stagger(self.parts)
 
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         """Sets attributes of all envs. Any that an earlier call set, and this one does not, are restored."""

@@ -27,9 +27,10 @@ from hpcrl.envs.joined import JoinedEnvs
 from hpcrl.envs.scoring import scored_layer
 from hpcrl.envs.sync_vector import SyncVectorEnvs
 from hpcrl.envs.workers import EnvWorkers
-from hpcrl.envs.wrappers import outermost, wrapped
+from hpcrl.envs.wrappers import layers, outermost, wrapped
 
 _TENSOR_INTERFACE = ("num_envs", "device", "single_observation_space", "single_action_space")
+_made_alone: set[str] = set()  # the labels of the envs of env.allows_one_env that this process has made
 
 
 class IsAGame(InputError):
@@ -110,7 +111,12 @@ def _tensor_envs(env: Any, config: EnvConfig, device: str) -> Envs:
         )
     from hpcrl.envs.tensor import TensorEnvs  # which imports torch
 
-    return TensorEnvs(wrapped(env, config.wrappers, "env.wrappers"), config, device)
+    made = [env]
+    for wrapper in config.wrappers:
+        made.append(wrapped(made[-1], [wrapper], "env.wrappers"))
+    envs = TensorEnvs(made[-1], config, device)
+    envs.parts = list({id(layer): layer for one in made for layer in layers(one)[::-1]}.values())
+    return envs
 
 
 def _wrapped(env: Any, config: EnvConfig, *, training: bool) -> tuple[Any, Any]:
@@ -146,6 +152,13 @@ def make_one(
     device: str | None = None,
 ) -> Any:
     """Returns whatever `env.id` or `env.factory` builds, without the config's wrappers."""
+    if config.is_alone:
+        if _made_alone:
+            raise InputError(
+                f"{config.label} allows one env in a process, and this one has made {min(_made_alone)} "
+                "already. Start a new Python process, or train without `serial`."
+            )
+        _made_alone.add(config.label)
     with _explaining_errors(config):
         if is_atari(config.id):
             return atari.make_single(config, rendering=rendering)

@@ -70,6 +70,9 @@ class JoinedEnvs(Envs):
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         self._call("set_attributes", dict.fromkeys(range(len(self._firsts) - 1), (values,)))
 
+    def stagger(self) -> None:
+        self._call("stagger", dict.fromkeys(range(len(self._firsts) - 1), ()))
+
     def close(self) -> None:
         for part in self._parts:
             part.close()

@@ -25,13 +25,15 @@ class EnvWorkers(JoinedEnvs):
 
     def __init__(self, make: Callable[[int, int], Envs], count: int, workers: int, config: EnvConfig) -> None:
         # Forked, so that a worker has the run's frozen modules, and need not import anything again.
-        context, self._pipes, self._processes = multiprocessing.get_context("fork"), [], []
+        context = multiprocessing.get_context("fork")
+        self._pipes: list[Connection] = []
+        self._processes: list[Any] = []
         for share in np.array_split(np.arange(count), min(workers, count)):
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
             build = functools.partial(make, len(share), int(share[0]))
             arguments = (build, random.getrandbits(63), theirs, self._pipes)
-            self._processes.append(context.Process(target=_serve, args=arguments, daemon=False))
+            self._processes.append(context.Process(target=serve, args=arguments, daemon=False))
             self._processes[-1].start()
             theirs.close()
         self.keep_alive = lambda: None
@@ -74,7 +76,7 @@ def _for_parent(error: Exception) -> Exception:
     return kinds[cause](first_line(error)) if cause in kinds else RunError(explain(error))
 
 
-def _serve(make: Callable[[], Envs], seed: int, pipe: Connection, parents: Sequence[Connection]) -> None:
+def serve(make: Callable[[], Envs], seed: int, pipe: Connection, parents: Sequence[Connection] = ()) -> None:
     """Runs in a worker: builds its envs and answers the parent's calls until the pipe closes."""
     for end in parents:  # so that the parent's death closes the pipe
         end.close()

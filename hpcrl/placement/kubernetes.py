@@ -30,6 +30,12 @@ def transform_for_kubernetes(config: Config, name: str) -> Plan:
     `name` is the name of the run's Service.
     """
     folded = transform(config, [Node("", 1)], "local")
+    for kind in {"learner", "evaluator"} & {slot.kind for slot in folded.roles}:
+        if config.simulates_on_gpu and config.kubernetes.pod(kind).gpus == 0:
+            raise InputError(
+                f"The env needs a GPU in the {kind}'s pod, as pods cannot share one. Leave out that pod's "
+                "gpus=0. To do without an evaluator, set eval.every_steps=None."
+            )
     roles = [_in_pod(slot, config, name) for slot in folded.roles]
     ports = Counter((slot.host, slot.port) for slot in roles)
     aggregator = config.kubernetes.aggregator_port
@@ -57,7 +63,9 @@ def _in_pod(slot: Slot, config: Config, name: str) -> Slot:
     if slot.kind != "learner":
         given = {"coordinator": config.coordinator.port, "collector": config.kubernetes.collector_port}
         port = given.get(slot.kind, "auto")
-        gpu = 0 if slot.kind == "inference" and config.inference.gpus else None
+        # Pods cannot share a GPU, so an evaluator that needs one gets its own.
+        wants_gpu = {"inference": config.inference.gpus, "evaluator": config.simulates_on_gpu}
+        gpu = 0 if wants_gpu.get(slot.kind) else None
         return replace(
             slot, host=f"{slot.name}.{name}", port=_PORTS.get(slot.kind) if port == "auto" else port, gpu=gpu
         )

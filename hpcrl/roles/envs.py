@@ -1,11 +1,13 @@
-"""Makes a run's envs and numbers them, without importing torch."""
+"""Makes a run's envs and numbers them, without importing torch unless they need a GPU."""
 
+import functools
 from typing import Any
 
-from hpcrl.config import Config
+from hpcrl.config import Config, EnvConfig
 from hpcrl.config.algos.teams import TeamConfig
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
+from hpcrl.core.processes import reclaim_signals
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Envs, Spec, make_envs
 from hpcrl.envs.factory import IsAGame
@@ -13,9 +15,14 @@ from hpcrl.envs.workers import EnvWorkers
 from hpcrl.games.factory import make_game
 from hpcrl.games.team_envs import TeamEnvs
 from hpcrl.league.match_env import MatchEnv
+from hpcrl.roles.env_host import HostedEnvs
 from hpcrl.rollout.episodes import MAX_ENVS, round_size
 from hpcrl.spaces.privileged import with_privileged_hidden
 from hpcrl.store.code import run_frozen_config
+
+
+class NeedsGpu(InputError):
+    """The error for an env that needs a GPU, in a process that has none."""
 
 
 def first_env_index(config: Config, kind: str, number: int) -> int:
@@ -37,17 +44,46 @@ def first_env_index(config: Config, kind: str, number: int) -> int:
     return first + number * (config.learner.envs or config.collector.envs)
 
 
-def make_run_envs(config: Config, count: int, *, seed: int = 0, **options: Any) -> Envs:
+def evaluation_size(config: Config, episodes: int) -> int:
+    """Returns how many envs play the episodes. A tensor env takes as many at once as it does in a rank."""
+    return round_size(episodes, max(MAX_ENVS, config.learner.envs))
+
+
+def gpu_for(env: EnvConfig) -> str:
+    """Returns this process's GPU, which is the plan's in a role."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise NeedsGpu(
+            f"{env.label} needs a GPU, and torch {torch.__version__} finds none here. Run this command on a "
+            "node that has one, as with `srun --gpus=1`."
+        )
+    return f"cuda:{torch.cuda.current_device()}"
+
+
+def make_run_envs(config: Config, count: int, *, seed: int = 0, here: bool = False, **options: Any) -> Envs:
     """Returns a vector env of `count` envs for the run. The options are those of `make_envs`.
 
     `seed` also seeds the global generators meanwhile. A game becomes `TeamEnvs` for a team's
     algorithm, and otherwise a `MatchEnv`, whose other seats play at random until they are given players.
+    An env that must be alone gets a process of its own, unless it is wanted `here`.
     """
+    if config.env.is_on_gpu and options.get("device", "cpu") == "cpu":
+        options["device"] = gpu_for(config.env)
+    elif config.learner.envs:
+        options.setdefault("device", "cpu")
+    if config.env.is_alone and not here:
+        make = functools.partial(make_run_envs, config, count, seed=seed, here=True, **options)
+        return HostedEnvs(make, config.scored_env)
+    if options.get("device", "").startswith("cuda"):
+        import torch
+
+        torch.cuda.init()  # so that its generator is seeded too
+        torch.cuda.set_device(options["device"])
     with GlobalGenerators(seed):
         run_frozen_config()
-        envs = _make(
-            config, count, ({"device": "cpu"} if config.learner.envs else {}) | options | {"seed": seed}
-        )
+        envs = _make(config, count, options | {"seed": seed})
+    reclaim_signals()
     try:
         envs.spec = _as_configured(envs.spec, config)
     except InputError:

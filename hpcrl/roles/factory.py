@@ -12,7 +12,8 @@ from hpcrl.comm.collective import Collective
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import child_seed, seed_globals, stream
-from hpcrl.envs import Spec
+from hpcrl.envs import Envs, Spec
+from hpcrl.envs.state import EnvState
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.league.collector_hook import MatchHook
 from hpcrl.league.evaluator_hook import DuelHook
@@ -25,14 +26,13 @@ from hpcrl.learning.unrolls import Unrolls
 from hpcrl.offline.source import DatasetSource, open_shard
 from hpcrl.placement import MAIN_GROUP, Slot
 from hpcrl.replay import PackedUnrolls
-from hpcrl.roles.envs import first_env_index, make_run_envs
+from hpcrl.roles.envs import evaluation_size, first_env_index, make_run_envs
 from hpcrl.roles.limits import (
     lease_unrolls,
     require_room_for_batches,
     require_room_for_dataset,
     require_room_for_unrolls,
 )
-from hpcrl.rollout.episodes import round_size
 from hpcrl.runtime.collector.collector import Collector, stepping_unit
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
@@ -97,7 +97,8 @@ def make_learner(
             DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm)), device
         )
     trainer = Trainer(config, ranks, device, dataset_unrolls)
-    return Learner(config, algorithm, trainer, coordinator, source, _hooks(config, slot.group), signals)
+    hooks, env_state = _hooks(config, slot.group), EnvState(envs) if envs else None
+    return Learner(config, algorithm, trainer, coordinator, source, hooks, signals, env_state)
 
 
 def _hooks(config: Config, group: str) -> list[Hook]:
@@ -113,7 +114,14 @@ def _hooks(config: Config, group: str) -> list[Hook]:
 
 def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> TensorEnvs:
     count, first = config.learner.envs, first_env_index(config, "collector", rank)
-    envs = make_run_envs(config, count, seed=child_seed(rng), first_index=first, device=str(device))
+    seed = child_seed(rng)
+    return as_rank_envs(
+        config, make_run_envs(config, count, seed=seed, here=True, first_index=first, device=str(device))
+    )
+
+
+def as_rank_envs(config: Config, envs: Envs) -> TensorEnvs:
+    count = config.learner.envs
     assert isinstance(envs, TensorEnvs)
     if envs.count != count:
         raise InputError(
@@ -143,7 +151,7 @@ def make_collector(
 
 
 def make_evaluator(config: Config, run: RunDir, fence: Fence) -> Evaluator:
-    rng, count = stream(config.seed, "evaluator"), round_size(config.eval.episodes)
+    rng, count = stream(config.seed, "evaluator"), evaluation_size(config, config.eval.episodes)
     envs, *variants = (
         make_run_envs(
             config.with_env(env),

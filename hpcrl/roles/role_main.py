@@ -11,13 +11,14 @@ from collections.abc import Iterator
 
 from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
-from hpcrl.comm.messages import Failed
+from hpcrl.comm.messages import Failed, Warned
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys, Server
 from hpcrl.config.validation import resolved, validate
 from hpcrl.core.errors import Crashed, explain
 from hpcrl.core.failures import cause_of, first_line, patiently
 from hpcrl.core.processes import handling, log_to_output, tune_allocator, without_launcher_variables
 from hpcrl.core.seeds import stream
+from hpcrl.roles.job_check import check_if_due
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
 from hpcrl.runtime.learner.lease_table import LeaseTable
 from hpcrl.runtime.learner.rank_server import RankServer
@@ -123,6 +124,8 @@ class RoleProcess:
                 from hpcrl.comm.nccl import use_nccl
 
                 use_nccl(ranks, host)
+            for text in check_if_due(self._run, signals) if ranks.rank == 0 else ():
+                coordinator.tell(Warned(text))
             leases = LeaseTable(config, ranks.rank, ranks.size, in_order=coordinator.await_orders().in_order)
             cache = functools.lru_cache(config.league.cache_size if config.league else 0)
             source = RankServer(server, leases, coordinator, cache(self._run.read_weights))
@@ -184,8 +187,11 @@ class RoleProcess:
 
     def _evaluate(self) -> None:
         from hpcrl.roles.factory import make_evaluator
+        from hpcrl.runtime.devices import choose_device
 
         coordinator = self._coordinator
+        if self._slot.gpu is not None:  # for its envs
+            choose_device(self._config, self._slot, self._ranks, coordinator.tell, can_move=self._can_move)
         evaluator = make_evaluator(self._config, self._run, self._fence())
         evaluator.envs.keep_alive = coordinator.keep_alive
         with contextlib.closing(evaluator):

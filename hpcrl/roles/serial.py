@@ -164,10 +164,10 @@ class _SerialRun(Launcher):
                 collector = factory.make_collector(config, index, rng, owner.run.code)
             stack.callback(collector.envs.close)
             collectors.append(_SerialCollector(collector, clients[f"collector-{index}"], generators))
+        device = devices.choose_device(config, slot := self._plan.slot("learner-0"), ranks, client.tell)
         if "evaluator" in clients:
             self._evaluator = factory.make_evaluator(config, owner.run, owner.fence)
             stack.callback(self._evaluator.close)
-        device = devices.choose_device(config, slot := self._plan.slot("learner-0"), ranks, client.tell)
         spec = collectors[0].collector.envs.spec if collectors else None
         source, restarts = _InProcessSource(config, collectors), owner.record.main.restarts_once_resumed
         learner = factory.make_learner(

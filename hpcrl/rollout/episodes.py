@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hpcrl.core.errors import InputError
+from hpcrl.core.processes import reclaim_signals
 from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds
-from hpcrl.envs import Envs, Episode, Spec
+from hpcrl.envs import Arrays, Envs, Episode, Spec, Step
 from hpcrl.envs.info import success_rates
 from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state
 
@@ -20,9 +22,19 @@ UNENDED = (
 )
 
 
-def round_size(episodes: int) -> int:
+class Turn(NamedTuple):
+    """One step of a round, and what it meant for the envs that still play."""
+
+    observation: Arrays  # which the action answered
+    action: np.ndarray
+    step: Step
+    restarted: list[int]  # the envs whose steps so far do not count
+    finished: list[Episode]
+
+
+def round_size(episodes: int, most: int = MAX_ENVS) -> int:
     """Returns the number of envs that plays `episodes` episodes in the fewest, about equal, rounds."""
-    return math.ceil(episodes / math.ceil(episodes / MAX_ENVS))
+    return math.ceil(episodes / math.ceil(episodes / most))
 
 
 def require_variant(trained: Spec, found: Spec, key: str) -> None:
@@ -50,36 +62,40 @@ def play_episodes(
     played: list[Episode] = []
     with GlobalGenerators(child_seed(rng)):
         while len(played) < episodes:
-            played += _play_round(actor, envs, Acting(rng, env_steps), max_steps)
+            turns = play_round(actor, envs, Acting(rng, env_steps), max_steps, envs.count)
+            played += sorted((one for turn in turns for one in turn.finished), key=lambda one: one.env)
     return played[:episodes]
 
 
-def _play_round(actor: Actor, envs: Envs, acting: Acting, max_steps: int | None) -> list[Episode]:
-    """Returns each env's first episode that is sure to have begun at its start."""
+def play_round(actor: Actor, envs: Envs, acting: Acting, max_steps: int | None, count: int) -> Iterator[Turn]:
+    """Plays until each of the first `count` envs has had an episode that is sure to be whole."""
     observation, state = envs.reset(env_seeds(acting.rng, envs.count)), initial_state(actor, envs.count)
+    reclaim_signals()
     limit = max_steps or max(GIVE_UP_STEPS, envs.step_limit)
-    last_steps = dict.fromkeys(range(envs.count), limit)  # of the envs that still play
-    found: dict[int, Episode] = {}
+    last_steps = dict.fromkeys(range(count), limit)  # of the envs that still play
     for taken in itertools.count(1):
         envs.keep_alive()
         envs.on_frame()
         decision, state = actor.act(observation, state, acting)
         step = envs.step(decision["action"])
+        turn = Turn(observation, decision["action"], step, [], [])
         observation, state = step.observation, reset_state(state, step)
         for episode in step.episodes:
             if episode.may_be_partial and episode.env in last_steps:
                 last_steps[episode.env] = taken + limit
+                turn.restarted.append(episode.env)
             elif last_steps.pop(episode.env, None):
-                found[episode.env] = episode
+                turn.finished.append(episode)
         for env in [env for env, last in last_steps.items() if last <= taken] if taken >= limit else ():
             cut = envs.episode_so_far(env)
             if cut.steps < limit and envs.may_start_midway:  # a reset took up a step
                 continue
-            found[env] = cut if max_steps else cut._replace(score=math.nan, channels=(), so_far=cut.score)
+            given_up = cut._replace(score=math.nan, channels=(), so_far=cut.score)
+            turn.finished.append(cut if max_steps else given_up)
             del last_steps[env]
+        yield turn
         if not last_steps:
-            break
-    return [found[env] for env in range(envs.count)]
+            return
 
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -22,11 +22,16 @@ class Rollout:
         self._cadence = cadence
         self._rng = rng
         self._state_size = state_size
-        self._observation: Arrays | None = envs.reset(env_seeds(rng, envs.count))
+        self._observation: Arrays | None = self._start()
         self._before: Before | None = None
         # The units of envs, in the order of their turns. Shuffling spreads a turn over a collector's workers.
         self._turns = np.random.default_rng(child_seed(rng)).permutation(envs.count // envs.unit)
         self.restart()
+
+    def _start(self) -> Arrays:
+        observation = self._envs.reset(env_seeds(self._rng, self._envs.count))
+        self._envs.stagger()
+        return observation
 
     def restart(self, *, new_episodes: bool = False) -> None:
         """Drops the steps that are not yet in an unroll. With `new_episodes`, `collect` resets the envs."""
@@ -72,7 +77,7 @@ class Rollout:
     ) -> None:
         """Steps those units of envs, and records their steps."""
         envs = self._envs
-        all_seen = self._observation or envs.reset(env_seeds(self._rng, envs.count))
+        all_seen = self._observation or self._start()
         all_before = self._before or Before.episodes(envs.spec, envs.count, actor.state_size)
         self._observation = self._before = None  # an exception may leave a step half done
         observation, before, rows = all_seen, all_before, None

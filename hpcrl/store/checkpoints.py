@@ -69,6 +69,7 @@ class RankState(Struct, frozen=True, kw_only=True):
     replay_size: int | None = None
     priorities: File | None = None
     more_replays: list[SavedReplay] = []
+    env: File | None = None  # the state of the rank's tensor env
 
     @property
     def replays(self) -> list[SavedReplay]:
@@ -179,7 +180,8 @@ class Checkpoints:
             try:
                 manifest = self.manifest(number)
                 priorities = [replay.priorities for shard in manifest.shards for replay in shard.replays]
-                for file in manifest.model, manifest.trainer, *priorities:
+                envs = [shard.env for shard in manifest.shards if shard.env]
+                for file in manifest.model, manifest.trainer, *priorities, *envs:
                     self.read(file)
                 return manifest, faults
             except Damaged as error:

@@ -184,6 +184,11 @@ def using_frozen(folder: Path) -> Iterator[None]:
             sys.modules.pop(name, None)
 
 
+def frozen_folder() -> Path | None:
+    """Returns the folder of the innermost open `using_frozen` block."""
+    return next((finder.folder for finder in sys.meta_path if isinstance(finder, _Finder)), None)
+
+
 def may_register_envs(source: bytes) -> bool:
     """Returns whether a config file may do more than fill in its config, and can run without DI-engine."""
     imports = _imports(source)
@@ -216,7 +221,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     """
 
     def __init__(self, folder: Path, origins: Origins) -> None:
-        self._folder = folder
+        self.folder = folder
         self._origins = origins
         self.found: list[str] = []
 
@@ -226,7 +231,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         top, *rest = name.split(".")
         if top not in self._origins.paths:
             return None
-        copy, original = self._folder.joinpath(top, *rest), Path(self._origins.paths[top], *rest)
+        copy, original = self.folder.joinpath(top, *rest), Path(self._origins.paths[top], *rest)
         if (copy / "__init__.py").is_file():
             loader = _Loader(name, copy / "__init__.py", original / "__init__.py")
         elif copy.with_suffix(".py").is_file():

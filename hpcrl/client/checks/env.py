@@ -51,6 +51,7 @@ class EnvReport(NamedTuple):
     warnings: list[str]
     longest_episode: int = 0  # in steps, whether it ended or not
     goal_problems: Sequence[str] = ()  # of hindsight's rules, which are also among the warnings
+    may_keep_statistics: bool = False
 
 
 class Hurry(NamedTuple):
@@ -75,26 +76,13 @@ def try_env(
     """
     limits.require_sizes(config)
     with contextlib.closing(make_run_envs(config, 1)) as envs:
-        config.algo.require_support(envs.spec)
-        envs.spec.for_actor(config.model.critic_only)
-        _ = envs.return_weights  # which checks their number
-        for problem in [*envs.problems, *_waste(config, envs)]:
-            if problem.refuses_new_run and is_new:
-                raise InputError(problem.text)
-        warnings = [problem.text for problem in envs.problems]
-        warnings += [
-            f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
-        ]
-        report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
-        with _playing(forgiving=forgiving):
-            _require_small_unrolls(config, envs)
-            report = _play(config, envs, steps, hurry or Hurry())
-    warnings += report.warnings
+        report = envs.apply(_try_training_env, config, steps, hurry or Hurry(), forgiving, is_new)
+    warnings = report.warnings
     if is_new:
         _require_sound_hindsight(config, report)
     if is_new and report.steps:
         with _playing(forgiving=forgiving):
-            if may_keep_statistics(envs):
+            if report.may_keep_statistics:
                 require_no_statistics(config)
             if config.eval.every_steps and _UNSEEDED in warnings:
                 require_varied_levels(config)
@@ -118,6 +106,30 @@ def try_env(
                 f"{key}: {problem.text}" for problem in envs.problems if problem.text not in warnings
             ]
     return report._replace(warnings=warnings)
+
+
+def _try_training_env(
+    envs: Envs, config: Config, steps: int, hurry: Hurry, forgiving: bool, is_new: bool
+) -> EnvReport:
+    config.algo.require_support(envs.spec)
+    envs.spec.for_actor(config.model.critic_only)
+    _ = envs.return_weights  # which checks their number
+    for problem in [*envs.problems, *_waste(config, envs)]:
+        if problem.refuses_new_run and is_new:
+            raise InputError(problem.text)
+    warnings = [problem.text for problem in envs.problems]
+    warnings += [
+        f"algo.{key} has no effect without {needed}." for key, needed in config.algo.idle_keys().items()
+    ]
+    report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
+    with _playing(forgiving=forgiving):
+        _require_small_unrolls(config, envs)
+        report = _play(config, envs, steps, hurry)
+        if config.learner.envs:
+            from hpcrl.envs.state import EnvState  # which imports torch
+
+            EnvState(envs).save()
+    return report._replace(warnings=warnings + report.warnings, may_keep_statistics=may_keep_statistics(envs))
 
 
 @contextlib.contextmanager

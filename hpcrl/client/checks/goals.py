@@ -26,9 +26,14 @@ _FAR = 1_000
 def measure_horizon(config: Config) -> int:
     """Returns the steps within which the env's episodes end. It does not depend on the run's seed."""
     config = resolved(config)
+    with contextlib.closing(make_run_envs(config, 1)) as envs:
+        return envs.apply(_horizon_of, config)
+
+
+def _horizon_of(envs: Envs, config: Config) -> int:
     algo = with_hindsight(config.algo)
     assert algo
-    with contextlib.closing(make_run_envs(config, 1)) as envs, GlobalGenerators(0):
+    with GlobalGenerators(0):
         algo.require_support(envs.spec)
         if declared := GoalRules(config.env).step_limit:
             if declared > MAX_MEASURED_STEPS:

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from hpcrl.config import Config
+from hpcrl.config.simulators import suite_of
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Envs
@@ -34,8 +35,10 @@ def is_seeded(envs: Envs, seed: int) -> bool:
 
 def require_varied_levels(config: Config, name: str = "the env") -> None:
     """Raises InputError if any number at an episode's start follows the count of resets, and not the seed."""
+    if suite_of(config.env.id):  # whose adapter seeds it, and which may take minutes to start
+        return
     with contextlib.closing(make_run_envs(config, 1, training=False)) as envs:
-        if is_seeded(envs, 0):
+        if envs.apply(is_seeded, 0):
             return
     first = _starts(config, 0)
     is_counted = (first[1:] != first[:-1]).sum(0) >= _MIN_CHANGES
@@ -54,12 +57,16 @@ def require_varied_levels(config: Config, name: str = "the env") -> None:
 def _starts(config: Config, copy: int) -> np.ndarray:
     """Returns the starts of a fresh copy's episodes, [resets, numbers], all with the same seed."""
     with contextlib.closing(make_run_envs(config, 1, seed=copy, first_index=copy, training=False)) as envs:
-        bare = envs.layers[-1] if envs.layers[1:] else None
-        if not isinstance(bare, gymnasium.Env):
-            return np.stack([start_episode(envs, copy) for _ in range(_RESETS)])
-        # A wrapper's bonus for exploring also follows the count of resets, but it chooses no level.
-        own, paid = envs.count * envs.spec.reward_channels, _BareReward(bare)
-        return np.stack([np.append(start_episode(envs, copy)[:-own], paid.latest) for _ in range(_RESETS)])
+        return envs.apply(_starts_of, copy)
+
+
+def _starts_of(envs: Envs, seed: int) -> np.ndarray:
+    bare = envs.layers[-1] if envs.layers[1:] else None
+    if not isinstance(bare, gymnasium.Env):
+        return np.stack([start_episode(envs, seed) for _ in range(_RESETS)])
+    # A wrapper's bonus for exploring also follows the count of resets, but it chooses no level.
+    own, paid = envs.count * envs.spec.reward_channels, _BareReward(bare)
+    return np.stack([np.append(start_episode(envs, seed)[:-own], paid.latest) for _ in range(_RESETS)])
 
 
 class _BareReward:

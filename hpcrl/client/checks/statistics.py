@@ -6,7 +6,7 @@ it gets the same from below in both copies, and gives something else.
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,11 @@ def require_no_statistics(config: Config) -> None:
             raise InputError(f"{usual[depth].name}: {problem.text}")
 
 
+class _Noted(NamedTuple):
+    name: str
+    noted: dict[str, list[Any]]
+
+
 class _Tap:
     """Notes what one level of wrappers gives, by standing in for its `step` and `reset`."""
 
@@ -93,29 +98,33 @@ def _frozen(value: Any) -> Any:
     return None if array.dtype == object else array.tobytes()
 
 
-def _taps_after(config: Config, past: Past) -> list[_Tap]:
+def _taps_after(config: Config, past: Past) -> list[_Noted]:
     """Returns what each level gives, outermost first, at the start of some episodes that follow the past."""
     with contextlib.closing(make_run_envs(config, 1)) as envs:
-        taps = [_Tap(layer) for layer in envs.layers]
-        taps[-1].inflates = past == "larger rewards"
-        for episode in range(_DIFFERENT_EPISODES):
-            seed = episode + (200 if past == "other episodes" else 100)
-            start_episode(envs, seed, seed)
-        # An episode that ended at once brought a further reset. All pasts get equally many observations, so
-        # that a wrapper with a generator of its own has drawn equally often.
-        for _ in range(3 * _DIFFERENT_EPISODES - len(taps[0].noted["observations"])):
-            envs.reset([seed] * envs.count)
-        taps[-1].inflates = False
-        for episode in range(_SAME_EPISODES):
-            start_episode(envs, episode, episode)
-        for tap in taps:
-            tap.noted = {part: [] for part in tap.noted}
-        for episode in range(_COMPARED_EPISODES):
-            start_episode(envs, episode, episode)
-    return taps
+        return envs.apply(_tapped, past)
 
 
-def _first_difference(ours: list[_Tap], theirs: list[_Tap], part: str) -> int | None:
+def _tapped(envs: Envs, past: Past) -> list[_Noted]:
+    taps = [_Tap(layer) for layer in envs.layers]
+    taps[-1].inflates = past == "larger rewards"
+    for episode in range(_DIFFERENT_EPISODES):
+        seed = episode + (200 if past == "other episodes" else 100)
+        start_episode(envs, seed, seed)
+    # An episode that ended at once brought a further reset. All pasts get equally many observations, so
+    # that a wrapper with a generator of its own has drawn equally often.
+    for _ in range(3 * _DIFFERENT_EPISODES - len(taps[0].noted["observations"])):
+        envs.reset([seed] * envs.count)
+    taps[-1].inflates = False
+    for episode in range(_SAME_EPISODES):
+        start_episode(envs, episode, episode)
+    for tap in taps:
+        tap.noted = {part: [] for part in tap.noted}
+    for episode in range(_COMPARED_EPISODES):
+        start_episode(envs, episode, episode)
+    return [_Noted(tap.name, tap.noted) for tap in taps]
+
+
+def _first_difference(ours: list[_Noted], theirs: list[_Noted], part: str) -> int | None:
     """Returns the depth of the innermost level at which the two differ, or None."""
     pairs = enumerate(zip(ours, theirs, strict=True))
     return max((depth for depth, (one, other) in pairs if one.noted[part] != other.noted[part]), default=None)

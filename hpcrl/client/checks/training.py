@@ -15,7 +15,9 @@ from hpcrl.config.algo_base import ReplayConfig, is_optimizer_name
 from hpcrl.config.loading import load, on_one_rank
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import RunError
-from hpcrl.envs import Spec
+from hpcrl.envs import Envs, Spec
+from hpcrl.envs.state import EnvState
+from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.factory import state_size
 from hpcrl.learning.loading import actor_for, initial, training_actor
@@ -27,7 +29,8 @@ from hpcrl.models import to_arrays
 from hpcrl.models.encoder import Encoder, example_observation
 from hpcrl.models.teams import TeamEncoder
 from hpcrl.offline.source import open_shard
-from hpcrl.roles.factory import make_collector, make_rank_envs
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.roles.factory import as_rank_envs, make_collector
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.device_source import DeviceSource
@@ -73,12 +76,24 @@ def try_policies(config: Config, spec: Spec, code: Path) -> int:
 
 
 def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
-    """Makes a few updates on the CPU, and checks that a checkpoint restores exactly the same state."""
+    """Makes a few updates, and checks that a checkpoint restores exactly the same state.
+
+    That happens on the CPU, unless the env needs a GPU.
+    """
     config = _small(config)
     try_policies(config, spec, code)
+    if not config.learner.envs:
+        return _train(None, config, spec, code)
+    with contextlib.closing(make_run_envs(config, 2)) as envs:
+        return envs.apply(_train, config, spec, code)
+
+
+def _train(given: Envs | None, config: Config, spec: Spec, code: Path) -> TrainingReport:
+    few = config.model_copy(update={"learner": config.learner.model_copy(update={"envs": 2})})
+    envs = as_rank_envs(few, given) if given else None
     with tempfile.TemporaryDirectory() as folder:
-        algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder))
-        unrolls = _collect(config, algorithm, code)
+        algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder), envs)
+        unrolls = _collect(few if envs else config, algorithm, code, envs)
         trainer.env_steps = _PAST_WARM_UP
         for _ in range(_ITERATIONS):
             list(itertools.islice(trainer.iterate(algorithm, unrolls), _UPDATES - trainer.updates))
@@ -91,7 +106,7 @@ def try_training(config: Config, spec: Spec, code: Path) -> TrainingReport:
         metrics = trainer.metrics.take(trainer.updates).means()
         metrics.pop("learning_rate", None)  # which is that at the end of any schedule
         checkpointer.save(Progress(trainer.env_steps, trainer.updates))
-        twin, twins_trainer, _ = _learner(config, spec, code, Path(folder))
+        twin, twins_trainer, _ = _learner(config, spec, code, Path(folder), envs)
     saved, loaded = _state(algorithm, trainer), _state(twin, twins_trainer)
     if saved != loaded:
         raise RunError("The algorithm's state differs after saving and loading.")
@@ -115,26 +130,29 @@ def _small(config: Config) -> Config:
     return resolved(load(data, overrides))
 
 
-def _learner(config: Config, spec: Spec, code: Path, folder: Path) -> tuple[Algorithm, Trainer, Checkpointer]:
+def _learner(
+    config: Config, spec: Spec, code: Path, folder: Path, envs: TensorEnvs | None
+) -> tuple[Algorithm, Trainer, Checkpointer]:
     """Builds an algorithm, a trainer and a checkpointer, and restores any checkpoint in `folder`."""
-    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), CPU)
+    device, env_state = (envs.device, EnvState(envs)) if envs else (CPU, None)
+    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), device)
     trainer.prepare(algorithm)
     store = Checkpoints(folder / "checkpoints")
-    checkpointer = Checkpointer(store, Fence(folder), Collective(), config, algorithm, trainer, lambda: None)
+    checkpointer = Checkpointer(
+        store, Fence(folder), Collective(), config, algorithm, trainer, lambda: None, env_state
+    )
     checkpointer.restore(print)
     return algorithm, trainer, checkpointer
 
 
-def _collect(config: Config, algorithm: Algorithm, code: Path) -> Unrolls:
+def _collect(config: Config, algorithm: Algorithm, code: Path, envs: TensorEnvs | None) -> Unrolls:
     """Returns a few unrolls, drawn from the dataset or made with the algorithm's weights."""
     if config.algo.datasets():
         with contextlib.closing(open_shard(config, algorithm.spec)) as shard:
             return Unrolls.from_packed(shard.draw(0, state_size(algorithm), 2), CPU)
     rng = np.random.default_rng(0)
-    if config.learner.envs:
-        few = config.model_copy(update={"learner": config.learner.model_copy(update={"envs": 2})})
-        with contextlib.closing(make_rank_envs(few, 0, CPU, rng)) as envs:
-            return DeviceSource(few, envs, algorithm, 0, rng, code, rounds=1).take()[0]
+    if envs:
+        return DeviceSource(config, envs, algorithm, 0, rng, code, rounds=1).take()[0]
     collector = make_collector(config, 0, rng, code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))

@@ -16,7 +16,7 @@ from hpcrl.config.fields import is_script
 from hpcrl.config.loading import importing_from
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import handling
-from hpcrl.core.seeds import GlobalGenerators, child_seed, env_seeds, stream
+from hpcrl.core.seeds import GlobalGenerators, child_seed, stream
 from hpcrl.core.user_code import absolute
 from hpcrl.envs import Arrays, Envs, Step
 from hpcrl.league.opponents import set_eval_opponent
@@ -24,8 +24,8 @@ from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.offline.writer import EpisodeWriter, writing
 from hpcrl.roles.envs import make_run_envs
-from hpcrl.rollout.actors import Acting, Actor, initial_state, reset_state, script_actor
-from hpcrl.rollout.episodes import GIVE_UP_STEPS
+from hpcrl.rollout.actors import Acting, Actor, script_actor
+from hpcrl.rollout.episodes import play_round
 from hpcrl.store.code import freeze, using_frozen
 from hpcrl.store.inputs import freeze_inputs, weights_of
 from hpcrl.store.rundir import RunDir
@@ -36,7 +36,7 @@ _MAX_ENVS = 8  # each holds its episode in memory until it ends
 class Recorded(NamedTuple):
     """This tuple summarises the episodes that `record` wrote."""
 
-    returns: list[float]
+    returns: list[float]  # NaN for an episode that was given up before its end
     steps: int
     interrupted: bool
 
@@ -113,25 +113,20 @@ def _play(
     Each round takes one episode from each env, as taking whichever end first would favour short episodes.
     """
     returns: list[float] = []
-    limit = max_steps or max(GIVE_UP_STEPS, envs.step_limit)
     while len(returns) < episodes and not signals:
-        observation, state = envs.reset(env_seeds(rng, envs.count)), initial_state(actor, envs.count)
         open_: dict[int, list[_Row]] = {env: [] for env in range(min(envs.count, episodes - len(returns)))}
-        while open_ and not signals:
-            decision, state = actor.act(observation, state, Acting(rng, 1 << 60))
-            step = envs.step(decision["action"])
-            over = {episode.env: episode for episode in reversed(step.episodes)}
-            for env, rows in list(open_.items()):
-                if step.skipped is not None and step.skipped[env]:
-                    continue
-                if env in over and over[env].may_be_partial:
+        for turn in play_round(actor, envs, Acting(rng, 1 << 60), max_steps, len(open_)):
+            step = turn.step
+            for env, rows in open_.items():
+                if env in turn.restarted:
                     rows.clear()
-                    continue
-                rows.append(_Row.of(env, observation, decision["action"], step))
-                if env in over or len(rows) == limit:
-                    _write(writer, open_.pop(env), _row(step.observation, env))
-                    returns.append((over.get(env) or envs.episode_so_far(env)).score)
-            observation, state = step.observation, reset_state(state, step)
+                elif step.skipped is None or not step.skipped[env]:
+                    rows.append(_Row.of(env, turn.observation, turn.action, step))
+            for episode in sorted(turn.finished, key=lambda one: one.env):
+                _write(writer, open_.pop(episode.env), _row(step.observation, episode.env))
+                returns.append(episode.score)
+            if signals:
+                break
     return returns
 
 

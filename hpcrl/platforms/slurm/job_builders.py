@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from hpcrl.config import Config
+from hpcrl.config import Config, EnvConfig
+from hpcrl.config.simulators import suite_of
 from hpcrl.core.errors import InputError
 from hpcrl.placement import Node, Plan, Slot, gpus_wanted, hosts_wanted, transform
 from hpcrl.platforms.child_process import python_module
@@ -33,6 +34,8 @@ _ONLY_FOR_BATCH = (
 _BATCH_JOB = "hpcrl.platforms.slurm.batch_job"
 _MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "inference": 1500, "evaluator": 1000}
 _CUDA_MEGABYTES = 3000
+_SIMULATOR_MEGABYTES = 2000  # of a suite's tensor env, with its compiler
+_GPU_SIMULATOR_MEGABYTES = 8000
 # Of the weights. A rank also has gradients, optimiser state, targets, and what it is sending and saving.
 _MODEL_COPIES = {"coordinator": 0, "learner": 10, "collector": 3, "inference": 3, "evaluator": 4}
 
@@ -158,12 +161,13 @@ def interactive(config: Config, options: SlurmOptions) -> Directives:
     partition, _ = partition_of(given)
     assert partition
     wants_gpu = partition.gpus and config.learner.gpus_per_rank != 0 and config.learner.device != "cpu"
+    megabytes = 8000 + sum(map(_simulator_megabytes, [config.env, config.env, *config.eval_envs.values()]))
     ours: Directives = {
         "job-name": f"debug-{config.name}",
         "time": format_time(min(3600, partition.max_seconds or 3600)),
         "cpus-per-task": str(min(2, partition.cpus)),
         "gpus-per-node": "1" if wants_gpu else None,
-        "mem": f"{min(8000, partition.megabytes)}M" if partition.megabytes > 1 else None,
+        "mem": f"{min(megabytes, partition.megabytes)}M" if partition.megabytes > 1 else None,
     }
     return overlay(ours, given) | {"nodes": "1", "ntasks": "1", "ntasks-per-node": None}
 
@@ -207,7 +211,15 @@ def _pattern(path: Path) -> str:
 
 def _megabytes(slot: Slot, config: Config, options: SlurmOptions) -> int:
     cuda = _CUDA_MEGABYTES if slot.gpu is not None else 0
-    return _MEGABYTES[slot.kind] + cuda + _model_megabytes(slot.kind, config, options)
+    envs = {"learner": [config.env], "evaluator": [config.env, *config.eval_envs.values()]}
+    simulators = sum(map(_simulator_megabytes, envs.get(slot.kind, []))) if config.learner.envs else 0
+    return _MEGABYTES[slot.kind] + cuda + simulators + _model_megabytes(slot.kind, config, options)
+
+
+def _simulator_megabytes(env: EnvConfig) -> int:
+    if env.is_on_gpu:
+        return _GPU_SIMULATOR_MEGABYTES
+    return _SIMULATOR_MEGABYTES if env.is_alone or suite_of(env.id) else 0
 
 
 def _model_megabytes(kind: str, config: Config, options: SlurmOptions) -> int:

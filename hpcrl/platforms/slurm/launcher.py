@@ -53,7 +53,7 @@ class SlurmLauncher(Launcher):
     def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
         if self._array and unit.elastic:
             return self._array.want(unit.slots[0].index)
-        if unit.kind in ("collector", "evaluator"):
+        if unit.kind in ("collector", "evaluator") and unit.slots[0].gpu is None:  # that step has no GPUs
             return self._node_step(unit.hosts[0], generation).start(unit.name, attempt)
         method = self._mpi_method() if len(unit.slots) > 1 else "none"
         prefix, environment = step_command(

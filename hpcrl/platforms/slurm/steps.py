@@ -1,6 +1,6 @@
 """Holds the coordinator's handles on roles that run in Slurm job steps.
 
-A learner group or an inference server is a step of its own. The collectors and the evaluator of a node
+A learner group, an inference server or an evaluator with a GPU is a step of its own. A node's other roles
 share one step, because each step costs Slurm's controller some work, and sites limit their number.
 """
 

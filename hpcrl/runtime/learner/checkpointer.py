@@ -14,6 +14,7 @@ from hpcrl.config import Config
 from hpcrl.core.errors import InputError, RunError, SiteError
 from hpcrl.core.seeds import stream
 from hpcrl.envs import MASK, Arrays, Spec
+from hpcrl.envs.state import EnvState
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.trainer import Trainer
 from hpcrl.models import load_arrays, to_arrays
@@ -50,7 +51,9 @@ class Checkpointer:
         algorithm: Algorithm,
         trainer: Trainer,
         keep_alive: Callable[[], None],
+        env_state: EnvState | None = None,
     ) -> None:
+        self._env_state = env_state
         self._store, self._fence, self._ranks, self._config = store, fence, ranks, config
         self._spec, self._model, self._trainer = algorithm.spec, algorithm.model, trainer
         self._archives = [
@@ -85,8 +88,21 @@ class Checkpointer:
                 [shard.replays[number] for shard in manifest.shards], rank, self._ranks.size
             ):
                 warn(loss)
+        self._restore_env(manifest, warn)
         digests = [shard.weights_digest for shard in manifest.shards]
         return Resumed(Saved(manifest.progress, self.replay_size(), digests), manifest.controllers)
+
+    def _restore_env(self, manifest: Manifest, warn: Callable[[str], None]) -> None:
+        files = [shard.env for shard in manifest.shards if shard.env]
+        if files and self._env_state is not None:
+            for text in self._env_state.load(
+                lambda rank: self._store.read(files[rank]), len(files), self._ranks.rank
+            ):
+                warn(text)
+        elif files:
+            warn("The checkpoint has a state for the env, which only the envs of learner.envs take.")
+        elif self._env_state:
+            warn("The checkpoint has no state for the env, which therefore starts anew.")
 
     def _roll_back_kept(self, manifest: Manifest | None) -> int:
         """Deletes the kept weights that are newer than the checkpoint. Returns the latest one's env steps."""
@@ -165,8 +181,11 @@ class Checkpointer:
         with self._writing():
             number = 0 if ranks.rank else store.next_number()
         number, model = ranks.broadcast(number), self.model_arrays()
-        replays = []
+        replays, env = [], None
         with self._writing():
+            if self._env_state:
+                path = store.path(number, f"env-{ranks.rank}.npz")
+                env = store.write(self._fence, path, self._env_state.save())
             for index, archive in enumerate(self._archives):
                 name = f"priorities-{ranks.rank}-{index}.h5" if index else f"priorities-{ranks.rank}.h5"
                 replays.append(archive.save(store.path(number, name)))
@@ -176,6 +195,7 @@ class Checkpointer:
             torch_rng=torch.get_rng_state().numpy().tobytes(),
             cuda_rng=torch.cuda.get_rng_state().numpy().tobytes() if trainer.device.type == "cuda" else b"",
             replay_size=self._own_replay_size(),
+            env=env,
         ).with_replays(replays)
         shards = ranks.gather(shard, RankState)
         # This ends in a barrier. The commit deletes unlisted segments, so no rank may write new ones yet.

@@ -12,7 +12,9 @@ from torch import Tensor
 from hpcrl.comm.messages import Settings, Stats, Weights
 from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
+from hpcrl.core.processes import reclaim_signals
 from hpcrl.core.seeds import env_seeds
+from hpcrl.envs.state import EnvState
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.loading import guide_of, training_actor
@@ -101,10 +103,17 @@ class DeviceSource:
         stats.add("seconds/stepping", time.perf_counter() - started)
         return unrolls, stats
 
+    def _start(self) -> Tensors:
+        """Resets the envs, which by now have a checkpoint's state and the attributes that a callback set."""
+        seen = self._envs.reset_tensors(env_seeds(self._rng, 1)[0])
+        reclaim_signals()
+        self._envs.stagger()
+        EnvState(self._envs).save()  # what no checkpoint can hold is refused before any training
+        return seen
+
     def _step(self, acting: Acting) -> _Step:
         self._envs.keep_alive()
-        # The first reset waits until now, so that it sees the attributes that a callback has set.
-        seen = self._observation or self._envs.reset_tensors(env_seeds(self._rng, 1)[0])
+        seen = self._observation or self._start()
         decision, state = self._decide(seen, acting)
         origin = {}
         if len(self._steps) % self._cadence.unroll_steps == 0:

@@ -25,7 +25,9 @@ from hpcrl.comm.messages import (
 from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
 from hpcrl.core.failures import Outage
+from hpcrl.core.processes import reclaim_signals
 from hpcrl.envs import Arrays
+from hpcrl.envs.state import EnvState
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.trainer import Trainer
 from hpcrl.learning.unrolls import Unrolls
@@ -107,6 +109,7 @@ class Learner:
         source: Source[Unrolls],
         hooks: Sequence[Hook] = (),
         signals: Sized = (),
+        env_state: EnvState | None = None,
     ) -> None:
         """A signal handler adds to `signals` to ask for a stop."""
         self.algorithm = algorithm
@@ -116,6 +119,7 @@ class Learner:
         self._config = config
         self._source = source
         self._hooks = hooks
+        self._env_state = env_state
         trainer.prepare(algorithm)
         coordinator.is_busy = lambda: trainer.compiler.is_busy
         self._aggregator = Aggregator(config, self.ranks, coordinator, signals)
@@ -137,7 +141,7 @@ class Learner:
         self._group = group
         config, store = self._config, Checkpoints(run.checkpoints(group), _READ_SECONDS)
         self._checkpointer = Checkpointer(
-            store, fence, self.ranks, config, self.algorithm, self.trainer, keep_alive
+            store, fence, self.ranks, config, self.algorithm, self.trainer, keep_alive, self._env_state
         )
         resumed = self._checkpointer.restore(self._warn)
         self._saved = self.trainer.env_steps, self.trainer.updates
@@ -334,6 +338,7 @@ class Learner:
             if not vote.waiting:
                 break
         unrolls, stats = self._source.take()
+        reclaim_signals()  # an env in this process may have taken them, in any reset or step
         self._add_stats(stats)
         return unrolls
 
