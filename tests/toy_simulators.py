@@ -84,7 +84,7 @@ class Course(Timer):
         return super().step(action)
 
     def state_dict(self):
-        extra = {"terrain": {"mesh": object()}} if self.extra == "object" else self.extra
+        extra = {"terrain": {"mesh": object()}} if isinstance(self.extra, str) else self.extra
         return {"steps": self.steps, "levels": self.levels, "extra": extra}
 
     def load_state_dict(self, state):

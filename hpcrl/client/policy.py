@@ -23,7 +23,7 @@ from hpcrl.games.tuples import tuple_seats
 from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
-from hpcrl.roles.envs import evaluation_size, make_run_envs
+from hpcrl.roles.envs import make_evaluation_envs
 from hpcrl.rollout.actors import Acting, evaluated, initial_state
 from hpcrl.rollout.episodes import play_episodes, require_variant
 from hpcrl.spaces.teams import Team
@@ -171,12 +171,8 @@ class Policy:
         with using_frozen(code), contextlib.ExitStack() as stack:
             if episodes > 1:  # the run may have been started without its check
                 require_varied_levels(config)
-            options: dict[str, Any] = dict(
-                seed=child_seed(rng), training=False, rendering=video_path is not None
-            )
-            envs = stack.enter_context(
-                contextlib.closing(make_run_envs(config, evaluation_size(config, episodes), **options))
-            )
+            options: dict[str, Any] = dict(seed=child_seed(rng), rendering=video_path is not None)
+            envs = stack.enter_context(contextlib.closing(make_evaluation_envs(config, episodes, **options)))
             require_variant(actor.algorithm.spec, envs.spec, "An evaluation")
             set_eval_opponent(envs, config, actor, code)
             if video_path:

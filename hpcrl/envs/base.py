@@ -100,6 +100,7 @@ class Envs(ABC):
         self.keep_alive: Callable[[], None] = lambda: None  # called between envs that are stepped one by one
         # Called when there is a picture to film: before each step of an evaluation, and before a reset.
         self.on_frame: Callable[[], None] = lambda: None
+        self.before_reset: Callable[[], object] = lambda: None  # called by a tensor env's `reset`
 
     @functools.cached_property
     def return_weights(self) -> np.ndarray:

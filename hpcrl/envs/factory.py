@@ -81,7 +81,7 @@ def make_envs(
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
     bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
     if device or not (_missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
-        return _tensor_envs(bare, config, device or "cpu")
+        return _tensor_envs(bare, config, device or "cpu", training=training)
     first, scored = _wrapped(bare, config, training=training)
     if isinstance(first, VectorEnv):
         return GymnasiumVectorEnvs(first, scored, config)
@@ -97,7 +97,7 @@ def _missing_for_tensors(env: Any) -> list[str]:
     return [name for name in _TENSOR_INTERFACE if outermost(env, name) is None]
 
 
-def _tensor_envs(env: Any, config: EnvConfig, device: str) -> Envs:
+def _tensor_envs(env: Any, config: EnvConfig, device: str, *, training: bool) -> Envs:
     if missing := _missing_for_tensors(env):
         raise InputError(
             f"learner.envs needs a tensor env, but that of {config.label} has no {', '.join(missing)}. "
@@ -109,13 +109,17 @@ def _tensor_envs(env: Any, config: EnvConfig, device: str) -> Envs:
             f"env.{key} does not apply to a tensor env, which ends and scores its episodes itself. Give the "
             "env that setting through env.kwargs."
         )
-    from hpcrl.envs.tensor import TensorEnvs  # which imports torch
+    from hpcrl.envs.state import EnvState  # both import torch
+    from hpcrl.envs.tensor import TensorEnvs
 
     made = [env]
     for wrapper in config.wrappers:
         made.append(wrapped(made[-1], [wrapper], "env.wrappers"))
     envs = TensorEnvs(made[-1], config, device)
     envs.parts = list({id(layer): layer for one in made for layer in layers(one)[::-1]}.values())
+    if not training and (state := EnvState(envs)):  # or a curriculum would move on from score to score
+        fresh = state.save()
+        envs.before_reset = lambda: state.load(lambda _: fresh, 1, 0)
     return envs
 
 
@@ -162,6 +166,8 @@ def make_one(
     with _explaining_errors(config):
         if is_atari(config.id):
             return atari.make_single(config, rendering=rendering)
+        build: Callable[..., Any]
+        own: Any
         if suite := suite_of(config.id):
             adapter = importlib.import_module(f"hpcrl.envs.simulators.{suite.adapter}")
             build = own = functools.partial(adapter.make, config.label.partition("/")[2])

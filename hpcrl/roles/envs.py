@@ -44,9 +44,18 @@ def first_env_index(config: Config, kind: str, number: int) -> int:
     return first + number * (config.learner.envs or config.collector.envs)
 
 
-def evaluation_size(config: Config, episodes: int) -> int:
-    """Returns how many envs play the episodes. A tensor env takes as many at once as it does in a rank."""
-    return round_size(episodes, max(MAX_ENVS, config.learner.envs))
+def make_evaluation_envs(config: Config, episodes: int, number: int | None = None, **options: Any) -> Envs:
+    """Returns the envs that play the episodes, for the evaluator's env of that `number` or for a command.
+
+    A tensor env plays as many at once as it has envs in a rank.
+    """
+    count = round_size(episodes, max(MAX_ENVS, config.learner.envs))
+    first = 0 if number is None else first_env_index(config, "evaluator", number)
+    if count > MAX_ENVS:  # too many for the lowest indices, so they follow the ranks'
+        first = first_env_index(
+            config, "collector", config.learner.ranks + (0 if number is None else 1 + number)
+        )
+    return make_run_envs(config, count, first_index=first, training=False, **options)
 
 
 def gpu_for(env: EnvConfig) -> str:

@@ -26,7 +26,7 @@ from hpcrl.learning.unrolls import Unrolls
 from hpcrl.offline.source import DatasetSource, open_shard
 from hpcrl.placement import MAIN_GROUP, Slot
 from hpcrl.replay import PackedUnrolls
-from hpcrl.roles.envs import evaluation_size, first_env_index, make_run_envs
+from hpcrl.roles.envs import first_env_index, make_evaluation_envs, make_run_envs
 from hpcrl.roles.limits import (
     lease_unrolls,
     require_room_for_batches,
@@ -151,15 +151,9 @@ def make_collector(
 
 
 def make_evaluator(config: Config, run: RunDir, fence: Fence) -> Evaluator:
-    rng, count = stream(config.seed, "evaluator"), evaluation_size(config, config.eval.episodes)
+    rng = stream(config.seed, "evaluator")
     envs, *variants = (
-        make_run_envs(
-            config.with_env(env),
-            count,
-            seed=child_seed(rng),
-            first_index=first_env_index(config, "evaluator", number),
-            training=False,
-        )
+        make_evaluation_envs(config.with_env(env), config.eval.episodes, number, seed=child_seed(rng))
         for number, env in enumerate([config.env, *config.eval_envs.values()])
     )
     hooks = [DuelHook(config, envs, run)] if config.league and isinstance(envs, MatchEnv) else []

@@ -25,13 +25,13 @@ def made(count=2, **env):
     return make_run_envs(configured(TENSOR_PPO, env=COURSE | env), count)
 
 
-def saved_steps(folder):
+def saved_steps(folder, count=32):
     """The step count of each rank's env in the latest checkpoint."""
     store = Checkpoints(RunDir.open(folder).checkpoints("main"))
     shards, counts = store.latest()[0].shards, []
     for rank in range(len(shards)):
-        envs = made()
-        EnvState(envs).load(lambda one, rank=rank: store.read(shards[rank].env), 1, 0)
+        envs = made(count)
+        EnvState(envs).load(lambda one: store.read(shards[one].env), len(shards), rank)
         counts.append(envs.parts[0].steps)
     return counts
 
@@ -43,16 +43,17 @@ def test_a_curriculum_goes_on_after_a_stop_and_evaluations_start_afresh():
     serial(TENSOR_PPO, **sections, stop=dict(env_steps=1280))
     assert saved_steps("run") == [40]
     # Each step pays the count at the reset, which must therefore come after the restoring.
-    assert library.metrics("run", "train")["return"].dropna().iloc[-1] == 10 * 16
+    assert library.metrics("run", "train")[-1]["return"] == 10 * 16
+    assert {row["return"] for row in library.metrics("run", "eval")} == {0}
     assert library.load_policy("run").evaluate(2) == [0, 0]
 
 
 @pytest.mark.slow
 def test_each_rank_saves_its_own_and_further_ranks_get_one_too(run):
-    run.write(TENSOR_PPO, env=COURSE, stop=dict(env_steps=512)).command("run", "--serial", "--no-check")
+    run.write(TENSOR_PPO, env=COURSE, stop=dict(env_steps=512)).command("run", "--no-check")
     more = ["learner.ranks_per_node=2", "learner.envs=16", "stop.env_steps=1024"]
     run.command("resume", "--no-check", *(part for one in more for part in ("--set", one)))
-    assert saved_steps(run.path) == [32, 32]
+    assert saved_steps(run.path, 16) == [32, 32]
 
 
 def test_values_keep_their_types_and_each_wrapper_gets_its_own():

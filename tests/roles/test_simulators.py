@@ -83,7 +83,7 @@ def test_the_evaluators_step_on_slurm_has_the_jobs_gpus(monkeypatch):
 def use_other_commands(run):
     """Checks, evaluates, films and records a trained run whose episodes pay 10."""
     assert "saved and loaded" in in_process("check", run.config_file).output
-    assert set(library.metrics(run.path, "eval")["return"]) == {10}
+    assert {row["return"] for row in library.metrics(run.path, "eval")} == {10}
     answer = in_process("eval", run.path, "--episodes", 1, "--video", "film.gif", "--json").stdout
     assert json.loads(answer)["returns"] == [10]
     with Image.open("film.gif") as film:
@@ -118,7 +118,7 @@ def test_no_process_makes_a_second_env(run):
     other = dict(envs=dict(rich=dict(kwargs=dict(pay=2.0))))
     run.write(TENSOR_PPO, env=LONELY, **EVALUATED | dict(eval=EVALUATED["eval"] | other))
     run.command("run", "--serial")
-    assert set(library.metrics(run.path, "eval")["rich/return"]) == {20}
+    assert {row["rich/return"] for row in library.metrics(run.path, "eval")} == {20}
     use_other_commands(run)
     assert not hasattr(sys, "has_simulator")
 
@@ -141,7 +141,7 @@ def test_a_second_serial_run_in_one_process_is_refused(monkeypatch):
 def test_a_tensor_env_plays_all_episodes_in_one_batch():
     env = dict(factory="toy_simulators:Timer", log_episode=["envs"])
     serial(TENSOR_PPO, env=env, eval=dict(every_steps=256, episodes=30), stop=dict(env_steps=256))
-    assert set(library.metrics("run", "eval")["episode/envs"]) == {30}
+    assert {row["episode/envs"] for row in library.metrics("run", "eval")} == {30}
     assert json.loads(in_process("eval", "run", "--episodes", 64, "--json").stdout)["episode"] == {"envs": 32}
 
 
@@ -152,7 +152,8 @@ def test_a_machine_without_a_gpu_leaves_the_check_to_the_job(run):
     asked = request.Request.from_config(run.config_file, run.path, {}, request.Profile(), check=True)
     with asked.checked() as (code, _), asked.claimed(code, request.Launch(cwd="."), "queued"):
         assert run.dir.identity().check_is_due
-    assert "needs a GPU, and torch" in run.command("record", "-o", "a.h5", expect=2).stderr
+    with pytest.raises(InputError, match="Run this command on a node that has one"):
+        try_env(asked.config, 8, forgiving=True)
 
 
 @pytest.mark.slow
