@@ -27,9 +27,10 @@ from hpcrl.envs.joined import JoinedEnvs
 from hpcrl.envs.scoring import scored_layer
 from hpcrl.envs.sync_vector import SyncVectorEnvs
 from hpcrl.envs.workers import EnvWorkers
-from hpcrl.envs.wrappers import outermost, wrapped
+from hpcrl.envs.wrappers import layers, outermost, wrapped
 
 _TENSOR_INTERFACE = ("num_envs", "device", "single_observation_space", "single_action_space")
+_made_alone: set[str] = set()  # the labels of the envs of env.allows_one_env that this process has made
 
 
 class IsAGame(InputError):
@@ -80,7 +81,7 @@ def make_envs(
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
     bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
     if device or not (_missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
-        return _tensor_envs(bare, config, device or "cpu")
+        return _tensor_envs(bare, config, device or "cpu", training=training)
     first, scored = _wrapped(bare, config, training=training)
     if isinstance(first, VectorEnv):
         return GymnasiumVectorEnvs(first, scored, config)
@@ -96,7 +97,7 @@ def _missing_for_tensors(env: Any) -> list[str]:
     return [name for name in _TENSOR_INTERFACE if outermost(env, name) is None]
 
 
-def _tensor_envs(env: Any, config: EnvConfig, device: str) -> Envs:
+def _tensor_envs(env: Any, config: EnvConfig, device: str, *, training: bool) -> Envs:
     if missing := _missing_for_tensors(env):
         raise InputError(
             f"learner.envs needs a tensor env, but that of {config.label} has no {', '.join(missing)}. "
@@ -108,9 +109,18 @@ def _tensor_envs(env: Any, config: EnvConfig, device: str) -> Envs:
             f"env.{key} does not apply to a tensor env, which ends and scores its episodes itself. Give the "
             "env that setting through env.kwargs."
         )
-    from hpcrl.envs.tensor import TensorEnvs  # which imports torch
+    from hpcrl.envs.state import EnvState  # both import torch
+    from hpcrl.envs.tensor import TensorEnvs
 
-    return TensorEnvs(wrapped(env, config.wrappers, "env.wrappers"), config, device)
+    made = [env]
+    for wrapper in config.wrappers:
+        made.append(wrapped(made[-1], [wrapper], "env.wrappers"))
+    envs = TensorEnvs(made[-1], config, device)
+    envs.parts = list({id(layer): layer for one in made for layer in layers(one)[::-1]}.values())
+    if not training and (state := EnvState(envs)):  # or a curriculum would move on from score to score
+        fresh = state.save()
+        envs.before_reset = lambda: state.load(lambda _: fresh, 1, 0)
+    return envs
 
 
 def _wrapped(env: Any, config: EnvConfig, *, training: bool) -> tuple[Any, Any]:
@@ -146,9 +156,18 @@ def make_one(
     device: str | None = None,
 ) -> Any:
     """Returns whatever `env.id` or `env.factory` builds, without the config's wrappers."""
+    if config.is_alone:
+        if _made_alone:
+            raise InputError(
+                f"{config.label} allows one env in a process, and this one has made {min(_made_alone)} "
+                "already. Start a new Python process, or train without `serial`."
+            )
+        _made_alone.add(config.label)
     with _explaining_errors(config):
         if is_atari(config.id):
             return atari.make_single(config, rendering=rendering)
+        build: Callable[..., Any]
+        own: Any
         if suite := suite_of(config.id):
             adapter = importlib.import_module(f"hpcrl.envs.simulators.{suite.adapter}")
             build = own = functools.partial(adapter.make, config.label.partition("/")[2])

@@ -1,0 +1,42 @@
+"""Says what env.needs_gpu and env.allows_one_env ask of the rest of a config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpcrl.config.simulators import suite_of
+
+START_SECONDS = 1800.0  # a simulator may compile for minutes, and the check in the job starts it first
+
+
+def simulator_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that an env which needs a GPU brings. The data has not been checked yet."""
+    envs = [data.get("env"), *_section(_section(data.get("eval")).get("envs")).values()]
+    has_no_gpu = _section(data.get("learner")).get("gpus_per_rank") == 0  # which `require_host` explains
+    if has_no_gpu or not any(_needs_gpu(_section(env)) for env in envs):
+        return {}
+    return {"learner": {"device": "cuda"}, "coordinator": {"start_seconds": START_SECONDS}}
+
+
+def _section(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _needs_gpu(env: Mapping[str, Any]) -> bool:
+    suite = suite_of(str(env.get("id")))
+    return bool(suite and suite.needs_gpu) if env.get("needs_gpu") is None else env["needs_gpu"] is True
+
+
+def require_host(config: Any) -> None:
+    """Raises ValueError if the config gives an env no place that it can run in."""
+    for env in config.env, *config.eval_envs.values():
+        if (env.is_on_gpu or env.is_alone) and not config.learner.envs:
+            need = "needs a GPU" if env.is_on_gpu else "allows one env in a process"
+            raise ValueError(
+                f"{env.label} {need}, so the ranks must step it as a tensor env; set learner.envs to the "
+                "number of envs of each rank"
+            )
+        if env.is_on_gpu and (config.learner.device == "cpu" or config.learner.gpus_per_rank == 0):
+            raise ValueError(
+                f"{env.label} needs a GPU, which it shares with a rank; leave out learner.device and "
+                "learner.gpus_per_rank"
+            )
