@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from gymnax.wrappers import FlattenObservationWrapper
 
 from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError
@@ -50,6 +51,7 @@ def test_the_time_limit_is_a_param_that_kwargs_and_set_env_reach():
 
 
 def test_kwargs_reach_the_constructor():
+    assert made("DeepSea-bsuite", size=3).spec.fields["observation"].shape == (3, 3)
     assert made("Catch-bsuite", rows=6, columns=3).reset([0])["observation"].shape == (2, 6, 3)
 
 
@@ -74,6 +76,12 @@ def test_observations_are_in_their_space(task):
 def test_bad_input_is_refused(task, kwargs, message):
     with pytest.raises(InputError, match=message):
         made(task, **kwargs)
+
+
+def test_a_registered_wrapper_is_refused_because_its_step_would_be_left_out():
+    gymnax.register("Flat-Catch", lambda: FlattenObservationWrapper(gymnax.make("Catch-bsuite")[0]))
+    with pytest.raises(InputError, match=r"is a wrapper or has its own reset\(\)"):
+        made("Flat-Catch")
 
 
 def test_the_version_that_loses_final_observations_is_refused(monkeypatch):

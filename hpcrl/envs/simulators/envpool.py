@@ -27,7 +27,8 @@ class Pool(VectorEnv):
                 "and choose a task for one player."
             )
         self._pool, self._first_seed = pool, seed
-        self._changes = {"env_seed": [], "num_threads": config["num_threads"] or min(threads, len(pool))}
+        threads = config["num_threads"] or min(threads, len(pool))
+        self._changes: dict[str, Any] = {"env_seed": [], "num_threads": threads}
         self._changes |= {name: False for name in _AIDS if name in config and not training}
         self.max_episode_steps = config["max_episode_steps"]  # a new value holds from the next seeded reset
         self.num_envs, self.render_mode = len(pool), pool.render_mode

@@ -23,7 +23,7 @@ class _Task:
         self._env, self._params = env, params
         # The other fields are static, so they cannot change while a compiled step runs.
         traced = [one.name for one in dataclasses.fields(params) if one.metadata.get("pytree_node", True)]
-        self.params = {name: getattr(params, name) for name in traced}
+        self.params = {name: value for name in traced if (value := getattr(params, name)) is not None}
         self.action_space = _space(env.action_space(params))
         self.observation_space = _space(env.observation_space(params), is_observed=True)
 
@@ -34,7 +34,7 @@ class _Task:
         own = self._params.replace(**params)
         observation, state, reward, terminated, info = self._env.step_env(key, state, action, own)
         info = {name: value for name, value in info.items() if name != "discount"}  # `terminated` says that
-        return observation, state, reward, terminated, self._env.is_truncated(state, own), info
+        return observation, state, reward, terminated, False, info
 
 
 def make(
@@ -62,6 +62,7 @@ def make(
     arguments = [one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
     with jax.default_device(jax_device(device)):
         env, params = gymnax.make(task, **{name: kwargs.pop(name) for name in arguments if name in kwargs})
+        _require_plain(env, task)
         defaults = {one.name: getattr(params, one.name) for one in dataclasses.fields(params)}
         for name, value in kwargs.items():
             if name not in defaults:
@@ -72,6 +73,17 @@ def make(
                 value = jax.numpy.asarray(value) if value.ndim else value.item()
             params = params.replace(**{name: value})
         return JaxEnvs(_Task(env, params), num_envs, device, seed)
+
+
+def _require_plain(env: Any, task: str) -> None:
+    """Refuses a user's task that changes what the bridge does in gymnax's place."""
+    for name in ("reset", "step", "is_truncated"):
+        if not getattr(getattr(type(env), name, None), "__module__", "").startswith("gymnax.environments."):
+            raise InputError(
+                f"gymnax/{task} is a wrapper or has its own {name}(), but hpcrl calls only reset_env() and "
+                "step_env(), and truncates at max_steps_in_episode. Move the change into those, or return "
+                "JaxEnvs from env.factory."
+            )
 
 
 def _space(space: Any, *, is_observed: bool = False) -> spaces.Space:

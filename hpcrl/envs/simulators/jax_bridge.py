@@ -63,6 +63,8 @@ def jax_device(device: str) -> Any:
 class JaxEnvs:
     """A tensor env of `num_envs` copies of a `JaxEnv`. Each entry of the env's `params` is an attribute."""
 
+    _carry: _Carry  # from the first reset on
+
     def __init__(self, env: JaxEnv, num_envs: int, device: str = "cpu", seed: int = 0) -> None:
         # Not `self.env`, where run.set_env would set attributes that the compiled step never reads again.
         self._env, self.num_envs, self.device, self._seed = env, num_envs, device, seed
@@ -133,7 +135,7 @@ class JaxEnvs:
     def _step(self, carry: _Carry, action: Any, changed: dict[str, Any]) -> tuple[_Carry, tuple[Any, ...]]:
         key, for_step, for_reset = jax.random.split(carry.key, 3)
         params, keys = self._defaults | changed, jax.random.split(for_step, self.num_envs)
-        result = jax.vmap(lambda *each: self._env.step(*each, params))(keys, carry.state, action)
+        result = jax.vmap(lambda k, s, a: self._env.step(k, s, a, params))(keys, carry.state, action)
         final, state, reward, terminated, truncated, info = _named(
             result, "step", "observation, state, reward, terminated, truncated, info"
         )

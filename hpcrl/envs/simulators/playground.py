@@ -18,7 +18,7 @@ class _Task:
     def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
         self._env, self._repeat = env, action_repeat
         self.params = {"max_episode_steps": math.ceil(episode_length / action_repeat)}
-        self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
+        self.action_space: spaces.Space = spaces.Box(-1, 1, (env.action_size,), np.float32)
 
     def reset(self, key: Any, params: Mapping[str, Any]) -> tuple[Any, Any]:
         state = self._env.reset(jax.random.key_data(key))  # the tasks keep keys of the older kind
