@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hpcrl.callbacks.callback import Callback
     from hpcrl.client.api import metrics, resume, run, status, stop, submit, tune, wait
     from hpcrl.client.policy import Policy, load_policy
+    from hpcrl.compat.rsl_rl import task_config
     from hpcrl.platforms.run_status import Status
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "status",
     "stop",
     "submit",
+    "task_config",
     "tune",
     "wait",
 ]
@@ -36,6 +38,7 @@ _MODULES = {
     ),
     **dict.fromkeys(["Policy", "load_policy"], "client.policy"),
     "Callback": "callbacks.callback",
+    "task_config": "compat.rsl_rl",
 }
 
 
