@@ -16,6 +16,7 @@ class Estimates(NamedTuple):
     value: Tensor  # [B, T, values]: of each step's observation
     next_value: Tensor  # the same, of the observation that followed
     log_prob: Tensor | None  # [B, T, ...]: of each action taken, if that was asked for
+    outputs: Tensor | None = None  # [B, T, outputs]: the policy's, whenever there is a `log_prob`
 
 
 @torch.no_grad()
@@ -55,4 +56,4 @@ def estimate(
     if not log_prob:
         return Estimates(value, next_value, None)
     present, _ = model.distribution(outputs, unrolls.steps["action"].flatten(0, 1))
-    return Estimates(value, next_value, present.unflatten(0, shape))
+    return Estimates(value, next_value, present.unflatten(0, shape), outputs.unflatten(0, shape))

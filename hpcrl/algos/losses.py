@@ -199,6 +199,12 @@ def huber(error: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def clipped_value_error(*, value: Tensor, first_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """Returns the squared error, which a value cannot lower by moving more than `clip` from `first_value`."""
+    clipped = first_value + (value - first_value).clamp(-clip, clip)
+    return torch.maximum((value - target).square(), (clipped - target).square())
+
+
 def policy_change(
     *, log_prob: Tensor, acting_log_prob: Tensor, clip: float, mean: Callable[[Tensor], Tensor] = torch.mean
 ) -> dict[str, Tensor]:

@@ -27,9 +27,11 @@ from hpcrl.algos import (
     Trainer,
     Unrolls,
 )
+from hpcrl.algos.adaptive_rate import AdaptiveRate
 from hpcrl.algos.estimates import estimate
-from hpcrl.algos.losses import clipped_surrogate, generalized_advantages, policy_change
+from hpcrl.algos.losses import clipped_surrogate, clipped_value_error, generalized_advantages, policy_change
 from hpcrl.config.algos import PPOConfig
+from hpcrl.models.networks import critic_parameters
 
 _MAX_IMPORTANCE = 100.0  # bounds the say of a step whose action was very unlikely when it was taken
 
@@ -41,6 +43,7 @@ class PPO(Algorithm):
     config: PPOConfig
     model: ActorCritic
     learner_only: ClassVar[tuple[str, ...]] = ("critic", "critic_encoder")
+    adaptive_rate: AdaptiveRate | None = None
 
     def build(self, model: ModelConfig) -> ActorCritic:
         values = self.spec.reward_channels if self.config.value_per_channel else 1
@@ -62,11 +65,19 @@ class PPO(Algorithm):
         self._extras = Extras(self, trainer)
         parameters = [*self.model.parameters(), *self.extra.parameters()]
         self.optimizer = trainer.make_optimizer("adam", parameters, epsilon=1e-5)
+        if self.config.clip_critic_apart:
+            self.optimizer.clip_apart(critic_parameters(self.model))
+        if self.config.desired_kl:
+            self.adaptive_rate = AdaptiveRate(self.config.desired_kl)
 
     def learn(self, unrolls: Unrolls, trainer: Trainer) -> Iterator[Metrics]:
         config, rate = self.config, trainer.learning_rate
-        trainer.log(learning_rate=rate)
-        settings = rate, config.clip, config.entropy_weight, self._is_warming_up(trainer)
+        is_warming_up = self._is_warming_up(trainer)
+        if self.adaptive_rate and not is_warming_up:  # each update then logs its own rate
+            self.adaptive_rate.begin_iteration(rate)
+        else:
+            trainer.log(learning_rate=rate)
+        settings = rate, config.clip, config.entropy_weight, is_warming_up
         epoch = []  # each update's approx_kl, with its steps
         for batch in self.minibatches(unrolls, trainer):
             metrics = trainer.compiled(self.update, batch, trainer, *settings)
@@ -90,7 +101,8 @@ class PPO(Algorithm):
         """Returns what `update` needs of each step, [unrolls, steps, ...]."""
         config, steps = self.config, samples.unrolls.steps
         is_lagging = config.max_lag > 0
-        present = estimate(self.model, samples, trainer, config.minibatch_size, log_prob=is_lagging)
+        needs_policy = is_lagging or self.adaptive_rate is not None
+        present = estimate(self.model, samples, trainer, config.minibatch_size, log_prob=needs_policy)
         # [unrolls, steps, values]: the critic has a value for each reward channel, or one for their sum.
         advantages = generalized_advantages(
             reward=steps["reward"] if config.value_per_channel else trainer.weigh(steps["reward"])[..., None],
@@ -113,7 +125,11 @@ class PPO(Algorithm):
             targets["teacher_outputs"] = steps["teacher_outputs"]
         targets["return"] = self.model.value_scale(returns)
         targets["advantage"] = trainer.standardized(advantage)  # over the whole batch
-        if present.log_prob is not None:
+        if config.value_clip is not None:
+            targets["first_value"] = self.model.value_scale(present.value)
+        if self.adaptive_rate and present.outputs is not None:
+            targets["first_policy"] = self.model.distribution.snapshot(present.outputs)
+        if is_lagging and present.log_prob is not None:
             # Older weights acted. The ratio is then clipped around the present policy, and each step is
             # weighted by that policy's ratio to the one that acted (Hilton et al., 2021).
             targets["advantage"] *= (present.log_prob - steps["log_prob"]).exp().clamp(max=_MAX_IMPORTANCE)
@@ -124,7 +140,7 @@ class PPO(Algorithm):
         self,
         batch: Minibatch,
         trainer: Trainer,
-        rate: float,
+        rate: float | Tensor,
         clip: float,
         entropy_weight: float,
         is_warming_up: bool,
@@ -132,16 +148,21 @@ class PPO(Algorithm):
         """Takes one step on policy_loss + value_weight * value_loss - entropy_weight * entropy."""
         config, model, targets = self.config, self.model, batch.targets
         if not batch.size:  # the other ranks have steps, and need this one for the average
+            if self.adaptive_rate and not is_warming_up:
+                rate = self.adaptive_rate.follow(trainer.mean(torch.zeros(0, device=trainer.device)))
             self.optimizer.step(None, 0, rate)
             return {}
 
-        def mean(values: Tensor) -> Tensor:  # in a team, only the agents that acted have a weight
-            return (values * targets["weight"] if "weight" in targets else values).mean()
+        def weighted(values: Tensor) -> Tensor:  # in a team, only the agents that acted have a weight
+            return values * targets["weight"] if "weight" in targets else values
+
+        def mean(values: Tensor) -> Tensor:
+            return weighted(values).mean()
 
         (outputs, value, _), features = self._extras.forward(
             model, batch.observation, batch.memory, is_warming_up
         )
-        metrics = {"value_loss": torch.nn.functional.mse_loss(value, targets["return"])}
+        metrics = {"value_loss": self._value_loss(value, targets)}
         loss = config.value_weight * metrics["value_loss"]
         if not is_warming_up:
             log_prob, entropy = model.distribution(outputs, targets["action"])
@@ -162,8 +183,19 @@ class PPO(Algorithm):
                 metrics["teacher_kl"] = divergence.mean()
                 loss = loss + config.teacher_weight * metrics["teacher_kl"]
             loss = self._extras.added_to(loss, LossBatch(batch.transitions, features, outputs), metrics)
+            if self.adaptive_rate:
+                moved = model.distribution.divergence_since(targets["first_policy"], outputs)
+                metrics["kl"] = trainer.mean(weighted(moved))  # over all ranks, so that their rates agree
+                rate = metrics["learning_rate"] = self.adaptive_rate.follow(metrics["kl"])
         # The step averages the gradient over the ranks, and clips its norm to algo.max_grad_norm.
         return {"loss": loss, **metrics, "grad_norm": self.optimizer.step(loss, batch.size, rate)}
+
+    def _value_loss(self, value: Tensor, targets: Tensors) -> Tensor:
+        if (clip := self.config.value_clip) is None:
+            return torch.nn.functional.mse_loss(value, targets["return"])
+        return clipped_value_error(
+            value=value, first_value=targets["first_value"], target=targets["return"], clip=clip
+        ).mean()
 
     def _combined(self, values: Tensor, trainer: Trainer) -> Tensor:
         """Turns values or advantages, [unrolls, steps, values], into one for each log-probability."""

@@ -1,4 +1,4 @@
-"""This module maps the names of settings in Stable-Baselines3 and CleanRL to hpcrl's keys, for errors."""
+"""This module maps the names of settings in Stable-Baselines3, CleanRL and rsl_rl to hpcrl's keys."""
 
 # A name's candidates, of which the first that the algorithm has is meant.
 PEER_KEYS = {
@@ -13,6 +13,21 @@ PEER_KEYS = {
     "vf_coef": ["algo.value_weight"],
     "clip_range": ["algo.clip"],
     "clip_coef": ["algo.clip"],
+    "clip_param": ["algo.clip"],
+    "clip_range_vf": ["algo.value_clip"],
+    "clip_vloss": ["algo.value_clip"],
+    "use_clipped_value_loss": ["algo.value_clip"],
+    "lam": ["algo.gae_lambda"],
+    "entropy_coef": ["algo.entropy_weight"],
+    "value_loss_coef": ["algo.value_weight"],
+    "num_learning_epochs": ["algo.epochs"],
+    "num_mini_batches": ["algo.minibatch_size"],
+    "num_steps_per_env": ["algo.unroll_steps"],
+    "hidden_dims": ["model.hidden"],
+    "obs_normalization": ["algo.normalize_observations"],
+    "init_std": ["model.initial_std"],
+    "init_noise_std": ["model.initial_std"],
+    "log_std_init": ["model.initial_std"],
     "n_steps": ["algo.n_step", "algo.unroll_steps"],
     "num_steps": ["algo.unroll_steps"],
     "n_epochs": ["algo.epochs"],
@@ -68,6 +83,8 @@ UNITS = {
     "model": "That section has hidden, activation and factory, among others.",
     "algo.unroll_steps": "The batch is algo.batch_steps, which is this times the envs there.",
     "algo.minibatch_size": "It is the steps in one update, and algo.batch_steps those in an iteration.",
+    "algo.value_clip": "It is the clipping range, such as 0.2.",
+    "model.initial_std": "It is the deviation, not its logarithm.",
     "algo.steps_per_update": "It is the env steps, over all envs, for each update.",
     "algo.target_every_updates": "It counts updates, not env steps.",
     "algo.epsilon.steps": "It counts env steps, and is not a fraction.",
@@ -90,7 +107,5 @@ ABSENT = {
     "policy": "The network follows from the observations, and the model section shapes it.",
     "normalize_advantage": "Advantages are always standardised, over the whole batch.",
     "norm_adv": "Advantages are always standardised, over the whole batch.",
-    "clip_range_vf": "The value loss is never clipped.",
-    "clip_vloss": "The value loss is never clipped.",
     "use_sde": "hpcrl has no state-dependent exploration.",
 }

@@ -40,6 +40,9 @@ def require_model_size(size: float, keys: str) -> None:
         raise InputError(f"The model's weights would take more than 1 GiB, which is the limit. Lower {keys}.")
 
 
+_OWN_EXPLORATION = ("dqn", "r2d2", "qmix", "sac", "td3", "iql")  # which have no `Distribution`
+
+
 class ModelConfig(Section):
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns your own encoder."
@@ -66,8 +69,13 @@ class ModelConfig(Section):
     )
     head_hidden: list[Size] = Field([], description="Widths of further layers that each head has to itself.")
     value_head_hidden: list[Size] | None = Field(None, description="Value head. Default: `head_hidden`.")
-    activation: Literal["tanh", "relu"] | None = Field(
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] | None = Field(
         None, description="Dense layers' activation. Default: tanh for actor-critics on vectors, else relu."
+    )
+    initial_std: Positive | None = Field(
+        None,
+        description="First standard deviation of continuous actions, where a bounded one spans -1 to 1. "
+        "Default: 0.61.",
     )
     shared: bool | None = Field(
         None,
@@ -260,6 +268,11 @@ class Config(Section):
             raise ValueError(
                 f"{self.algo.name} acts by its value network, so it has no critic for model.critic_only; "
                 "use an actor-critic, such as ppo or sac"
+            )
+        if self.model.initial_std and self.algo.name in _OWN_EXPLORATION:
+            raise ValueError(
+                f"{self.algo.name} explores by settings of its own in algo, and not by model.initial_std; "
+                "leave that out"
             )
         if self.algo.learning_rate_schedule == "linear" and self.stop.env_steps is None:
             raise ValueError(

@@ -23,10 +23,10 @@ from hpcrl.models import Memory, StateLayout, load_arrays, to_arrays
 from hpcrl.models.cnns import CNN
 from hpcrl.models.encoder import example_observation
 from hpcrl.models.modes import evaluating
+from hpcrl.models.networks import CRITIC_PREFIXES
 from hpcrl.rollout.actors import Acting
 
 _HOOKS = ("extra_losses", "extra_modules", "transform_rewards")
-_CRITIC = ("critic", "value_")  # name prefixes of the weights that the policy does not need
 
 
 def make_algorithm(config: Config, spec: Spec) -> Algorithm:
@@ -153,7 +153,9 @@ def load_matching(algorithm: Algorithm, arrays: Arrays, key: str) -> None:
     fitting = {
         name: array for name, array in arrays.items() if name in own and own[name].shape == array.shape
     }
-    misfits = [name for name in {**own, **arrays} if name not in fitting and not name.startswith(_CRITIC)]
+    misfits = [
+        name for name in {**own, **arrays} if name not in fitting and not name.startswith(CRITIC_PREFIXES)
+    ]
     if misfits:
         ours, theirs = (one[misfits[0]].shape if misfits[0] in one else "missing" for one in (own, arrays))
         raise InputError(

@@ -16,6 +16,7 @@ from hpcrl.learning.factory import load_matching, make_algorithm
 from hpcrl.learning.network_actor import CPU, NetworkActor
 from hpcrl.learning.withheld import withhold
 from hpcrl.models import load_arrays
+from hpcrl.models.distributions import Distribution
 from hpcrl.rollout.actors import Actor, script_actor
 from hpcrl.store import weights
 from hpcrl.store.migrations import with_input_rule
@@ -75,7 +76,14 @@ def initial(config: Config, spec: Spec, code: Path) -> Algorithm:
     """
     algorithm = make_algorithm(config, spec)
     if config.init_from:
-        start_from(algorithm, config, input_path(code, "init_from").read_bytes(), "init_from")
+        data = input_path(code, "init_from").read_bytes()
+        start_from(algorithm, config, data, "init_from")
+        # A config that only repeats the other run's setting goes on with the deviations learned there.
+        std = config.model.initial_std
+        if std and std != weights.metadata(data).config["model"].get("initial_std"):
+            for module in algorithm.model.modules():
+                if isinstance(module, Distribution):
+                    module.set_std(std)
     return algorithm
 
 

@@ -35,6 +35,7 @@ class Optimizer:
         self.weight_decay = weight_decay
         self._ranks = ranks
         self._decays = decays
+        self._groups = [list(range(len(self.parameters)))]  # the indices of those that are clipped together
         self._copies = {
             index: _Float32Copy(parameter)
             for index, parameter in enumerate(self.parameters)
@@ -49,6 +50,13 @@ class Optimizer:
     @property
     def state(self) -> dict[str, Tensor]:
         return self.rule.state | {f"rest.{index}": copy.rest for index, copy in self._copies.items()}
+
+    def clip_apart(self, parameters: Collection[Tensor]) -> None:
+        """Limits the norm of these parameters' gradient by itself, and that of the others' by itself."""
+        ids = set(map(id, parameters))
+        apart = [index for index, parameter in enumerate(self.parameters) if id(parameter) in ids]
+        others = [index for index, parameter in enumerate(self.parameters) if id(parameter) not in ids]
+        self._groups = [group for group in (apart, others) if group]
 
     def forget(self, parameters: Collection[Tensor]) -> None:
         """Clears the moments of those of the parameters that it steps."""
@@ -74,7 +82,12 @@ class Optimizer:
         unused = self.gradient.average(own, samples)
         flat = self.gradient.flat
         norm = flat.dot(flat).sqrt()
-        if self.max_grad_norm is not None:
+        if self.max_grad_norm is not None and len(self._groups) > 1:
+            for group in self._groups:
+                parts = [self.gradient.parts[index] for index in group]
+                group_norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts)))
+                torch._foreach_mul_(parts, (self.max_grad_norm / group_norm).clamp(max=1))
+        elif self.max_grad_norm is not None:
             flat *= (self.max_grad_norm / norm).clamp(max=1)
         for copy in self._copies.values():
             copy.read()
@@ -93,10 +106,18 @@ class Optimizer:
     ) -> Tensor:
         """Takes the same step without the flat buffer, which would keep the compiler from fusing it."""
         found = self._differentiate(loss)
-        norm = torch.stack([part.square().sum() for part in found if part is not None]).sum().sqrt()
-        scale = 1.0 if self.max_grad_norm is None else (self.max_grad_norm / norm).clamp(max=1)
-        rule.traced_step([None if part is None else part * scale for part in found], learning_rate, decay)
-        return norm
+        squares = []  # of each group's norm
+        for group in self._groups:
+            parts = {index: part for index in group if (part := found[index]) is not None}
+            if not parts:
+                continue
+            squares.append(torch.stack([part.square().sum() for part in parts.values()]).sum())
+            if self.max_grad_norm is not None:
+                scale = (self.max_grad_norm / squares[-1].sqrt()).clamp(max=1)
+                for index, part in parts.items():
+                    found[index] = part * scale
+        rule.traced_step(found, learning_rate, decay)
+        return torch.stack(squares).sum().sqrt()
 
 
 class _Float32Copy:

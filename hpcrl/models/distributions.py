@@ -57,11 +57,17 @@ class Distribution(nn.Module):
     The normals' standard deviations are learned, and do not depend on the observation.
     """
 
-    def __init__(self, actions: Actions) -> None:
+    def __init__(self, actions: Actions, initial_std: float | None = None) -> None:
         super().__init__()
         self._actions = actions
         if actions.numbers:
             self.log_std = nn.Parameter(torch.full((actions.numbers,), -0.5))
+        if initial_std:
+            self.set_std(initial_std)
+
+    def set_std(self, std: float) -> None:
+        if self._actions.numbers:
+            nn.init.constant_(self.log_std, math.log(std))
 
     def sample(self, outputs: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Samples actions, and returns them with their log-probabilities, [N]."""
@@ -123,14 +129,38 @@ class Distribution(nn.Module):
             total = total + 0.5 * distance.square().sum(1)
         return total
 
+    @torch.no_grad()
+    def snapshot(self, outputs: Tensor) -> Tensor:
+        """Returns the outputs, [..., outputs], followed by the present log standard deviations."""
+        if not self._actions.numbers:
+            return outputs
+        return torch.cat([outputs, self.log_std.expand(*outputs.shape[:-1], -1)], -1)
+
+    def divergence_since(self, snapshot: Tensor, outputs: Tensor) -> Tensor:
+        """Returns KL(snapshot || outputs), [N], without a gradient. Each side has its own deviations."""
+        actions, outputs, parts = self._actions, outputs.detach(), []
+        if actions.choices:
+            before, now = (logit_table(side, actions).log_softmax(2) for side in (snapshot, outputs))
+            parts.append((before.exp() * (before - now)).sum(2))
+        if numbers := actions.numbers:
+            mean, log_std = snapshot[:, -2 * numbers :].chunk(2, 1)
+            log_ratio = log_std - self.log_std.detach()
+            distance = (mean - outputs[:, -numbers:]) * (-self.log_std.detach()).exp()
+            parts.append(0.5 * (distance.square() + (2 * log_ratio).expm1()) - log_ratio)
+        return self._summed(torch.cat(parts, 1))
+
+    def _summed(self, parts: Tensor) -> Tensor:
+        """Adds up a number for each part of the action, [N, K + D]."""
+        return parts.sum(1)
+
 
 class TeamDistribution(Distribution):
     """The distribution of a team's joint action. Its log-probabilities and entropies are [N, agents]."""
 
     owners: Tensor  # [K + D, agents]: 1 where a part of the action is that agent's
 
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(spec.actions)
+    def __init__(self, spec: Spec, initial_std: float | None = None) -> None:
+        super().__init__(spec.actions, initial_std)
         owners = torch.zeros(len(spec.actions.choices) + spec.actions.numbers, len(spec.agents))
         for part, columns in zip(spec.actions.parts, spec.actions.columns, strict=True):
             owners[columns, spec.agents.index(str(part.path[0]))] = 1
@@ -138,11 +168,10 @@ class TeamDistribution(Distribution):
 
     def forward(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs, entropies = zip(*self._parts(outputs, action), strict=True)
-        # A product of matrices would be less exact on a GPU.
-        log_prob, entropy = (
-            (torch.cat(one, 1)[..., None] * self.owners).sum(1) for one in (log_probs, entropies)
-        )
-        return log_prob, entropy
+        return self._summed(torch.cat(log_probs, 1)), self._summed(torch.cat(entropies, 1))
+
+    def _summed(self, parts: Tensor) -> Tensor:
+        return (parts[..., None] * self.owners).sum(1)  # a product of matrices would be less exact on a GPU
 
 
 def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

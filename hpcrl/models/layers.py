@@ -1,7 +1,8 @@
 """Defines the layers between an encoder and a network's outputs: dense layers, the LSTM and the heads."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +71,15 @@ class _SigmoidTanh(torch.autograd.Function):
         return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
 
 
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": Tanh,
+    "relu": functools.partial(nn.ReLU, inplace=True),
+    "elu": functools.partial(nn.ELU, inplace=True),
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Returns whether a hook may change the module's result, so that no faster form can stand in for it."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
@@ -80,7 +90,7 @@ def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layer = WideLinear if inputs * outputs >= _WIDE else nn.Linear
-        layers += [layer(inputs, outputs), Tanh() if activation == "tanh" else nn.ReLU(inplace=True)]
+        layers += [layer(inputs, outputs), ACTIVATIONS[activation]()]
     return layers
 
 

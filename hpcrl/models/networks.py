@@ -16,6 +16,7 @@ from hpcrl.models.memory import Memory
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
 _DENSE = (nn.Linear, WideLinear, OutputLinear)
+CRITIC_PREFIXES = ("critic", "value_")  # of the names of the weights that a policy does not need
 
 
 def masked(outputs: Tensor, observation: Tensors) -> Tensor:
@@ -147,7 +148,9 @@ def _are_plain_and_alike(critics: list[Any]) -> bool:
         return False
     for layers in zip(*critics, strict=True):
         kind = type(layers[0])
-        if kind not in (*_DENSE, Tanh, nn.ReLU):
+        if kind not in (*_DENSE, Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU):
+            return False
+        if kind in (nn.ELU, nn.GELU) and any(_setting(layer) != _setting(layers[0]) for layer in layers):
             return False
         for layer in layers:
             if type(layer) is not kind or has_hooks(layer):
@@ -155,6 +158,10 @@ def _are_plain_and_alike(critics: list[Any]) -> bool:
             if kind in _DENSE and (layer.bias is None or layer.out_features != layers[0].out_features):
                 return False
     return True
+
+
+def _setting(activation: nn.Module) -> tuple[object, object]:
+    return getattr(activation, "alpha", None), getattr(activation, "approximate", None)
 
 
 def _run_together(critics: list[Any], features: Tensor) -> Tensor:
@@ -213,6 +220,11 @@ def init_orthogonally(
             nn.init.zeros_(layer.bias)
 
 
+def critic_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Returns those of an actor-critic's parameters that its policy does not use."""
+    return [parameter for name, parameter in model.named_parameters() if name.startswith(CRITIC_PREFIXES)]
+
+
 class ActorCritic(nn.Module):
     """A policy and a value function on one encoder, with a shared trunk or one each.
 
@@ -239,7 +251,7 @@ class ActorCritic(nn.Module):
             self.critic = _trunk(encoder, config)
         self.policy_head = self.actor.head(spec.actions.outputs)
         self.value_head = (self.critic or self.actor).head(values, of_value=True)
-        self.distribution = Distribution(spec.actions)
+        self.distribution = Distribution(spec.actions, config.initial_std)
         self.value_scale = Normalizer(values)  # for algorithms whose critic predicts standardised returns
         self.state_size = self.actor.state_size
         init_orthogonally(self, config, [self.policy_head], [self.value_head])

@@ -1,5 +1,6 @@
 """Runs a small policy in NumPy, whose calls cost a fraction of torch's at a collector's batch sizes."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -15,12 +16,22 @@ from hpcrl.models.networks import ActorCritic, masked
 _MAX_WEIGHTS = 100_000  # above this, the products take most of the time
 _MAX_ROWS = 256  # and so they do with more observations
 _REGISTRIES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")  # of a module
+_ACTIVATIONS = (Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU)
 
 
 def with_numpy_policy(model: nn.Module) -> None:
     """Lets an `ActorCritic` run its `policy` in NumPy whenever its structure allows that."""
     if type(model) is ActorCritic and "policy" not in vars(model):
         model.policy = _NumpyPolicy(model)  # type: ignore[method-assign]
+
+
+def _in_numpy(activation: nn.Module) -> Callable[[np.ndarray], np.ndarray]:
+    if type(activation) is Tanh:
+        return np.tanh
+    if type(activation) is nn.ReLU:
+        return lambda values: np.maximum(values, 0)
+    # NumPy would need several calls for each of the others.
+    return lambda values: activation.forward(torch.from_numpy(values)).numpy()
 
 
 class _NumpyPolicy:
@@ -48,7 +59,7 @@ class _NumpyPolicy:
         self._layers = [
             (layer.weight.detach().numpy().T, layer.bias.detach().numpy())
             if isinstance(layer, nn.Linear)
-            else type(layer)
+            else _in_numpy(layer)
             for layer in (*model.actor.layers, *model.policy_head)
         ]
 
@@ -63,7 +74,7 @@ class _NumpyPolicy:
         layers = [*model.actor.layers, *model.policy_head]
         dense = [layer for layer in layers if type(layer) in (nn.Linear, OutputLinear)]
         return (
-            all(layer in dense or type(layer) in (Tanh, nn.ReLU) for layer in layers)
+            all(layer in dense or type(layer) in _ACTIVATIONS for layer in layers)
             and all(layer.bias is not None and layer.weight.dtype == torch.float32 for layer in dense)
             and sum(layer.weight.numel() for layer in dense) <= _MAX_WEIGHTS
         )
@@ -84,8 +95,5 @@ class _NumpyPolicy:
         if self._scale:
             values = np.minimum(np.maximum((values - self._scale[0]) / self._scale[1], -CLIP), CLIP)
         for layer in self._layers:
-            if isinstance(layer, tuple):
-                values = values.dot(layer[0]) + layer[1]
-            else:
-                values = np.tanh(values) if layer is Tanh else np.maximum(values, 0)
+            values = values.dot(layer[0]) + layer[1] if isinstance(layer, tuple) else layer(values)
         return masked(torch.from_numpy(values), observation), memory.state if memory else None

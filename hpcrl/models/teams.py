@@ -178,7 +178,8 @@ class TeamActorCritic(TeamNetwork):
         more = [shared + trunk.size * config.recurrent for trunk in self.trunk.trunks]
         trunks = self.critic_encoder.trunks(config.model_copy(update={"recurrent": False}), "tanh", more)
         self.critic = nn.ModuleList(nn.Sequential(*one.layers, *one.head(1, of_value=True)) for one in trunks)
-        self.distribution, self.value_scale = TeamDistribution(spec), Normalizer(len(spec.agents))
+        self.distribution = TeamDistribution(spec, config.initial_std)
+        self.value_scale = Normalizer(len(spec.agents))
         init_orthogonally(self, config, self.heads, self.critic)
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:

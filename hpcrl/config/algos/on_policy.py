@@ -1,11 +1,12 @@
 """The settings of PPO, RND, A2C and IMPALA."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from hpcrl.config.algo_base import OnPolicyConfig
-from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Size, Weight, is_script
+from hpcrl.config.fields import Count, Fixed, Fraction, Positive, Size, Startup, Weight, is_script
 
 ValueWeight = Annotated[Weight, Field(description="Weight of the squared value error.")]
 EntropyWeight = Annotated[Weight, Field(description="Weight of the entropy bonus.")]
@@ -71,6 +72,17 @@ class PPOConfig(OnPolicyConfig):
     target_kl: Positive | None = Field(
         None, description="An epoch whose mean `approx_kl` exceeds this is the iteration's last."
     )
+    desired_kl: Startup[Positive | None] = Field(
+        None,
+        description="The learning rate falls while an iteration's KL divergence is above twice this, and "
+        "rises while it is below half.",
+    )
+    value_clip: Positive | None = Field(
+        None, description="Clipping range of a value's change in an iteration, in the critic's own units."
+    )
+    clip_critic_apart: Startup[bool] = Field(
+        False, description="`max_grad_norm` limits the critic's gradient and the policy's, each by itself."
+    )
     value_warmup_steps: Count = Field(
         0, description="Env steps in which only the critic learns, at the start and when a player is loaded."
     )
@@ -89,6 +101,18 @@ class PPOConfig(OnPolicyConfig):
                 'a teacher must have logits, which a script has not; clone it first with algo.name="bc"'
             )
         return teacher
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _has_one_rule_for_the_rate(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        config = validate(data)
+        is_scheduled = "learning_rate" in config._schedules or config.learning_rate_schedule != "constant"
+        if config.desired_kl and is_scheduled:
+            raise ValueError(
+                "desired_kl moves the learning rate, so that cannot follow a schedule too; leave out one of "
+                "them, or set desired_kl=None"
+            )
+        return config
 
     def guide(self) -> tuple[str, str] | None:
         return ("algo.teacher", self.teacher) if self.teacher else None
