@@ -38,4 +38,4 @@ class Watched(RslRlVecEnvWrapper):
 env = Watched(ManagerBasedRlEnv(env_settings, "cpu"), settings.clip_actions)
 runner = MjlabOnPolicyRunner(env, dataclasses.asdict(settings))  # without a folder, it logs and saves nothing
 runner.learn(steps // batch_steps, init_at_random_ep_len=True)
-path.write_text(json.dumps(rows))
+path.write_text("\n".join(map(json.dumps, rows)))

@@ -23,7 +23,11 @@ values = st.recursive(
 )
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.py")), ids=lambda path: path.stem)
+# tests/simulators loads those that need mjlab.
+EXAMPLES = sorted(set(ROOT.glob("configs/*.py")) - set(ROOT.glob("configs/mjlab_*.py")))
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_examples_load_and_survive_being_stored(path):
     config = load(path)
     assert load(config.model_dump()) == config

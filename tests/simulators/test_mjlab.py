@@ -177,7 +177,8 @@ def test_what_cannot_be_carried_over_is_refused_by_name():
 
 def test_the_example_trains_and_is_evaluated():
     overrides = {"env.kwargs": SHORT, "stop.env_steps": 4096, "eval.every_steps": 2048, "eval.episodes": 2}
-    status = hpcrl.run(ROOT / "configs/mjlab_cartpole.py", run_dir="run", overrides=overrides, serial=True)
-    assert (status.state, status.env_steps, status.updates) == ("finished", 4096, 40)
+    path = ROOT / "configs/mjlab_cartpole.py"
+    status = hpcrl.run(path, run_dir="run", overrides=overrides, serial=True, check=False)
+    assert (status.state, status.env_steps, status.updates) == ("completed", 4096, 40)
     assert hpcrl.metrics("run", "train")[-1]["info/log.Episode_Reward/smooth_reward"] > 0.5
     assert 0.15 < hpcrl.metrics("run", "eval")[-1]["return"] <= 0.2

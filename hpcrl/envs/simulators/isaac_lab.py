@@ -37,7 +37,9 @@ def make(
     name = registered_name(task, lambda: gymnasium.registry)
     settings = registry.parse_env_cfg(name, device=device, num_envs=num_envs)
     if hasattr(settings, "possible_agents"):
-        raise InputError(f"env.id: {name} has several agents, which a tensor env cannot. Choose another task.")
+        raise InputError(
+            f"env.id: {name} has several agents, which a tensor env cannot. Choose another task."
+        )
     if hasattr(settings, "compute_final_obs"):  # older releases lose the final observation
         settings.compute_final_obs = True
     override(settings, changes)

@@ -14,6 +14,7 @@ from hpcrl.envs.simulators.tasks import imported, registered_name
 
 _INSTALL = "Install it with: pip install mani-skill"
 _MOST_ON_A_CPU = 256
+_NO_DRIVER = ("find a rendering device", "find a supported physical device")  # in SAPIEN's errors
 
 
 def make(
@@ -43,11 +44,12 @@ def make(
             for count in ([1] * num_envs if is_on_cpu else [num_envs])
         ]
     except RuntimeError as error:
-        if "rendering device" not in str(error):
+        if not any(words in str(error) for words in _NO_DRIVER):
             raise
         raise InputError(
             "ManiSkill needs a Vulkan driver even for tasks without cameras, and found none. Without a GPU, "
-            "install Mesa's (Debian's mesa-vulkan-drivers)."
+            "install Mesa's lavapipe 24.3 or later, such as conda-forge's mesa-lavapipe, and set "
+            "VK_ICD_FILENAMES to its lvp_icd file."
         ) from None
     return ManiSkillEnv([resetting(scene, ignore_terminations=ignore_terminations) for scene in scenes])
 

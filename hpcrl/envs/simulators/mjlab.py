@@ -12,7 +12,7 @@ from hpcrl.envs.simulators.lab_env import LabEnv, require_limits
 from hpcrl.envs.simulators.overrides import override
 from hpcrl.envs.simulators.tasks import imported, registered_name
 
-_INSTALL = "It pins its own MuJoCo, so give it a new virtual environment, with: pip install mjlab hpcrl"
+_INSTALL = "It pins its own MuJoCo, so install it and hpcrl into a new virtual environment: pip install mjlab"
 
 
 def task_settings(task: str) -> tuple[Any, Any]:

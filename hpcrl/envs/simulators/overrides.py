@@ -25,7 +25,9 @@ def override(settings: Any, changes: Mapping[str, Any], prefix: str = "") -> Non
             raise InputError(f"env.kwargs: hpcrl sets the task's {path} itself. {_RESERVED[path]}")
         if name not in entries:
             nearest = difflib.get_close_matches(name, [str(known) for known in entries], n=1)
-            hint = f"Did you mean {prefix}{nearest[0]}?" if nearest else f"It has: {_listed(entries, prefix)}."
+            hint = (
+                f"Did you mean {prefix}{nearest[0]}?" if nearest else f"It has: {_listed(entries, prefix)}."
+            )
             raise InputError(f"env.kwargs: the task has no setting {path}. {hint}")
         old = entries[name]
         if _is_section(old) and (rest or isinstance(value, Mapping)):
