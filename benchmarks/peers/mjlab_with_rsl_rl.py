@@ -1,4 +1,4 @@
-"""A task of mjlab in rsl_rl, set up as mjlab's own trainer does: mjlab_with_rsl_rl.py TASK ENVS STEPS SEED FILE.
+"""A task of mjlab in rsl_rl, as mjlab trains it: mjlab_with_rsl_rl.py TASK ENVS STEPS SEED FILE.
 
 FILE gets a row for each iteration: the env steps so far, the mean reward of a step, and the time.
 """

@@ -70,7 +70,7 @@ class LabEnv:
         """Returns the task's own step, with a copy of its extras."""
         observation, reward, terminated, truncated, kept = self.env.step(action)
         extras = dict(kept)
-        # Isaac Lab renews these only when an episode ends, and would repeat them at every step until the next.
+        # Isaac Lab renews these only when an episode ends, and would repeat them until the next does.
         kept.pop("final_obs", None)
         if "log" in kept:
             kept["log"] = {}

@@ -14,7 +14,8 @@ from hpcrl.envs.simulators.tasks import imported, registered_name
 
 _INSTALL = "Install it with: pip install mani-skill"
 _MOST_ON_A_CPU = 256
-_NO_DRIVER = ("find a rendering device", "find a supported physical device")  # in SAPIEN's errors
+# The words of SAPIEN's errors.
+_NO_DRIVER = ("find a rendering device", "find a supported physical device", "ErrorIncompatibleDriver")
 
 
 def make(

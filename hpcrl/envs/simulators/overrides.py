@@ -36,8 +36,8 @@ def override(settings: Any, changes: Mapping[str, Any], prefix: str = "") -> Non
             raise InputError(f"env.kwargs: the task's {path} is {old!r:.60}, which has no setting {rest}.")
         elif not _may_replace(old, value):
             raise InputError(
-                f"env.kwargs: the task's {path} is {old!r:.60}, so it cannot be {value!r:.60}. Give a value of "
-                "the same kind."
+                f"env.kwargs: the task's {path} is {old!r:.60}, so it cannot be {value!r:.60}. Give a value "
+                "of the same kind."
             )
         else:
             entries[name] = tuple(value) if isinstance(old, tuple) and isinstance(value, list) else value
