@@ -198,13 +198,13 @@ def huber(error: Tensor) -> Tensor:
     return torch.nn.functional.huber_loss(error, torch.zeros_like(error), reduction="none")
 
 
-@torch.no_grad()
 def clipped_value_error(*, value: Tensor, first_value: Tensor, target: Tensor, clip: float) -> Tensor:
     """Returns the squared error, which a value cannot lower by moving more than `clip` from `first_value`."""
     clipped = first_value + (value - first_value).clamp(-clip, clip)
     return torch.maximum((value - target).square(), (clipped - target).square())
 
 
+@torch.no_grad()
 def policy_change(
     *, log_prob: Tensor, acting_log_prob: Tensor, clip: float, mean: Callable[[Tensor], Tensor] = torch.mean
 ) -> dict[str, Tensor]:

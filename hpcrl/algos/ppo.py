@@ -101,8 +101,9 @@ class PPO(Algorithm):
         """Returns what `update` needs of each step, [unrolls, steps, ...]."""
         config, steps = self.config, samples.unrolls.steps
         is_lagging = config.max_lag > 0
-        needs_policy = is_lagging or self.adaptive_rate is not None
-        present = estimate(self.model, samples, trainer, config.minibatch_size, log_prob=needs_policy)
+        # These settings compare with what the present network makes of the steps, not with any record.
+        is_compared = is_lagging or config.desired_kl is not None or config.value_clip is not None
+        present = estimate(self.model, samples, trainer, config.minibatch_size, log_prob=is_compared)
         # [unrolls, steps, values]: the critic has a value for each reward channel, or one for their sum.
         advantages = generalized_advantages(
             reward=steps["reward"] if config.value_per_channel else trainer.weigh(steps["reward"])[..., None],
@@ -114,19 +115,19 @@ class PPO(Algorithm):
             trace_decay=config.gae_lambda,
         )
         returns = advantages + present.value
+        targets = {"action": steps["action"], "log_prob": steps["log_prob"]}
+        if config.value_clip is not None:  # the critic's own outputs, so before their scale changes
+            targets["first_value"] = self.model.value_scale(present.value)
         if config.normalize_returns:
             self.model.value_scale.update(returns.flatten(0, 1), trainer.ranks.sum)
         value = self._combined(present.value, trainer)
         advantage = self._combined(advantages, trainer)
         trainer.log(**trainer.explained_variance(value, value + advantage))
 
-        targets = {"action": steps["action"], "log_prob": steps["log_prob"]}
         if config.teacher:
             targets["teacher_outputs"] = steps["teacher_outputs"]
         targets["return"] = self.model.value_scale(returns)
         targets["advantage"] = trainer.standardized(advantage)  # over the whole batch
-        if config.value_clip is not None:
-            targets["first_value"] = self.model.value_scale(present.value)
         if self.adaptive_rate and present.outputs is not None:
             targets["first_policy"] = self.model.distribution.snapshot(present.outputs)
         if is_lagging and present.log_prob is not None:
