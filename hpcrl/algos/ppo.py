@@ -64,7 +64,7 @@ class PPO(Algorithm):
             self.model.value_scale.reset()
         self._extras = Extras(self, trainer)
         parameters = [*self.model.parameters(), *self.extra.parameters()]
-        self.optimizer = trainer.make_optimizer("adam", parameters, epsilon=1e-5)
+        self.optimizer = trainer.make_optimizer("adam", parameters, epsilon=self.config.optimizer_epsilon)
         if self.config.clip_critic_apart:
             self.optimizer.clip_apart(critic_parameters(self.model))
         if self.config.desired_kl:

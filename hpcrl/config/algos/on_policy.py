@@ -83,6 +83,7 @@ class PPOConfig(OnPolicyConfig):
     clip_critic_apart: Startup[bool] = Field(
         False, description="`max_grad_norm` limits the critic's gradient and the policy's, each by itself."
     )
+    optimizer_epsilon: Startup[Positive] = Field(1e-5, description="The `eps` of Adam, AdamW or RMSprop.")
     value_warmup_steps: Count = Field(
         0, description="Env steps in which only the critic learns, at the start and when a player is loaded."
     )
