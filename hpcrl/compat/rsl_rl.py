@@ -24,7 +24,7 @@ _ONLY = {
     "actor.distribution_cfg.std_type": ["scalar", "log"],
 }
 _ACTIVATIONS = {"elu": "elu", "gelu": "gelu", "relu": "relu", "swish": "silu", "tanh": "tanh"}
-_OPTIMIZERS = {"adam": "adam", "adamw": "adamw", "rmsprop": "torch.optim:RMSprop", "sgd": "torch.optim:SGD"}
+_OPTIMIZERS = {"adam": "adam", "adamw": "adamw", "rmsprop": "rmsprop", "sgd": "torch.optim:SGD"}
 _EVALUATIONS = 10  # in a whole run
 
 
@@ -80,7 +80,7 @@ def translated(settings: Mapping[str, Any], envs: int, without: Collection[str] 
         "learning_rate": take("algorithm.learning_rate"),
         "desired_kl": desired_kl if take("algorithm.schedule") == "adaptive" else None,
         "optimizer": optimizer,
-        "optimizer_kwargs": {"eps": 1e-8} if optimizer in ("adam", "adamw") else {},
+        "optimizer_epsilon": 1e-8,
         "discount": take("algorithm.gamma"),
         "gae_lambda": take("algorithm.lam"),
         "clip": clip,
