@@ -126,8 +126,8 @@ def _model(left: dict[str, Any]) -> dict[str, Any]:
     else:
         model |= {"hidden": [], "head_hidden": actor, "value_head_hidden": critic}
     left.pop("obs_groups.critic", None)  # hpcrl's critic reads every group
-    if "critic" in left.pop("obs_groups.actor", ()):  # the adapter hides any group that is not among these
-        model["actor_sees"] = ["critic"]
+    # The adapter hides all other groups. Some of these may have names that would hide them too.
+    model["actor_sees"] = [group for group in left.pop("obs_groups.actor", ()) if group != "actor"]
     return model
 
 

@@ -23,9 +23,9 @@ def register(name, change):
 
 
 def with_groups(settings, training):
-    for name in "heights", "commands":
+    for name in "heights", "commands", "priv_mass":
         settings.observations[name] = copy.deepcopy(settings.observations["critic"])
-    training.obs_groups = {"actor": ("actor", "commands"), "critic": ("critic", "heights")}
+    training.obs_groups = {"actor": ("actor", "commands", "priv_mass"), "critic": ("critic", "heights")}
     training.clip_actions = 0.5
     training.critic.hidden_dims = (32,)
 

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from hpcrl.core.errors import InputError
 
-_HIDDEN = "privileged"  # by this name hpcrl keeps a key from the actor
-
 
 class LabEnv:
     """A task with Gymnasium's spaces, in which the actor can read only the groups that are meant for it."""
@@ -34,6 +32,8 @@ class LabEnv:
                 f"{', '.join(groups)}. Name the actor's groups in env.kwargs.actor_groups."
             )
         self._others = [name for name in groups if name not in actor_groups and name != "critic"]
+        # By such a name hpcrl keeps a key from the actor. A teacher's task may have taken the plain one.
+        self._hidden = "privileged_others" if "privileged" in actor_groups else "privileged"
         self.single_observation_space = _space(self._grouped(groups))
         self.single_action_space = _space(self._task.single_action_space)
         if action_bound is not None:
@@ -42,7 +42,7 @@ class LabEnv:
     def _grouped(self, groups: Mapping[str, Any]) -> dict[str, Any]:
         grouped = {name: group for name, group in groups.items() if name not in self._others}
         if self._others:
-            grouped[_HIDDEN] = {name: groups[name] for name in self._others}
+            grouped[self._hidden] = {name: groups[name] for name in self._others}
         return grouped
 
     def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:

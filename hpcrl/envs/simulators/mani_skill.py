@@ -23,12 +23,10 @@ def make(
     *,
     num_envs: int,
     device: str,
-    seed: int,
     render_mode: str | None = None,
     ignore_terminations: bool = False,
     **kwargs: Any,
 ) -> "ManiSkillEnv":
-    """`seed` goes unused, because ManiSkill takes one only in `reset`."""
     is_on_cpu = device == "cpu"
     if is_on_cpu and num_envs > _MOST_ON_A_CPU:
         raise InputError(
