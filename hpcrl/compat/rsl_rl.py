@@ -13,7 +13,7 @@ _BOOKKEEPING = {
     *("load_checkpoint", "clip_actions"),
 }
 # Settings of which hpcrl has only these values.
-_ONLY = {
+_ONLY: dict[str, list[Any]] = {
     "class_name": ["OnPolicyRunner"],
     "algorithm.class_name": ["PPO"],
     "algorithm.normalize_advantage_per_mini_batch": [False],

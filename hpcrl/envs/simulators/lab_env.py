@@ -1,6 +1,5 @@
 """Makes a tensor env of a task of Isaac Lab, or of mjlab, which has the same interface."""
 
-import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -110,7 +109,7 @@ class LabEnv:
 def require_limits(**limits: Any) -> None:
     """Refuses a limit on actions that is neither None nor a positive number."""
     for name, limit in limits.items():
-        if limit is not None and not (isinstance(limit, numbers.Real) and limit > 0):
+        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
             raise InputError(f"env.kwargs.{name} must be a positive number, not {limit!r:.60}.")
 
 

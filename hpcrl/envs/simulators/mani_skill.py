@@ -36,7 +36,8 @@ def make(
     imported("mani_skill.envs", _INSTALL)
     name = registered_name(task, lambda: imported("mani_skill.utils.registration", _INSTALL).REGISTERED_ENVS)
     resetting = imported("mani_skill.vector.wrappers.gymnasium", _INSTALL).ManiSkillVectorEnv
-    options = {"sim_backend": device, "render_backend": device, "render_mode": render_mode} | kwargs
+    options: dict[str, Any] = {"sim_backend": device, "render_backend": device, "render_mode": render_mode}
+    options |= kwargs
     try:
         scenes = [
             gymnasium.make(name, num_envs=count, **options)
