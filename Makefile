@@ -56,7 +56,7 @@ bytecode: $(READY)
 	touch $@
 
 $(READY): .venv/.base
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,teams,doom,football,minari,k8s,tune,plot,video,wandb,mlflow]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,teams,doom,football,minari,onnx,k8s,tune,plot,video,wandb,mlflow]"
 	touch $@
 
 .venv/.mujoco: $(READY)

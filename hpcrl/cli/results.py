@@ -116,15 +116,15 @@ def _for_run(path: Path, name: str) -> Path:
 
 def export(
     run: p.Runs,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv or a .pt2.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv, .pt2 or .onnx.")],
     weights: WeightsOption = Weights.auto,
     at: At = None,
 ) -> None:
-    """Write the metrics as CSV, or the policy as a file that loads with torch alone."""
+    """Write the metrics as CSV, or the policy as a file that runs without hpcrl."""
     from hpcrl.client.results.metrics import write_csv
 
     runs = RunDir.find_all(run)
-    if require_kind(output, (".csv", ".pt2")) == ".csv":
+    if require_kind(output, (".csv", ".pt2", ".onnx")) == ".csv":
         print(printable(f"Wrote {write_csv(runs, output):,} rows to {output}."))
         return
 

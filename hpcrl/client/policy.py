@@ -185,7 +185,7 @@ class Policy:
             )
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes a .pt2 file for `torch.export.load`."""
+        """Writes an .onnx file for onnxruntime, or else a .pt2 file for `torch.export.load`."""
         export_policy(self._actor.algorithm, Path(path))
 
 

@@ -52,7 +52,14 @@ from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path
 
 # Keys that a run may change as it goes on, but on which the results that it already has depend.
-_RESULT_KEYS = ("learner.precision", "eval.episodes", "eval.max_episode_steps", "eval.epsilon", "eval.envs")
+_RESULT_KEYS = (
+    "learner.precision",
+    "learner.tf32",
+    "eval.episodes",
+    "eval.max_episode_steps",
+    "eval.epsilon",
+    "eval.envs",
+)
 
 
 def _require_comparable(run: RunDir, changes: Changes) -> None:

@@ -8,7 +8,6 @@ from pydantic import Field, JsonValue, SerializeAsAny, ValidationError, model_va
 
 from hpcrl.config.algo_base import AlgoConfig, Cadence, OnPolicyConfig, ReplayConfig, UnresolvedAlgoConfig
 from hpcrl.config.algos.teams import TeamConfig
-from hpcrl.config.algos.transitions import with_hindsight
 from hpcrl.config.env import EnvConfig, EvalConfig
 from hpcrl.config.fields import (
     Call,
@@ -24,6 +23,7 @@ from hpcrl.config.fields import (
     merged,
 )
 from hpcrl.config.forms import references_in
+from hpcrl.config.hosting import require_host
 from hpcrl.config.kubernetes import KubernetesConfig
 from hpcrl.config.league import LeagueConfig
 from hpcrl.config.tune import TuneConfig
@@ -111,8 +111,13 @@ class LearnerConfig(Section):
     cpus: Size | None = Field(
         None, description="Cores per rank. Default: 2 on Slurm, the spare ones locally."
     )
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`cuda` fails without a usable GPU.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="`auto` uses any GPU, and in a job fails if it cannot. `cuda` always needs one."
+    )
     precision: Literal["fp32", "bf16"] = Field("fp32", description="`bf16` autocasts the learner's networks.")
+    tf32: bool | Literal["convolutions"] = Field(
+        True, description="On a GPU, multiply float32 numbers as TF32. `False` gives true float32."
+    )
     compile: bool | Literal["auto"] = Field(
         "auto",
         description="Compile updates and a rank's acting, on a GPU into CUDA graphs. `auto` does so in "
@@ -187,7 +192,9 @@ class ClusterConfig(Section):
         description="How ranks start on Slurm: `auto`, `mpiexec`, or a plugin of `srun --mpi`.",
     )
     allreduce: Literal["mpi", "nccl"] = Field("mpi", description="What carries gradients between GPUs.")
-    cuda_aware_mpi: bool = Field(False, description="Pass GPU buffers to MPI. It is checked at start-up.")
+    cuda_aware_mpi: bool | Literal["auto"] = Field(
+        "auto", description="Pass GPU buffers to MPI. `auto` does so where a probe shows that to be safe."
+    )
     interface: str | None = Field(None, description="Network interface to listen on, such as `ib0`.")
     port_range: list[Port] | None = Field(
         None, min_length=2, max_length=2, description="`[low, high]`: where `auto` ports come from."
@@ -280,10 +287,6 @@ class Config(Section):
             raise ValueError(
                 'algo.learning_rate_schedule="linear" needs stop.env_steps, where it reaches zero'
             )
-        if self.cluster.allreduce == "nccl" and self.deterministic:
-            raise ValueError(
-                'deterministic=True needs cluster.allreduce="mpi", which sums in the order of the ranks'
-            )
         if self.stop.eval_return is not None and self.eval.every_steps is None:
             raise ValueError("stop.eval_return needs evaluations; set eval.every_steps")
         return self
@@ -334,7 +337,6 @@ class Config(Section):
         clashes = {
             "league": self.league,
             "algo.dataset": self.algo.datasets(),
-            "algo.hindsight": with_hindsight(self.algo),
             "inference.count": self.inference.count,
             "collector.count": self.collector.count > 1,
             "collector.nodes": self.collector.nodes,
@@ -363,6 +365,11 @@ class Config(Section):
                 raise ValueError(f"{key}: {cause}") from None
         return self
 
+    @model_validator(mode="after")
+    def _envs_have_a_host(self) -> Self:
+        require_host(self)
+        return self
+
     def _eval_env(self, name: str) -> EnvConfig:
         change = self.eval.envs[name]
         replaced = {"id", "factory", *change} if change.get("id") or change.get("factory") else set()
@@ -372,6 +379,11 @@ class Config(Section):
     def eval_envs(self) -> dict[str, EnvConfig]:
         """Returns the whole `env` section of each of eval.envs."""
         return {name: self._eval_env(name) for name in self.eval.envs}
+
+    @property
+    def simulates_on_gpu(self) -> bool:
+        """Returns whether the env, or any of eval.envs, needs a GPU."""
+        return any(env.is_on_gpu for env in (self.env, *self.eval_envs.values()))
 
     @property
     def return_weights(self) -> list[float] | Literal["first"] | None:

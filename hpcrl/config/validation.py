@@ -14,6 +14,7 @@ from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.arguments import validated
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import REFERENCE_PATTERN, is_reference, merged
+from hpcrl.config.hosting import simulator_defaults
 from hpcrl.config.many_envs import SCALED_KEYS
 from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS, VARIANTS
 from hpcrl.config.references import resolve
@@ -29,6 +30,7 @@ def validate(data: Mapping[str, Any], algo_type: type[AlgoConfig] | None = None)
     env = data.get("env")
     on_atari = isinstance(env, Mapping) and isinstance(env.get("id"), str) and is_atari(env["id"])
     given = data
+    data = merged(simulator_defaults(data), data)
     data = merged(_defaults(data, algo_type, on_atari=on_atari), data)
     problems = []
     try:

@@ -202,6 +202,7 @@ class TensorEnvs(Envs):
 
     @torch.no_grad()
     def reset(self, seeds: Sequence[int]) -> Arrays:
+        self.before_reset()
         self._start_scores()
         return self._arrays(self.reset_tensors(seeds[0]))
 

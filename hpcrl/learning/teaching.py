@@ -9,9 +9,11 @@ from torch import Tensor
 
 from hpcrl.envs import MASK, Arrays, Spec
 from hpcrl.learning.algorithm import Algorithm
+from hpcrl.learning.compiler import outside_graph
 from hpcrl.learning.network_actor import CPU, NetworkActor
 from hpcrl.learning.unrolls import where_rows
 from hpcrl.models import Tensors, to_arrays, to_device
+from hpcrl.models.noise import uniform_noise
 from hpcrl.rollout.actors import Acting, Actor
 
 _TEACHERS_GROUP = "observation.teacher"
@@ -57,29 +59,42 @@ class TeacherStudentActor:
     "teacher_action" and, if it is a network, "teacher_outputs".
     """
 
-    def __init__(self, student: Actor, teacher: Actor, share: Callable[[int], float]) -> None:
+    def __init__(
+        self, student: Actor, teacher: Actor, share: Callable[[int], float], device: torch.device = CPU
+    ) -> None:
         """Pairs the actors. `share` maps the env step count to the chance of taking the teacher's action."""
         self._student = student
         self._teacher = teacher
-        self._share = share
+        self._share_at = share
+        self._share = torch.zeros(
+            (), dtype=torch.float64, device=device
+        )  # compiled code reads its new values
         self.state_size = student.state_size + teacher.state_size
 
+    def advance(self, env_steps: int) -> None:
+        """Gives the teacher's share, and the student's schedules, their values after that many env steps."""
+        if isinstance(self._student, NetworkActor):
+            self._student.advance(env_steps)
+        share = self._share_at(env_steps)
+        self._share.fill_(share)
+        self._is_mixed = share > 0
+        self._needs_student = share < 1 or self._student.state_size > 0
+
     def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
-        """Does what `act` does, for tensors on the networks' device."""
+        """Does what `act` does, for tensors on the device. It can be compiled, so `advance` first."""
         students_state, teachers_state = state.tensor_split([self._student.state_size], 1)
         advice, teachers_state = _decide(self._teacher, observation, teachers_state, acting)
-        share = self._share(acting.env_steps)
-        if share >= 1 and not self._student.state_size:  # then the student need not even run
-            decision = advice
-        else:
+        decision = advice
+        if self._needs_student:
             decision, students_state = _decide(self._student, observation, students_state, acting)
-        if share:  # the student's other records, such as log-probabilities, do not hold for the mixture
-            is_taken = to_device(acting.rng.random(len(state)) < share, state.device)
+        if self._is_mixed:  # the student's other records, such as log-probabilities, then do not hold
+            is_taken = uniform_noise(acting.rng, (len(state),), state.device) < self._share
             decision = {"action": where_rows(is_taken, advice["action"], decision["action"])}
         labels = {f"teacher_{name}": values for name, values in advice.items()}
         return decision | labels, torch.cat([students_state, teachers_state], 1)
 
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        self.advance(acting.env_steps)
         decision, following = self.decide(_tensors(observation, CPU), to_device(state, CPU), acting)
         return to_arrays(decision), following.numpy()
 
@@ -87,6 +102,8 @@ class TeacherStudentActor:
 def _decide(actor: Actor, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
     if isinstance(actor, NetworkActor):
         return actor.decide(observation, state, acting)
+    if torch.compiler.is_compiling():
+        return outside_graph(_decide, actor, observation, state, acting)
     # A script, or the client of an inference server, works on the host.
     decision, following = actor.act(to_arrays(observation), state.numpy(force=True), acting)
     return _tensors(decision, state.device), to_device(following, state.device)

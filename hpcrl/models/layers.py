@@ -128,11 +128,20 @@ class Trunk(nn.Module):
         for t, inputs in enumerate(steps):
             if t in kept:
                 hidden, cell = hidden * kept[t], cell * kept[t]
-            hidden, cell = self.lstm(inputs, (hidden, cell))
+            hidden, cell = _lstm_step(self.lstm, inputs, hidden, cell)
             if t < memory.burn_in:
                 hidden, cell = hidden.detach(), cell.detach()
             outputs.append(hidden)
         return torch.stack(outputs, 1).flatten(0, 1), torch.cat([hidden, cell], 1).float()
+
+
+def _lstm_step(lstm: nn.LSTMCell, inputs: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """Steps the cell in float32. On a GPU, autocast would round its state at every step."""
+    kind = "cuda" if inputs.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return lstm(inputs, (hidden, cell))
+    with torch.autocast(kind, enabled=False):
+        return lstm(inputs.float(), (hidden, cell))
 
 
 def _kept_states(starts: Tensor | None) -> dict[int, Tensor]:

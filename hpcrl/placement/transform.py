@@ -63,7 +63,10 @@ def transform(config: Config, nodes: Sequence[Node], platform: Platform, *, elas
         for slot in roles:
             if slot.host:
                 load[slot.host] += slot.cpus
-        roles.append(Slot(name="evaluator", kind="evaluator", host=min(load, key=load.__getitem__)))
+        host, gpu = min(load, key=load.__getitem__), None
+        if config.simulates_on_gpu:  # it shares the last rank's, as the first rank has more to do
+            host, gpu = str(learners[-1].host), learners[-1].gpu
+        roles.append(Slot(name="evaluator", kind="evaluator", host=host, gpu=gpu))
     _refuse_port_clashes(config, roles)
     members = {group: [slot.name for slot in learners if slot.group == group] for group in config.groups}
     groups = [Group(group, ranks, aggregator=ranks[0]) for group, ranks in members.items()]

@@ -93,7 +93,7 @@ def make_learner(
         source = Unpacking(
             DatasetSource(shard, config.cadence.iteration_steps, state_size(algorithm)), device
         )
-    trainer = Trainer(config, ranks, device, dataset_unrolls)
+    trainer = Trainer(config, ranks, device, dataset_unrolls, envs)
     if envs:
         source = DeviceSource(config, envs, algorithm, ranks.rank, rng, code, compiler=trainer.compiler)
         envs.keep_alive = coordinator.keep_alive

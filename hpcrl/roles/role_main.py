@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from hpcrl.comm.addresses import listening_host
 from hpcrl.comm.collective import Collective
@@ -26,6 +27,11 @@ from hpcrl.store.code import using_frozen
 from hpcrl.store.files import Fence, await_path
 from hpcrl.store.rundir import RunDir
 
+if TYPE_CHECKING:
+    import torch
+
+    from hpcrl.envs import Envs
+
 log = logging.getLogger(__name__)
 
 
@@ -35,7 +41,7 @@ class RoleProcess:
     def __init__(self, run: RunDir, unit_name: str, generation: int, attempt: int, mode: StartMode) -> None:
         self._run, self._generation, self._attempt = run, generation, attempt
         self._start = patiently(lambda: run.start(generation))
-        self._can_move = self._start.plan.platform in ("slurm", "k8s")
+        self._in_job = self._start.plan.has_job_gpus
         self._config = validate(self._start.config)
         self._secret = patiently(run.secret)
         self._unit = self._start.plan.unit(unit_name)
@@ -43,9 +49,7 @@ class RoleProcess:
         if len(self._unit.slots) > 1:
             from hpcrl.comm.mpi import MpiCollective
 
-            self._ranks = MpiCollective(
-                in_rank_order=self._config.deterministic, cuda_aware=self._config.cluster.cuda_aware_mpi
-            )
+            self._ranks = MpiCollective(in_rank_order=self._config.deterministic)
         self._slot = slot = self._unit.slots[self._ranks.rank]
         patiently(lambda: log_to_output(run.log(slot.name) if len(self._unit.slots) > 1 else None))
         log.info(
@@ -116,14 +120,9 @@ class RoleProcess:
             from hpcrl.runtime.devices import choose_device
 
             tune_allocator()
-            device = choose_device(config, slot, ranks, coordinator.tell, can_move=self._can_move)
-            if device.type == "cuda" and config.cluster.cuda_aware_mpi:
-                ranks.require_cuda_aware(device)
-            # Without a GPU, as on a laptop, a config that asks for NCCL still runs.
-            if device.type == "cuda" and ranks.size > 1 and config.cluster.allreduce == "nccl":
-                from hpcrl.comm.nccl import use_nccl
-
-                use_nccl(ranks, host)
+            device = choose_device(config, slot, ranks, coordinator.tell, in_job=self._in_job)
+            if device.type == "cuda" and ranks.size > 1:
+                self._route_sums(device, host)
             for text in check_if_due(self._run, signals) if ranks.rank == 0 else ():
                 coordinator.tell(Warned(text))
             leases = LeaseTable(config, ranks.rank, ranks.size, in_order=coordinator.await_orders().in_order)
@@ -141,6 +140,21 @@ class RoleProcess:
             coordinator.await_dismissal()  # an exit would count as a crash
             ranks.close()
 
+    def _route_sums(self, device: "torch.device", host: str) -> None:
+        from hpcrl.comm.gpu_sums import route_sums
+        from hpcrl.comm.mpi import MpiCollective
+
+        assert isinstance(self._ranks, MpiCollective)
+        marker, tell = self._run.path / f"trying-gpu-mpi-{self._slot.group}", self._coordinator.tell
+        route_sums(self._config, self._ranks, device, host, marker, lambda text: tell(Warned(text)))
+
+    def _allow_for_compiling(self, envs: "Envs") -> None:
+        """Gives a tensor env the time of a start for its first work, in which a simulator compiles."""
+        from hpcrl.envs.tensor import TensorEnvs
+
+        if isinstance(envs, TensorEnvs) or self._config.learner.envs:  # which may be in another process
+            self._coordinator.is_busy = lambda: not self._coordinator.made_progress
+
     def _collect(self) -> None:
         from hpcrl.roles.factory import make_collector
         from hpcrl.runtime.collector.learner_client import LearnerClient
@@ -153,6 +167,7 @@ class RoleProcess:
         patience = config.coordinator.hang_seconds / 4
         collector = make_collector(config, slot.index, rng, self._run.code, self._threads)
         collector.envs.keep_alive = coordinator.keep_alive  # not earlier: its first call ends the startup
+        self._allow_for_compiling(collector.envs)
         size, keys = collector.policy.state_size, self._inference_keys
         remote = RemoteActor(coordinator, keys, collector.index, size, lambda: collector.version)
         if config.inference.count:
@@ -174,7 +189,8 @@ class RoleProcess:
         from hpcrl.runtime.inference import InferenceServer
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
-        device = choose_device(config, slot, self._ranks, coordinator.tell, can_move=self._can_move)
+        device = choose_device(config, slot, self._ranks, coordinator.tell, in_job=self._in_job)
+        coordinator.is_busy = lambda: not coordinator.made_progress  # the first batch loads a GPU's kernels
         rng = stream(config.seed, "inference", slot.index, self._generation, self._attempt)
         inference = InferenceServer(config, shared_spec(config, self._ranks, slot), server, device, rng)
         seed_role(config, slot, self._start.restarts)
@@ -191,9 +207,10 @@ class RoleProcess:
 
         coordinator = self._coordinator
         if self._slot.gpu is not None:  # for its envs
-            choose_device(self._config, self._slot, self._ranks, coordinator.tell, can_move=self._can_move)
+            choose_device(self._config, self._slot, self._ranks, coordinator.tell, in_job=self._in_job)
         evaluator = make_evaluator(self._config, self._run, self._fence())
         evaluator.envs.keep_alive = coordinator.keep_alive
+        self._allow_for_compiling(evaluator.envs)
         with contextlib.closing(evaluator):
             while not coordinator.orders.dismissed:
                 for event in evaluator.apply_orders(coordinator.orders):

@@ -164,7 +164,9 @@ class _SerialRun(Launcher):
                 collector = factory.make_collector(config, index, rng, owner.run.code)
             stack.callback(collector.envs.close)
             collectors.append(_SerialCollector(collector, clients[f"collector-{index}"], generators))
-        device = devices.choose_device(config, slot := self._plan.slot("learner-0"), ranks, client.tell)
+        device = devices.choose_device(
+            config, slot := self._plan.slot("learner-0"), ranks, client.tell, in_job=self._plan.has_job_gpus
+        )
         if "evaluator" in clients:
             self._evaluator = factory.make_evaluator(config, owner.run, owner.fence)
             stack.callback(self._evaluator.close)

@@ -150,30 +150,3 @@ class ScriptedActor:
 
 def script_actor(script: str, spec: Spec, key: str) -> Actor:
     return RandomActor(spec) if script == RANDOM else ScriptedActor(spec, script, key)
-
-
-class TeacherStudentActor:
-    """An actor that runs a student and a teacher on the same observations.
-
-    Its state is the student's followed by the teacher's. The teacher's decisions are recorded as
-    "teacher_action" and, if it is a network, "teacher_outputs".
-    """
-
-    def __init__(self, student: Actor, teacher: Actor, share: Callable[[int], float]) -> None:
-        """Pairs the actors. `share` maps the env step count to the chance of taking the teacher's action."""
-        self._student, self._teacher, self._share = student, teacher, share
-        self.state_size = student.state_size + teacher.state_size
-
-    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
-        own, theirs = np.hsplit(state, [self._student.state_size])
-        advice, theirs = self._teacher.act(observation, theirs, acting)
-        share = self._share(acting.env_steps)
-        decision = advice if share >= 1 and not own.size else None  # then the student need not even run
-        if decision is None:
-            decision, own = self._student.act(observation, own, acting)
-        action = decision["action"].copy()
-        if share:
-            taken = acting.rng.random(len(state)) < share
-            action[taken], decision = advice["action"][taken], {}
-        labels = {f"teacher_{name}": array for name, array in advice.items()}
-        return decision | labels | {"action": action}, np.hstack([own, theirs])

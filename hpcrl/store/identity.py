@@ -146,6 +146,7 @@ class Identity(Struct, kw_only=True):
     changes: list[Change] = []
     origins: list[Origin] = []
     replay_deleted: bool = False  # by `hpcrl clean`
+    check_is_due: bool = False  # the start-up check needs a GPU, so the job makes it
     defaults: int = 1  # the edition of hpcrl's defaults with which the run began
 
     @property

@@ -11,6 +11,7 @@ from hpcrl.config.algos.transitions import FIRST_HINDSIGHT_STEPS, lacks_horizon
 from hpcrl.config.changes import flat
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import merged
+from hpcrl.config.many_envs import SCALED_KEYS
 from hpcrl.config.validation import as_written, validate
 from hpcrl.core.errors import RunError
 from hpcrl.store.identity import DEFAULTS, Identity
@@ -141,6 +142,9 @@ def search_config(written: dict[str, Any], trial: Config, identity: Identity) ->
     for key, variant in _OF_VARIANTS.items():  # which the first trial need not be
         if identity.defaults != DEFAULTS and variant in space and key not in given:
             kept[key] = _FIRST_DEFAULTS[key][0]
+    if identity.defaults != DEFAULTS and trial.learner.envs:  # whose defaults did not follow their number
+        values = flat(trial.model_dump())
+        kept |= {key: values[key] for key in SCALED_KEYS if key in values and key not in given}
     if "algo.name" in space:
         kept = {key: value for key, value in kept.items() if not key.startswith("algo.")}
     return _with_keys(written, kept)

@@ -49,6 +49,10 @@ CASES = {
     "bc": (ALGORITHMS["bc"], {}),
     "own": (ALGORITHMS["dqn"], dict(name="q_learning:QLearning", prioritized=False)),
     "rmsprop": (PPO, dict(optimizer="rmsprop")),
+    "ppo for robots": (
+        PPO,
+        dict(desired_kl=0.01, value_clip=0.2, clip_critic_apart=True, learning_rate=1e-3),
+    ),
     "rnd": (ALGORITHMS["rnd"], {}),
     "r2d2": (ALGORITHMS["r2d2"], dict(unroll_steps=2, burn_in_steps=1, n_step=1, prioritized=False)),
     "recurrent ppo": (ALGORITHMS["ppo"], dict(unroll_steps=2)),
@@ -83,7 +87,7 @@ def _examples(monkeypatch):
 
 def assert_compiled_equals_eager(name, device):
     base, algo = CASES[name]
-    config = resolved(configured(base, algo=algo | dict(learning_rate=FALLING)))
+    config = resolved(configured(base, algo=dict(learning_rate=FALLING) | algo))
     train = functools.partial(trained, config, packed_from(config, config.cadence.unrolls), device)
     (weights, metrics, counts), (eager_weights, eager_metrics, _) = (
         train(compiles=True),

@@ -145,7 +145,7 @@ def test_a_key_of_another_library_names_ours(algo, key, meant):
 
 def test_every_suggested_key_exists_and_is_in_the_manual():
     keys = {key for section in ALGO_CONFIGS.values() for key in known_keys(Config, section)}
-    page = (ROOT / "docs/from-sb3-and-cleanrl.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("from-sb3-and-cleanrl", "robots"))
     for name, meant in PEER_KEYS.items():
         assert keys.issuperset(meant)
         assert f"`{name}`" in page

@@ -169,11 +169,16 @@ def test_iqls_actor_rate_follows_a_cosine_on_a_dataset_and_stays_at_its_end(run)
     assert rates == pytest.approx([0.01, 0.0025, 0])
 
 
-def test_a_run_whose_replay_has_a_dataset_with_weights_goes_on(run, monkeypatch):
+def test_a_dataset_with_weights_is_refused_only_for_a_new_run(run, monkeypatch):
     recorded(run, ALGORITHMS["iql"])
     with h5py.File("data.h5", "a") as file:
         for episode in file.values():
             episode["weights"] = np.full(len(episode["actions"]), 0.5)
+    with pytest.raises(InputError, match="`weights` other than 1"):
+        library.run(
+            ALGORITHMS["iql"], run_dir="new", overrides={"algo.dataset": "data.h5", "stop.updates": 4}
+        )
+    assert not Path("new/metrics").exists()
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(ReplayShard, "require_equal_weights", lambda shard: None)
         serial(ALGORITHMS["iql"], algo=dict(dataset="data.h5"), stop=dict(updates=4))

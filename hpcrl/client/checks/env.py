@@ -21,6 +21,7 @@ from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
 from hpcrl.envs.base import Problem
 from hpcrl.envs.goals import GoalRules
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
+from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.offline.source import open_shard
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.replay import PackedUnrolls
@@ -200,6 +201,8 @@ def try_dataset(config: Config, spec: Spec, *, is_new: bool = True) -> tuple[str
     if not config.algo.datasets():
         return None, cadence.replay_capacity
     with contextlib.closing(open_shard(config, spec)) as shard:
+        if is_new and isinstance(shard, ReplayShard):
+            shard.require_equal_weights()
         # Only a first iteration applies env.train_wrappers. A resumed run's replay has its rewards.
         shard.draw(0 if is_new else cadence.iteration_steps, 0, _SAMPLE_UNROLLS)
         return shard.describe(), shard.replay_unrolls * cadence.unroll_steps
@@ -221,7 +224,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     warnings = [] if is_seeded(envs, seed) else [_UNSEEDED]
     observation = _seeded_reset(envs, seed)
     episodes: list[Episode] = []
-    rules = GoalRules(config.env) if with_hindsight(config.algo) else None
+    rules = GoalRules(config.env, envs) if with_hindsight(config.algo) else None
     returns = GameReturns(envs)
     played: list[PackedUnrolls] = []
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
@@ -262,6 +265,8 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         f"The env's info never had {key!r}, which the config asks to log, in {taken:,} random steps."
         for key in unseen
     ]
+    if config.learner.envs:  # whose replay does not compress images
+        size = max(size, (cadence.unroll_steps + cadence.overlap + 2) * spec.frame_bytes)
     step_bytes = size / cadence.unroll_steps + 8  # 8 B: the priority
     return EnvReport(
         spec, taken, len(episodes), step_bytes, list(dict.fromkeys(warnings)), longest, goal_problems

@@ -35,7 +35,7 @@ def _horizon_of(envs: Envs, config: Config) -> int:
     assert algo
     with GlobalGenerators(0):
         algo.require_support(envs.spec)
-        if declared := GoalRules(config.env).step_limit:
+        if declared := GoalRules(config.env, envs).step_limit:
             if declared > MAX_MEASURED_STEPS:
                 raise InputError(
                     f"algo.hindsight takes goals from whole episodes, of up to {MAX_MEASURED_STEPS:,} steps, "
@@ -101,8 +101,10 @@ def broken_rules(rules: GoalRules, played: Sequence[PackedUnrolls]) -> list[str]
             "reaching a goal only ends the episode, add compute_terminated, with the same arguments."
         ]
     # An env that sets a new goal on success pays for the one before.
-    wrong = np.arange(len(real))
+    wrong = np.flatnonzero(~rules.lacks_outcome(before[ACHIEVED], achieved, unrolls.ends.ended.ravel()))
     for away, seen in itertools.product([0, 1, -1], [after, before]):
+        if not len(wrong):
+            return []
         rewards = rules.rewards(achieved[wrong], nudged(seen[DESIRED][wrong], achieved[wrong], away))
         if not len(wrong := wrong[~np.isclose(rewards, real[wrong], 1e-3, 1e-4).all(1)]):
             return []

@@ -9,7 +9,7 @@ import psutil
 from hpcrl.client.checks.env import steps_to_check, try_controllers, try_dataset, try_env
 from hpcrl.client.checks.goals import measure_horizon
 from hpcrl.config import Config
-from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.algo_base import ReplayConfig, UnresolvedAlgoConfig
 from hpcrl.config.algos.transitions import lacks_horizon
 from hpcrl.config.class_answers import ask_class, with_answer
 from hpcrl.config.loading import load
@@ -49,6 +49,8 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
         "config",
         f"{config.algo.name} on {config.env.label}, {cadence.iteration_steps:,} steps an iteration",
     )
+    if config.learner.envs and isinstance(config.algo, ReplayConfig):
+        yield "replay", config.algo.describe_updates(config.learner.envs * ranks)
     if config.turn_taking:
         yield "envs", config.turn_taking
     try_controllers(config)
@@ -59,18 +61,23 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     if dataset:
         yield "dataset", dataset
 
+    from hpcrl.client.checks.feeding import feeding
     from hpcrl.client.checks.training import try_training
 
     training = try_training(config, env.spec, code)
     metrics = ", ".join(f"{name} {value:.4g}" for name, value in training.metrics.items())
     yield from (("encoder", f"{name}: {how}") for name, how in training.encoders.items())
     yield "model", f"{training.parameters:,} parameters"
+    if training.spread:
+        yield "actions", training.spread
     yield "updates", metrics
     yield "checkpoint", "saved and loaded"
     replay = env.step_bytes * replay_steps
     batch = 2 * env.spec.frame_bytes * max(batches(config).values())
     base = psutil.Process().memory_info().rss
     of_replay = f", of which {readable(replay / ranks)} is a full replay" if replay else ""
+    if replay and config.learner.envs:
+        of_replay += ", which a rank with a GPU keeps there"
     yield (
         "memory",
         f"about {readable(base + (replay + batch) / ranks)} for each of {ranks} rank(s){of_replay}",
@@ -82,3 +89,4 @@ def _steps(config: Config, code: Path) -> Iterator[tuple[str, str]]:
     every = config.checkpoint.keep_every_steps
     kept = f", and about {readable(4 * training.parameters)} more every {every:,} env steps" if every else ""
     yield "disk", f"up to {readable(disk)} for {keep} checkpoints{kept}"
+    yield from feeding(config)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpcrl.client.checks.actions import first_spread
 from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Lease, Weights
 from hpcrl.config import Config
@@ -52,6 +53,7 @@ class TrainingReport(NamedTuple):
     encoders: dict[str, str]  # how each field is encoded
     metrics: dict[str, float]  # the means over the updates
     state_bytes: int  # weights, optimisers and targets
+    spread: str | None  # of the first continuous actions
 
 
 def try_policies(config: Config, spec: Spec, code: Path) -> int:
@@ -94,6 +96,7 @@ def _train(given: Envs | None, config: Config, spec: Spec, code: Path) -> Traini
     with tempfile.TemporaryDirectory() as folder:
         algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder), envs)
         unrolls = _collect(few if envs else config, algorithm, code, envs)
+        spread = first_spread(algorithm)
         trainer.env_steps = _PAST_WARM_UP
         for _ in range(_ITERATIONS):
             list(itertools.islice(trainer.iterate(algorithm, unrolls), _UPDATES - trainer.updates))
@@ -114,7 +117,7 @@ def _train(given: Envs | None, config: Config, spec: Spec, code: Path) -> Traini
     encoder = next((one for one in algorithm.model.modules() if isinstance(one, Encoder | TeamEncoder)), None)
     encoders = encoder.describe() if encoder else dict.fromkeys(spec.inputs, "the algorithm's own network")
     encoders |= dict.fromkeys(spec.inputs.keys() - algorithm.actor_spec.inputs.keys(), "for the critic only")
-    return TrainingReport(parameters, encoders, metrics, len(saved))
+    return TrainingReport(parameters, encoders, metrics, len(saved), spread)
 
 
 def _small(config: Config) -> Config:
@@ -135,7 +138,7 @@ def _learner(
 ) -> tuple[Algorithm, Trainer, Checkpointer]:
     """Builds an algorithm, a trainer and a checkpointer, and restores any checkpoint in `folder`."""
     device, env_state = (envs.device, EnvState(envs)) if envs else (CPU, None)
-    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), device)
+    algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), device, envs=envs)
     trainer.prepare(algorithm)
     store = Checkpoints(folder / "checkpoints")
     checkpointer = Checkpointer(

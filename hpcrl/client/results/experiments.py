@@ -47,7 +47,7 @@ def meaning_keys(metric: str) -> list[str]:
 def affects_learning(run: RunDir) -> Callable[[str], bool]:
     """Returns a function that says whether a config key has a say in this run's curves."""
     config = run.config()
-    keys = {"learner.precision", "stop.eval_return"}
+    keys = {"learner.precision", "learner.tf32", "stop.eval_return"}
     if config.algo.learning_rate_schedule == "linear":
         keys.add("stop.env_steps")
     if config.callbacks or config.stop.eval_return is not None:  # evaluations then steer the run

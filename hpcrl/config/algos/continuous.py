@@ -117,7 +117,7 @@ class IQLConfig(TransitionConfig):
     actor_decay_updates: Count = Field(
         1_000_000,
         description="On a dataset, the actor's rate follows a cosine that reaches 0 after so many updates, "
-        "and then rises again. 0 turns that off.",
+        "and stays there. 0 turns that off.",
     )
     normalize_observations: Normalize = True
 

@@ -105,6 +105,8 @@ def _resources(config: Config, options: SlurmOptions, partition: Partition | Non
     cpus: Counter[str] = Counter()
     megabytes: Counter[str] = Counter()
     replay = (options.replay_bytes >> 20) // config.learner.ranks
+    if config.learner.envs and any(slot.kind == "learner" and slot.gpu is not None for slot in plan.roles):
+        replay = 0  # it is in the GPUs' memory
     for slot in plan.roles:
         if slot.host:
             cpus[slot.host] += slot.cpus

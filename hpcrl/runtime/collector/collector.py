@@ -13,8 +13,9 @@ from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
 from hpcrl.envs import Envs, Step
 from hpcrl.learning.loading import guide_of, training_actor
+from hpcrl.learning.teaching import TeacherStudentActor
 from hpcrl.replay import PackedUnrolls
-from hpcrl.rollout.actors import Acting, Actor, TeacherStudentActor, exploration_rungs
+from hpcrl.rollout.actors import Acting, Actor, exploration_rungs
 from hpcrl.rollout.unrolls import Rollout
 from hpcrl.runtime.collector.statistics import CollectorStatistics
 from hpcrl.store.rundir import RunDir

@@ -19,9 +19,10 @@ from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.compiler import Compiler
 from hpcrl.learning.loading import guide_of, training_actor
+from hpcrl.learning.teaching import TeacherStudentActor
 from hpcrl.learning.unrolls import DeviceObservations, Unrolls, where_rows
-from hpcrl.models import Tensors, to_arrays, to_device
-from hpcrl.rollout.actors import Acting, TeacherStudentActor, exploration_rungs
+from hpcrl.models import Tensors, to_device
+from hpcrl.rollout.actors import Acting, exploration_rungs
 from hpcrl.runtime.learner.device_statistics import DeviceStatistics
 from hpcrl.spaces.spec import require_finite
 
@@ -64,8 +65,9 @@ class DeviceSource:
         self._cadence = config.cadence
         self._rounds = rounds or self._cadence.unrolls // config.learner.ranks // envs.count
         self._actor = training_actor(config, envs.spec, envs.device)
-        guide = guide_of(config, envs.spec, code)
-        self._with_guide = guide and TeacherStudentActor(self._actor, guide, config.algo.guide_share)
+        guide = guide_of(config, envs.spec, code, envs.device)
+        share = config.algo.guide_share
+        self._decider = TeacherStudentActor(self._actor, guide, share, envs.device) if guide else self._actor
         self._rung = exploration_rungs(envs.count, rank, config.learner.ranks)
         self._rung_on_device = to_device(self._rung, envs.device)
         self._statistics = DeviceStatistics(config.env, envs)
@@ -73,7 +75,7 @@ class DeviceSource:
         self._version = self._env_steps = 0
         self._steps: list[_Step] = []  # between iterations, the overlap
         self._observation: Tensors | None = None
-        state_size = (self._with_guide or self._actor).state_size
+        state_size = self._decider.state_size
         self._state = torch.zeros(envs.count, state_size, device=envs.device)
         self._first = torch.ones(envs.count, dtype=torch.bool, device=envs.device)
         self._action: Tensor | None = None
@@ -95,7 +97,7 @@ class DeviceSource:
     def take(self) -> tuple[Unrolls, Stats]:
         started = time.perf_counter()
         self._actor.algorithm.model.load_state_dict(self._learners_model.state_dict(), strict=False)
-        self._actor.advance(self._env_steps)
+        self._decider.advance(self._env_steps)
         clock = torch.full((), self._env_steps, dtype=torch.float64, device=self._envs.device)
         acting = Acting(self._rng, self._env_steps, self._rung, (clock, self._rung_on_device))
         new_steps = self._rounds * self._cadence.unroll_steps
@@ -103,7 +105,7 @@ class DeviceSource:
         while len(self._steps) < new_steps + self._cadence.overlap:
             self._steps.append(self._step(acting))
         flags = [step.columns[name] for name in ("terminated", "truncated") for step in self._steps[kept:]]
-        self._envs.check(torch.stack(flags).view(2, -1, self._envs.count).numpy(force=True))
+        self._envs.check(torch.stack(flags).view(2, -1, self._envs.count))
         unrolls = self._cut(self._steps)
         self._steps = self._steps[new_steps:]
         stats = self._statistics.take()
@@ -121,7 +123,7 @@ class DeviceSource:
     def _step(self, acting: Acting) -> _Step:
         self._envs.keep_alive()
         seen = self._observation or self._start()
-        decision, state = self._decide(seen, acting)
+        decision, state = self._compiler.act(self._decider.decide, seen, self._state, acting)
         origin = {}
         if len(self._steps) % self._cadence.unroll_steps == 0:
             origin = {
@@ -140,14 +142,6 @@ class DeviceSource:
         self._action = decision["action"]
         outcome = {"reward": result.reward, "terminated": result.terminated, "truncated": result.truncated}
         return _Step(seen, result.observation, result.final, decision | outcome, origin)
-
-    def _decide(self, observation: Tensors, acting: Acting) -> tuple[Tensors, Tensor]:
-        if not self._with_guide:
-            return self._compiler.act(self._actor.decide, observation, self._state, acting)
-        # A teacher or an expert may be a script, so it runs on the host.
-        decision, state = self._with_guide.act(to_arrays(observation), self._state.numpy(force=True), acting)
-        device = self._envs.device
-        return {name: to_device(array, device) for name, array in decision.items()}, to_device(state, device)
 
     def _cut(self, steps: list[_Step]) -> Unrolls:
         """Returns each env's unrolls, one after another."""

@@ -121,7 +121,9 @@ class Learner:
         self._hooks = hooks
         self._env_state = env_state
         trainer.prepare(algorithm)
-        coordinator.is_busy = lambda: trainer.compiler.is_busy
+        # Until an iteration has made updates, libraries load, kernels are tuned and a simulator compiles.
+        self._is_warm = False
+        coordinator.is_busy = lambda: trainer.compiler.is_busy or not self._is_warm
         self._aggregator = Aggregator(config, self.ranks, coordinator, signals)
         self._saves = Outage(lambda text: self.tell(Survived(f"A checkpoint was put off. {text}")))
         self._stats = Stats()
@@ -162,11 +164,13 @@ class Learner:
         """Trains until a stop rule, an order or a signal ends the loop, and then saves a last checkpoint."""
         self._reported_at = time.perf_counter()
         self._allreduce_seconds = self.ranks.seconds
+        restored_updates = self.trainer.updates
         try:
             while True:
                 self._between_iterations()
                 self._compilation.start_if_due(self._progress)
                 self._learn(self._next_unrolls())
+                self._is_warm = self.trainer.updates > restored_updates
         except _Stop as stop:
             if stop.finished.is_saved:
                 self._save_at_end(stop.finished)
