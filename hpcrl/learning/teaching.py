@@ -66,9 +66,7 @@ class TeacherStudentActor:
         self._student = student
         self._teacher = teacher
         self._share_at = share
-        self._share = torch.zeros(
-            (), dtype=torch.float64, device=device
-        )  # compiled code reads its new values
+        self._share = torch.zeros((), dtype=torch.float64, device=device)  # a tensor, for compiled code
         self.state_size = student.state_size + teacher.state_size
 
     def advance(self, env_steps: int) -> None:

@@ -12,6 +12,8 @@ import hpcrl as library
 from builders import collected, device_source
 from harness import PPO, configured, serial
 from hpcrl import InputError
+from hpcrl.algos import Trainer
+from hpcrl.comm.collective import Collective
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.models import to_arrays
 from hpcrl.roles.factory import make_rank_envs
@@ -93,11 +95,14 @@ def test_no_step_goes_to_the_host(recurrent, share, monkeypatch):
             source, algorithm = device_source(
                 configured(STUDENT, algo=algo, model=dict(recurrent=recurrent)), META
             )
-            algorithm.model.to(META)
-            gpu.waits.clear()
-            assert source.take()[0].steps["teacher_action"].is_meta
-        waits.append(gpu.waits)
+            trainer = Trainer(source._config, Collective(), META, envs=source._envs)
+            trainer.prepare(algorithm)
+            for _ in range(2):
+                gpu.waits, gpu.copied = [], 0
+                assert list(trainer.iterate(algorithm, source.take()[0]))
+        waits.append((gpu.waits, gpu.copied))
     assert waits[0] == waits[1]
+    assert gpu.copied < 64
 
 
 @pytest.mark.slow
