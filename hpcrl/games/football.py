@@ -14,7 +14,7 @@ _GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78
 
 
 def make(
-    num_envs: int, scenario: str = "academy_empty_goal", max_episode_steps: int | None = None
+    num_envs: int, scenario: str = "academy_empty_goal", max_episode_steps: int | None = None, seed: int = 0
 ) -> VectorEnv:
     options = {"max_episode_steps": max_episode_steps} if max_episode_steps else {}
     envpool, name = require("envpool", "football", "Google Football"), f"gfootball/{scenario}-v1"
@@ -22,7 +22,7 @@ def make(
     if name not in known:
         names = ", ".join(one.removeprefix("gfootball/").removesuffix("-v1") for one in known)
         raise InputError(f"Football has no scenario {scenario!r}. It has: {names}.")
-    return envpool.make(name, "gymnasium", num_envs=num_envs, **options)
+    return envpool.make(name, "gymnasium", num_envs=num_envs, num_threads=1, seed=seed, **options)
 
 
 def run_and_shoot(minimap: np.ndarray) -> int:

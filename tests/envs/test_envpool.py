@@ -59,6 +59,19 @@ def test_a_pool_whose_wrapper_drops_seeds_follows_the_seed_of_the_run_and_role()
     assert again == different[0]
 
 
+@pytest.mark.slow
+def test_football_is_made_once_with_the_roles_seed_because_its_pools_leak(monkeypatch):
+    made, make = [], envpool.make
+    monkeypatch.setattr(
+        envpool, "make", lambda *args, **kwargs: made.append(make(*args, **kwargs)) or made[-1]
+    )
+    for seed in (0, 1):
+        envs = make_envs(EnvConfig(factory="hpcrl.games.football:make"), 1, seed=seed)
+        envs.reset([5])
+        assert envs.layers[-1]._pool is made[-1]
+    assert made[0].config["seed"] != made[1].config["seed"]
+
+
 @pytest.mark.parametrize("limit", [3, 203])
 def test_a_time_limit_replaces_the_tasks_own_and_gives_the_final_observation(limit):
     envs = make_envs(by_id("Pendulum-v1", max_episode_steps=limit), 2)

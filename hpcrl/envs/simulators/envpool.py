@@ -39,7 +39,7 @@ class Pool(VectorEnv):
             self.single_action_space = pool.action_space
         self.observation_space = batch_space(self.single_observation_space, len(pool))
         self.action_space = batch_space(self.single_action_space, len(pool))
-        self._aids: list[str] | None = None  # those in use, once the pool has been made anew
+        self._aids: list[str] | None = None  # those in use, from the first reset on
 
     def __getattr__(self, name: str) -> Any:
         """Gives users' wrappers the rest of EnvPool's interface."""
@@ -48,21 +48,25 @@ class Pool(VectorEnv):
         return getattr(self._pool, name)
 
     def reset(self, *arguments: Any, seed: int | None = None, **options: Any) -> Any:
-        if seed is not None or self._aids is None:  # a wrapper may keep every seed from it
-            self._make_anew(self._first_seed if seed is None else seed)
+        if seed is not None and "Gfootball" not in type(self._pool).__name__:
+            self._start_from(seed)
+        elif self._aids is None:  # a wrapper holds seeds back, or it is football, whose pools leak memory
+            self._start_from(self._first_seed)
         return self._pool.reset(*arguments, **options)
 
-    def _make_anew(self, seed: int) -> None:
+    def _start_from(self, seed: int) -> None:
+        """Makes the pool anew, unless it is unused and already has this seed and these settings."""
         kind, spec = type(self._pool), self._pool.spec
         # The options for rendering and the spaces are outside the config.
         kept = {name: one for name, one in vars(self._pool).items() if name.startswith(("_render_", "_gym_"))}
         # Env i gets seed + i, which must fit in 31 bits.
         own = {"seed": seed % (2**31 - self.num_envs), "max_episode_steps": self.max_episode_steps}
         config = spec.config._replace(**self._changes | own)
-        self._pool.close()
-        del self._pool  # so that two are never in memory
-        self._pool = kind(type(spec)(config))
-        vars(self._pool).update(kept)
+        if self._aids is not None or config != spec.config:
+            self._pool.close()
+            del self._pool  # so that two are never in memory
+            self._pool = kind(type(spec)(config))
+            vars(self._pool).update(kept)
         self._aids = [name for name in _AIDS if getattr(config, name, False)]
 
     def step(self, *arguments: Any, **options: Any) -> Any:
