@@ -11,9 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict
 
 from hpcrl import InputError
-from hpcrl.config import EnvConfig
-from hpcrl.envs.factory import make_one
-from hpcrl.envs.simulators import isaac_lab
+from hpcrl.envs.simulators import isaac_lab, mani_skill, mjlab
 
 
 @dataclasses.dataclass
@@ -76,10 +74,10 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("is_finite", [False, True])
 def test_an_episode_and_the_step_after_it(launches, is_finite):
-    config = EnvConfig(id="IsaacLab/Isaac-Toy-v0", kwargs=dict(is_finite_horizon=is_finite))
-    other, env = (make_one(config, 1, seed=seed, device="cpu") for seed in (1, 2))
+    options = dict(num_envs=1, device="cpu", is_finite_horizon=is_finite)
+    _, env = (isaac_lab.make("Isaac-Toy-v0", seed=seed, **options) for seed in (1, 2))
     assert launches == [dict(headless=True, device="cpu", enable_cameras=False)]
-    assert env.env.unwrapped.cfg.seed != other.env.unwrapped.cfg.seed
+    assert env.env.unwrapped.cfg.seed == 2
     env.reset(seed=0)
     _, (seen, reward, terminated, truncated, extras), after = (
         env.step(torch.tensor([[9.0]])) for _ in range(3)
@@ -90,10 +88,9 @@ def test_an_episode_and_the_step_after_it(launches, is_finite):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "package"),
-    [("IsaacLab/Isaac-Ant-v0", "isaaclab"), ("mjlab/Any", "mjlab"), ("ManiSkill/PushCube-v1", "mani_skill")],
+    ("adapter", "package"), [(isaac_lab, "isaaclab"), (mjlab, "mjlab"), (mani_skill, "mani_skill")]
 )
-def test_a_missing_simulator_is_named(env_id, package, monkeypatch):
+def test_a_missing_simulator_is_named(adapter, package, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     with pytest.raises(InputError, match=f"needs the package {package}"):
-        make_one(EnvConfig(id=env_id))
+        adapter.make("Any", num_envs=1, device="cpu", seed=0)
