@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-cluster test-gpu gpu-wheels node-venv lint bench bytecode
+.PHONY: demo test test-jax test-simulators test-cluster test-gpu gpu-wheels node-venv lint bench bytecode
 
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
@@ -10,9 +10,18 @@ demo: .venv/.base
 test: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal --ignore=tests/cluster -m "not slow"
 
+# Needs micromamba and Mesa's EGL. mjlab's pins conflict with constraints.txt, so it has a Python of its own.
+test-simulators: .venv-mjlab/.installed
+	.venv-mjlab/bin/pytest tests/simulators/test_mjlab.py
+	.venv-mjlab/bin/pytest tests/simulators/test_mani_skill.py
+
+# gymnax's pins conflict with constraints.txt, so the JAX simulators have a Python of their own.
+test-jax: .venv-jax/.installed
+	.venv-jax/bin/pytest -n 2 --dist loadfile tests/jax_envs
+
 # Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
 # Slurm's tests take longest, so the other worker runs the slow local ones after those of Kubernetes.
-test-cluster: bytecode
+test-cluster: bytecode .venv-mjlab/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or slurm or kubernetes) and not (slurm and kubernetes)"
 	$(BIN)/pytest tests/cluster -m "slurm and kubernetes"
 
@@ -61,6 +70,18 @@ $(READY): .venv/.base
 
 .venv/.mujoco: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[mujoco]"
+	touch $@
+
+.venv-mjlab/.installed: tests/simulators/requirements.txt pyproject.toml
+	test -x .venv-mjlab/bin/pip || $(PYTHON) -m venv .venv-mjlab
+	.venv-mjlab/bin/pip install --quiet -r $< -e .
+	test -d .venv-mjlab/vulkan || micromamba create -q -y -p $(CURDIR)/.venv-mjlab/vulkan \
+		--override-channels -c conda-forge mesa-lavapipe=26
+	touch $@
+
+.venv-jax/.installed: tests/jax_envs/requirements.txt pyproject.toml
+	test -x .venv-jax/bin/pip || $(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/pip install --quiet --no-compile -r $< -e ".[gymnax,playground]"
 	touch $@
 
 .venv-%/.installed: benchmarks/peers/%.txt

@@ -118,6 +118,7 @@ def _model(left: dict[str, Any]) -> dict[str, Any]:
     actor, critic = list(left.pop("actor.hidden_dims")), list(left.pop("critic.hidden_dims"))
     model = {
         "shared": False,
+        "initial_weights": "torch",
         "activation": _chosen(left, "actor.activation", _ACTIVATIONS),
         "initial_std": left.pop("actor.distribution_cfg.init_std", 1.0),
     }

@@ -18,7 +18,8 @@ class EnvConfig(Section):
     id: str | None = Field(
         None,
         description="A Gymnasium id, where `module:Id` imports the module first; `OpenSpiel/NAME`; "
-        "or `PettingZoo/ID`.",
+        "`PettingZoo/ID`; or a simulator's `SUITE/TASK`, where the suite is EnvPool, gymnax, IsaacLab, "
+        "ManiSkill, mjlab or Playground.",
     )
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns an env."
@@ -86,7 +87,8 @@ class EnvConfig(Section):
 
     @property
     def references(self) -> list[str]:
-        return [self.label, *(wrapper.name for wrapper in self.wrappers + self.train_wrappers)]
+        own = self.label.partition("/")[2] if suite_of(self.id) else self.label
+        return [own, *(wrapper.name for wrapper in self.wrappers + self.train_wrappers)]
 
 
 class EvalConfig(Section):

@@ -72,6 +72,9 @@ class ModelConfig(Section):
     activation: Literal["tanh", "relu", "elu", "gelu", "silu"] | None = Field(
         None, description="Dense layers' activation. Default: tanh for actor-critics on vectors, else relu."
     )
+    initial_weights: Literal["orthogonal", "torch"] = Field(
+        "orthogonal", description="An actor-critic's first weights. `torch` is its default, as in rsl_rl."
+    )
     initial_std: Positive | None = Field(
         None,
         description="First standard deviation of continuous actions, where a bounded one spans -1 to 1. "

@@ -25,6 +25,7 @@ from hpcrl.envs.base import Envs
 from hpcrl.envs.gymnasium_vector import GymnasiumVectorEnvs
 from hpcrl.envs.joined import JoinedEnvs
 from hpcrl.envs.scoring import scored_layer
+from hpcrl.envs.simulators import envpool
 from hpcrl.envs.sync_vector import SyncVectorEnvs
 from hpcrl.envs.workers import EnvWorkers
 from hpcrl.envs.wrappers import layers, outermost, wrapped
@@ -80,6 +81,7 @@ def make_envs(
             ]
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
     bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
+    bare = envpool.adopted(bare, stream(seed, "env", first_index), threads=threads, training=training)
     if device or not (_missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
         return _tensor_envs(bare, config, device or "cpu", training=training)
     first, scored = _wrapped(bare, config, training=training)

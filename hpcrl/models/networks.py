@@ -209,6 +209,8 @@ def init_orthogonally(
     model: nn.Module, config: ModelConfig, policy_heads: Iterable[Any], value_heads: Iterable[Any]
 ) -> None:
     """Initialises an actor-critic's layers, so that its first policy is almost uniform."""
+    if config.initial_weights == "torch":
+        return
     gains = {head[-1]: 0.01 for head in policy_heads} | {head[-1]: 1.0 for head in value_heads}
     # With a gain of sqrt(2), a ResNet's activations would grow with each residual block.
     has_own_init = config.factory or config.encoder == "impala"

@@ -81,7 +81,9 @@ def test_the_time_limit_of_a_finite_horizon_is_a_termination():
 
 
 def test_the_actor_reads_only_its_own_groups():
-    envs = make_run_envs(load(hpcrl.task_config("mjlab/toy_tasks:Groups", envs=4)), 4)
+    config = load(hpcrl.task_config("mjlab/toy_tasks:Groups", envs=4))
+    assert "toy_tasks:Groups" in config.references  # which are frozen with the run
+    envs = make_run_envs(config, 4)
     assert sorted(envs.spec.input_keys) == ["actor", "commands", "critic", "priv_mass", "privileged.heights"]
     assert sorted(envs.spec.critic_only) == ["critic", "privileged.heights"]
 

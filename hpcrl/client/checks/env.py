@@ -15,6 +15,7 @@ from hpcrl.client.checks.statistics import may_keep_statistics, require_no_stati
 from hpcrl.comm.sockets import MAX_DATA_BYTES
 from hpcrl.config import Config
 from hpcrl.config.algos.transitions import with_hindsight
+from hpcrl.config.simulators import suite_of
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
@@ -258,7 +259,8 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
         )
     goal_problems = broken_rules(rules, played) if rules and played else []
     warnings += goal_problems + returns.warnings()
-    unseen = _unseen(config.env.log_info, logged)
+    # A simulator's task may log only when an episode ends.
+    unseen = _unseen(config.env.log_info, logged) if episodes or not suite_of(config.env.id) else []
     if episodes:
         unseen += _unseen(config.env.log_episode, {key for one in episodes for key in one.numbers})
     warnings += [
