@@ -12,6 +12,8 @@ from hpcrl.config import ModelConfig
 from hpcrl.models.memory import Memory
 
 _WIDE = 500_000  # the number of weights from which a layer is a `WideLinear`
+_THIN = 32  # the most inputs of a `ThinLinear`
+_THIN_ROWS = 256  # the batch size from which that pays for copying its weights
 _LARGE = 1 << 16  # the number of activations from which `Tanh` gains by its other form
 _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU.startswith("AVX")
@@ -34,6 +36,24 @@ class WideLinear(nn.Linear):
         return super().forward(features)
 
 
+class ThinLinear(nn.Linear):
+    """A linear layer with few inputs, which on a CPU learns with a transposed copy of its weights.
+
+    The products of its gradients then have long rows, which MKL computes up to ten times as fast.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _is_tuned_for(features) and torch.is_grad_enabled() and len(features) >= _THIN_ROWS:
+            return nn.functional.linear(features, self.weight.T.contiguous().T, self.bias)
+        return super().forward(features)
+
+
+def _is_tuned_for(features: Tensor) -> bool:
+    """Returns whether they are float32 on a CPU, and not being exported, which needs the plain form."""
+    is_exported = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+    return features.is_cpu and features.dtype == torch.float32 and not is_exported
+
+
 class OutputLinear(nn.Linear):
     """A linear layer that computes in float32 even under autocast.
 
@@ -51,8 +71,8 @@ class Tanh(nn.Tanh):
     """A tanh. Large float32 batches on a CPU use 2 sigmoid(2x) - 1, which is three times as fast."""
 
     def forward(self, features: Tensor) -> Tensor:
-        is_plain = features.is_cpu and features.dtype == torch.float32 and not torch.compiler.is_compiling()
-        return _SigmoidTanh.apply(features) if is_plain and features.numel() >= _LARGE else features.tanh()
+        is_large = _is_tuned_for(features) and features.numel() >= _LARGE
+        return _SigmoidTanh.apply(features) if is_large else features.tanh()
 
 
 class _SigmoidTanh(torch.autograd.Function):
@@ -89,9 +109,14 @@ def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
     """Returns linear layers, each followed by the activation. `widths` begins with the input's width."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
-        layer = WideLinear if inputs * outputs >= _WIDE else nn.Linear
-        layers += [layer(inputs, outputs), ACTIVATIONS[activation]()]
+        layers += [_linear(inputs, outputs), ACTIVATIONS[activation]()]
     return layers
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    if inputs * outputs >= _WIDE:
+        return WideLinear(inputs, outputs)
+    return (ThinLinear if inputs <= _THIN < outputs else nn.Linear)(inputs, outputs)
 
 
 class Trunk(nn.Module):

@@ -11,7 +11,7 @@ from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.models import ActorCritic
-from hpcrl.models.layers import Tanh
+from hpcrl.models.layers import Tanh, ThinLinear
 from hpcrl.models.numpy_policy import with_numpy_policy
 
 BOX = spaces.Box(-1, 1, (3,))
@@ -30,7 +30,13 @@ def test_tanh_of_a_large_batch():
     assert_same_with_gradients(Tanh()(values), values.tanh(), [values])
 
 
-@pytest.mark.parametrize("hidden", [[], [8, 4]])
+def test_a_thin_layer_on_a_large_batch():
+    layer, values = ThinLinear(3, 40), torch.randn(256, 3, requires_grad=True)
+    plain = torch.nn.functional.linear(values, layer.weight, layer.bias)
+    assert_same_with_gradients(layer(values) / 16, plain / 16, [values, *layer.parameters()])
+
+
+@pytest.mark.parametrize("hidden", [[], [8, 4], [40]])
 def test_critics_as_one_product(hidden):
     critics = Critics(Spec.of(BOX, BOX), ModelConfig(hidden=hidden), 2, hidden)
     observation, action = torch.randn(2, 5, 3)
