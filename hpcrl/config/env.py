@@ -25,6 +25,9 @@ class EnvConfig(Section):
         None, description="`module:function`, or the function itself, that returns an env."
     )
     kwargs: dict[str, JsonValue] = Field({}, description="Arguments of the env.")
+    gets_seed: bool = Field(
+        True, description="A factory with a parameter `seed` gets one. `False` leaves it its own default."
+    )
     wrappers: list[Call] = Field(
         [], description="Wrappers, innermost first, each as `module:name` or `dict(name=..., kwargs=...)`."
     )

@@ -17,24 +17,25 @@ from hpcrl.games.tuples import TupleGame, has_agent_tuples
 from hpcrl.games.zoo import ParallelGame, TurnBasedGame
 
 
-def make_game(config: EnvConfig, env_index: int = 0, *, rendering: bool = False) -> Game:
+def make_game(config: EnvConfig, env_index: int = 0, *, seed: int = 0, rendering: bool = False) -> Game:
     """Returns the configured env as a `Game`. Raises InputError if it is not a multi-player env."""
     if config.train_wrappers:
         raise InputError("A game of several players takes no env.train_wrappers. Use env.wrappers.")
-    game = _adapted(wrapped(_built(config, env_index, rendering), config.wrappers, "env.wrappers"), config)
+    built = _built(config, env_index, seed, rendering)
+    game = _adapted(wrapped(built, config.wrappers, "env.wrappers"), config)
     if (config.log_info or config.log_episode) and not game.has_info:
         game.close()
         raise InputError(f"{config.label} gives no info. Leave out env.log_info and env.log_episode.")
     return game
 
 
-def _built(config: EnvConfig, env_index: int, rendering: bool) -> Any:
+def _built(config: EnvConfig, env_index: int, seed: int, rendering: bool) -> Any:
     library, _, name = (config.id or "").partition("/")
     kwargs = restored(config.kwargs, "env.kwargs")
     if library == "OpenSpiel":
         return spiel.load(name, kwargs)
     if library != "PettingZoo":
-        return None if is_atari(config.id) else make_one(config, 1, env_index, rendering=rendering)
+        return None if is_atari(config.id) else make_one(config, 1, env_index, seed=seed, rendering=rendering)
     zoo = require("pettingzoo", "games", config.label)
     if name.startswith("mpe/"):
         require("mpe2", "teams", config.label)  # which registers its envs

@@ -115,10 +115,11 @@ def _as_configured(spec: Spec, config: Config) -> Spec:
 def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
     first, rendering = options.get("first_index", 0), options.get("rendering", False)
     env = resolved(config).scored_env
+    game = functools.partial(make_game, env, seed=options["seed"], rendering=rendering)
     if isinstance(algo := resolved(config).algo, TeamConfig):
 
         def teams(size: int, before: int) -> Envs:
-            games = [make_game(env, first + before + i, rendering=rendering) for i in range(size)]
+            games = [game(first + before + i) for i in range(size)]
             return TeamEnvs(games, env, global_state=algo.global_state)
 
         workers = options.get("workers", 0)
@@ -129,5 +130,5 @@ def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
         except IsAGame:
             if not algo.takes_any_game:
                 raise
-    games = [make_game(env, first + i, rendering=rendering) for i in range(count)]
+    games = [game(first + i) for i in range(count)]
     return MatchEnv(games, config.league.teams if config.league else None, config.env)

@@ -31,6 +31,7 @@ _FIRST_DEFAULTS: dict[str, list[Any]] = {
     "algo.actor_decay_updates": [0],
     "eval.max_episode_steps": [FIRST_EPISODE_STEPS],
     "env.return_weights": ["first"],
+    "env.gets_seed": [False],
     "learner.tf32": ["convolutions"],
     "cluster.cuda_aware_mpi": [False],
 }
@@ -49,7 +50,8 @@ def stored_config(stored: dict[str, Any], checkpoints: Path) -> Config:
         stored = merged(_told_by_weights(stored, checkpoints), stored)
     if stored["algo"]["name"] in ALGO_CONFIGS:
         stored["algo"] = with_first_algo(stored["algo"])
-    stored = merged({"learner": {"tf32": "convolutions"}}, _with_first_protocol(stored))
+    first = {"env": {"gets_seed": False}, "learner": {"tf32": "convolutions"}}
+    stored = merged(first, _with_first_protocol(stored))
     config = validate(with_input_rule(stored))
     # A run that stored no Atari settings trains with them on, which its replay must stay true to.
     added = config.env.kwargs.keys() - stored["env"]["kwargs"]

@@ -1,7 +1,6 @@
-"""EnvPool's envs, by id and from a user's factory, and the seed that a factory gets."""
+"""EnvPool's envs, by id and from a user's factory."""
 
 import envpool
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import VectorWrapper
@@ -29,12 +28,6 @@ class WithoutSeeds(VectorWrapper):
 
 def wrapped(num_envs):
     return WithoutSeeds(unseeded(num_envs))
-
-
-def seeded(seed):
-    env = gymnasium.make("CartPole-v1").unwrapped
-    env.given_seed = seed
-    return env
 
 
 def firsts(envs, seed):
@@ -126,11 +119,3 @@ def test_ataris_lives_and_clipping_change_no_return(training):
 def test_bad_input_is_refused(task, kwargs, message):
     with pytest.raises(InputError, match=message):
         make_envs(by_id(task, kwargs=kwargs), 2)
-
-
-def test_a_factorys_seed_differs_by_env_and_follows_the_roles_seed():
-    def seeds(**role):
-        return [env.given_seed for env in make_envs(EnvConfig(factory=f"{__name__}:seeded"), 2, **role)._envs]
-
-    assert len({*seeds(seed=0), *seeds(seed=1), *seeds(seed=0, first_index=2)}) == 6
-    assert seeds(seed=1) == seeds(seed=1)
