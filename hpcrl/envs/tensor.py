@@ -51,6 +51,9 @@ class TensorEnvs(Envs):
         if (scored := scored_layer(env)) is not env:
             scored.step = functools.partial(self._scored_step, scored.step)
         _require_same_step_resets(env)
+        # Then an evaluation scores the first episodes, which no curriculum has moved yet.
+        if outermost(env, "starts_whole_episodes"):
+            self.may_start_midway = False
         self._resets = ResetWatch(self.count, self.device)
         self._faults: dict[str, Tensor] = {}  # by message, whether it applies; read only by `check`
         self._ask_for_masks = outermost(env, "action_masks")
@@ -86,6 +89,10 @@ class TensorEnvs(Envs):
         if not (isinstance(result, tuple) and len(result) == 2):
             raise SpaceError(f"The env's reset() must return (observation, extras), not {result!r:.200}.")
         return result[0], result[1] or {}
+
+    def stagger(self) -> None:
+        super().stagger()
+        self._may_be_partial = [True] * self.count
 
     def _scored_step(self, step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         result = step(*arguments, **options)

@@ -12,6 +12,8 @@ from hpcrl.client.checks.env import try_env
 from hpcrl.envs import state as env_state
 from hpcrl.envs.state import EnvState
 from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout.actors import RandomActor
+from hpcrl.rollout.episodes import play_episodes
 from hpcrl.rollout.unrolls import Rollout
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.rundir import RunDir
@@ -117,6 +119,33 @@ def test_training_starts_at_random_ages_and_reports_only_whole_episodes():
     assert "return" not in stats
     total, count = source.take()[1]["return"]
     assert total / count == 10
+
+
+class Promoting(Timer):
+    """It pays its level, which rises with each episode."""
+
+    starts_whole_episodes = True
+
+    def step(self, action):
+        result = super().step(action)
+        self.pay += float(result[3].any())
+        return result
+
+    def state_dict(self):
+        return {"level": self.pay}
+
+    def load_state_dict(self, state):
+        self.pay = state["level"]
+
+
+def test_first_episodes_that_are_whole_are_scored_before_a_curriculum_moves():
+    config = configured(TENSOR_PPO, env=dict(factory=f"{__name__}:Promoting"))
+    envs, rng = make_run_envs(config, 2, training=False), np.random.default_rng(0)
+    played = play_episodes(RandomActor(envs.spec), envs, rng, episodes=4, max_steps=None)
+    assert [episode.score for episode in played] == [10] * 4
+    Rollout(envs, config.cadence, rng, 0)  # which staggers them
+    firsts = [one for _ in range(10) for one in envs.step(np.zeros((2, 1), np.float32)).episodes]
+    assert [episode.may_be_partial for episode in firsts] == [True, True]
 
 
 def test_an_envs_own_stagger_is_called_by_collectors_and_never_by_evaluation(monkeypatch):

@@ -33,6 +33,7 @@ class Task(gymnasium.Env):
         self.scene = SimpleNamespace(terrain=None)
         self.single_action_space = Box(-float("inf"), float("inf"), (1,))
         self.single_observation_space = Dict(policy=self.single_action_space, scan=self.single_action_space)
+        self.episode_length_buf = torch.zeros(self.num_envs, dtype=torch.long)
         self.extras = {}
 
     def _observation(self):
@@ -40,6 +41,7 @@ class Task(gymnasium.Env):
 
     def reset(self, seed=None, options=None):
         self._age = 0
+        self.episode_length_buf += 1  # as the tasks that stagger by themselves do
         return self._observation(), self.extras
 
     def step(self, action):
@@ -79,6 +81,7 @@ def test_an_episode_and_the_step_after_it(launches, is_finite):
     assert launches == [dict(headless=True, device="cpu", enable_cameras=False)]
     assert env.env.unwrapped.cfg.seed == 2
     env.reset(seed=0)
+    assert not env.env.unwrapped.episode_length_buf.any()
     _, (seen, reward, terminated, truncated, extras), after = (
         env.step(torch.tensor([[9.0]])) for _ in range(3)
     )

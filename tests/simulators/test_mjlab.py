@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -8,7 +9,10 @@ from hpcrl.config import EnvConfig
 from hpcrl.config.loading import load
 from hpcrl.envs.factory import make_envs, make_one
 from hpcrl.envs.simulators.mjlab import task_settings
+from hpcrl.envs.state import EnvState
 from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout.actors import RandomActor
+from hpcrl.rollout.episodes import play_episodes
 
 TASK = "Mjlab-Cartpole-Balance"
 SHORT = dict(episode_length_s=0.2)  # 4 steps
@@ -111,19 +115,29 @@ def test_staggered_episodes_end_apart():
 
 @pytest.mark.parametrize(("count", "levels"), [(4, [2, 2, 1, 1]), (2, [2, 1]), (6, [2, 2, 2, 1, 1, 1])])
 def test_a_curriculum_goes_on_with_any_number_of_envs(count, levels):
-    before = adapter("toy_tasks:Levels", 4, **SHORT)
+    config = EnvConfig(id="mjlab/toy_tasks:Levels", kwargs=SHORT)
+    saving, loading = (make_envs(config, size, device="cpu") for size in (4, count))
+    before, after = saving.layers[0], loading.layers[0]
     before.reset(seed=0)
     before.env.episode_length_buf[:2] = 3
     for _ in range(5):
         before.step(torch.zeros(4, 1))
-    after = adapter("toy_tasks:Levels", count, **SHORT)
-    after.load_state_dict(before.state_dict())
+    EnvState(loading).load(lambda _: EnvState(saving).save(), 1, 0)
     after.reset(seed=1)
     terrain = after.env.scene.terrain
     assert terrain.terrain_levels.tolist() == levels
     assert torch.equal(after.env.scene.env_origins, terrain.terrain_origins[levels, 0])
     assert [after.step(torch.zeros(count, 1))[4] for _ in range(4)][-1]["log"]["Curriculum/promote"] == 9
     assert terrain.terrain_levels.tolist() == [level + 1 for level in levels]
+
+
+def test_an_evaluation_scores_the_level_that_the_task_begins_on():
+    envs = make_envs(EnvConfig(id="mjlab/toy_tasks:Levels", kwargs=SHORT), 2, training=False, device="cpu")
+    terrain, levels = envs.layers[-1].scene.terrain, []
+    envs.on_frame = lambda: levels.extend(terrain.terrain_levels.tolist())
+    played = play_episodes(RandomActor(envs.spec), envs, np.random.default_rng(0), episodes=4, max_steps=None)
+    assert [episode.steps for episode in played] == [4] * 4
+    assert set(levels) == {0}
 
 
 def test_kwargs_reach_the_tasks_settings():

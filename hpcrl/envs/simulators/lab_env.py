@@ -14,6 +14,8 @@ from hpcrl.core.errors import InputError
 class LabEnv:
     """A task with Gymnasium's spaces, in which the actor can read only the groups that are meant for it."""
 
+    starts_whole_episodes = True
+
     def __init__(
         self, env: Any, actor_groups: Collection[str], clip_actions: float | None, action_bound: float | None
     ) -> None:
@@ -53,6 +55,7 @@ class LabEnv:
         finally:
             if terrain:
                 del terrain.update_env_origins
+        self._task.episode_length_buf.zero_()  # some tasks stagger whenever all their envs are reset
         return self._grouped(observation), {}
 
     def step(self, action: Tensor) -> tuple[dict[str, Any], Tensor, Tensor, Tensor, dict[str, Any]]:
@@ -81,14 +84,15 @@ class LabEnv:
     def state_dict(self) -> dict[str, Any]:
         state = {"steps": int(self._task.common_step_counter)}
         terrain = self._terrain()
-        return state | {"terrain_levels": terrain.terrain_levels.clone()} if terrain else state
+        # In one row, which comes back whole: with a row for each env, it would be dealt out in another order.
+        return state | {"terrain_levels": terrain.terrain_levels[None].clone()} if terrain else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores the curriculum, from any number of envs. It takes effect with the next reset."""
         self._task.common_step_counter = int(state["steps"])
         if not (terrain := self._terrain()) or "terrain_levels" not in state:
             return
-        saved = torch.as_tensor(state["terrain_levels"], device=self.device)
+        saved = torch.as_tensor(state["terrain_levels"], device=self.device)[0]
         # Envs are in the order of their kinds of terrain, so each takes a level from the same place in it.
         places = torch.arange(self.num_envs, device=self.device) * len(saved) // self.num_envs
         terrain.terrain_levels[:] = saved[places].clamp(max=terrain.max_terrain_level - 1)
