@@ -1,6 +1,9 @@
 """gymnax's envs by id."""
 
 import importlib.metadata
+import os
+import subprocess
+import sys
 
 import gymnax
 import jax
@@ -88,3 +91,21 @@ def test_the_version_that_loses_final_observations_is_refused(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.0.9")
     with pytest.raises(InputError, match=r"gymnax 0\.0\.9 loses final observations.*gymnax>=1\.0\.1"):
         made("CartPole-v1")
+
+
+def test_jax_is_told_to_leave_gpu_memory_before_gymnax_starts_it():
+    script = """
+import os, sys
+
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "gymnax":
+            sys.exit(os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE", "unset"))
+
+sys.meta_path.insert(0, Watch())
+from hpcrl.envs.simulators.gymnax import make
+make("CartPole-v1", num_envs=1, device="cpu", seed=0)
+"""
+    environment = {name: value for name, value in os.environ.items() if "PREALLOCATE" not in name}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stderr.split()[-1] == "false"

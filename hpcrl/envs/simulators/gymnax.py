@@ -41,6 +41,10 @@ def make(
     task: str, *, num_envs: int, device: str, seed: int, render_mode: str | None = None, **kwargs: Any
 ) -> Any:
     """Returns a tensor env. Each of `kwargs` is an argument of the task's class, or one of its params."""
+    require("jax", "gymnax", f"gymnax/{task}")
+    # The bridge sets JAX up, so it comes first: importing gymnax makes arrays, which starts JAX.
+    from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, like_param
+
     gymnax = require("gymnax", "gymnax", f"gymnax/{task}")
     if (version := importlib.metadata.version("gymnax")).startswith("0."):
         raise InputError(
@@ -48,8 +52,6 @@ def make(
             "newer one: pip install 'gymnax>=1.0.1'. It needs gymnasium below 1.4, so leave out any "
             "constraint on that."
         )
-    from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, like_param
-
     if task not in gymnax.registered_envs:
         raise InputError(f"gymnax has no task {task!r}. It has: {', '.join(gymnax.registered_envs)}.")
     if task == "MNISTBandit-bsuite" and len(list(Path("/tmp/mnist").glob("*-ubyte.gz"))) < 4:

@@ -9,7 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from hpcrl.core.errors import InputError, require
-from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, jnp
+
+require("jax", "playground", "MuJoCo Playground")  # the bridge would name an extra that is not enough
+from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, jnp  # noqa: E402
 
 
 class _Task:
