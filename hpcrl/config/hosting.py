@@ -28,6 +28,11 @@ def _needs_gpu(env: Mapping[str, Any]) -> bool:
 
 def require_host(config: Any) -> None:
     """Raises ValueError if the config gives an env no place that it can run in."""
+    if config.learner.envs and (suite := suite_of(config.env.id)) and not suite.is_tensor_env:
+        raise ValueError(
+            f"{config.env.label} is not a tensor env, so collectors must step it; set collector.envs in "
+            "place of learner.envs"
+        )
     for env in config.env, *config.eval_envs.values():
         if (env.is_on_gpu or env.is_alone) and not config.learner.envs:
             need = "needs a GPU" if env.is_on_gpu else "allows one env in a process"

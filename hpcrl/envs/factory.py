@@ -17,7 +17,7 @@ from hpcrl.config import EnvConfig
 from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.config.references import resolve
-from hpcrl.config.simulators import suite_of
+from hpcrl.config.simulators import SUITES, suite_of
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import env_seeds, stream
 from hpcrl.envs import atari, legacy
@@ -245,8 +245,18 @@ def _explaining_errors(config: EnvConfig) -> Iterator[None]:
     except gymnasium.error.DependencyNotInstalled as error:
         raise InputError(f"env {config.label} needs a package: {error}") from None
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        nearest = difflib.get_close_matches(config.label, gymnasium.registry, n=1, cutoff=0.8)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "If a module registers it, write module:Id."
-        raise InputError(
-            f"env.id {config.id!r} is unknown. {str(error).partition(' Did')[0]} {hint}"
-        ) from None
+        raise InputError(f"env.id {config.id!r} is unknown. {_advice_for_id(config.label, error)}") from None
+
+
+def _advice_for_id(env_id: str, error: Exception) -> str:
+    prefix, slash, task = env_id.partition("/")
+    suites = {name.lower(): name for name in SUITES}
+    if slash and (nearest := difflib.get_close_matches(prefix.lower(), suites, n=1, cutoff=0.75)):
+        return f"Did you mean {suites[nearest[0]]}/{task}?"
+    reason = str(error).partition(" Did")[0]
+    if nearest := difflib.get_close_matches(env_id, gymnasium.registry, n=1, cutoff=0.8):
+        return f"{reason} Did you mean {nearest[0]}?"
+    return (
+        f"{reason} If a module registers it, write module:Id. A simulator's task is written SUITE/TASK, and "
+        f"the suites are {', '.join(SUITES)}."
+    )

@@ -125,8 +125,8 @@ def as_rank_envs(config: Config, envs: Envs) -> TensorEnvs:
     assert isinstance(envs, TensorEnvs)
     if envs.count != count:
         raise InputError(
-            f"learner.envs is {count:,}, but {config.env.label} made {envs.count:,}. Give it a parameter "
-            "num_envs, and leave that out of env.kwargs."
+            f"{config.env.label} was asked for {count:,} envs, but made {envs.count:,}. Give it a parameter "
+            "num_envs, leave that out of env.kwargs, and set the number with learner.envs."
         )
     return envs
 

@@ -136,11 +136,19 @@ def test_the_page_of_keys_is_the_schemas():
         ("dqn", "algo.n_steps", "algo.n_step"),
         ("ppo", "algo.batch_size", "algo.minibatch_size"),
         ("dqn", "total_timesteps", "stop.env_steps"),
+        ("ppo", "max_iterations", "stop.env_steps.*steps of all envs"),
+        ("ppo", "algo.schedule", "algo.desired_kl"),
+        ("ppo", "env.num_envs", "collector.envs.*learner.envs"),
     ],
 )
 def test_a_key_of_another_library_names_ours(algo, key, meant):
     with pytest.raises(InputError, match=f"{key}: unknown key. Did you mean {meant}"):
         load(dict(env=dict(id="CartPole-v1"), algo=dict(name=algo)), {key: 1})
+
+
+def test_ranks_are_not_given_an_envpool():
+    with pytest.raises(InputError, match=r"set collector.envs in place of learner.envs"):
+        load(dict(env=dict(id="EnvPool/Pendulum-v1"), algo=dict(name="ppo"), learner=dict(envs=8)))
 
 
 def test_every_suggested_key_exists_and_is_in_the_manual():

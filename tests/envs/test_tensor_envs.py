@@ -118,7 +118,7 @@ class Faulty(Aim):
     ("sections", "text"),
     [
         (dict(env=dict(factory=None, id="CartPole-v1")), "has no num_envs, device, .*leave out learner.envs"),
-        (dict(env=dict(factory=FixedSize)), "learner.envs is 32, but .* made 5"),
+        (dict(env=dict(factory=FixedSize)), "was asked for 32 envs, but made 5"),
         (dict(env=dict(max_episode_steps=5)), "does not apply to a tensor env"),
         (dict(algo=dict(batch_steps=192)), "set algo.batch_steps=128 or a multiple"),
         (dict(collector=dict(count=2)), "leave out collector.count"),
