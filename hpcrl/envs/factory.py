@@ -179,8 +179,9 @@ def make_one(
             build = own = resolve(config.label, "env.factory")
         offered: dict[str, Any] = {"env_index": env_index}
         if device or suite or not config.id:
-            [own_seed] = env_seeds(stream(seed, "env", env_index), 1)
-            offered |= {"num_envs": num_envs, "device": device or "cpu", "seed": own_seed}
+            offered |= {"num_envs": num_envs, "device": device or "cpu"}
+            if suite or config.gets_seed:
+                [offered["seed"]] = env_seeds(stream(seed, "env", env_index), 1)
         kwargs = {name: offered[name] for name in offered.keys() & _parameters(own)}
         kwargs |= restored(config.kwargs, "env.kwargs")
         try:

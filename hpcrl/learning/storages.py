@@ -4,7 +4,7 @@ import torch
 
 from hpcrl.config import Config
 from hpcrl.config.algos.transitions import with_hindsight
-from hpcrl.envs import Envs, Spec
+from hpcrl.envs import Envs
 from hpcrl.envs.goals import GoalRules
 from hpcrl.learning.device_hindsight import DeviceHindsight
 from hpcrl.learning.device_storage import DeviceStorage
@@ -17,7 +17,6 @@ def make_storage(
     config: Config,
     slots: int,
     alpha: float,
-    spec: Spec | None,
     device: torch.device,
     envs: Envs | None,
     *,
@@ -27,9 +26,8 @@ def make_storage(
     steps, algo = config.cadence.unroll_steps, with_hindsight(config.algo)
     if algo:
         run_frozen_config()
-    if not config.learner.envs:
+    if envs is None:
         on_host = Hindsight(algo, GoalRules(config.env), config.seed) if algo else None
         return HostStorage(slots * steps, steps, alpha, on_host)
-    assert spec, "a replay is made in prepare()"
     on_device = DeviceHindsight(algo, GoalRules(config.env, envs), config.seed, device) if algo else None
-    return DeviceStorage(slots * steps, steps, alpha, on_device, spec, device, by_uses=by_uses)
+    return DeviceStorage(slots * steps, steps, alpha, on_device, envs.spec, device, by_uses=by_uses)

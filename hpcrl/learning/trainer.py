@@ -15,7 +15,7 @@ from hpcrl.config import AlgoConfig, Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.core.errors import RunError
 from hpcrl.core.seeds import GlobalGenerators, stream
-from hpcrl.envs import Arrays, Envs, Spec
+from hpcrl.envs import Arrays, Envs
 from hpcrl.learning.attributes import nearest, walk
 from hpcrl.learning.batches import Batch
 from hpcrl.learning.compiler import Compiler, outside_graph
@@ -60,7 +60,6 @@ class Trainer(Rank):
         self._applied = config.algo
         self._dataset_unrolls = dataset_unrolls
         self._envs = envs
-        self._spec: Spec | None = None  # known from `prepare` on
         self._left_out: set[nn.Parameter] = set()  # given to `make_optimizer` while frozen
 
     def observe(self, unrolls: Unrolls, *networks: nn.Module) -> None:
@@ -79,7 +78,6 @@ class Trainer(Rank):
         The runtime calls it. It looks into containers and helper objects, at any depth.
         """
         self.state_layout = StateLayout.of(algorithm.model)
-        self._spec = algorithm.spec
         self.register(MODEL, algorithm.model)
         # The seed is the same at every start, so that a random constant is too.
         with GlobalGenerators(int(stream(self._config.seed, "learner").integers(2**31))):
@@ -247,9 +245,7 @@ class Trainer(Rank):
             slots = max(self.share(self.cadence.replay_capacity // unroll_steps), self._dataset_unrolls)
         else:
             slots = max(self.share(capacity // unroll_steps), 1)
-        storage = make_storage(
-            self._config, slots, alpha, self._spec, self.device, self._envs, by_uses=by_uses
-        )
+        storage = make_storage(self._config, slots, alpha, self.device, self._envs, by_uses=by_uses)
         self.replays.append(Replay(storage, self))
         return self.replays[-1]
 

@@ -127,8 +127,6 @@ def drift(ranks):
 class Nested:
     """Its optimiser is in a helper, and each rank has a count and a generator of its own."""
 
-    spec = None
-
     def __init__(self, ranks):
         self.model = torch.nn.Linear(1, 1)
         self.trainer = Trainer(configured(PPO), ranks, torch.device("cpu"))

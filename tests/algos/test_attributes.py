@@ -55,7 +55,6 @@ class Holding:
     """An algorithm whose `prepare` sets the given attributes."""
 
     unsaved = ("cache",)
-    spec = None
 
     def __init__(self, **attributes):
         self.model = nn.Linear(1, 1)
