@@ -6,12 +6,22 @@ from torch import Tensor
 
 from hpcrl.algos import Acting, Algorithm, Spec, Tensors
 from hpcrl.envs import MASK
+from hpcrl.learning.compiler import outside_graph
+from hpcrl.models import to_device
 from hpcrl.models.distributions import best_action
 from hpcrl.models.noise import uniform_noise
 
 
-def uniform_actions(spec: Spec, observation: Tensors, rng: np.random.Generator) -> Tensor:
-    """Returns uniformly random actions among those that the env's action mask allows."""
+def random_actions(algorithm: Algorithm, observation: Tensors, rng: np.random.Generator) -> Tensor:
+    """Returns `algorithm.random_actions` as a tensor. Only a subclass's own are drawn on the host."""
+    if type(algorithm).random_actions is Algorithm.random_actions:
+        return _uniform_actions(algorithm.spec, observation, rng)
+    if torch.compiler.is_compiling():
+        return outside_graph(random_actions, algorithm, observation, rng)
+    return to_device(algorithm.random_actions(observation, rng), next(iter(observation.values())).device)
+
+
+def _uniform_actions(spec: Spec, observation: Tensors, rng: np.random.Generator) -> Tensor:
     field = next(iter(observation.values()))
     scores = uniform_noise(rng, (len(field), sum(spec.actions.choices)), field.device)
     if MASK in observation:
@@ -29,4 +39,4 @@ def epsilon_greedy(algorithm: Algorithm, q: Tensor, observation: Tensors, acting
     epsilon = torch.as_tensor(algorithm.config.epsilon.at(env_steps, rung), device=q.device)
     # Each agent of a team explores on its own. With the envs' axis last, the draws line up with the epsilons.
     is_random = (uniform_noise(acting.rng, best.shape[::-1], q.device) < epsilon).t()
-    return torch.where(is_random, uniform_actions(algorithm.spec, observation, acting.rng), best)
+    return torch.where(is_random, random_actions(algorithm, observation, acting.rng), best)

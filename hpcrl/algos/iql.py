@@ -23,7 +23,7 @@ from hpcrl.algos import (
     Unrolls,
     normal_noise,
 )
-from hpcrl.algos.exploration import uniform_actions
+from hpcrl.algos.exploration import random_actions
 from hpcrl.algos.losses import advantage_weighted_loss, critic_loss, expectile_loss
 from hpcrl.config.algos import IQLConfig
 
@@ -54,7 +54,7 @@ class IQL(Algorithm):
 
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
         if acting.env_steps < self.config.warmup_steps:
-            return {"action": uniform_actions(self.spec, observation, acting.rng)}, None
+            return {"action": random_actions(self, observation, acting.rng)}, None
         mean = self.model.actor(observation)[0].tanh()
         noise = self._std() * normal_noise(acting.rng, mean.shape, mean.device)
         return {"action": (mean + noise).clamp(-1, 1)}, None

@@ -29,7 +29,7 @@ from hpcrl.algos import (
     normal_noise,
     squashed_gaussian,
 )
-from hpcrl.algos.exploration import uniform_actions
+from hpcrl.algos.exploration import random_actions
 from hpcrl.algos.losses import critic_loss, soft_q_target
 from hpcrl.config.algos import SACConfig
 
@@ -64,7 +64,7 @@ class SAC(Algorithm):
 
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
         if acting.env_steps < self.config.warmup_steps:
-            return {"action": uniform_actions(self.spec, observation, acting.rng)}, None
+            return {"action": random_actions(self, observation, acting.rng)}, None
         outputs, _ = self.model.actor(observation)
         noise = normal_noise(acting.rng, (len(outputs), self.spec.actions.numbers), outputs.device)
         return {"action": squashed_gaussian(outputs, noise)[0]}, None

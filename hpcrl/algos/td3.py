@@ -22,7 +22,7 @@ from hpcrl.algos import (
     Unrolls,
     normal_noise,
 )
-from hpcrl.algos.exploration import uniform_actions
+from hpcrl.algos.exploration import random_actions
 from hpcrl.algos.losses import critic_loss, smoothed_action, td3_bc_loss
 from hpcrl.config.algos import TD3Config
 
@@ -47,7 +47,7 @@ class TD3(Algorithm):
 
     def explore(self, observation: Tensors, memory: Memory, acting: Acting) -> Decision:
         if acting.env_steps < self.config.warmup_steps:
-            return {"action": uniform_actions(self.spec, observation, acting.rng)}, None
+            return {"action": random_actions(self, observation, acting.rng)}, None
         best = self.model.actor(observation)[0].tanh()
         noise = self.config.exploration_noise * normal_noise(acting.rng, best.shape, best.device)
         return {"action": (best + noise).clamp(-1, 1)}, None

@@ -2,12 +2,17 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from builders import device_source
 from harness import ALGORITHMS, configured, needs_gpu
+from hpcrl.algos.dqn import DQN
+from hpcrl.algos.iql import IQL
+from hpcrl.algos.sac import SAC
+from hpcrl.algos.td3 import TD3
 from hpcrl.comm.messages import Settings, Weights
 from hpcrl.config.validation import resolved
 from hpcrl.learning.compiler import Compiler
@@ -28,7 +33,7 @@ class Steered(Clocks):
 
 
 @contextlib.contextmanager
-def compiled_source(name, env, device="cpu", **algo):
+def compiled_source(name, env, /, device="cpu", **algo):
     """Gives a function that returns an iteration's unrolls at an env step count, and the algorithm."""
     base = ALGORITHMS[name]
     sizes = dict(batch_steps=4 * ENVS) if name == "a2c" else dict(publish_every_steps=4 * ENVS)
@@ -84,6 +89,32 @@ def warm_up_and_then_policy(name, device):
 def test_the_warm_up_ends_in_compiled_code(name, only_traced):
     warm_up_and_then_policy(name, "cpu")
     assert only_traced.refusals == [None] * 3  # at the first step count, and at any before and after the end
+
+
+class Gentle:
+    def random_actions(self, observation, rng):
+        actions = super().random_actions(observation, rng)
+        return np.ones_like(actions) if self.spec.actions.is_discrete else actions / 10
+
+
+GENTLE = {
+    kind.__name__.lower(): type(f"Gentle{kind.__name__}", (Gentle, kind), {"__module__": __name__})
+    for kind in (SAC, TD3, IQL, DQN)
+}
+globals().update({kind.__name__: kind for kind in GENTLE.values()})
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "iql"])
+def test_a_subclass_warms_up_with_its_own_random_actions(name, only_traced):
+    with compiled_source(name, Steered, name=GENTLE[name], warmup_steps=250) as (take, _):
+        action = take(0).steps["action"]
+    assert action.std(0).flatten().tolist() == pytest.approx([0.1 / 3**0.5] * action[0].numel(), rel=0.1)
+    assert (action[:, 2] != action[:, 3]).all()
+
+
+def test_epsilon_takes_a_subclasses_own_random_actions(only_traced):
+    with compiled_source("dqn", Masked, name=GENTLE["dqn"]) as (take, _):
+        assert take(0).steps["action"].unique().tolist() == [1]
 
 
 @needs_gpu
