@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,12 @@ from hpcrl.core.failures import first_line
 
 Result = TypeVar("Result")
 Graph = Callable[..., Sequence[Any]]
+
+
+class _Float(NamedTuple):
+    """A float among an update's inputs. Its tensor is shared by all updates that get that value."""
+
+    tensor: Tensor
 
 
 class Compiler:
@@ -90,7 +96,7 @@ class Compiler:
         if self._runs_eagerly(_update):
             return update(*inputs)
         # As a tensor, a scheduled number can change without a new compilation.
-        inputs = tuple(self._scalar(value) if isinstance(value, float) else value for value in inputs)
+        inputs = tuple(_Float(self._scalar(value)) if isinstance(value, float) else value for value in inputs)
         return self._run(_update, update, inputs)
 
     def act(self, decide: Callable[..., Result], *inputs: Any) -> Result:
@@ -140,7 +146,9 @@ def _trial(values: Tensor) -> Tensor:
 
 
 def _update(update: Callable[..., Result], *inputs: Any) -> Result:
-    return tree_map_only(Tensor, Tensor.detach, update(*inputs))
+    # Copies, as `rate *= 2` changes a tensor in place.
+    own = [value.tensor.clone() if isinstance(value, _Float) else value for value in inputs]
+    return tree_map_only(Tensor, Tensor.detach, update(*own))
 
 
 def _act(decide: Callable[..., Result], *inputs: Any) -> Result:

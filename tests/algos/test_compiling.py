@@ -116,6 +116,21 @@ def test_an_update_could_not_be_captured_if_its_moments_could_move(only_traced, 
     assert "mutated inputs" in refusal
 
 
+def test_an_update_may_assign_to_a_float_among_its_inputs(only_traced):
+    def update(values, rate):
+        rate *= 0.5
+        return values * rate
+
+    own = compiler.Compiler(torch.device("cpu"), list)
+    own.start(pytest.fail)
+    try:
+        found = [own.update(update, torch.ones(()), 1.0).item() for _ in range(4)]
+    finally:
+        own.stop()
+    assert found == [0.5] * 4
+    assert only_traced.refusals == [None]
+
+
 def test_a_graphs_outputs_outlive_its_next_replay_and_views_of_its_inputs_stay_views():
     own = torch.zeros(2)
     graph = compiler.WithOwnOutputs(lambda values: [own.copy_(values), values[1:], None]).call
