@@ -33,8 +33,9 @@ class AdaptiveRate(nn.Module):
 
     def follow(self, kl: Tensor) -> Tensor:
         """Returns the rate for the next step, given the divergence since the iteration began."""
-        lower = (self.rate / _FACTOR).clamp(min=_LOWEST)
-        higher = (self.rate * _FACTOR).clamp(max=_HIGHEST)
+        # A rate that starts beyond a limit must not jump to it, against what the divergence asks for.
+        lower = (self.rate / _FACTOR).clamp(min=_LOWEST).minimum(self.rate)
+        higher = (self.rate * _FACTOR).clamp(max=_HIGHEST).maximum(self.rate)
         rate = torch.where(kl > 2 * self._desired_kl, lower, self.rate)
         rate = torch.where(kl < self._desired_kl / 2, higher, rate)
         # Before the first step the divergence is only rounding error, which says nothing of the rate.

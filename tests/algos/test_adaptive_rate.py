@@ -47,6 +47,13 @@ def test_the_rate_moves_by_half_outside_its_band_and_within_its_limits():
     assert rates(adaptive, 0.0, 1.0, 1.0) == pytest.approx([1.8e-5, 1.2e-5, 1e-5])
 
 
+@pytest.mark.parametrize(("start", "kl", "expected"), [(1e-6, 1, 1e-6), (1e-6, 0, 1.5e-6), (0.1, 0, 0.1)])
+def test_a_rate_beyond_the_limits_never_moves_the_wrong_way(start, kl, expected):
+    adaptive = AdaptiveRate(0.01)
+    adaptive.begin_iteration(start)
+    assert rates(adaptive, 0.0, float(kl)) == pytest.approx([start, expected])
+
+
 def test_the_divergence_is_exact_and_each_side_has_its_own_deviations():
     distribution = Distribution(Actions.of(spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (1,))])), 1.0)
     before = distribution.snapshot(torch.tensor([[0.0, 0.0, 0.0]]))
