@@ -46,6 +46,7 @@ class Compiler:
         """Turns compiling on. If this node cannot compile, it warns and leaves it off."""
         self.is_busy = True
         from torch import _dynamo
+        from torch._functorch import config as autograd_config
 
         try:
             torch.compile(_trial)(torch.ones(2, device=self._device))
@@ -64,6 +65,8 @@ class Compiler:
         self._undo.callback(handler.remove_end_callback, handler.register_end_callback(self._on_end))
         # What fails to compile runs eagerly.
         self._undo.enter_context(_dynamo.config.patch(suppress_errors=True))
+        # This cache loses the guards on floats, so code would keep an old value of a setting that changes.
+        self._undo.enter_context(autograd_config.patch(enable_autograd_cache=False))
         if hasattr(_dynamo.config, "trace_autograd_ops"):  # without it, each backward pass ends a graph
             self._undo.enter_context(_dynamo.config.patch(trace_autograd_ops=True))
         options: dict[str, Any] = {"triton.cudagraphs": self.uses_graphs, "size_asserts": False}

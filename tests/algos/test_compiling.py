@@ -2,6 +2,7 @@
 
 import functools
 import os
+import types
 import zipfile
 
 import pytest
@@ -129,6 +130,24 @@ def test_an_update_may_assign_to_a_float_among_its_inputs(only_traced):
         own.stop()
     assert found == [0.5] * 4
     assert only_traced.refusals == [None]
+
+
+@pytest.mark.slow
+def test_compiled_code_follows_a_setting_that_is_both_a_factor_and_a_constant():
+    config = types.SimpleNamespace()
+
+    def decide(values):
+        return values * config.noise + torch.full_like(values, config.noise)
+
+    own, found = compiler.Compiler(torch.device("cpu"), list), []
+    own.start(pytest.fail)
+    try:
+        for noise in 1.5, 2.5, 3.5, 4.5, 5.5:
+            config.noise = noise
+            found.append(own.act(decide, torch.ones(())).item())
+    finally:
+        own.stop()
+    assert found == [3, 5, 7, 9, 11]
 
 
 def test_a_graphs_outputs_outlive_its_next_replay_and_views_of_its_inputs_stay_views():
