@@ -173,8 +173,8 @@ class AlgoConfig(Section):
         return {key: value for key, value in getattr(cls, kind).items() if key not in redeclared}
 
     @classmethod
-    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
-        """Returns other defaults for the settings `algo`, if the ranks step so many envs in all."""
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int, run_steps: float) -> dict[str, Any]:
+        """Returns other defaults for the settings `algo`, if the ranks' `envs` make `run_steps` in all."""
         return {}
 
     @model_validator(mode="wrap")
@@ -400,8 +400,9 @@ class ReplayConfig(AlgoConfig):
     )
 
     @classmethod
-    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
-        return scaled_defaults({key: field.default for key, field in cls.model_fields.items()}, algo, envs)
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int, run_steps: float) -> dict[str, Any]:
+        usual = {key: field.default for key, field in cls.model_fields.items()}
+        return scaled_defaults(usual, algo, envs, run_steps)
 
     @property
     def overlap(self) -> int:

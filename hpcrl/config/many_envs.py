@@ -31,6 +31,7 @@ class Tier(NamedTuple):
 
 _TIERS = (Tier(4096, 2, 16), Tier(1024, 2, 8), Tier(256, 4, 4), Tier(64, 8, 2))
 _WARMUP_STEPS = 32  # of each env
+_WARMUP_SHARE = 0.25  # of stop.env_steps, at most, or a short run would end before its first update
 _KEPT_STEPS = 1_000  # of each env
 _FEWEST_KEPT_STEPS = 128  # of each env, even where that passes `_LARGEST_CAPACITY`
 _LARGEST_CAPACITY = 10_000_000
@@ -41,7 +42,9 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 
-def scaled_defaults(usual: Mapping[str, Any], given: Mapping[str, Any], envs: int) -> dict[str, Any]:
+def scaled_defaults(
+    usual: Mapping[str, Any], given: Mapping[str, Any], envs: int, run_steps: float
+) -> dict[str, Any]:
     """Returns the defaults that replace the `usual` ones. The `given` settings have not been checked yet."""
     tier = next((tier for tier in _TIERS if envs >= tier.envs), None)
     needed = ("steps_per_update", "batch_size", "warmup_steps", "replay_capacity")
@@ -56,7 +59,7 @@ def scaled_defaults(usual: Mapping[str, Any], given: Mapping[str, Any], envs: in
     capacity = max(min(_KEPT_STEPS * envs, _LARGEST_CAPACITY), _FEWEST_KEPT_STEPS * envs)
     scaled |= {
         "batch_size": usual["batch_size"] * factor,
-        "warmup_steps": max(usual["warmup_steps"], _WARMUP_STEPS * envs),
+        "warmup_steps": max(usual["warmup_steps"], int(min(_WARMUP_STEPS * envs, _WARMUP_SHARE * run_steps))),
         "replay_capacity": max(usual["replay_capacity"], capacity),
     }
     # Larger batches are less noisy, so a target can follow twice as fast.

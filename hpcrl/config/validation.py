@@ -15,7 +15,7 @@ from hpcrl.config.arguments import validated
 from hpcrl.config.env import is_atari
 from hpcrl.config.fields import REFERENCE_PATTERN, is_reference, merged
 from hpcrl.config.hosting import simulator_defaults
-from hpcrl.config.many_envs import SCALED_KEYS
+from hpcrl.config.many_envs import SCALED_KEYS, is_number
 from hpcrl.config.peer_keys import ABSENT, PEER_KEYS, UNITS, VARIANTS
 from hpcrl.config.references import resolve
 from hpcrl.config.schema import Config
@@ -68,9 +68,9 @@ def _unmark_scaled(config: Config, given: Mapping[str, Any]) -> None:
 
 def _defaults(data: Mapping[str, Any], algo_type: type[AlgoConfig], *, on_atari: bool) -> dict[str, Any]:
     """Returns the defaults that depend on other keys. The data has not been checked yet."""
-    algo, model, learner = (
+    algo, model, learner, stop = (
         section if isinstance(section := data.get(name), Mapping) else {}
-        for name in ("algo", "model", "learner")
+        for name in ("algo", "model", "learner", "stop")
     )
     defaults: dict[str, Any] = {"algo": {}, "model": {}}
     if algo_type is not UnresolvedAlgoConfig:
@@ -82,7 +82,8 @@ def _defaults(data: Mapping[str, Any], algo_type: type[AlgoConfig], *, on_atari:
         defaults["model"]["raw_inputs"] = algo.get("normalize_observations") is not True
     sizes = learner.get("envs", 0), learner.get("nodes", 1), learner.get("ranks_per_node", 1)
     if all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes):
-        scaled = algo_type.defaults_for_rank_envs(algo, math.ceil(math.prod(sizes)))
+        run_steps = stop["env_steps"] if is_number(stop.get("env_steps")) else math.inf
+        scaled = algo_type.defaults_for_rank_envs(algo, math.ceil(math.prod(sizes)), run_steps)
         defaults["algo"] = merged(defaults["algo"], scaled)
     return defaults
 

@@ -48,6 +48,16 @@ def test_exploration_lasts_beyond_the_warm_up_and_an_iteration_earns_the_allowed
     assert config.cadence.iteration_steps == 64 * 512
 
 
+@pytest.mark.parametrize(("env_steps", "expected"), [(100_000, 25_000), (1e6, 131_072), (2_000, 1_000)])
+def test_the_warm_up_leaves_a_short_run_steps_to_learn_in(env_steps, expected):
+    data = dict(env=dict(factory="toy_tensors:Aim"), algo=dict(name="sac"), learner=dict(envs=4096))
+    config = load(data, {"stop.env_steps": env_steps})
+    assert config.algo.warmup_steps == expected
+    longer = load(data, {"stop.env_steps": 10**7})
+    identity = Identity(id="a", launch=None, defaults=DEFAULTS)
+    assert continuing(longer, config, identity).algo.warmup_steps == expected
+
+
 def test_given_values_win_and_frequent_updates_keep_small_batches():
     config = config_of("sac", 1024, steps_per_update=1, replay_capacity=5_000)
     assert values(config) == (1, 256, 32_768, 5_000, 0.005)
@@ -58,7 +68,7 @@ def test_given_values_win_and_frequent_updates_keep_small_batches():
 @pytest.mark.parametrize(("before", "after"), [(1024, 4096), (8, 1024), (0, 1024), (1024, 8)])
 def test_a_run_keeps_its_defaults_when_its_config_is_started_on_other_envs(name, before, after):
     old = load(config_of(name, before).model_dump())
-    identity = Identity(id="a", launch=None, defaults=DEFAULTS, keeps_types=True)
+    identity = Identity(id="a", launch=None, defaults=DEFAULTS)
     assert continuing(config_of(name, after), old, identity).algo.model_dump() == old.algo.model_dump()
     larger = continuing(config_of(name, after, replay_capacity=4_096_000), old, identity)
     assert larger.algo.model_dump() == old.algo.model_dump() | {"replay_capacity": 4_096_000}

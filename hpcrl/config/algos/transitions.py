@@ -51,9 +51,9 @@ class TransitionConfig(ReplayConfig):
         return {"n_step": 1, "unroll_steps": _HINDSIGHT_UNROLLS[1], **data} if has_hindsight else data
 
     @classmethod
-    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int) -> dict[str, Any]:
+    def defaults_for_rank_envs(cls, algo: Mapping[str, Any], envs: int, run_steps: float) -> dict[str, Any]:
         """Shortens unrolls too: stepping all envs for one should earn at most `max_weights_age` updates."""
-        scaled = super().defaults_for_rank_envs(algo, envs)
+        scaled = super().defaults_for_rank_envs(algo, envs, run_steps)
         age, ratio, longest = (
             {**scaled, **algo}.get(key, cls.model_fields[key].default)
             for key in ("max_weights_age", "steps_per_update", "unroll_steps")
