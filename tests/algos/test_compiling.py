@@ -103,8 +103,9 @@ def assert_compiled_equals_eager(name, device):
 @pytest.mark.parametrize("name", CASES)
 def test_a_traced_update_equals_the_eager_one_and_could_be_captured(name, only_traced):
     assert_compiled_equals_eager(name, "cpu")
-    # A graph ends at `trainer.log` and at a torch optimiser's step. TD3 has one with its actor's step.
-    graphs = {"extra loss": 7, "rmsprop": 3, "td3": 2}.get(name, 1)
+    # A graph ends at `trainer.log` and at a torch optimiser's step. Copying the floats then takes one more.
+    # TD3 has one with its actor's step.
+    graphs = {"extra loss": 8, "rmsprop": 4, "td3": 2}.get(name, 1)
     assert only_traced.refusals[:graphs] == [None] * graphs
     assert len(only_traced.refusals) == graphs + (name == "bc")
 

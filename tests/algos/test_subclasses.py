@@ -82,8 +82,11 @@ def test_a_subclass_ends_with_its_parents_weights_by_the_same_operations(run, na
             status = serial(ALGORITHMS[name], f"run{len(results)}", stop=dict(updates=10), **sections)
         results.append((status.weights_digests, operations.counts))
     (digests, counts), *subclasses = results
+    # A subclass's own `random_actions` read QMIX's action mask as an array.
+    as_array = {"detach", "to", "resolve_conj", "resolve_neg"} if name == "qmix" else set()
     for its_digests, its_counts in subclasses:
-        assert (its_digests, its_counts - counts) == (digests, {})
+        more = {operation.split(".")[1] for operation in its_counts - counts}
+        assert (its_digests, more - as_array) == (digests, set())
 
 
 class Optimistic(SAC):
