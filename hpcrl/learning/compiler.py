@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,12 @@ from hpcrl.core.failures import first_line
 
 Result = TypeVar("Result")
 Graph = Callable[..., Sequence[Any]]
+
+
+class _Float(NamedTuple):
+    """A float among an update's inputs. Its tensor is shared by all updates that get that value."""
+
+    tensor: Tensor
 
 
 class Compiler:
@@ -40,6 +46,7 @@ class Compiler:
         """Turns compiling on. If this node cannot compile, it warns and leaves it off."""
         self.is_busy = True
         from torch import _dynamo
+        from torch._functorch import config as autograd_config
 
         try:
             torch.compile(_trial)(torch.ones(2, device=self._device))
@@ -58,6 +65,8 @@ class Compiler:
         self._undo.callback(handler.remove_end_callback, handler.register_end_callback(self._on_end))
         # What fails to compile runs eagerly.
         self._undo.enter_context(_dynamo.config.patch(suppress_errors=True))
+        # This cache loses the guards on floats, so code would keep an old value of a setting that changes.
+        self._undo.enter_context(autograd_config.patch(enable_autograd_cache=False))
         if hasattr(_dynamo.config, "trace_autograd_ops"):  # without it, each backward pass ends a graph
             self._undo.enter_context(_dynamo.config.patch(trace_autograd_ops=True))
         options: dict[str, Any] = {"triton.cudagraphs": self.uses_graphs, "size_asserts": False}
@@ -90,7 +99,7 @@ class Compiler:
         if self._runs_eagerly(_update):
             return update(*inputs)
         # As a tensor, a scheduled number can change without a new compilation.
-        inputs = tuple(self._scalar(value) if isinstance(value, float) else value for value in inputs)
+        inputs = tuple(_Float(self._scalar(value)) if isinstance(value, float) else value for value in inputs)
         return self._run(_update, update, inputs)
 
     def act(self, decide: Callable[..., Result], *inputs: Any) -> Result:
@@ -140,7 +149,9 @@ def _trial(values: Tensor) -> Tensor:
 
 
 def _update(update: Callable[..., Result], *inputs: Any) -> Result:
-    return tree_map_only(Tensor, Tensor.detach, update(*inputs))
+    # Copies, as `rate *= 2` changes a tensor in place.
+    own = [value.tensor.clone() if isinstance(value, _Float) else value for value in inputs]
+    return tree_map_only(Tensor, Tensor.detach, update(*own))
 
 
 def _act(decide: Callable[..., Result], *inputs: Any) -> Result:

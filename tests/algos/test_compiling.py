@@ -2,6 +2,7 @@
 
 import functools
 import os
+import types
 import zipfile
 
 import pytest
@@ -102,8 +103,9 @@ def assert_compiled_equals_eager(name, device):
 @pytest.mark.parametrize("name", CASES)
 def test_a_traced_update_equals_the_eager_one_and_could_be_captured(name, only_traced):
     assert_compiled_equals_eager(name, "cpu")
-    # A graph ends at `trainer.log` and at a torch optimiser's step. TD3 has one with its actor's step.
-    graphs = {"extra loss": 7, "rmsprop": 3, "td3": 2}.get(name, 1)
+    # A graph ends at `trainer.log` and at a torch optimiser's step. Copying the floats then takes one more.
+    # TD3 has one with its actor's step.
+    graphs = {"extra loss": 8, "rmsprop": 4, "td3": 2}.get(name, 1)
     assert only_traced.refusals[:graphs] == [None] * graphs
     assert len(only_traced.refusals) == graphs + (name == "bc")
 
@@ -114,6 +116,39 @@ def test_an_update_could_not_be_captured_if_its_moments_could_move(only_traced, 
     trained(config, packed_from(config, config.cadence.unrolls), "cpu", compiles=True)
     (refusal,) = only_traced.refusals
     assert "mutated inputs" in refusal
+
+
+def test_an_update_may_assign_to_a_float_among_its_inputs(only_traced):
+    def update(values, rate):
+        rate *= 0.5
+        return values * rate
+
+    own = compiler.Compiler(torch.device("cpu"), list)
+    own.start(pytest.fail)
+    try:
+        found = [own.update(update, torch.ones(()), 1.0).item() for _ in range(4)]
+    finally:
+        own.stop()
+    assert found == [0.5] * 4
+    assert only_traced.refusals == [None]
+
+
+@pytest.mark.slow
+def test_compiled_code_follows_a_setting_that_is_both_a_factor_and_a_constant():
+    config = types.SimpleNamespace()
+
+    def decide(values):
+        return values * config.noise + torch.full_like(values, config.noise)
+
+    own, found = compiler.Compiler(torch.device("cpu"), list), []
+    own.start(pytest.fail)
+    try:
+        for noise in 1.5, 2.5, 3.5, 4.5, 5.5:
+            config.noise = noise
+            found.append(own.act(decide, torch.ones(())).item())
+    finally:
+        own.stop()
+    assert found == [3, 5, 7, 9, 11]
 
 
 def test_a_graphs_outputs_outlive_its_next_replay_and_views_of_its_inputs_stay_views():
