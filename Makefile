@@ -52,7 +52,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.mujoco $(foreach peer,sb3 sbx rsl-rl rejax $(if $(ALL),sample-factory),.venv-$(peer)/.installed)
+bench: .venv/.mujoco $(foreach peer,sb3 sbx rsl-rl rejax jax $(if $(ALL),sample-factory),.venv-$(peer)/.installed)
 	$(BIN)/python benchmarks/speed.py $(if $(ALL),--all)
 
 # Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile hpcrl again.

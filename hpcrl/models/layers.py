@@ -12,8 +12,9 @@ from hpcrl.config import ModelConfig
 from hpcrl.models.memory import Memory
 
 _WIDE = 500_000  # the number of weights from which a layer is a `WideLinear`
-_THIN = 32  # the most inputs of a `ThinLinear`
-_THIN_ROWS = 256  # the batch size from which that pays for copying its weights
+_THIN = 32  # the most inputs for which a `Linear` transposes its weights
+_MANY_ROWS = 256  # the batch size from which that pays for copying them
+_THREAD_ROWS = 1024  # the fewest rows that are worth a product for each thread
 _LARGE = 1 << 16  # the number of activations from which `Tanh` gains by its other form
 _CPU = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _CPU.startswith("AVX")
@@ -36,16 +37,36 @@ class WideLinear(nn.Linear):
         return super().forward(features)
 
 
-class ThinLinear(nn.Linear):
-    """A linear layer with few inputs, which on a CPU learns with a transposed copy of its weights.
+class Linear(nn.Linear):
+    """A linear layer with two faster forms for large batches on a CPU.
 
-    The products of its gradients then have long rows, which MKL computes up to ten times as fast.
+    With few inputs it uses a transposed copy of its weights. The products of its gradients then have long
+    rows, which MKL computes up to ten times as fast. And each thread multiplies its own share of the batch,
+    which therefore stays in that core's cache from layer to layer.
     """
 
+    @property
+    def is_thin(self) -> bool:
+        return self.in_features <= _THIN < self.out_features
+
     def forward(self, features: Tensor) -> Tensor:
-        if _is_tuned_for(features) and torch.is_grad_enabled() and len(features) >= _THIN_ROWS:
-            return nn.functional.linear(features, self.weight.T.contiguous().T, self.bias)
-        return super().forward(features)
+        if not (_is_tuned_for(features) and features.dim() == 2 and len(features) >= _MANY_ROWS):
+            return super().forward(features)
+        transposed = self.weight.T.contiguous() if self.is_thin else self.weight.T
+        threads = _threads()
+        is_shared = threads > 1 and len(features) % threads == 0 and len(features) >= threads * _THREAD_ROWS
+        if not is_shared or self.bias is None or torch.is_autocast_enabled("cpu"):
+            return nn.functional.linear(features, transposed.T, self.bias)
+        shares = torch.bmm(features.unflatten(0, (threads, -1)), transposed.expand(threads, -1, -1))
+        return (shares + self.bias.expand(threads, 1, -1)).flatten(0, 1)
+
+
+def _threads() -> int:
+    return torch.get_num_threads()
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler, which guards this number.
+_threads._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_tuned_for(features: Tensor) -> bool:
@@ -54,7 +75,7 @@ def _is_tuned_for(features: Tensor) -> bool:
     return features.is_cpu and features.dtype == torch.float32 and not is_exported
 
 
-class OutputLinear(nn.Linear):
+class OutputLinear(Linear):
     """A linear layer that computes in float32 even under autocast.
 
     bfloat16 has 8 significant bits, so a value near 300 would move in steps of 2.
@@ -109,14 +130,9 @@ def dense(widths: Sequence[int], activation: str) -> list[nn.Module]:
     """Returns linear layers, each followed by the activation. `widths` begins with the input's width."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
-        layers += [_linear(inputs, outputs), ACTIVATIONS[activation]()]
+        layer = WideLinear if inputs * outputs >= _WIDE else Linear
+        layers += [layer(inputs, outputs), ACTIVATIONS[activation]()]
     return layers
-
-
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    if inputs * outputs >= _WIDE:
-        return WideLinear(inputs, outputs)
-    return (ThinLinear if inputs <= _THIN < outputs else nn.Linear)(inputs, outputs)
 
 
 class Trunk(nn.Module):

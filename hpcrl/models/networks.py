@@ -11,11 +11,11 @@ from hpcrl.config import ModelConfig
 from hpcrl.envs import MASK, Spec
 from hpcrl.models.distributions import FORBIDDEN, Distribution
 from hpcrl.models.encoder import Encoder, Tensors, make_encoder
-from hpcrl.models.layers import OutputLinear, Tanh, ThinLinear, Trunk, WideLinear, has_hooks
+from hpcrl.models.layers import Linear, OutputLinear, Tanh, Trunk, WideLinear, has_hooks
 from hpcrl.models.memory import Memory
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 
-_DENSE = (nn.Linear, ThinLinear, WideLinear, OutputLinear)
+_DENSE = (nn.Linear, Linear, WideLinear, OutputLinear)
 CRITIC_PREFIXES = ("critic", "value_")  # of the names of the weights that a policy does not need
 
 
@@ -171,7 +171,8 @@ def _run_together(critics: list[Any], features: Tensor) -> Tensor:
     for layers in hidden:
         if isinstance(layers[0], nn.Linear):
             weight, bias = _stacked(layers)
-            transposed = weight.mT.contiguous() if isinstance(layers[0], ThinLinear) else weight.mT
+            is_thin = isinstance(layers[0], Linear) and layers[0].is_thin
+            transposed = weight.mT.contiguous() if is_thin else weight.mT
             features = torch.bmm(features, transposed).add_(bias)
         else:
             features = layers[0](features)

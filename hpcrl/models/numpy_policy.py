@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hpcrl.models.encoder import CLIP, FieldEncoder, Tensors
-from hpcrl.models.layers import OutputLinear, Tanh, ThinLinear, Trunk, has_hooks
+from hpcrl.models.layers import Linear, OutputLinear, Tanh, Trunk, has_hooks
 from hpcrl.models.memory import Memory
 from hpcrl.models.networks import ActorCritic, masked
 
@@ -72,7 +72,7 @@ class _NumpyPolicy:
         if not type(model.actor.layers) is type(model.policy_head) is nn.Sequential:
             return False
         layers = [*model.actor.layers, *model.policy_head]
-        dense = [layer for layer in layers if type(layer) in (nn.Linear, ThinLinear, OutputLinear)]
+        dense = [layer for layer in layers if type(layer) in (nn.Linear, Linear, OutputLinear)]
         return (
             all(layer in dense or type(layer) in _ACTIVATIONS for layer in layers)
             and all(layer.bias is not None and layer.weight.dtype == torch.float32 for layer in dense)

@@ -11,7 +11,7 @@ from hpcrl.algos import Critics, ModelConfig, Spec, Trainer
 from hpcrl.comm.collective import Collective
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.models import ActorCritic
-from hpcrl.models.layers import Tanh, ThinLinear
+from hpcrl.models.layers import Linear, Tanh
 from hpcrl.models.numpy_policy import with_numpy_policy
 
 BOX = spaces.Box(-1, 1, (3,))
@@ -30,10 +30,12 @@ def test_tanh_of_a_large_batch():
     assert_same_with_gradients(Tanh()(values), values.tanh(), [values])
 
 
-def test_a_thin_layer_on_a_large_batch():
-    layer, values = ThinLinear(3, 40), torch.randn(256, 3, requires_grad=True)
+@pytest.mark.parametrize(("rows", "inputs"), [(256, 3), (2048, 3), (2048, 40), (2049, 40)])
+def test_a_linear_layer_on_a_large_batch(rows, inputs, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    layer, values = Linear(inputs, 40), torch.randn(rows, inputs, requires_grad=True)
     plain = torch.nn.functional.linear(values, layer.weight, layer.bias)
-    assert_same_with_gradients(layer(values) / 16, plain / 16, [values, *layer.parameters()])
+    assert_same_with_gradients(layer(values) / 64, plain / 64, [values, *layer.parameters()])
 
 
 @pytest.mark.parametrize("hidden", [[], [8, 4], [40]])
