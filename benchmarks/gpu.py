@@ -11,7 +11,7 @@ from speed import BF16, COMPILED, EAGER, WORK, measure
 
 SECONDS = 5
 # A node without a network may lack the package of a workload's env.
-PACKAGES = {"w2": "ale_py", "w3": "ale_py", "w4": "mujoco", "w6": "gymnax"}
+PACKAGES = {"w2": "ale_py", "w3": "ale_py", "w4": "mujoco", "w6": "gymnax", "w7": "gymnax"}
 
 
 def main(device: str = "cuda") -> None:
@@ -21,7 +21,7 @@ def main(device: str = "cuda") -> None:
     collectors = max(1, min(4, cpu_count() - 2 * gpus))
     print(f"{gpus} x {torch.cuda.get_device_name() if gpus else 'no GPU'}, {collectors} collectors.")
     cases = [(workload, 1, EAGER) for workload in WORK]
-    cases += [("w2", 1, BF16), *((workload, 1, COMPILED) for workload in ("w3", "w4", "w5"))]
+    cases += [("w2", 1, BF16), *((workload, 1, COMPILED) for workload in ("w3", "w4", "w5", "w6", "w7"))]
     cases += [("w2", gpus, f"cluster.allreduce={way}") for way in ("mpi", "nccl") if gpus > 1]
     absent = [workload for workload in WORK if workload in PACKAGES and not find_spec(PACKAGES[workload])]
     for workload in absent:

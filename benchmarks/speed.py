@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from hpcrl.learning.factory import make_algorithm
 from hpcrl.roles.envs import make_run_envs
 
 WARM_UP_SECONDS = 2
-WITH_JAX = ROOT / ".venv-jax/bin/python"
+WITH_JAX = sys.executable if find_spec("gymnax") else ROOT / ".venv-jax/bin/python"
 
 
 class Work(NamedTuple):
