@@ -40,7 +40,7 @@ def test_sac_has_the_same_lag_and_warm_up(run, sections):
 
 @pytest.mark.parametrize("envs", [8, 256])
 def test_a_ranks_own_envs_have_the_warm_up_and_no_lag(envs):
-    algo = dict(warmup_steps=1000)  # whose default grows with the number of envs
+    algo = dict(warmup_steps=1000, steps_per_update=1)  # whose defaults grow with the number of envs
     serial(PENDULUM, env=dict(id=None, factory="toy_tensors:Aim"), algo=algo, learner=dict(envs=envs))
     last = library.metrics("run")[-1]
     assert (last["random_steps"], last["largest_lag"]) == (1024, 0)
