@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from common import header, row
-from hpcrl.client.checks import report
+from hpcrl.checks import report
 from hpcrl.compat.loading import load_any
 from hpcrl.compat.script_runner import run_script
 from hpcrl.core.errors import InputError

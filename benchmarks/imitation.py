@@ -12,10 +12,10 @@ import psutil
 import hpcrl
 from common import ROOT, header, machine, row
 from common import hpcrl as command
-from hpcrl.client.results.recording import record
 from hpcrl.config import EnvConfig
 from hpcrl.envs import make_envs
 from hpcrl.offline.writer import writing
+from hpcrl.results.recording import record
 from hpcrl.store.metrics import read_rows
 
 EPISODES = 50

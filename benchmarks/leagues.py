@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 
 import hpcrl
 from common import ROOT, header, row
-from hpcrl.client.results.matches import play_matches
+from hpcrl.results.matches import play_matches
 from hpcrl.store.rundir import RunDir
 
 # The config, and the matches of the last snapshot against each opponent. The others play a quarter as many.

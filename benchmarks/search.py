@@ -12,7 +12,7 @@ from pathlib import Path
 
 import hpcrl
 from common import ROOT, header, machine, row
-from hpcrl.client.search_status import SearchStatus, read_search
+from hpcrl.platforms.search_status import SearchStatus, read_search
 from hpcrl.store.searches import SearchDir
 
 CONFIG = ROOT / "configs/cartpole_search.py"

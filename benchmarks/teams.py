@@ -12,7 +12,7 @@ from pathlib import Path
 
 import hpcrl
 from common import ROOT, header, row
-from hpcrl.client.results.recording import record
+from hpcrl.results.recording import record
 
 CONFIGS = ("spread_mappo", "spread_qmix", "foraging_mappo")
 EPISODES = 100

@@ -8,9 +8,9 @@ from hpcrl.core.errors import HpcrlError, InputError, RunError
 if TYPE_CHECKING:
     from hpcrl.callbacks.callback import Callback
     from hpcrl.client.api import metrics, resume, run, status, stop, submit, tune, wait
-    from hpcrl.client.policy import Policy, load_policy
     from hpcrl.compat.rsl_rl import task_config
     from hpcrl.platforms.run_status import Status
+    from hpcrl.results.policy import Policy, load_policy
 
 __all__ = [
     "Callback",
@@ -36,7 +36,7 @@ _MODULES = {
     **dict.fromkeys(
         ["run", "submit", "tune", "resume", "status", "wait", "stop", "metrics", "Status"], "client.api"
     ),
-    **dict.fromkeys(["Policy", "load_policy"], "client.policy"),
+    **dict.fromkeys(["Policy", "load_policy"], "results.policy"),
     "Callback": "callbacks.callback",
     "task_config": "compat.rsl_rl",
 }

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import typer
 
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
-from hpcrl.client.results.output import say
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.user_code import without_arguments
+from hpcrl.results.output import say
 
 app = typer.Typer(
     help="Distributed reinforcement learning on HPC clusters.",

@@ -10,15 +10,15 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.output import printable, require_kind, say, write_text
-from hpcrl.client.search_status import read_search
 from hpcrl.core.errors import InputError
+from hpcrl.platforms.search_status import read_search
+from hpcrl.results.output import printable, require_kind, say, write_text
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir
 
 if TYPE_CHECKING:
-    from hpcrl.client.results.comparison import Comparison
-    from hpcrl.client.results.outcomes import Outcome
+    from hpcrl.results.comparison import Comparison
+    from hpcrl.results.outcomes import Outcome
 
 
 class Axis(enum.StrEnum):
@@ -45,8 +45,8 @@ TaskKeys = Annotated[
 
 def _read(paths: Sequence[Path], metrics: list[str] | None, x: str) -> tuple[str, dict[RunDir, "Outcome"]]:
     """Returns the metric's full name, and the runs' outcomes."""
-    from hpcrl.client.results.outcomes import read_outcomes
-    from hpcrl.client.retest import play_retest
+    from hpcrl.results.outcomes import read_outcomes
+    from hpcrl.results.retest import play_retest
 
     if metrics and len(set(metrics)) > 1:
         raise InputError("A table or a figure shows one --metric. Repeat the command for each.")
@@ -56,7 +56,7 @@ def _read(paths: Sequence[Path], metrics: list[str] | None, x: str) -> tuple[str
 
 def _with_metric(comparison: "Comparison", outcomes: dict[RunDir, "Outcome"], metric: str) -> "Comparison":
     """Drops the cells whose runs completed without the metric, and adds the notes on the runs."""
-    from hpcrl.client.results.experiments import shown_name
+    from hpcrl.results.experiments import shown_name
 
     cells, notes = [], list(comparison.notes)
     for cell in comparison.cells:
@@ -90,14 +90,14 @@ def plot(
 
     For a search's folder without --metric, draw each trial's score against each parameter.
     """
-    from hpcrl.client.results import figures
-    from hpcrl.client.results.comparison import compare
-    from hpcrl.client.results.curves import title_of
+    from hpcrl.results import figures
+    from hpcrl.results.comparison import compare
+    from hpcrl.results.curves import title_of
 
     require_kind(output, (".png", ".pdf", ".svg"))
     if len(runs) == 1 and not metrics and SearchDir(runs[0]).exists():
-        from hpcrl.client.results.search_figure import plot_search
-        from hpcrl.client.retest import play_retest
+        from hpcrl.results.retest import play_retest
+        from hpcrl.results.search_figure import plot_search
 
         if x != Axis.env_steps or smooth > 1 or labels or task_keys or math:
             raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
@@ -139,10 +139,10 @@ def table(
     json: p.Json = False,
 ) -> None:
     """Tabulate methods by tasks: means over seeds with 95% intervals, and the interquartile mean (IQM)."""
-    from hpcrl.client.results import scores, tables
-    from hpcrl.client.results.comparison import compare
-    from hpcrl.client.results.curves import title_of
-    from hpcrl.client.results.experiments import BUDGETS
+    from hpcrl.results import scores, tables
+    from hpcrl.results.comparison import compare
+    from hpcrl.results.curves import title_of
+    from hpcrl.results.experiments import BUDGETS
 
     kind = output and require_kind(output, (".md", ".tex", ".csv"))
     metric, outcomes = _read(runs, metrics, "env_steps")

@@ -33,9 +33,9 @@ def doctor(
     sbatch: p.Sbatch = None,
 ) -> None:
     """Check that this machine, or a Slurm partition, can train. Each failure is shown with its fix."""
-    from hpcrl.client.doctor.cluster import check_cluster
-    from hpcrl.client.doctor.findings import Report
-    from hpcrl.client.doctor.machine import check_machine
+    from hpcrl.checks.doctor.cluster import check_cluster
+    from hpcrl.checks.doctor.findings import Report
+    from hpcrl.checks.doctor.machine import check_machine
 
     profile, report = load_profile(), Report()
     flags = p.SlurmFlags(partition, None, account, qos, constraint, sbatch=sbatch)

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
-from hpcrl.client.results.output import printable, say
 from hpcrl.config import Config
 from hpcrl.core.errors import error_line
 from hpcrl.placement import Plan
 from hpcrl.platforms.run_status import Status
+from hpcrl.results.output import printable, say
 from hpcrl.store.files import to_json
 from hpcrl.store.record import Progress, Record
 from hpcrl.store.rundir import RunDir
 
 if TYPE_CHECKING:
-    from hpcrl.client.doctor.findings import Finding
+    from hpcrl.checks.doctor.findings import Finding
 
 _MAX_ROLES = 24
 _MAX_COLUMNS = 4

@@ -21,7 +21,7 @@ def league(
     json: p.Json = False,
 ) -> None:
     """Show a league's players, ratings and payoffs."""
-    from hpcrl.client.results import standings
+    from hpcrl.results import standings
 
     with contextlib.redirect_stdout(sys.stderr):
         table = standings.standings(RunDir.open(run))
@@ -39,6 +39,6 @@ def play(
     """Play a turn-based game against an agent, in the terminal."""
     folder = RunDir.open(run)  # before the slow import
 
-    from hpcrl.client.results.matches import play_human
+    from hpcrl.results.matches import play_human
 
     play_human(folder, opponent, seat, seed)

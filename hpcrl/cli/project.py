@@ -9,10 +9,10 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.output import replacing, require_kind, say
 from hpcrl.config.loading import load, parse_overrides, plain_config, read_source
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile
+from hpcrl.results.output import replacing, require_kind, say
 from hpcrl.store.copies import mode_of
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder 
 
 def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     """Test a config: step the env, make a few updates, save and load, and estimate memory and disk use."""
-    from hpcrl.client.checks import report
-    from hpcrl.client.checks.search import checked_space
+    from hpcrl.checks import report
+    from hpcrl.checks.search import checked_space
     from hpcrl.compat.loading import read_any
 
     overrides = parse_overrides(settings)

@@ -13,11 +13,11 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.client.results.experiments import run_names
-from hpcrl.client.results.output import printable, require_kind
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import HpcrlError, InputError, explained
 from hpcrl.core.seeds import child_seed, stream
+from hpcrl.results.experiments import run_names
+from hpcrl.results.output import printable, require_kind
 from hpcrl.store.rundir import RunDir
 
 
@@ -72,9 +72,9 @@ def eval(
             "and --opponent."
         )
 
-    from hpcrl.client import evaluation
-    from hpcrl.client.policy import Policy, Variant
-    from hpcrl.client.results.matches import play_matches
+    from hpcrl.results import evaluation
+    from hpcrl.results.matches import play_matches
+    from hpcrl.results.policy import Policy, Variant
 
     def evaluate(one: RunDir, name: str) -> dict[str, Any]:
         with explained(), contextlib.redirect_stdout(sys.stderr):
@@ -121,14 +121,14 @@ def export(
     at: At = None,
 ) -> None:
     """Write the metrics as CSV, or the policy as a file that runs without hpcrl."""
-    from hpcrl.client.results.metrics import write_csv
+    from hpcrl.results.metrics import write_csv
 
     runs = RunDir.find_all(run)
     if require_kind(output, (".csv", ".pt2", ".onnx")) == ".csv":
         print(printable(f"Wrote {write_csv(runs, output):,} rows to {output}."))
         return
 
-    from hpcrl.client.policy import Policy
+    from hpcrl.results.policy import Policy
 
     for name, policy in zip(run_names(runs), [Policy(one, weights.value, at) for one in runs], strict=True):
         path = output if RunDir(run).exists() else _for_run(output, name)
@@ -153,7 +153,7 @@ def record(
     ] = None,
 ) -> None:
     """Record a policy's episodes as a dataset. If you interrupt it, the finished episodes are kept."""
-    from hpcrl.client.results import recording
+    from hpcrl.results import recording
 
     if seed is None:
         seed = secrets.randbits(48)

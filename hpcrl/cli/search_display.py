@@ -7,13 +7,13 @@ from collections import Counter
 import typer
 
 from hpcrl.cli.display import number, print_table, quoted, short_reason
-from hpcrl.client.results.output import printable, say
-from hpcrl.client.search_status import SearchStatus
-from hpcrl.client.sweep import short_names
+from hpcrl.config.changes import short_names
 from hpcrl.config.credentials import hidden
 from hpcrl.config.forms import shown
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.retry import Retry
+from hpcrl.platforms.search_status import SearchStatus
+from hpcrl.results.output import printable, say
 from hpcrl.search.best_config import edited_copies, trial_in_best
 from hpcrl.search.trials import Trial, read_trials, standing
 from hpcrl.store.searches import SearchDir, has_identity

@@ -10,12 +10,12 @@ import typer
 from hpcrl.cli import display, search_display
 from hpcrl.cli import parameters as p
 from hpcrl.client import control
-from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
 from hpcrl.placement import transform
 from hpcrl.platforms.run_status import read_statuses
 from hpcrl.platforms.scheduler import scheduler_of
+from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.store.logs import LogReader
 from hpcrl.store.record import LIVE_STATES
@@ -41,7 +41,7 @@ def plan(
     from hpcrl.compat.loading import load_any
     from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
     from hpcrl.platforms.local_launcher import plan_for_hosts, this_machine
-    from hpcrl.platforms.slurm import calls, commands, job_builders
+    from hpcrl.platforms.slurm import calls, commands, job_builders, resources
 
     profile = load_profile()
     loaded = load_any(config, parse_overrides(settings), profile.config_defaults)
@@ -57,7 +57,7 @@ def plan(
         asks_slurm = commands.has_slurm() and (partition or not hosts)
         given = p.SlurmFlags(partition).options(profile).directives | {"time": None}
         known = calls.until_answered(lambda: job_builders.partition_of(given))[0] if asks_slurm else None
-        result = job_builders.provisional_plan(
+        result = resources.provisional_plan(
             loaded, known, elastic=bool(profile.collector_partition), hosts=p.host_list(hosts)
         )
     elif p.host_list(hosts):

@@ -9,9 +9,9 @@ import typer
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.client import control
-from hpcrl.client.results.output import say
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.platforms.run_status import read_statuses
+from hpcrl.results.output import say
 from hpcrl.store.rundir import RunDir
 
 _FOLLOW_SECONDS = 2.0
@@ -34,7 +34,7 @@ def sync(
     ] = False,
 ) -> None:
     """Upload the config and metrics of each run to a tracker, as one run there. It is safe to repeat."""
-    from hpcrl.client.trackers import syncing
+    from hpcrl.results.trackers import syncing
 
     runs = RunDir.find_all(run)
     synced: dict[RunDir, object] = {}  # what each run had reached at its last sync

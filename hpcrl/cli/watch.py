@@ -14,10 +14,10 @@ from rich.text import Text
 from hpcrl.cli.display import duration, number, short_reason
 from hpcrl.cli.search_display import print_search
 from hpcrl.client.control import follow_folder, have_ended
-from hpcrl.client.results.output import printable
-from hpcrl.client.search_status import read_search
 from hpcrl.placement import MAIN_GROUP
 from hpcrl.platforms.run_status import Status
+from hpcrl.platforms.search_status import read_search
+from hpcrl.results.output import printable
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir

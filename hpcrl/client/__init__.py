@@ -1,1 +1,1 @@
-"""This package holds the code behind the commands and the Python API, which start, stop and read runs."""
+"""Starts, resumes and stops runs, sweeps and searches, for the commands and the Python API alike."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from hpcrl.client import control, foreground, foreground_sweep, resuming, searching, submission
 from hpcrl.client.request import Request
-from hpcrl.client.results.metrics import labelled_rows
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.user_code import restoring_env_ids
 from hpcrl.platforms.run_status import Status, read_statuses
 from hpcrl.platforms.site_profile import Profile, load_profile
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
+from hpcrl.results.metrics import labelled_rows
 from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir

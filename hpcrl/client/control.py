@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpcrl.client.search_status import has_jobs, shared_jobs
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError, InputError, RunError, SiteError
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.run_status import Schedulers, Status, read_status, read_statuses
 from hpcrl.platforms.scheduler import IS_ENDING, Scheduler, scheduler_of
+from hpcrl.platforms.search_status import has_jobs, shared_jobs
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir

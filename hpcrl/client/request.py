@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from hpcrl.client.preflight import PreflightResult, class_answer, horizon, preflight
-from hpcrl.client.provenance import origin
+from hpcrl.checks.preflight import PreflightResult, class_answer, horizon, preflight
 from hpcrl.client.staleness import Present, changed_weights, listed
 from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
@@ -47,6 +46,7 @@ from hpcrl.store.digests import code_digest, data_digest
 from hpcrl.store.files import to_json
 from hpcrl.store.identity import Identity, Launch, Origin, Site, Sizes, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs, trained_settings
+from hpcrl.store.provenance import origin
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, Owner, RunDir
 from hpcrl.store.searches import TrialRecord, read_trial, trial_path

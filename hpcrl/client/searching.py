@@ -12,13 +12,11 @@ from typing import Any
 
 import msgspec
 
+from hpcrl.checks.preflight import class_answer
+from hpcrl.checks.search import checked_space
 from hpcrl.client import control, submission
-from hpcrl.client.checks.search import checked_space
-from hpcrl.client.preflight import class_answer
-from hpcrl.client.provenance import origin
 from hpcrl.client.request import Frozen, Request, Shared
 from hpcrl.client.resuming import require_one_place
-from hpcrl.client.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.client.staleness import changed_weights
 from hpcrl.compat.loading import read_any
 from hpcrl.config import Config
@@ -31,6 +29,7 @@ from hpcrl.core.processes import this_process
 from hpcrl.platforms import mpi_library, packing
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import read_statuses
+from hpcrl.platforms.search_status import SearchStatus, has_jobs, read_search
 from hpcrl.platforms.shared_job import Share, SharedJob
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.search.damage import code_damage, require_whole, trial_damage
@@ -42,6 +41,7 @@ from hpcrl.store.digests import code_digest, data_digest, has_other_datasets
 from hpcrl.store.identity import Launch, Site, SlurmOptions
 from hpcrl.store.inputs import freeze_inputs
 from hpcrl.store.migrations import search_config
+from hpcrl.store.provenance import origin
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.search_starts import cannot_write, next_start, taking_turn

@@ -16,6 +16,7 @@ from hpcrl.client.request import Request
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
 from hpcrl.compat.loading import load_any
 from hpcrl.config.algos import ALGO_CONFIGS
+from hpcrl.config.changes import short_names
 from hpcrl.config.credentials import hidden
 from hpcrl.config.forms import shown
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
@@ -75,13 +76,6 @@ def _split(text: str) -> list[str]:
 def _require_few(runs: int) -> None:
     if runs > MAX_RUNS:
         raise InputError(f"That is {runs:,} runs, and a sweep may have {MAX_RUNS:,}. Split it.")
-
-
-def short_names(keys: Sequence[str]) -> dict[str, str]:
-    """Maps each dotted key to its last part, or to the whole key if another has the same last part."""
-    lasts = {key: re.sub(r".*\.(?!-?\d+(\.|$))", "", key) for key in keys}  # an index keeps its list's name
-    counts = Counter(lasts.values())
-    return {key: last if counts[last] == 1 else key for key, last in lasts.items()}
 
 
 def _text(value: Any) -> str:

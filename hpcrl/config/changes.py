@@ -1,6 +1,8 @@
 """This module compares configs, and decides which keys may change in mid-run."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from hpcrl.config.credentials import hidden, without_sure_credentials
@@ -91,6 +93,13 @@ def describe(changes: Changes) -> str:
         f"{key}: {shown(hidden(old, key))!r} -> {shown(hidden(new, key))!r}"
         for key, (old, new) in changes.items()
     )
+
+
+def short_names(keys: Sequence[str]) -> dict[str, str]:
+    """Maps each dotted key to its last part, or to the whole key if another has the same last part."""
+    lasts = {key: re.sub(r".*\.(?!-?\d+(\.|$))", "", key) for key in keys}  # an index keeps its list's name
+    counts = Counter(lasts.values())
+    return {key: last if counts[last] == 1 else key for key, last in lasts.items()}
 
 
 def flat(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -73,6 +73,13 @@ class Unit(Struct, frozen=True):
         return self.slots[0].host is None
 
 
+class Share(Struct, frozen=True):
+    """A run's part of the cores of a job that trains `parts` runs at once."""
+
+    index: int = 0
+    parts: int = 1
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     """The table of every role's node, port, CPUs and GPU."""
 
@@ -82,6 +89,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     groups: list[Group]
     roles: list[Slot]
     gpu_share: float = 1.0  # of each GPU, which is less if other runs of the job use it too
+    share: Share = Share()  # `nodes` count only the cores of this share
 
     @property
     def has_job_gpus(self) -> bool:
@@ -95,7 +103,9 @@ class Plan(Struct, frozen=True, kw_only=True):
         """Returns the numbers of cores and GPUs that the run holds while the roles in `live` are running."""
         if self.platform == "slurm":  # the allocation is paid for, used or not
             elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)
-            return sum(node.cpus for node in self.nodes) + elastic, sum(node.gpus for node in self.nodes)
+            return sum(node.cpus for node in self.nodes) + elastic, sum(
+                node.gpus for node in self.nodes
+            ) * self.gpu_share
         cpus = min(sum(slot.cpus for slot in self.roles), sum(node.cpus for node in self.nodes))
         gpus = {(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None}
         return cpus, len(gpus) * self.gpu_share

@@ -16,7 +16,7 @@ def check_if_due(run: RunDir, signals: Sized) -> list[str]:
     """Returns the check's warnings, or raises its InputError. A run that has a checkpoint is past it."""
     if not run.identity().check_is_due or Checkpoints(run.checkpoints(MAIN_GROUP)).numbers():
         return []
-    command = [sys.executable, "-P", "-m", "hpcrl.client.job_check", str(run.path)]
+    command = [sys.executable, "-P", "-m", "hpcrl.checks.job_check", str(run.path)]
     child = subprocess.run(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, check=False)
     if child.returncode:
         raise Crashed(f"The start-up check {describe_exit(child.returncode)}.")

@@ -19,6 +19,7 @@ from hpcrl.core.errors import Crashed, explain
 from hpcrl.core.failures import cause_of, first_line, patiently
 from hpcrl.core.processes import handling, log_to_output, tune_allocator, without_launcher_variables
 from hpcrl.core.seeds import stream
+from hpcrl.roles.binding import bind
 from hpcrl.roles.job_check import check_if_due
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
 from hpcrl.runtime.learner.lease_table import LeaseTable
@@ -51,6 +52,7 @@ class RoleProcess:
 
             self._ranks = MpiCollective(in_rank_order=self._config.deterministic)
         self._slot = slot = self._unit.slots[self._ranks.rank]
+        bind(self._start.plan, slot)
         patiently(lambda: log_to_output(run.log(slot.name) if len(self._unit.slots) > 1 else None))
         log.info(
             "%s starts: generation %d, attempt %d, process %d.", slot.name, generation, attempt, os.getpid()

@@ -20,7 +20,7 @@ from hpcrl import InputError
 from hpcrl.algos import Trainer
 from hpcrl.algos.adaptive_rate import AdaptiveRate
 from hpcrl.algos.losses import clipped_value_error
-from hpcrl.client.checks.actions import first_spread
+from hpcrl.checks.actions import first_spread
 from hpcrl.comm.collective import Collective
 from hpcrl.envs import Actions, Spec
 from hpcrl.learning.factory import make_algorithm

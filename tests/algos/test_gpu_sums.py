@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harness import ROOT, needs_gpu
-from hpcrl.client.doctor.findings import probe
+from hpcrl.checks.doctor.findings import probe
 from hpcrl.platforms.mpi_library import mpiexec
 
 on_each_device = pytest.mark.parametrize(

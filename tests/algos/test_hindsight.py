@@ -11,8 +11,8 @@ from builders import collector_for, lease_of
 from harness import DQN, configured, serial
 from hpcrl import InputError
 from hpcrl.algos import Trainer
-from hpcrl.client.checks.env import try_env
-from hpcrl.client.checks.goals import measure_horizon
+from hpcrl.checks.env import try_env
+from hpcrl.checks.goals import measure_horizon
 from hpcrl.client.sweep_folders import Wanted, run_folders
 from hpcrl.comm.collective import Collective
 from hpcrl.config.fields import merged

@@ -15,7 +15,7 @@ from hpcrl import InputError, RunError
 from hpcrl.algos import ModelConfig, Spec, Trainer
 from hpcrl.algos.losses import policy_change
 from hpcrl.algos.ppo import PPO as BuiltInPPO
-from hpcrl.client.checks.training import try_policies
+from hpcrl.checks.training import try_policies
 from hpcrl.comm.collective import Collective
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.loading import load

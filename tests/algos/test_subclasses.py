@@ -14,10 +14,10 @@ from hpcrl import InputError
 from hpcrl.algos import Fixed
 from hpcrl.algos.dqn import DQN
 from hpcrl.algos.sac import SAC
-from hpcrl.client.results.recording import record
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.references import resolve
 from hpcrl.config.validation import resolved
+from hpcrl.results.recording import record
 from hpcrl.runtime.learner import aggregator
 from hpcrl.store.rundir import RunDir
 

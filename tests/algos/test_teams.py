@@ -14,7 +14,7 @@ from builders import collected, collector_for, learner_for, lease_of
 from harness import ALGORITHMS, KUHN, PPO, ROOT, configured, in_process, serial
 from hpcrl import InputError
 from hpcrl.algos import Draw, Sequences
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError
 from hpcrl.offline.reader import EpisodeFile

@@ -12,7 +12,7 @@ import hpcrl as library
 from builders import collector_for, lease_of
 from harness import DQN, KUHN, PPO, ROOT, configured, serial, until
 from hpcrl import InputError, RunError
-from hpcrl.client.checks.env import try_controllers
+from hpcrl.checks.env import try_controllers
 from hpcrl.comm.messages import Settings
 from toy_research import Counter, FromElsewhere, Graded, Scripted
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness import PPO, configured, in_process, toy
-from hpcrl.client.checks.env import Hurry, try_env
+from hpcrl.checks.env import Hurry, try_env
 
 
 def test_a_sweep_shows_each_finding_of_check_once_on_stderr():

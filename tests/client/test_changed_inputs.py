@@ -11,7 +11,7 @@ import pytest
 import hpcrl as library
 from harness import PPO, configured, in_process, serial
 from hpcrl import InputError
-from hpcrl.client.results.experiments import history
+from hpcrl.results.experiments import history
 from hpcrl.store import digests
 from hpcrl.store.rundir import RunDir
 

@@ -9,7 +9,7 @@ import pytest
 import hpcrl as library
 from harness import ALGORITHMS, DQN, PPO, ROOT, configured, hpcrl, serial, toy
 from hpcrl import HpcrlError, InputError
-from hpcrl.client.checks import report
+from hpcrl.checks import report
 from hpcrl.store.metrics import read_rows
 
 

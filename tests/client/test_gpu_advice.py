@@ -6,9 +6,9 @@ import pytest
 
 from builders import collector_for
 from harness import DQN, PPO, TENSOR_PPO, configured
-from hpcrl.client.checks.feeding import advice, feeding
-from hpcrl.client.doctor.findings import Report
-from hpcrl.client.doctor.gradients import check_gradients
+from hpcrl.checks.doctor.findings import Report
+from hpcrl.checks.doctor.gradients import check_gradients
+from hpcrl.checks.feeding import advice, feeding
 
 
 @pytest.mark.parametrize(

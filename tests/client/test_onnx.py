@@ -13,10 +13,10 @@ import hpcrl as library
 from builders import collector_for
 from harness import ALGORITHMS, PPO, TENSOR_PPO, configured, in_process, serial, toy
 from hpcrl import InputError
-from hpcrl.client.results import standalone
 from hpcrl.envs import Spec
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.learning.network_actor import NetworkActor
+from hpcrl.results import standalone
 from hpcrl.rollout.actors import Acting
 from hpcrl.spaces import trees
 

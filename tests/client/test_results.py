@@ -14,8 +14,8 @@ import hpcrl as library
 from harness import DQN, HPCRL, PPO, Terminal, hpcrl, in_process, toy
 from hpcrl import InputError
 from hpcrl.cli.watch import sparkline
-from hpcrl.client.results.curves import Curve, band
 from hpcrl.config.fields import merged
+from hpcrl.results.curves import Curve, band
 from hpcrl.store.rundir import RunDir
 
 SHORT = dict(stop=dict(env_steps=512), eval=dict(every_steps=128, episodes=1, max_episode_steps=20))

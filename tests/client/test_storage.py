@@ -12,8 +12,8 @@ import torch
 import hpcrl as library
 from harness import DQN, HPCRL, PPO, Terminal, hpcrl, in_process, serial, until
 from hpcrl import InputError
-from hpcrl.client.trackers.base import RunInfo
-from hpcrl.client.trackers.weights_and_biases import WandbRun
+from hpcrl.results.trackers.base import RunInfo
+from hpcrl.results.trackers.weights_and_biases import WandbRun
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.rundir import RunDir
 

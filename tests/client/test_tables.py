@@ -16,12 +16,12 @@ from scipy import stats
 import hpcrl as library
 from harness import DQN, PPO, configured, in_process, serial, toy
 from hpcrl import InputError
-from hpcrl.client.results.comparison import compare
-from hpcrl.client.results.curves import Curve, band, smoothed
-from hpcrl.client.results.outcomes import read_outcomes
-from hpcrl.client.results.statistics import interquartile_mean, mean_interval
-from hpcrl.client.retest import play_retest
 from hpcrl.config.loading import CONFIG_MODULE
+from hpcrl.results.comparison import compare
+from hpcrl.results.curves import Curve, band, smoothed
+from hpcrl.results.outcomes import read_outcomes
+from hpcrl.results.retest import play_retest
+from hpcrl.results.statistics import interquartile_mean, mean_interval
 from hpcrl.store.identity import Change, Identity, Launch, new_id
 from hpcrl.store.metrics import MetricsWriter
 from hpcrl.store.record import Progress

@@ -12,9 +12,9 @@ import pytest
 import hpcrl as library
 from harness import ALGORITHMS, PPO, configured, hpcrl, in_process, serial, toy
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
-from hpcrl.client.results.comparison import compare
-from hpcrl.client.results.metrics import write_csv
+from hpcrl.checks.env import try_env
+from hpcrl.results.comparison import compare
+from hpcrl.results.metrics import write_csv
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hpcrl.client.results.variants import true_labels
 from hpcrl.config.loading import load
+from hpcrl.results.variants import true_labels
 
 PLAIN = dict(double=False, dueling=False, n_step=1)
 

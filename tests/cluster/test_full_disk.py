@@ -10,7 +10,7 @@ import pytest
 
 from harness import DQN, serial, until
 from hpcrl import RunError
-from hpcrl.client.results.recording import record
+from hpcrl.results.recording import record
 from slurm import set_writable, shell
 
 

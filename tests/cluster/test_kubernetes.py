@@ -12,8 +12,8 @@ import yaml
 
 import hpcrl as library
 from harness import DQN, KUHN, PPO, ROOT, TENSOR_PPO, Run, configured, hpcrl, toy, until
-from hpcrl.client.results.standings import standings
 from hpcrl.placement.kubernetes import transform_for_kubernetes
+from hpcrl.results.standings import standings
 from k8s_adapter.api import Api
 from k8s_adapter.manifests import Manifests
 from slurm import assert_continues, exports, shell, unsaved

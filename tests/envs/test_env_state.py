@@ -8,7 +8,7 @@ import hpcrl as library
 from builders import device_source
 from harness import PPO, TENSOR_PPO, configured, serial
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 from hpcrl.envs import state as env_state
 from hpcrl.envs.state import EnvState
 from hpcrl.roles.envs import make_run_envs

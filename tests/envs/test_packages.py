@@ -7,7 +7,7 @@ import pytest
 import hpcrl as library
 from harness import PPO, configured, serial
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,9 +12,9 @@ import pytest
 
 import hpcrl
 from harness import PPO, TENSOR_PPO, configured, in_process, serial
-from hpcrl.client.checks.env import try_env
-from hpcrl.client.results.comparison import compare
-from hpcrl.client.results.recording import record
+from hpcrl.checks.env import try_env
+from hpcrl.results.comparison import compare
+from hpcrl.results.recording import record
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout import episodes
 from hpcrl.rollout.actors import RandomActor

@@ -7,7 +7,7 @@ import pytest
 
 from harness import PPO, configured, toy
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 from hpcrl.envs import MASK, make_envs
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.episodes import summarize

@@ -7,7 +7,7 @@ import torch
 
 import hpcrl as library
 from harness import in_process
-from hpcrl.client.results.recording import record
+from hpcrl.results.recording import record
 from pairs import PAGE, PAIRS, choice, config_for, page
 
 WORKING = [pair for pair in PAIRS if not choice(pair)[1]]

@@ -16,9 +16,7 @@ from builders import collector_for, lease_of
 from harness import DQN, KUHN, PPO, ROOT, configured, hpcrl, in_process, serial, toy
 from hpcrl import InputError
 from hpcrl.algos import Algorithm
-from hpcrl.client.checks import report
-from hpcrl.client.results.matches import play_matches
-from hpcrl.client.results.standings import standings
+from hpcrl.checks import report
 from hpcrl.comm.messages import Orders
 from hpcrl.config.loading import load
 from hpcrl.games import doom
@@ -27,6 +25,8 @@ from hpcrl.games.pong import TwoPlayerPong
 from hpcrl.league.game_tree import GameTree
 from hpcrl.league.messages import Matchups, PlayerRef
 from hpcrl.league.storage import read_league
+from hpcrl.results.matches import play_matches
+from hpcrl.results.standings import standings
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.actors import RandomActor, script_actor
 from hpcrl.rollout.episodes import play_episodes

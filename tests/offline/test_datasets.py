@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from harness import DQN, PPO, configured
 from hpcrl import InputError
-from hpcrl.client.results.recording import record
 from hpcrl.envs import Spec
 from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.offline.shard import DatasetShard
 from hpcrl.replay import HostStorage
+from hpcrl.results.recording import record
 from hpcrl.store.digests import data_digest
 
 NUMBER = spaces.Box(-np.inf, np.inf, (1,))

@@ -14,14 +14,14 @@ import hpcrl as library
 from builders import filled
 from harness import ALGORITHMS, HPCRL, KUHN, PPO, ROOT, configured, hpcrl, serial, toy, until
 from hpcrl import InputError
-from hpcrl.client.checks import report
-from hpcrl.client.results.recording import record
+from hpcrl.checks import report
 from hpcrl.config.loading import load
 from hpcrl.envs import Spec, make_envs
 from hpcrl.offline.reader import EpisodeFile
 from hpcrl.offline.shard import DatasetShard
 from hpcrl.offline.source import DatasetSource
 from hpcrl.replay import HostStorage
+from hpcrl.results.recording import record
 from hpcrl.store.metrics import read_rows
 from toys import Mixed, balance
 

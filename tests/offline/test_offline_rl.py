@@ -13,11 +13,11 @@ from builders import packed_from
 from harness import ALGORITHMS, DQN, PPO, configured, serial
 from hpcrl import InputError
 from hpcrl.algos import ReplayConfig
-from hpcrl.client.results.recording import record
 from hpcrl.envs import Spec, make_envs
 from hpcrl.offline import replay_shard
 from hpcrl.offline.replay_shard import ReplayShard
 from hpcrl.replay import HostStorage
+from hpcrl.results.recording import record
 from hpcrl.store.metrics import read_rows
 
 SPEC = Spec.of(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))

@@ -9,8 +9,8 @@ import pytest
 from harness import PPO
 from hpcrl import InputError, RunError
 from hpcrl.client import searching
-from hpcrl.client.search_status import read_search
 from hpcrl.platforms import mpi_library
+from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import calls, commands
 from hpcrl.platforms.slurm.job_script import Script

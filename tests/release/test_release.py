@@ -18,12 +18,12 @@ from harness import hpcrl, in_process
 from hpcrl.algos import Draw
 from hpcrl.client import foreground
 from hpcrl.client.request import Request
-from hpcrl.client.results.standings import standings
 from hpcrl.client.sweep import requests
 from hpcrl.config.loading import load, parse_overrides
 from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import load_profile
+from hpcrl.results.standings import standings
 from hpcrl.store.metrics import read_rows
 from hpcrl.store.rundir import RunDir
 from interface import describe_interface, parameters
@@ -213,8 +213,6 @@ def test_a_profile_shapes_the_job(stored):
             "The run is completed in job [], so this job",
         ),
         (["hpcrl.platforms.slurm.array_task", "runs/dqn"], "The run is completed, so the array is cancelled"),
-        (["hpcrl.client.doctor.probes", "network", "nowhere", "", "auto"], '"shared": false'),
-        (["hpcrl.client.doctor.cluster", "nowhere"], "nowhere/profile.json"),
         (["hpcrl.roles"], "required positional arguments"),
         (["k8s_adapter.keeper"], "/hpcrl/bundle/run.tar.gz"),
         (["k8s_adapter.worker"], "expected 4"),

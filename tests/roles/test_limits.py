@@ -9,7 +9,7 @@ import pytest
 
 from harness import DQN, PPO, configured, in_process, serial, toy
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 from hpcrl.compat.loading import load_any
 
 LONG = dict(unroll_steps=128, batch_steps=1024)

@@ -13,16 +13,16 @@ from PIL import Image
 import hpcrl as library
 from harness import PPO, TENSOR_PPO, configured, in_process, serial
 from hpcrl import InputError
+from hpcrl.checks.env import try_env
+from hpcrl.checks.preflight import PreflightResult
 from hpcrl.client import request
-from hpcrl.client.checks.env import try_env
-from hpcrl.client.preflight import PreflightResult
-from hpcrl.client.results.recording import record
 from hpcrl.core.errors import HpcrlError
 from hpcrl.core.processes import handling, reclaim_signals
 from hpcrl.envs import factory
 from hpcrl.placement import Node, transform
 from hpcrl.placement.kubernetes import transform_for_kubernetes
-from hpcrl.platforms.slurm import job_builders, launcher
+from hpcrl.platforms.slurm import launcher
+from hpcrl.results.recording import record
 from hpcrl.roles import envs as run_envs
 from hpcrl.rollout import episodes
 from hpcrl.runtime import devices
@@ -62,7 +62,7 @@ def test_the_evaluator_gets_a_gpu_on_each_platform():
 def test_a_job_has_memory_for_each_simulator_and_no_gpu_but_the_ranks():
     def resources(env, **others):
         sections = dict(env=env, learner=dict(device="cuda"), eval=dict(every_steps=256, envs=others))
-        found = job_builders._resources(configured(TENSOR_PPO, **sections), SlurmOptions(), None)
+        found = resources.of_main_job(configured(TENSOR_PPO, **sections), SlurmOptions(), None)
         return found["gpus-per-node"], found["mem"]
 
     assert resources({}) == ("1", "6500M")

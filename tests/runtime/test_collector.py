@@ -9,7 +9,7 @@ import toys
 from builders import as_tensors, collector_for, lease_of
 from harness import DQN, PPO, configured, serial, toy
 from hpcrl import InputError
-from hpcrl.client.checks.env import try_env
+from hpcrl.checks.env import try_env
 from hpcrl.comm.messages import Weights
 from hpcrl.models import to_arrays
 from hpcrl.roles.envs import first_env_index

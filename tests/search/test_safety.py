@@ -15,10 +15,10 @@ import hpcrl as library
 from harness import PPO, in_process, toy
 from hpcrl import InputError, RunError
 from hpcrl.client import control, searching
-from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import load
 from hpcrl.platforms import shared_job
 from hpcrl.platforms.packed_run import PackedRun
+from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.search.supply import TrialSupply

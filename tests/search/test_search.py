@@ -13,8 +13,8 @@ import pytest
 import hpcrl as library
 from harness import HPCRL, PPO, hpcrl, in_process, serial, toy, until
 from hpcrl import InputError, RunError
-from hpcrl.client.search_status import read_search
 from hpcrl.config.loading import load
+from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.shared_job import core_shares
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store import weights

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hpcrl as library
 from harness import PPO, configured
 from hpcrl import InputError
-from hpcrl.client.checks.search import checked_space
+from hpcrl.checks.search import checked_space
 from hpcrl.config.fields import merged
 from hpcrl.config.loading import load
 from hpcrl.config.tune import TuneConfig

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import hpcrl as library
 from harness import configured, serial, toy
 from hpcrl import InputError
-from hpcrl.client.checks.report import check
-from hpcrl.client.results.recording import record
+from hpcrl.checks.report import check
 from hpcrl.config import EnvConfig
 from hpcrl.envs import MASK, make_envs
+from hpcrl.results.recording import record
 from hpcrl.spaces import trees
 from toy_spaces import FORMS, STEPS, AnySpaces, space_of
 

@@ -17,11 +17,11 @@ from hpcrl.platforms.scheduler import Submission
 from hpcrl.platforms.shared_job import Share
 from hpcrl.platforms.slurm import calls, commands, job_builders, shared_scripts
 from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
+from hpcrl.platforms.slurm.dry_run import Workload, describe
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.ownership import JobOwners
-from hpcrl.platforms.slurm.sbatch_options import format_time, parse_time
 from hpcrl.platforms.torch_build import why_gpus_would_idle
-from hpcrl.store.identity import Launch, Packing, SlurmOptions
+from hpcrl.store.identity import Launch, Packing
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import Owner, RunDir
 
@@ -80,11 +80,12 @@ class _Batch:
 
     def _pack(self) -> None:
         division = packing.divide([one.request for one in self.entries], self._parallel)
-        request, launch, *_ = max(
-            self.entries, key=lambda one: (one.launch.slurm or SlurmOptions()).replay_bytes
-        )
-        jobs, folder = [one.job for one in self.entries], request.run.path.parent
-        directives = shared_scripts.directives_for(jobs, request.config, launch, division.packing, folder)
+        jobs = [
+            _main_job(entry.request, replace(entry.launch, packing=division.packing))
+            for entry in self.entries
+        ]
+        folder = self.entries[0].request.run.path.parent
+        directives = job_builders.for_any_of(jobs, folder) | {"job-name": division.packing.name}
         self.jobs, self._packing = division.jobs, replace(division.packing, directives=directives)
 
     def launch(self, position: int) -> Launch:
@@ -130,6 +131,13 @@ class _Batch:
                     owner.save_identity(identity)
             self.jobs = fewer
 
+    def description(self) -> str:
+        request = self.entries[0].request
+        tune = request.config.tune if request.starts_trials else None
+        runs = tune.runs if tune else len(self.entries)
+        workload = Workload(runs, min(runs, self.jobs_at_once * self.runs_at_once), self.runs_at_once)
+        return describe(self.script(), request.config, self.launch(0), workload)
+
     def job_id(self, queued: str, position: int) -> str:
         return f"{queued}_{position % self.jobs}" if self._is_sweep else queued
 
@@ -148,7 +156,7 @@ def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
     with contextlib.ExitStack() as stack, calls.asking_once():
         groups = _checked(submissions, stack)
         batches = [_Batch(group, is_sweep=is_sweep) for group in groups]
-    texts = [batch.script().text() + _cost(batch) for batch in batches]
+    texts = [batch.description() for batch in batches]
     for request, launch, *_ in groups[0][:1] if groups else []:
         if launch.is_elastic:
             texts.append(
@@ -159,26 +167,6 @@ def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
     if refusal := _refusal(groups):
         texts.append(f"# This would not be queued. {refusal}\n")
     return "\n".join(texts)
-
-
-def _cost(batch: _Batch) -> str:
-    (request, launch, *_), job, runs = batch.entries[0], batch.script(), len(batch.entries)
-    nodes, cpus, gpus = job.size()
-    if launch.is_elastic:
-        cpus += request.config.collectors * request.config.collector.cpus
-    runs = request.config.tune.runs if request.starts_trials and request.config.tune else runs
-    at_once = min(runs, batch.jobs_at_once * batch.runs_at_once)
-    each = "each" if batch.runs_at_once == 1 else f"each {batch.runs_at_once} in a job"
-    lines = [
-        f"{runs} run(s), {at_once} at a time, {each} with {nodes} node(s), {cpus} cores and {gpus} GPU(s)."
-    ]
-    seconds = parse_time(str(job.directives.get("time") or 0))
-    hours = runs / batch.runs_at_once * (seconds or 3600) / 3600
-    span = f"{format_time(seconds)}, the limit of a job" if seconds else "an hour"
-    lines.append(
-        f"If each trains for {span}: {hours * cpus:,.1f} CPU hours and {hours * gpus:,.1f} GPU hours."
-    )
-    return "".join(f"# {line}\n" for line in lines)
 
 
 def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
