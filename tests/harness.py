@@ -177,8 +177,8 @@ class Run:
         return self
 
     def _is_owned_by(self, pid):
-        coordinator = self.dir.record().coordinator
-        return coordinator and coordinator.pid == pid
+        record = self.dir.record()
+        return record.command and record.command.pid == pid
 
     @property
     def status(self):

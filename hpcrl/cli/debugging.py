@@ -11,6 +11,7 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.client.where import Where
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile, save_profile
@@ -88,9 +89,8 @@ def debug(
     sbatch: p.Sbatch = None,
 ) -> None:
     """Debug a config in one process, with pdb on an exception, or open a shell on a live run's node."""
-    from hpcrl.cli.training import train_here
+    from hpcrl.cli.training import start
     from hpcrl.client import debugging
-    from hpcrl.client.foreground import How
     from hpcrl.client.request import Request
 
     flags = p.SlurmFlags(partition, time, account, qos, constraint, nodelist, sbatch)
@@ -106,12 +106,12 @@ def debug(
     flags.refuse_with_local(local)
     with contextlib.ExitStack() as stack:
         folder = run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcrl-debug-")))
-        request = Request.from_config(target, folder, overrides, profile, check=False)
         node = None if local or flags.given else debugging.node_of_own_job()
         by_profile = profile.partition and commands.has_slurm() and not commands.own_job_id()
         if local or not (flags.given or node or by_profile):
-            train_here(request, How(serial=True, post_mortem=True))
+            start([target], Where(serial=True, post_mortem=True), folder, overrides, check=False)
             return
+        request = Request.from_config(target, folder, overrides, profile, check=False)
     arguments = ["debug", "--local", *(f"--set={one}" for one in settings or [])]
     arguments += [*([f"--run-dir={run_dir}"] if run_dir else []), "--", str(target)]
     if node:

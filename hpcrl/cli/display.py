@@ -8,18 +8,16 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from hpcrl.config import Config
 from hpcrl.core.errors import error_line
 from hpcrl.placement import Plan
 from hpcrl.platforms.run_status import Status
 from hpcrl.results.output import printable, say
 from hpcrl.store.files import to_json
-from hpcrl.store.record import Progress, Record
-from hpcrl.store.rundir import RunDir
+from hpcrl.store.record import Progress
 
 if TYPE_CHECKING:
     from hpcrl.checks.doctor.findings import Finding
@@ -250,55 +248,3 @@ def print_findings(findings: Sequence["Finding"]) -> None:
         verdict = finding.verdict.upper() if finding.verdict == "failed" else finding.verdict
         rows += [(verdict, finding.check, lines[0]), *(("", "", line) for line in lines[1:])]
     print_table(rows)
-
-
-class ProgressLine:
-    """A progress line shows how far a foreground run has come.
-
-    With `live`, one line is redrawn in place. Otherwise a new line is printed every 5 to 300 seconds.
-    """
-
-    def __init__(self, run: RunDir, config: Config, *, live: bool) -> None:
-        self._run = run
-        self._goal = config.stop.env_steps
-        self._live = live
-        self._began = time.monotonic()
-        self._due = 0.0
-        self._warned: set[str] = set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._write("\r\x1b[K")
-
-    def show(self, record: Record) -> None:
-        clear = "\r\x1b[K" if self._live else ""
-        for text in [text for text in record.warnings if text not in self._warned]:
-            self._warned.add(text)
-            self._write(f"{clear}WARNING: {printable(text)}\n")
-        now, group = time.monotonic(), record.main
-        if now < self._due:
-            return
-        if not self._due:
-            self._write(f"Training in {quoted(str(self._run.path))}. Ctrl-C saves and stops.\n")
-        self._due = now + (0.25 if self._live else min(max(5, (now - self._began) / 20), 300))
-        steps = group.progress.env_steps
-        parts = [
-            f"{duration(group.progress.seconds)}",
-            f"{steps:,} steps" + (f" ({min(1, steps / self._goal):.0%})" if self._goal else ""),
-            f"{group.steps_per_second:,.0f}/s",
-            f"{group.progress.updates:,} updates",
-            f"return {number(group.train_return)}",
-            f"eval {number(group.eval_return)}",
-            record.reason,
-        ]
-        line = printable("  ".join(parts).rstrip())
-        # With wrapping off, a narrow terminal cuts the line short and does not scroll.
-        self._write(f"{clear}\x1b[?7l{line}\x1b[?7h" if self._live else line + "\n")
-
-    @staticmethod
-    def _write(text: str) -> None:
-        with contextlib.suppress(OSError):  # a closed terminal must not stop the last save
-            print(text, end="", flush=True)

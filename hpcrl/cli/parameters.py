@@ -1,14 +1,14 @@
 """This module holds the arguments and options that several commands share."""
 
-import enum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from hpcrl.client.where import SlurmArguments
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import Profile
-from hpcrl.platforms.slurm.sbatch_options import parse_directives, slurm_options
+from hpcrl.platforms.slurm.sbatch_options import parse_directives
 from hpcrl.store.identity import SlurmOptions
 
 ConfigFile = Annotated[
@@ -62,7 +62,13 @@ DryRun = Annotated[
 Runs = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run directory, or the folder of a sweep or a search.")
 ]
-Parallel = Annotated[int | None, _slurm(min=1, metavar="N", help="Run at most N of a sweep's runs at once.")]
+Parallel = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Train at most N of a sweep's runs at once.")
+]
+Chain = Annotated[
+    int | None,
+    _slurm(min=0, metavar="N", help="Queue N further jobs now, where jobs cannot requeue or submit."),
+]
 
 
 RunsPerJob = Annotated[
@@ -71,18 +77,13 @@ RunsPerJob = Annotated[
 ]
 
 
-class Scheduler(enum.StrEnum):
-    """These are the values that `--platform` takes in `submit` and `resume`."""
-
-    slurm = "slurm"
-    k8s = "k8s"
-
-
 def _kubernetes(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Kubernetes")
 
 
-Platform = Annotated[Scheduler | None, typer.Option(help="Default: slurm, or k8s if a k8s flag is given.")]
+Platform = Annotated[
+    str | None, typer.Option(metavar="slurm|k8s", help="Default: slurm, or k8s if a k8s flag is given.")
+]
 Image = Annotated[str | None, _kubernetes("Sets kubernetes.image.")]
 VolumeClaim = Annotated[str | None, _kubernetes("Sets kubernetes.volume_claim.")]
 Namespace = Annotated[str | None, _kubernetes("Sets kubernetes.namespace.")]
@@ -96,9 +97,7 @@ def kubernetes_overrides(
     return {f"kubernetes.{key}": value for key, value in given.items() if value is not None}
 
 
-def chosen_platform(
-    platform: Scheduler | None, slurm: "SlurmFlags", kubernetes: dict[str, str]
-) -> str | None:
+def chosen_platform(platform: str | None, slurm: "SlurmFlags", kubernetes: dict[str, str]) -> str | None:
     """Returns the scheduler that the flags ask for, or None. Raises InputError if they ask for both."""
     named = {
         name for name, given in [("slurm", slurm.given), ("k8s", kubernetes), (platform, platform)] if given
@@ -120,7 +119,7 @@ class SlurmFlags(NamedTuple):
     sbatch: list[str] | None = None
     collector_partition: str | None = None
     collector_sbatch: list[str] | None = None
-    parallel: int | None = None
+    chain: int | None = None
 
     @classmethod
     def of(cls, context: typer.Context) -> "SlurmFlags":
@@ -136,15 +135,18 @@ class SlurmFlags(NamedTuple):
         """Returns the flags from `partition` to `nodelist`, each of which sets the directive of its name."""
         return dict(zip(self._fields[:6], self, strict=False))
 
-    def options(self, profile: Profile, earlier: SlurmOptions | None = None) -> SlurmOptions:
-        """Returns the job's options. The flags override `earlier`, or the profile if `earlier` is None.
+    @property
+    def arguments(self) -> SlurmArguments:
+        return SlurmArguments(
+            named=self.named,
+            sbatch=parse_directives(self.sbatch),
+            collector_partition=self.collector_partition,
+            collector_sbatch=parse_directives(self.collector_sbatch),
+            chain=self.chain,
+        )
 
-        `earlier` holds the options with which the run was last submitted.
-        """
-
-        own, collectors = parse_directives(self.sbatch), parse_directives(self.collector_sbatch)
-        base = earlier or profile.slurm_options(self.collector_partition)
-        return slurm_options(self.named, own, self.collector_partition, collectors, base, self.parallel)
+    def options(self, profile: Profile) -> SlurmOptions:
+        return self.arguments.options(profile)
 
     def refuse_with_local(self, local: bool) -> None:
         if local and self.given:

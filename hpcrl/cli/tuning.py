@@ -1,19 +1,16 @@
-"""This module holds `hpcrl tune`, and what `hpcrl resume` does with a search."""
+"""The command `hpcrl tune`."""
 
-import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.cli.progress import Progress
+from hpcrl.cli.started import report
+from hpcrl.client.where import Where
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
-from hpcrl.platforms.site_profile import load_profile
-
-if TYPE_CHECKING:
-    from hpcrl.client.searching import SearchStart
 
 
 def tune(
@@ -39,6 +36,7 @@ def tune(
     sbatch: p.Sbatch = None,
     collector_partition: p.CollectorPartition = None,
     collector_sbatch: p.CollectorSbatch = None,
+    chain: p.Chain = None,
     platform: p.Platform = None,
     image: p.Image = None,
     volume_claim: p.VolumeClaim = None,
@@ -49,26 +47,31 @@ def tune(
 
     With --platform or a flag for a cluster, it queues the search and returns. Without, it trains here.
     """
-    from hpcrl.client import searching
+    from hpcrl.client import starting
 
-    flags = p.SlurmFlags.of(context)._replace(parallel=None)
-    kubernetes = p.kubernetes_overrides(image, volume_claim, namespace)
-    scheduler = p.chosen_platform(platform, flags, kubernetes) or (
-        "slurm" if runs_per_job or dry_run else None
+    flags, kubernetes = p.SlurmFlags.of(context), p.kubernetes_overrides(image, volume_claim, namespace)
+    where = Where(
+        platform=p.chosen_platform(platform, flags, kubernetes)
+        or ("slurm" if runs_per_job or dry_run else None),
+        slurm=flags.arguments,
+        runs_per_job=runs_per_job,
+        dry_run=dry_run,
+        serial=serial,
     )
-    if serial and scheduler:
-        raise InputError(
-            "--serial trains on this machine, so it takes no flags for a cluster. Leave one out."
+    overrides = parse_overrides(settings) | kubernetes | _seeds(seeds)
+    if parallel:
+        overrides["tune.parallel"] = parallel
+    with Progress() as progress:
+        started = starting.start(
+            [config],
+            where,
+            kind="search",
+            run_dir=run_dir,
+            overrides=overrides,
+            check=check,
+            observer=progress.show,
         )
-    overrides = parse_overrides(settings) | kubernetes | _seeds(seeds) | parallel_override(parallel)
-    profile = load_profile()
-    where = searching.Where(functools.partial(flags.options, profile), scheduler, runs_per_job, serial)
-    with searching.starting(config, run_dir, overrides, profile, where, check=check) as start:
-        carry_out(start, dry_run=dry_run)
-
-
-def parallel_override(parallel: int | None) -> dict[str, int]:
-    return {"tune.parallel": parallel} if parallel else {}
+    report(started)
 
 
 def _seeds(text: str | None) -> dict[str, int]:
@@ -80,23 +83,3 @@ def _seeds(text: str | None) -> dict[str, int]:
     if seeds != list(range(seeds[0], seeds[0] + len(seeds))):
         raise InputError(f"--seeds {text!r} must be one range for a search, such as 0-2.")
     return {"seed": seeds[0], "tune.seeds": len(seeds)}
-
-
-def carry_out(start: "SearchStart", *, dry_run: bool) -> None:
-    """Prints, queues or trains a search. Exits with 1 if it has failed here."""
-    from hpcrl.cli import search_display
-
-    if dry_run:
-        print(start.dry_run(), end="")
-    elif start.where.scheduler:
-        jobs = ", ".join(dict.fromkeys(job.partition("_")[0] for job in start.queue()))
-        rest = start.requests and start.requests[0].starts_trials
-        submitted = f"Submitted {len(start.requests)} run(s) as job {jobs}."
-        print(
-            submitted + " The jobs start any further trials." * bool(rest) if jobs else "No run needs a job."
-        )
-        print(f"  hpcrl status {display.quoted(str(start.search.path))}")
-    else:
-        status = start.train(search_display.SearchProgress(start.search).show)
-        print()
-        search_display.report_and_exit(status, ("completed", "stopped"))

@@ -1,77 +1,80 @@
-"""This module holds the public functions that start, follow and read runs."""
+"""The public functions that start, follow and read runs."""
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hpcrl.client import control, foreground, foreground_sweep, resuming, searching, submission
-from hpcrl.client.request import Request
+from hpcrl.client import control, starting
+from hpcrl.client.sweep import given_axes
+from hpcrl.client.where import SlurmArguments, Where
 from hpcrl.core.errors import InputError, RunError
-from hpcrl.core.user_code import restoring_env_ids
 from hpcrl.platforms.run_status import Status, read_statuses
-from hpcrl.platforms.site_profile import Profile, load_profile
-from hpcrl.platforms.slurm.sbatch_options import slurm_options
+from hpcrl.platforms.search_status import read_search
 from hpcrl.results.metrics import labelled_rows
-from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir
 
 AnyPath = str | os.PathLike[str]
 ConfigSource = AnyPath | Mapping[str, Any]
+Sbatch = Mapping[str, str | int | bool | None]
 
 
 def run(
-    config: ConfigSource,
+    config: ConfigSource | Sequence[ConfigSource],
     *,
     run_dir: AnyPath | None = None,
     overrides: Mapping[str, Any] | None = None,
+    seeds: Iterable[int] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    parallel: int | None = None,
     serial: bool = False,
     check: bool = True,
-) -> Status:
+) -> Any:
     """Trains until the run completes or is stopped, and returns its status. Raises RunError if it fails.
 
     `config` is a file's path or a dict, and `overrides` has dotted keys such as "algo.learning_rate". If
     `run_dir` already holds this run, training continues from its checkpoint.
+
+    `seeds`, `sweep` or a list of configs makes a sweep. That returns a list of statuses, even if runs fail.
     """
-    profile = load_profile()
-    with restoring_env_ids():
-        request = _request(config, run_dir, overrides, profile, check)
-        return _trained(request, foreground.How(serial=serial, options=profile.slurm_options("")))
-
-
-def _trained(request: Request, how: foreground.How) -> Status:
-    if (result := foreground.run(request, how)).state == "failed":
-        raise RunError(result.reason)
-    return result
+    where = Where(slurm=SlurmArguments(collector_partition=""), parallel=parallel, serial=serial)
+    return _start(config, where, run_dir, overrides, seeds, sweep, check)
 
 
 def submit(
-    config: ConfigSource,
+    config: ConfigSource | Sequence[ConfigSource],
     *,
     run_dir: AnyPath | None = None,
     overrides: Mapping[str, Any] | None = None,
+    seeds: Iterable[int] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    parallel: int | None = None,
+    runs_per_job: int | None = None,
     partition: str | None = None,
     time: str | int | None = None,
+    chain: int | None = None,
     collector_partition: str | None = None,
-    sbatch: Mapping[str, str | int | bool | None] | None = None,
-    collector_sbatch: Mapping[str, str | int | bool | None] | None = None,
+    sbatch: Sbatch | None = None,
+    collector_sbatch: Sbatch | None = None,
     check: bool = True,
     platform: str = "slurm",
-) -> Status:
-    """Queues the run and returns its status at once.
+) -> Any:
+    """Queues a run or a sweep, and returns at once what `run` does.
 
     In `sbatch`, True sets a bare flag and None removes a directive. With `platform="k8s"`, the config's
     `kubernetes` section takes the place of the Slurm arguments.
     """
-    profile, named = load_profile(), {"partition": partition, "time": time}
-    base = profile.slurm_options(collector_partition)
-    options = slurm_options(named, sbatch or {}, collector_partition, collector_sbatch or {}, base)
-    with restoring_env_ids():
-        request = _request(config, run_dir, overrides, profile, check)
-        request.slurm = options
-        return submission.submit(platform, [request], is_sweep=False)[0][0]
+    slurm = SlurmArguments(
+        named={"partition": partition, "time": time},
+        sbatch=sbatch or {},
+        collector_partition=collector_partition,
+        collector_sbatch=collector_sbatch or {},
+        chain=chain,
+    )
+    where = Where(platform=platform, slurm=slurm, runs_per_job=runs_per_job, parallel=parallel)
+    return _start(config, where, run_dir, overrides, seeds, sweep, check)
 
 
 def tune(
@@ -82,7 +85,8 @@ def tune(
     platform: str | None = None,
     partition: str | None = None,
     time: str | int | None = None,
-    sbatch: Mapping[str, str | int | bool | None] | None = None,
+    chain: int | None = None,
+    sbatch: Sbatch | None = None,
     runs_per_job: int | None = None,
     serial: bool = False,
     check: bool = True,
@@ -92,37 +96,14 @@ def tune(
     With `platform` or a Slurm argument, it queues the search and returns at once. Otherwise it returns when
     the search has ended here, and raises RunError if that has failed.
     """
-    profile = load_profile()
-    scheduler = platform or ("slurm" if partition or time or sbatch or runs_per_job else None)
-    if serial and scheduler:
-        raise InputError("serial=True trains on this machine, so it takes no arguments for a cluster.")
-    if runs_per_job is not None and runs_per_job < 1:
-        raise InputError(f"runs_per_job must be 1 or more, not {runs_per_job}.")
-    where = searching.Where(_options(profile, partition, time, sbatch), scheduler, runs_per_job, serial)
+    slurm = SlurmArguments(named={"partition": partition, "time": time}, sbatch=sbatch or {}, chain=chain)
+    platform = platform or ("slurm" if slurm.are_given or runs_per_job else None)
+    where = Where(platform=platform, slurm=slurm, runs_per_job=runs_per_job, serial=serial)
     folder = Path(run_dir) if run_dir else None
-    with (
-        restoring_env_ids(),
-        searching.starting(_source(config), folder, overrides or {}, profile, where, check=check) as start,
-    ):
-        return _searched(start)
-
-
-def _searched(start: searching.SearchStart) -> list[Status]:
-    if start.where.scheduler:
-        start.queue()
-        return read_statuses(start.search.runs())
-    if (result := start.train()).state == "failed":
-        raise RunError(result.reason)
-    return result.statuses
-
-
-def _options(
-    profile: Profile, partition: str | None, time: str | int | None, sbatch: Any
-) -> Callable[[SlurmOptions | None], SlurmOptions]:
-    """Returns the function that applies the arguments to earlier options, or else to the profile's."""
-    named = {"partition": partition, "time": time}
-    return lambda earlier: slurm_options(
-        named, sbatch or {}, None, {}, earlier or profile.slurm_options(None)
+    return _result(
+        starting.start(
+            [_source(config)], where, kind="search", run_dir=folder, overrides=overrides or {}, check=check
+        )
     )
 
 
@@ -131,9 +112,12 @@ def resume(
     *,
     overrides: Mapping[str, Any] | None = None,
     local: bool = False,
+    parallel: int | None = None,
+    runs_per_job: int | None = None,
     partition: str | None = None,
     time: str | int | None = None,
-    sbatch: Mapping[str, str | int | bool | None] | None = None,
+    chain: int | None = None,
+    sbatch: Sbatch | None = None,
     check: bool = True,
 ) -> Any:
     """Continues a run, a sweep or a search as it was last started, and returns what `status` does.
@@ -141,27 +125,10 @@ def resume(
     On a cluster it returns at once, and otherwise when training has ended. The Slurm arguments move the run
     to Slurm, and `local` trains it here. Raises RunError if a single run fails here.
     """
-    path, profile = Path(run_dir), load_profile()
-    options, scheduler = (
-        _options(profile, partition, time, sbatch),
-        "slurm" if partition or time or sbatch else None,
-    )
-    with restoring_env_ids():
-        if (search := SearchDir(path)).exists():
-            where = searching.Where(options, scheduler)
-            return _searched(
-                searching.resuming(search, overrides or {}, profile, where, local=local, check=check)
-            )
-        scheduler, requests, hows = resuming.plan(
-            path, overrides or {}, profile, options, scheduler=scheduler, local=local, check=check
-        )
-        if scheduler:
-            return _per_run(
-                path, submission.submit(scheduler, requests, is_sweep=bool(RunDir.within(path)))[0]
-            )
-        if RunDir.within(path):
-            return foreground_sweep.run(list(zip(requests, hows, strict=True)))
-        return _trained(requests[0], hows[0])
+    slurm = SlurmArguments(named={"partition": partition, "time": time}, sbatch=sbatch or {}, chain=chain)
+    platform = "slurm" if slurm.are_given else None
+    where = Where(platform=platform, slurm=slurm, runs_per_job=runs_per_job, parallel=parallel, local=local)
+    return _result(starting.resume(Path(run_dir), where, overrides=overrides or {}, check=check))
 
 
 def status(run_dir: AnyPath) -> Any:
@@ -197,15 +164,40 @@ def _per_run(path: Path, statuses: list[Status]) -> Status | list[Status]:
     return statuses[0] if RunDir(path).exists() else statuses
 
 
-def _request(
-    config: ConfigSource, run_dir: AnyPath | None, overrides: Any, profile: Profile, check: bool
-) -> Request:
-    return Request.from_config(
-        _source(config), Path(run_dir) if run_dir else None, overrides or {}, profile, check=check
+def _start(
+    config: ConfigSource | Sequence[ConfigSource],
+    where: Where,
+    run_dir: AnyPath | None,
+    overrides: Mapping[str, Any] | None,
+    seeds: Iterable[int] | None,
+    sweep: Mapping[str, Iterable[Any]] | None,
+    check: bool,
+) -> Status | list[Status]:
+    axes, is_list = given_axes(sweep or {}, seeds), isinstance(config, list | tuple)
+    if is_list and not config:
+        raise InputError("The list of configs is empty. Give at least one.")
+    started = starting.start(
+        list(map(_source, config)) if isinstance(config, list | tuple) else [_source(config)],
+        where,
+        kind="sweep" if axes or is_list else "run",
+        run_dir=Path(run_dir) if run_dir else None,
+        overrides=overrides or {},
+        axes=axes,
+        check=check,
     )
+    return _result(started)
 
 
-def _source(config: ConfigSource) -> Path | Mapping[str, Any]:
+def _result(started: starting.Started) -> Any:
+    """Returns the statuses. Raises RunError if a single run or a search has failed in the foreground."""
+    if started.job_ids is None and started.kind != "sweep":
+        whole = started.statuses[0] if started.kind == "run" else read_search(SearchDir(started.path))
+        if whole.state == "failed":
+            raise RunError(whole.reason)
+    return started.statuses[0] if started.kind == "run" else started.statuses
+
+
+def _source(config: object) -> Path | Mapping[str, Any]:
     if not isinstance(config, str | os.PathLike | Mapping):
         raise InputError(f"config must be a file's path or a dict, not {config!r:.60}.")
     return config if isinstance(config, Mapping) else Path(config)

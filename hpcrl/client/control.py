@@ -12,7 +12,7 @@ from hpcrl.core.errors import HpcrlError, InputError, RunError, SiteError
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.run_status import Schedulers, Status, read_status, read_statuses
-from hpcrl.platforms.scheduler import IS_ENDING, Scheduler, scheduler_of
+from hpcrl.platforms.scheduler import Scheduler, scheduler_of
 from hpcrl.platforms.search_status import has_jobs, shared_jobs
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES
@@ -113,9 +113,7 @@ def end_jobs(search: SearchDir) -> None:
 def await_ending_jobs(runs: Sequence[RunDir]) -> None:
     """Waits a limited time while a run seems live only because its job has not quite left the queue."""
     for _ in Retry(_POLL_SECONDS).attempts(_PATIENCE_SECONDS, longest_pause=2.0):
-        if not any(
-            one.state in LIVE_STATES and one.reason.endswith(IS_ENDING) for one in read_statuses(runs)
-        ):
+        if not any(status.job_is_ending for status in read_statuses(runs)):
             return
 
 
@@ -177,9 +175,8 @@ def _send_request(run: RunDir, request: str, text: str) -> None:
 
 def _saves_by_itself(run: RunDir, status: Status) -> bool:
     """Returns whether the run has a responsive coordinator, which will act on the stop request."""
-    is_starting = status.state == "pending" and not status.job_ids and run.record().coordinator is not None
-    may_be_saving = status.reason.endswith(IS_ENDING) and run.record().state == "running"
-    return (status.state == "running" or is_starting or may_be_saving) and not status.unresponsive
+    may_be_saving = status.job_is_ending and run.record().state == "running"
+    return (status.state == "running" or may_be_saving) and not status.unresponsive
 
 
 def _kill(run: RunDir, status: Status) -> None:

@@ -1,148 +1,182 @@
-"""This module holds the code that starts or continues a run in the foreground.
-
-The run may be serial, on this machine, on a list of hosts, or in the current Slurm job.
-"""
+"""Makes this process the first process of a job: on this machine, on a list of hosts, or in a Slurm job."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 from msgspec.structs import replace
 
 from hpcrl.client.request import Request
+from hpcrl.client.where import Where
 from hpcrl.config.loading import on_one_rank
-from hpcrl.core.errors import InputError
-from hpcrl.core.processes import this_process
+from hpcrl.core.errors import InputError, RunDirGone
+from hpcrl.core.processes import this_command
 from hpcrl.placement import Plan, transform
-from hpcrl.platforms import mpi_library
+from hpcrl.platforms import mpi_library, packing
 from hpcrl.platforms.child_process import python_of
-from hpcrl.platforms.local_launcher import LocalLauncher, this_machine
-from hpcrl.platforms.run_status import Status, read_status
-from hpcrl.platforms.slurm import calls, commands, job_builders
-from hpcrl.platforms.slurm.batch_job import BatchJob
+from hpcrl.platforms.job.job import Job, JobObserver
+from hpcrl.platforms.job.queue import Assignment, RunQueue
+from hpcrl.platforms.local.allocation import ThisMachine
+from hpcrl.platforms.local.capacity import runs_that_fit
+from hpcrl.platforms.local.serial_job import SerialJob
+from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.slurm import calls, commands, job_builders, scripts
+from hpcrl.platforms.slurm.allocation import SlurmAllocation
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
-from hpcrl.roles.coordinator_main import coordinate
-from hpcrl.runtime.coordinator.run_outcome import Observer
-from hpcrl.store.identity import Launch, SlurmOptions
+from hpcrl.store.identity import Launch, Packing, Sizes, SlurmOptions
 from hpcrl.store.record import LIVE_STATES
-from hpcrl.store.rundir import Owner, RunDir
+from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 
-class How(NamedTuple):
-    """The way in which a run trains in the foreground."""
+def train(
+    requests: Sequence[Request],
+    where: Where,
+    writing: AbstractContextManager[None],
+    observer: JobObserver,
+    *,
+    is_sweep: bool,
+) -> None:
+    """Checks all runs, writes them in the context `writing`, and trains them until they end.
 
-    serial: bool = False
-    post_mortem: bool = False
-    hosts: Sequence[str] = ()
-    options: SlurmOptions | None = None  # for the jobs that a batch job submits: collectors and its successor
-    in_sweep: bool = False  # then other runs follow in the same job, which is therefore not this run's own
+    All are written first, so that later edits of the code reach none. If bad input ends a single run, this
+    raises InputError.
+    """
+    job_id = None if where.serial or where.hosts else commands.own_job_id()
+    with contextlib.ExitStack() as training:
+        with writing, contextlib.ExitStack() as claims:
+            checks = [claims.enter_context(request.checked()) for request in requests]
+            with calls.asking_once():
+                launches = _launches(requests, [sizes for _, sizes in checks], where, job_id, is_sweep)
+            for request, (code, _), launch in zip(requests, checks, launches, strict=True):
+                reason = "starting, or waiting for its turn" if is_sweep else "starting"
+                owner = claims.enter_context(request.claimed(code, launch, reason))
+                owner.record.job_ids, owner.record.command = [job_id] if job_id else [], this_command()
+                owner.save_record()
+            training.enter_context(_showing_search(requests[0].run, launches[0]))
+        _serve(requests[0].run, job_id, observer, post_mortem=where.post_mortem)
 
 
-class Start(NamedTuple):
-    """A start that has passed its checks."""
+def train_requeued(path: Path, observer: JobObserver) -> bool:
+    """Goes on with the runs at `path` that this batch job had before a requeue. Returns whether it had any.
 
-    request: Request
-    code: Path
-    launch: Launch
-    plan: Plan
-    job: str | None
+    They keep their frozen config and code.
+    """
+    job_id = commands.own_job_id()
+    if not (job_id and commands.is_batch_job()):
+        return False
+    for run in [RunDir(path)] if RunDir(path).exists() else RunDir.within(path):
+        if (record := run.record()).state in LIVE_STATES and record.job_ids[:1] == [job_id]:
+            with _showing_search(run, run.identity().launch):
+                _serve(run, job_id, observer)
+            return True
+    return False
 
-    @contextlib.contextmanager
-    def claimed(self, reason: str) -> Iterator[Owner]:
-        with self.request.claimed(self.code, self.launch, reason) as owner:
-            owner.record.job_ids = [self.job] if self.job else []
-            yield owner
-            owner.save_record()
+
+def _showing_search(run: RunDir, launch: Launch) -> AbstractContextManager[None]:
+    """Lets other commands see that this one starts a search's trials."""
+    is_search = launch.packing and launch.packing.is_search
+    return SearchDir(run.path.parent).in_foreground() if is_search else contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def checked(request: Request, how: How) -> Iterator[Start]:
-    """Checks that the run can train here. It writes nothing to the run directory."""
-    job = None if how.serial or how.hosts else commands.own_job_id()
-    slurm = _own_options(job, how.options) if job and commands.is_batch_job() else None
-    launch = Launch(
-        cwd=request.cwd, site=request.site, serial=how.serial, hosts=tuple(how.hosts), slurm=slurm
-    )
-    # A job is the run's own only if its script has become this process. Under any other program than the
-    # script, such as Jupyter, nobody expects that a new job appears.
-    if slurm and ((depth := commands.depth_in_job()) != 0 or how.in_sweep):
-        launch = replace(launch, borrowed_job=job, stops_with_job=depth != 1 or how.in_sweep)
-    with request.checked() as (code, sizes):
-        launch = replace(launch, slurm=slurm and slurm.holding(sizes, keeps_room=False))
-        plan = calls.until_answered(lambda: _plan(request, launch, job))
-        if plan.platform == "local" and sizes.replay > (memory := psutil.virtual_memory().total):
+def _serve(first: RunDir, job_id: str | None, observer: JobObserver, *, post_mortem: bool = False) -> None:
+    launch = replace(first.identity().launch, folder=None)
+    assignment = Assignment.of(first, launch)
+    queue = RunQueue(assignment, launch, job_id or "")
+    if launch.serial and queue.slots == 1 and not queue.supply:
+        job: Job = SerialJob(queue, post_mortem=post_mortem)
+    else:
+        allocation = SlurmAllocation(job_id, assignment, launch) if job_id else ThisMachine()
+        job = Job(queue, allocation, has_terminal=not queue.supply)
+    job.serve(observer)
+    if launch.packing:
+        return
+    error = job.errors.get(first.path)
+    if error and (isinstance(error, RunDirGone) or "stop" not in first.requests()):
+        raise error
+    if (record := first.record()).state == "failed" and record.bad_input:
+        raise InputError(record.reason)
+
+
+def _launches(
+    requests: Sequence[Request], sizes: Sequence[Sizes], where: Where, job_id: str | None, is_sweep: bool
+) -> list[Launch]:
+    """Returns each run's launch. Raises InputError if one cannot train here."""
+    launches, fitting = [], []
+    for request, size in zip(requests, sizes, strict=True):
+        launches.append(launch := _launch(request, size, where, job_id))
+        plan = calls.until_answered(lambda: _plan(request, launch, job_id))  # noqa: B023
+        if plan.platform == "local" and size.replay > (memory := psutil.virtual_memory().total):
             raise InputError(
-                f"A full replay needs about {sizes.replay / 2**30:,.1f} GiB, but this machine has "
+                f"A full replay needs about {size.replay / 2**30:,.1f} GiB, but this machine has "
                 f"{memory / 2**30:,.1f} GiB. Lower algo.replay_capacity."
             )
-        yield Start(request, code, launch, plan, job)
+        if is_sweep:
+            fitting.append(runs_that_fit(request.config, plan, size))
+    if not is_sweep:
+        return launches
+    place = _packing(requests, launches, where, min(fitting))
+    return [replace(launch, packing=place) for launch in launches]
 
 
-def run(request: Request, how: How, observer: Observer = lambda _: None) -> Status:
-    """Trains until the run ends, and returns its status. Raises InputError if bad input ended it."""
-    if request.is_done():
-        return read_status(request.run)
-    with checked(request, how) as start, start.claimed("starting") as owner:
-        owner.record.roles.append(this_process("coordinator", "coordinator"))
-    train(start, owner, observer, post_mortem=how.post_mortem)
-    return _result(request.run)
-
-
-def train(start: Start, owner: Owner, observer: Observer, *, post_mortem: bool = False) -> None:
-    """Trains a run that has been claimed, until it ends."""
-    if start.launch.serial:
-        from hpcrl.roles.serial import run_serially
-
-        run_serially(owner, start.plan, observer, post_mortem=post_mortem)
-    elif start.job:
-        BatchJob(owner.run, start.job, observer).supervise()
+def _packing(requests: Sequence[Request], launches: Sequence[Launch], where: Where, fitting: int) -> Packing:
+    """Returns how the runs share this job, which has room for `fitting` of them."""
+    first = requests[0]
+    if first.starts_trials and first.config.tune:
+        slots = first.config.tune.runs_at_once
     else:
-        coordinate(owner, LocalLauncher(owner.run, start.launch), observer, [])
+        slots = where.parallel or (1 if where.serial or where.hosts else fitting)
+    slots = min(slots, len(requests))
+    if slots > 1 and where.hosts:
+        raise InputError("The roles of --hosts are started by hand, so runs train in turn. Drop --parallel.")
+    for request in requests if slots > 1 and not where.serial else ():
+        packing.require_free_ports(request.config)
+    place = Packing(
+        name=packing.new_name(first.config),
+        runs_at_once=slots,
+        is_search=first.starts_trials,
+        limit=where.parallel,
+    )
+    if not launches[0].outlives_job:
+        return place
+    jobs = [  # for a successor
+        job_builders.main_job(request.run, request.config, replace(launch, packing=place))
+        for request, launch in zip(requests, launches, strict=True)
+    ]
+    return replace(place, directives=scripts.shared_directives(jobs, first.run.path.parent, place.name))
 
 
-def requeued(run_dir: Path) -> RunDir | None:
-    """Returns the run if this process is in the run's own batch job after a requeue, or else None."""
-    run, job = RunDir(run_dir), commands.own_job_id()
-    if job and commands.is_batch_job() and commands.own_restarts() and run.exists():
-        record = run.record()
-        return run if record.state in LIVE_STATES and record.job_ids[:1] == [job] else None
-    return None
+def _launch(request: Request, sizes: Sizes, where: Where, job_id: str | None) -> Launch:
+    launch = Launch(cwd=request.cwd, site=request.site, serial=where.serial, hosts=tuple(where.hosts))
+    if not (job_id and commands.is_batch_job()):
+        return launch
+    options = _own_options(job_id, request.slurm).holding(sizes, keeps_room=request.starts_trials)
+    launch = replace(launch, platform="slurm", slurm=options)
+    # A job is the runs' own only if its script has become this process. Under any other program than the
+    # script, such as Jupyter, nobody expects that a new job appears.
+    if (depth := commands.depth_in_job()) != 0:
+        return replace(launch, borrowed_job=job_id, stops_with_job=depth != 1)
+    return launch
 
 
-def run_requeued(run: RunDir, observer: Observer) -> Status:
-    """Continues a requeued run with its frozen config and code, and returns its final status."""
-    BatchJob(run, run.record().job_ids[0], observer).supervise()
-    return _result(run)
-
-
-def _result(run: RunDir) -> Status:
-    record = run.record()
-    if record.state == "failed" and record.bad_input:
-        raise InputError(record.reason)
-    return read_status(run)
-
-
-def _own_options(job: str, base: SlurmOptions | None) -> SlurmOptions:
-    """Returns options that copy the settings of `job`.
+def _own_options(job_id: str, base: SlurmOptions) -> SlurmOptions:
+    """Returns options that copy the job's settings.
 
     With them, `hpcrl resume` gets a similar job, and so does the successor at a site that refuses requeue.
     """
-    return slurm_options(
-        calls.until_answered(lambda: commands.settings(job)), {"clusters": None}, None, {}, base
-    )
+    settings = calls.until_answered(lambda: commands.settings(job_id))
+    return slurm_options(settings, {"clusters": None}, None, {}, base)
 
 
-def _plan(request: Request, launch: Launch, job: str | None) -> Plan:
-    """Returns the run's plan. Raises InputError if MPI or the nodes cannot run the config."""
-    config, python = request.config, python_of(launch.site)
-    if launch.serial:
-        return transform(on_one_rank(config), [this_machine()], "local")
+def _plan(request: Request, launch: Launch, job_id: str | None) -> Plan:
+    """Returns the plan of a run that has the job to itself. Raises InputError if MPI or the nodes can't."""
+    config, python = on_one_rank(request.config) if launch.serial else request.config, python_of(launch.site)
     if config.learner.ranks > 1:
-        mpi_library.family(python) if job else mpi_library.mpiexec(config.learner.ranks, python=python)
-    if not job:
+        mpi_library.family(python) if job_id else mpi_library.mpiexec(config.learner.ranks, python=python)
+    if not job_id:
         return LocalLauncher(request.run, launch).plan(config)
     if launch.is_elastic:
         job_builders.collector_array(request.run, config, launch, [0])
-    return transform(config, commands.allocation(job), "slurm", elastic=launch.is_elastic)
+    return transform(config, commands.allocation(job_id), "slurm", elastic=launch.is_elastic)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -109,13 +109,14 @@ class Request:
 
     run: RunDir
     config: Config
-    changes: Changes  # compared with the config that the run directory holds
     cwd: str
     site: Site
-    config_file: Path | None
-    keeps_code: bool  # whether to keep the run's frozen code, or else freeze the current code
+    _: KW_ONLY
     check: bool
-    generation: int  # the run's latest generation when the request was made
+    changes: Changes = field(default_factory=dict)  # compared with the config that the run directory holds
+    config_file: Path | None = None
+    keeps_code: bool = False  # whether to keep the run's frozen code, or else freeze the current code
+    generation: int = 0  # the run's latest generation when the request was made
     slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
     runs_per_job: int = 1  # in a sweep
     starts_trials: bool = False  # its job goes on with further trials of its search
@@ -162,7 +163,16 @@ class Request:
         else:
             run.require_unused()
         generation = run.latest_generation()
-        return cls(run, config, changes, str(Path.cwd()), profile.site, file, False, check, generation)
+        return cls(
+            run,
+            config,
+            str(Path.cwd()),
+            profile.site,
+            check=check,
+            changes=changes,
+            config_file=file,
+            generation=generation,
+        )
 
     @classmethod
     def from_run(cls, run: RunDir, overrides: Mapping[str, Any], profile: Profile, *, check: bool) -> Self:
@@ -182,8 +192,17 @@ class Request:
         _require_comparable(run, changes)
         launch = run.identity().launch
         site = launch.site if profile.site == Site() else profile.site  # the site's modules may have changed
-        request = cls(run, config, changes, launch.cwd, site, None, True, check, run.latest_generation())
-        return replace(request, runs_per_job=launch.runs_per_job)
+        generation = run.latest_generation()
+        return cls(
+            run,
+            config,
+            launch.cwd,
+            site,
+            check=check,
+            changes=changes,
+            keeps_code=True,
+            generation=generation,
+        )
 
     def is_done(self, status: Status | None = None) -> bool:
         """Returns whether the run has completed and its stop rules are unchanged.

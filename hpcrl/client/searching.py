@@ -1,11 +1,11 @@
-"""This module holds the code that checks a search, and queues or trains its first or its remaining runs."""
+"""Checks a search, and finds the runs with which it starts or goes on."""
 
 import contextlib
 import itertools
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ import msgspec
 
 from hpcrl.checks.preflight import class_answer
 from hpcrl.checks.search import checked_space
-from hpcrl.client import control, submission
+from hpcrl.client import control
 from hpcrl.client.request import Frozen, Request, Shared
-from hpcrl.client.resuming import require_one_place
 from hpcrl.client.staleness import changed_weights
+from hpcrl.client.where import Where
 from hpcrl.compat.loading import read_any
 from hpcrl.config import Config
 from hpcrl.config.algo_base import UnresolvedAlgoConfig
@@ -25,12 +25,9 @@ from hpcrl.config.changes import beyond_credentials, changes_scores, describe, d
 from hpcrl.config.class_answers import ClassAnswer, answered, shared_answer
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
-from hpcrl.core.processes import this_process
-from hpcrl.platforms import mpi_library, packing
 from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import read_statuses
-from hpcrl.platforms.search_status import SearchStatus, has_jobs, read_search
-from hpcrl.platforms.shared_job import Share, SharedJob
+from hpcrl.platforms.search_status import has_jobs
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.search.damage import code_damage, require_whole, trial_damage
 from hpcrl.search.supply import missing_runs
@@ -49,14 +46,8 @@ from hpcrl.store.searches import SearchDir, SearchRecord
 from hpcrl.store.untyped_runs import as_stored
 
 
-@dataclass
-class Where:
-    """Says where a search is to run. What is None stays as it was last, or else has its default."""
-
-    options: Callable[[SlurmOptions | None], SlurmOptions]  # makes the Slurm options from the earlier ones
-    scheduler: str | None = None  # None: in the foreground
-    runs_per_job: int | None = None
-    serial: bool = False
+def default_folder(name: str) -> Path:
+    return RUNS / f"{name}-search"
 
 
 @dataclass
@@ -70,43 +61,8 @@ class SearchStart:
     where: Where
     number: int  # of this start, which fails if another command has taken that number
 
-    def dry_run(self) -> str:
-        assert self.where.scheduler
-        return submission.dry_run(self.where.scheduler, self.requests, is_sweep=True)
-
-    def queue(self) -> list[str]:
-        """Returns the job id of each run that it has queued."""
-        assert self.where.scheduler
-        if not self.requests:
-            return []
-        with self._written():
-            return submission.submit(self.where.scheduler, self.requests, is_sweep=True)[1]
-
-    def train(self, observer: Callable[[], None] = lambda: None) -> SearchStatus:
-        """Trains in the foreground, until the search ends or is interrupted."""
-        if self.requests:
-            requests = [replace(one, runs_per_job=len(self.requests)) for one in self.requests]
-            first, place = requests[0], packing.divide(requests).packing
-            if not self.where.serial and first.config.learner.ranks > 1:
-                mpi_library.mpiexec(first.config.learner.ranks, python=python_of(first.site))
-            if not self.where.serial and place.runs_at_once > 1:
-                packing.require_free_ports(first.config)
-            launch = Launch(cwd=first.cwd, site=first.site, serial=self.where.serial, packing=place)
-            with contextlib.ExitStack() as foreground:
-                with self._written(), contextlib.ExitStack() as stack:
-                    codes = [stack.enter_context(one.checked())[0] for one in requests]
-                    for request, code in zip(requests, codes, strict=True):
-                        owner = stack.enter_context(
-                            request.claimed(code, launch, "starting, or waiting for its turn")
-                        )
-                        owner.record.queued_in = this_process("search", "sweep")
-                        owner.save_record()
-                    foreground.enter_context(self.search.in_foreground())  # for the next command to see
-                SharedJob(Share(self.search.path, place.name, 1, 0)).serve(observer)
-        return read_search(self.search)
-
     @contextlib.contextmanager
-    def _written(self) -> Iterator[None]:
+    def written(self) -> Iterator[None]:
         """Writes the search's own files. An InputError or Ctrl-C in the block puts them back."""
         search = self.search
         with taking_turn(search, self.number):
@@ -154,9 +110,9 @@ def starting(
     )
     data, variants = checked_space(data, overrides)
     config, file = load(data), source if isinstance(source, Path) else None
-    search, cwd = SearchDir(folder or RUNS / f"{config.name}-search"), Path.cwd()
+    search, cwd = SearchDir(folder or default_folder(config.name)), Path.cwd()
     number = next_start(search)
-    python = python_of(profile.site, set_up=where.scheduler == "slurm")
+    python = python_of(profile.site, set_up=where.platform == "slurm")
     answers = _class_answers([config, *variants], file, python, check=check)
     config, *variants = (answered(variant, answers) for variant in (config, *variants))
     with tempfile.TemporaryDirectory() as temporary:
@@ -174,15 +130,13 @@ def starting(
             code_files=sorted(str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()),
         )
         search.require_unused()
-        frozen, shared, options = Frozen(code, record.origin), Shared(), where.options(None)
+        frozen, shared, options = Frozen(code, record.origin), Shared(), where.options(profile)
         for variant in variants:
             probe = Request(
-                RunDir(code / "probe"), variant, {}, str(cwd), profile.site, None, False, check, 0
+                RunDir(code / "probe"), variant, str(cwd), profile.site, check=check, frozen=frozen
             )
-            with replace(probe, frozen=frozen, shared=shared).checked(
-                set_up=where.scheduler == "slurm"
-            ) as found:
-                options = options.holding(found[1], keeps_room=True)
+            with replace(probe, shared=shared).checked(set_up=where.platform == "slurm") as (_, sizes):
+                options = options.holding(sizes, keeps_room=True)
         record = msgspec.structs.replace(record, hindsight_steps=max(shared.horizons.values(), default=None))
         start = SearchStart(search, record, code, [], where, number)
         yield _completed(start, str(cwd), profile.site, options, where.runs_per_job or 1)
@@ -216,24 +170,15 @@ def resuming(
     profile: Profile,
     where: Where,
     *,
-    local: bool,
     check: bool,
-    as_job: bool = False,
 ) -> SearchStart:
-    """Returns the start with which a search goes on, as it last ran unless `where` or `local` says otherwise.
-
-    With `as_job`, a search that had no scheduler gets Slurm.
-    """
-    require_one_place(local, where.scheduler)
+    """Returns the start with which a search goes on, as it last ran except in what `where` says."""
+    if where.parallel:
+        overrides, where = {**overrides, "tune.parallel": where.parallel}, replace(where, parallel=None)
     number = next_start(search)
     if not search.has_begun():
         raise InputError(f"{search.path} has no trial yet. Start it again with `hpcrl tune`.")
-    launch = _last_launch(search)
-    if not (local or where.scheduler):
-        where = replace(
-            where, scheduler="k8s" if launch.kubernetes else "slurm" if launch.slurm or as_job else None
-        )
-        where.serial = launch.serial
+    where = where.after([_last_launch(search)])
     data = plain_config(_as_begun(search, search.record().config), overrides)
     return _continued(search, data, profile, where, number, check=check)
 
@@ -307,7 +252,7 @@ def _continued(
     has_live_run = any(status.state in LIVE_STATES for status in statuses)
     is_live = has_live_run and has_jobs(search)
     is_in_foreground = search.has_foreground or (has_live_run and search.may_have_foreground_elsewhere)
-    if is_in_foreground or (is_live and (changes or not where.scheduler)):
+    if is_in_foreground or (is_live and (changes or not where.platform)):
         raise InputError(
             f"{search.path} is live. Watch it with `hpcrl status`, or end it first with `hpcrl stop`."
         )
@@ -325,7 +270,7 @@ def _continued(
     start = SearchStart(search, record, search.code, requests, where, number)
     site = launch.site if profile.site == Site() else profile.site
     per_job = where.runs_per_job or launch.runs_per_job
-    return _completed(start, launch.cwd, site, where.options(launch.slurm), per_job, is_live=is_live)
+    return _completed(start, launch.cwd, site, where.options(profile, launch.slurm), per_job, is_live=is_live)
 
 
 def _completed(
@@ -337,8 +282,8 @@ def _completed(
     for run, config, trial in itertools.islice(
         missing_runs(search, record, read_trials(search, record.tune)), room
     ):
-        request = Request(run, config, {}, cwd, site, None, False, False, 0)
-        start.requests.append(replace(request, frozen=Frozen(start.code, record.origin), trial=trial))
+        frozen = Frozen(start.code, record.origin)
+        start.requests.append(Request(run, config, cwd, site, check=False, frozen=frozen, trial=trial))
     shared = Shared()
     start.requests = [
         replace(one, slurm=options, runs_per_job=per_job, starts_trials=not is_live, shared=shared)

@@ -7,10 +7,12 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hpcrl.client.request import Request
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
@@ -55,6 +57,22 @@ def parse_axes(sweeps: Sequence[str], seeds: str | None) -> Axes:
     return axes
 
 
+def given_axes(sweep: Mapping[str, Iterable[Any]], seeds: Iterable[int] | None) -> Axes:
+    """Returns the values of each swept key, from the arguments of a Python function."""
+    axes: Axes = {}
+    for key, values in [*sweep.items(), *([] if seeds is None else [("seed", seeds)])]:
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise InputError(
+                f"The values of {key} must be a list or a range, such as [0, 1], not {values!r:.60}."
+            )
+        listed = list(itertools.islice(values, MAX_RUNS + 1))
+        if not listed:
+            raise InputError(f"{key} is swept over no value. Give at least one.")
+        _require_few(len(listed))
+        _add(axes, key, [value.item() if isinstance(value, np.generic) else value for value in listed])
+    return axes
+
+
 def _add(axes: Axes, key: str, values: list[Any]) -> None:
     if key in axes:
         raise InputError(f"{key} is swept twice. Give all its values at once.")
@@ -94,7 +112,7 @@ def folder_name(combination: Mapping[str, Any]) -> str:
 
 
 def requests(
-    sources: Sequence[Path],
+    sources: Sequence[Path | Mapping[str, Any]],
     folder: Path | None,
     overrides: Mapping[str, Any],
     axes: Axes,
@@ -117,7 +135,7 @@ def requests(
     folder = folder or default_folder(names)
     if RunDir(folder).exists():
         raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
-    wanted: dict[str, tuple[Path, Wanted]] = {}
+    wanted: dict[str, tuple[Path | None, Wanted]] = {}
     for source, config in zip(sources, configs, strict=True):
         own = {"seed": [config.seed]} | ({"name": [config.name]} if sources[1:] else {}) | axes
         keys = sorted(own, key=lambda key: (key == "seed", key != "name" or not sources[1:], key))
@@ -127,12 +145,12 @@ def requests(
             name = folder_name(combination)
             with _naming(name):
                 loaded = load_any(source, settings, profile.config_defaults, trains=True)
-            wanted[repr(combination)] = source, Wanted(loaded, name)
+            wanted[repr(combination)] = source if isinstance(source, Path) else None, Wanted(loaded, name)
     paths = run_folders(folder, [run for _, run in wanted.values()], axes)
     found = []
-    for (source, run), path in zip(wanted.values(), paths, strict=True):
+    for (file, run), path in zip(wanted.values(), paths, strict=True):
         with _naming(path.name):
-            request = Request.from_loaded(run.config, source, path, profile, check=check)
+            request = Request.from_loaded(run.config, file, path, profile, check=check)
         found.append(replace(request, began=began))
     return found
 

@@ -56,6 +56,11 @@ def this_process(name: str, kind: str, port: int | None = None) -> Process:
     )
 
 
+def this_command() -> Process:
+    """Returns this process, as the record of a run that it trains in the foreground names it."""
+    return this_process("command", "command")
+
+
 @functools.cache
 def _boot_id() -> str | None:
     try:

@@ -80,6 +80,9 @@ class Share(Struct, frozen=True):
     parts: int = 1
 
 
+WHOLE = Share()
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     """The table of every role's node, port, CPUs and GPU."""
 
@@ -89,7 +92,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     groups: list[Group]
     roles: list[Slot]
     gpu_share: float = 1.0  # of each GPU, which is less if other runs of the job use it too
-    share: Share = Share()  # `nodes` count only the cores of this share
+    share: Share = WHOLE  # `nodes` count only the cores of this share
 
     @property
     def has_job_gpus(self) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from hpcrl.config import Config
 from hpcrl.core.processes import cpu_count, host_name, without_launcher_variables
-from hpcrl.placement import Node, Plan, Unit, gpus_wanted, transform
+from hpcrl.placement import WHOLE, Node, Plan, Share, Unit, gpus_wanted, transform
+from hpcrl.placement.sharing import transform_in_slot
 from hpcrl.platforms.child_process import Child, Children, kill_leftovers, python_of
 from hpcrl.platforms.mpi_library import mpiexec
 from hpcrl.platforms.visible_gpus import are_allocated, visible_gpus
@@ -29,18 +30,17 @@ def plan_for_hosts(config: Config, hosts: Sequence[str]) -> Plan:
 class LocalLauncher(Launcher):
     """Implements `Launcher` with child processes. The user starts the roles of any other hosts by hand."""
 
-    def __init__(self, run: RunDir, launch: Launch) -> None:
+    def __init__(self, run: RunDir, launch: Launch, share: Share = WHOLE) -> None:
         self._run = run
+        self._share = share
         self._hosts = launch.hosts
         self._python = python_of(launch.site)
         self._children = Children()
 
     def plan(self, config: Config) -> Plan:
-        return (
-            plan_for_hosts(config, self._hosts)
-            if self._hosts
-            else transform(config, [this_machine()], "local")
-        )
+        if self._hosts:
+            return plan_for_hosts(config, self._hosts)
+        return transform_in_slot(config, [this_machine()], "local", self._share)
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(self._run, earlier)

@@ -34,8 +34,12 @@ def divide(submissions: Sequence[Submission], parallel: int | None = None) -> Di
     else:
         jobs = math.ceil(runs / min(most, parallel or most))
         at_once = math.ceil(runs / jobs)
-    name = object_name(config.name, new_id())
-    return Division(Packing(name=name, runs_at_once=at_once, is_search=is_search), jobs)
+    return Division(Packing(name=new_name(config), runs_at_once=at_once, is_search=is_search), jobs)
+
+
+def new_name(config: Config) -> str:
+    """Returns a name for a set of jobs that no others have."""
+    return object_name(config.name, new_id())
 
 
 def require_one_node(config: Config, why: str) -> None:
@@ -43,8 +47,12 @@ def require_one_node(config: Config, why: str) -> None:
         raise InputError(f"{why}, so a run must fit on one. Set learner.nodes=1 and collector.nodes=0.")
 
 
+def has_fixed_ports(config: Config) -> bool:
+    return config.coordinator.port != "auto" or config.learner.port != "auto"
+
+
 def require_free_ports(config: Config) -> None:
-    if config.coordinator.port != "auto" or config.learner.port != "auto":
+    if has_fixed_ports(config):
         raise InputError(
             'Runs on one node cannot share a port. Set coordinator.port and learner.port to "auto".'
         )

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct, convert
 from msgspec.structs import asdict
 
-from hpcrl.core.processes import Process, find, host_name
+from hpcrl.core.processes import find, host_name
 from hpcrl.platforms.scheduler import AGAIN, RunState, Scheduler, scheduler_name, scheduler_named
 from hpcrl.platforms.silence import is_silent, watch
 from hpcrl.store.record import LIVE_STATES, Incident, Record, State
@@ -66,6 +66,7 @@ class Status(Struct, frozen=True, kw_only=True):
     gpu_hours: float
     incidents: list[Incident] = []
     unresponsive: bool = False  # live, but its coordinator is paused or hangs
+    job_is_ending: bool = False
     trial: TrialRecord | None = None
     turn_taking: str | None = None
 
@@ -74,7 +75,9 @@ class Status(Struct, frozen=True, kw_only=True):
         return bool(self.trial and self.trial.pruned and not self.trial.has_left)
 
     @classmethod
-    def of(cls, run: RunDir, record: Record, *, unresponsive: bool = False) -> "Status":
+    def of(
+        cls, run: RunDir, record: Record, *, unresponsive: bool = False, job_is_ending: bool = False
+    ) -> "Status":
         """Builds a status. Most fields are copied from the record or from its main group."""
         group, is_running = record.main, record.state == "running"
         fields = asdict(record) | asdict(group) | asdict(group.progress)
@@ -90,6 +93,7 @@ class Status(Struct, frozen=True, kw_only=True):
             cpu_hours=round(record.cpu_hours, 4),
             gpu_hours=round(record.gpu_hours, 4),
             unresponsive=unresponsive,
+            job_is_ending=job_is_ending,
             trial=read_trial(run),
         )
         return convert(fields, cls)
@@ -131,38 +135,38 @@ def _true_status(run: RunDir, schedulers: Schedulers) -> Status:
     record = run.record()
     if record.state not in LIVE_STATES:
         return Status.of(run, record)
-    name = scheduler_name(run, record)
-    if (sweep := record.queued_in) and (sweep.host == host_name() or not name):
-        state, reason, unresponsive = _by_sweep(sweep, record)
+    name, command = scheduler_name(run, record), record.command
+    if name and not (command and command.host == host_name()):
+        found = schedulers[name].state_of(run, record)
+        if command and found.state == "pending":
+            found = found._replace(reason=record.reason)
     else:
-        state, reason, unresponsive = (
-            schedulers[name].state_of(run, record) if name else _by_coordinator(run, record)
-        )
-        reason = record.reason if sweep and state == "pending" else reason
-    if state not in LIVE_STATES and run.record() != record:  # the run ended or continued meanwhile
+        found = _by_processes(run, record)
+    if found.state not in LIVE_STATES and run.record() != record:  # the run ended or continued meanwhile
         return read_status(run)
-    record.state, record.reason = state, reason
-    return Status.of(run, record, unresponsive=unresponsive)
+    record.state, record.reason = found.state, found.reason
+    return Status.of(run, record, unresponsive=found.unresponsive, job_is_ending=found.job_is_ending)
 
 
-def _by_sweep(sweep: Process, record: Record) -> RunState:
-    """Returns the state of a run that waits for its turn. A process on another host cannot be checked."""
-    if sweep.host == host_name() and not find(sweep):
-        return RunState("stopped", f"its sweep (process {sweep.pid}) ended before its turn. {AGAIN}")
-    return RunState("pending", record.reason)
-
-
-def _by_coordinator(run: RunDir, record: Record) -> RunState:
-    """Returns the state of a run without a scheduler, judged by its coordinator's process and heartbeat."""
-    coordinator = record.coordinator
-    if coordinator and coordinator.host == host_name():
-        process = find(coordinator)
-        if process is None:
-            return RunState("failed", f"The coordinator (process {coordinator.pid}) was killed. {AGAIN}")
+def _by_processes(run: RunDir, record: Record) -> RunState:
+    """Returns the state of a run in the foreground, judged by its processes and its heartbeat."""
+    coordinator, command = record.coordinator, record.command
+    first = command or coordinator
+    if not first or first.host != host_name():
+        waits_for_turn = command and record.state == "pending"  # nothing writes its record meanwhile
+        if not waits_for_turn and is_silent(run, record):
+            return RunState("failed", f"The coordinator has been silent for minutes. {AGAIN}")
+        return RunState(record.state, record.reason)
+    if coordinator and (process := find(coordinator)):
         if process.status() == "stopped" or is_silent(run, record):
             return RunState(
                 record.state, f"the coordinator (process {coordinator.pid}) is paused or stuck", True
             )
-    elif is_silent(run, record):
-        return RunState("failed", f"The coordinator has been silent for minutes. {AGAIN}")
-    return RunState(record.state, record.reason)
+        return RunState(record.state, record.reason)
+    if command and (process := find(command)):
+        if process.status() == "stopped":
+            return RunState("pending", f"its command (process {command.pid}) is paused", True)
+        return RunState("pending", "starting another coordinator" if coordinator else record.reason)
+    if coordinator:
+        return RunState("failed", f"The coordinator (process {coordinator.pid}) was killed. {AGAIN}")
+    return RunState("stopped", f"its command (process {first.pid}) ended before its turn. {AGAIN}")

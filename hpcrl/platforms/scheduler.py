@@ -15,7 +15,6 @@ from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import Owner, RunDir
 
 AGAIN = "Continue with `hpcrl resume`."
-IS_ENDING = "is ending"  # how the reason of a live run ends while its job does
 
 
 class Submission(Protocol):
@@ -45,6 +44,7 @@ class RunState(NamedTuple):
     state: State
     reason: str
     unresponsive: bool = False
+    job_is_ending: bool = False  # the job is leaving its nodes, and may or may not be requeued
 
 
 class Scheduler(ABC):
@@ -106,7 +106,11 @@ def scheduler_named(name: str, seconds: float = 0.0) -> Scheduler:
         return pkgutil.resolve_name("hpcrl.platforms.slurm.scheduler:Slurm")(seconds)
     for entry in importlib.metadata.entry_points(group="hpcrl.schedulers", name=name):
         return entry.load()(seconds)
-    raise InputError(f"No installed package offers the platform {name!r}. Install hpcrl again, with pip.")
+    known = ["slurm", *importlib.metadata.entry_points(group="hpcrl.schedulers").names]
+    raise InputError(
+        f"No installed package offers the platform {name!r}. Choose one of: {', '.join(sorted(known))}. "
+        "If it is missing there, install its package again, with pip."
+    )
 
 
 def scheduler_name(run: RunDir, record: Record | None = None) -> str | None:
@@ -116,9 +120,9 @@ def scheduler_name(run: RunDir, record: Record | None = None) -> str | None:
     """
     if run.original():
         return None
-    if run.identity().launch.kubernetes:
-        return "k8s"
-    return "slurm" if (record or run.record()).job_ids else None
+    if (platform := run.identity().launch.platform) not in (None, "slurm"):
+        return platform
+    return "slurm" if (record or run.record()).job_ids else None  # also in an interactive allocation
 
 
 def scheduler_of(run: RunDir) -> Scheduler | None:

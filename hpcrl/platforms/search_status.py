@@ -42,11 +42,11 @@ def shared_jobs(runs: Sequence[RunDir], *, of_search: bool) -> list[tuple[Schedu
     found = {}
     for run in runs:
         launch = run.identity().launch
-        if run.original() or not (launch.slurm or launch.kubernetes):  # a copy names the original's jobs
+        if run.original() or not launch.platform:  # a copy names the original's jobs
             continue
         if launch.packing and launch.packing.is_search == of_search:
             found[launch.packing.name] = launch
-    return [(scheduler_named("k8s" if one.kubernetes else "slurm"), one) for one in found.values()]
+    return [(scheduler_named(str(launch.platform)), launch) for launch in found.values()]
 
 
 def has_jobs(search: SearchDir) -> bool:

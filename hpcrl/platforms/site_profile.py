@@ -5,9 +5,9 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from hpcrl.config.fields import Section, merged
 from hpcrl.config.loading import read_source
@@ -17,6 +17,7 @@ from hpcrl.platforms.slurm.sbatch_options import checked, from_environment, pars
 from hpcrl.store.identity import Site, SlurmOptions
 
 PROJECT_FILE = "hpcrl.toml"
+MAX_CHAIN = 100
 
 
 class Profile(BaseModel):
@@ -30,6 +31,7 @@ class Profile(BaseModel):
     qos: str | None = None
     constraint: str | None = None
     collector_partition: str | None = None
+    chain: Annotated[int, Field(ge=0, le=MAX_CHAIN)] = 0
     setup: list[str] = []
     wrapper: list[str] = []
     python: str | None = None

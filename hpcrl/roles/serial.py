@@ -40,12 +40,13 @@ class _Ended(BaseException):
     """Carries the coordinator's outcome out of the learner's loop."""
 
 
-def run_serially(owner: Owner, plan: Plan, observer: Observer, *, post_mortem: bool) -> None:
+def run_serially(
+    owner: Owner, plan: Plan, observer: Observer, signals: list[signal.Signals], *, post_mortem: bool
+) -> None:
     """Runs one generation in this thread and records the outcome.
 
-    With `post_mortem`, an exception opens pdb where it was raised.
+    Stop signals are appended to `signals`. With `post_mortem`, an exception opens pdb where it was raised.
     """
-    signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
         signals.append(number)

@@ -17,7 +17,7 @@ from hpcrl.config.credentials import hidden
 from hpcrl.config.loading import load
 from hpcrl.config.validation import as_written
 from hpcrl.core.errors import HpcrlError
-from hpcrl.core.processes import host_name, this_process
+from hpcrl.core.processes import host_name, this_command
 from hpcrl.core.retry import Retry
 from hpcrl.search.best_config import update_best
 from hpcrl.search.damage import code_damage, require_whole, unread_folders
@@ -70,7 +70,7 @@ def missing_runs(
 
 
 class TrialSupply:
-    """The source of new runs for one shared job.
+    """The source of new runs for one job.
 
     A run is drafted in private and renamed into place, which fails if another job was first. So no kill can
     leave half a trial, and no trial exists twice.
@@ -153,7 +153,7 @@ class TrialSupply:
             owner.fence.write(trial_path(draft), to_json(trial), private=True)
             owner.set_up(config, replace(Identity.new(self._launch), origins=[origin]), {}, "starting")
             owner.record.job_ids = [self._job_id] if self._job_id else []
-            owner.record.queued_in = None if self._job_id else this_process("search", "sweep")
+            owner.record.command = None if self._job_id else this_command()
             # Durably, unlike a heartbeat.
             owner.fence.write(draft.path / "status.json", to_json(owner.record), private=True)
             draft.path.rename(run.path)

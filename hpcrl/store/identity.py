@@ -26,6 +26,7 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
     replay_bytes: int = 0  # the estimated size of a full replay
     model_bytes: int = 0
     parallel: int | None = None  # how many runs of the sweep may run at once
+    chain: int = 0  # how many further jobs are queued ahead, behind each job
 
     def holding(self, sizes: Sizes, *, keeps_room: bool) -> "SlurmOptions":
         """Returns options with the sizes that have been measured. With `keeps_room`, none shrinks."""
@@ -68,6 +69,7 @@ class Packing(Struct, frozen=True, kw_only=True):
     runs_at_once: int  # in each job
     position: int = 0  # of J jobs, number `position % J` takes the run
     is_search: bool = False  # then the jobs also start new trials
+    limit: int | None = None  # on `runs_at_once`, if the user gave one in the foreground
     directives: Directives = {}  # of each job on Slurm, for those that the jobs submit
 
 
@@ -75,6 +77,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     """The way in which the run was last started."""
 
     cwd: str
+    platform: str | None = None  # the scheduler's name. None: the runs have no job of their own
     site: Site = Site()
     serial: bool = False
     hosts: tuple[str, ...] = ()  # machines without a scheduler
@@ -83,7 +86,12 @@ class Launch(Struct, frozen=True, kw_only=True):
     borrowed_job: str | None = None  # a batch job that also serves something else, such as a notebook
     stops_with_job: bool = False  # no new job follows the borrowed one
     packing: Packing | None = None
+    chain_name: str | None = None  # of the Slurm jobs that were queued ahead
     folder: str | None = None  # the run directory that was started, by which a copy knows that it is one
+
+    def __post_init__(self) -> None:
+        if not self.platform and (self.kubernetes or self.slurm):
+            structs.force_setattr(self, "platform", "k8s" if self.kubernetes else "slurm")
 
     def owns(self, job_id: str) -> bool:
         """Returns whether the job was made for this run alone, so that hpcrl may requeue or cancel it."""
@@ -91,13 +99,13 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def outlives_job(self) -> bool:
-        """Returns whether the run itself arranges to continue when its Slurm job ends."""
-        return self.slurm is not None and not self.stops_with_job and not self.packing
+        """Returns whether the run's Slurm job arranges for it to continue when the job ends."""
+        return self.slurm is not None and not self.stops_with_job
 
     @property
     def runs_per_job(self) -> int:
         """Returns how many runs trained at once in each of a scheduler's jobs."""
-        return self.packing.runs_at_once if self.packing and (self.slurm or self.kubernetes) else 1
+        return self.packing.runs_at_once if self.packing and self.platform else 1
 
     @property
     def cluster(self) -> str | None:

@@ -83,7 +83,8 @@ class Record(Struct, kw_only=True):
     groups: dict[str, GroupRecord] = field(default_factory=lambda: {MAIN_GROUP: GroupRecord()})
     job_ids: list[str] = []
     roles: list[Process] = []
-    queued_in: Process | None = None  # the foreground sweep in which a pending run waits for its turn
+    # The command that trains the run in the foreground. In a scheduler's job, only until the run's turn.
+    command: Process | None = field(default=None, name="queued_in")
     warnings: list[str] = []
     incidents: list[Incident] = []  # the latest ones, oldest first
     gpu_faults: dict[str, int] = {}  # by node

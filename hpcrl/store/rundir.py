@@ -255,7 +255,7 @@ class RunDir:
         record = self._stored_record()
         if record.state in LIVE_STATES and (original := self.original()):
             reason = f"this is a copy of {original}, which was live when it was copied"
-            return replace(record, state="stopped", reason=reason, job_ids=[], roles=[], queued_in=None)
+            return replace(record, state="stopped", reason=reason, job_ids=[], roles=[], command=None)
         return record
 
     def record_age(self) -> float | None:
@@ -424,7 +424,7 @@ class Owner:
     def set_state(self, state: State, reason: str) -> None:
         """Records a state in which no role is alive. On a full disk, it frees the reserve file to do so."""
         self.record.state, self.record.reason, self.record.roles = state, reason, []
-        self.record.queued_in = None
+        self.record.command = None
         for group in self.record.groups.values():
             group.steps_per_second = 0.0
         try:
@@ -460,7 +460,7 @@ class Owner:
             self.run.request_stop()
         record = self.record
         record.state, record.reason, record.bad_input, record.job_ids = "pending", reason, False, []
-        record.queued_in = None
+        record.command = None
         # The other roles stay listed, for the next coordinator to end.
         record.roles = [role for role in record.roles if role.kind != "coordinator"]
         for group in record.groups.values():
@@ -490,7 +490,7 @@ class Owner:
             self.save_identity(identity)
         restarts = self.record.main.restarts_once_resumed
         start = Start(coordinator, address, config.model_dump(), plan, launch.cwd, restarts)
-        self.record.state, self.record.warnings, self.record.queued_in = "running", [], None
+        self.record.state, self.record.warnings = "running", []
         self.fence.write(self.fence.folder.parent / "start.json", to_json(start), private=True)
 
     def drop_request(self, name: str) -> None:

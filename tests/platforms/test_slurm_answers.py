@@ -9,6 +9,7 @@ import pytest
 from harness import PPO
 from hpcrl import InputError, RunError
 from hpcrl.client import searching
+from hpcrl.client.where import Where
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
@@ -19,7 +20,7 @@ from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store.copies import copy_code
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import Launch, SlurmOptions
+from hpcrl.store.identity import Launch
 
 TIMEOUT = "error: Batch job submission failed: Socket timed out on send/recv operation"
 
@@ -101,7 +102,7 @@ def test_hydra_does_not_give_every_node_the_first_ones_variables():
 )
 def test_a_search_is_not_running_once_a_dead_nodes_jobs_are_requeued(answer, job, state):
     tune = dict(space={"algo.clip": [0.1, 0.2]}, trials=2, parallel=2, sampler="random")
-    where = searching.Where(lambda _: SlurmOptions(), serial=True)
+    where = Where(serial=True)
     config = PPO | dict(stop=dict(env_steps=128), tune=tune)
     with searching.starting(config, Path("search"), {}, load_profile(), where, check=False) as start:
         start.search.path.mkdir()

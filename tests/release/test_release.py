@@ -1,5 +1,6 @@
 """What users wrote and stored with a release must work with this code. Never edit a fixture to pass."""
 
+import contextlib
 import json
 import os
 import pkgutil
@@ -19,8 +20,10 @@ from hpcrl.algos import Draw
 from hpcrl.client import foreground
 from hpcrl.client.request import Request
 from hpcrl.client.sweep import requests
+from hpcrl.client.where import Where
 from hpcrl.config.loading import load, parse_overrides
 from hpcrl.envs.tensor import TensorEnvs
+from hpcrl.platforms.job.job import unobserved
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.results.standings import standings
@@ -64,7 +67,9 @@ def stored(tmp_path, release):
 def resume(path, *settings):
     """In this process, which saves starting one. The run's frozen code is what trains."""
     request = Request.from_run(RunDir.open(path), parse_overrides(settings), load_profile(), check=False)
-    return foreground.run(request, foreground.How(serial=True))
+    if not request.is_done():
+        foreground.train([request], Where(serial=True), contextlib.nullcontext(), unobserved, is_sweep=False)
+    return library.status(path)
 
 
 def released_part(now, released):
@@ -210,7 +215,7 @@ def test_a_profile_shapes_the_job(stored):
     [
         (
             ["hpcrl.platforms.slurm.batch_job", "runs/dqn"],
-            "The run is completed in job [], so this job",
+            "so this job has nothing to do",
         ),
         (["hpcrl.platforms.slurm.array_task", "runs/dqn"], "The run is completed, so the array is cancelled"),
         (["hpcrl.roles"], "required positional arguments"),

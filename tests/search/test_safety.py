@@ -14,17 +14,17 @@ import pytest
 import hpcrl as library
 from harness import PPO, in_process, toy
 from hpcrl import InputError, RunError
-from hpcrl.client import control, searching
+from hpcrl.client import control, foreground, searching
+from hpcrl.client.where import Where
 from hpcrl.config.loading import load
-from hpcrl.platforms import shared_job
-from hpcrl.platforms.packed_run import PackedRun
+from hpcrl.platforms.job.job import Job
+from hpcrl.platforms.local.serial_job import SerialJob
 from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.runtime.coordinator.progress_log import ProgressLog
 from hpcrl.search.supply import TrialSupply
 from hpcrl.search.trials import read_trials
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import SlurmOptions
 from hpcrl.store.rundir import RunDir
 from hpcrl.store.searches import SearchDir, read_trial, trial_path
 
@@ -46,23 +46,15 @@ class Objective(hpcrl.Callback):
 """
 
 
-class _Ended:
-    """Stands for the process of a trial that has trained in this one, which saves importing torch."""
-
-    returncode = 0
-
-    def poll(self):
-        return 0
-
-
 def _train_here(job, run, index):
-    PackedRun(run, "").train()
-    return _Ended()
+    """Saves importing torch for each trial."""
+    job._post_mortem = False
+    SerialJob._occupy(job, run, index)
 
 
 @pytest.fixture(autouse=True)
 def _trials_train_in_this_process(monkeypatch):
-    monkeypatch.setattr(shared_job.SharedJob, "_spawn", _train_here)
+    monkeypatch.setattr(Job, "_occupy", _train_here)
 
 
 def write_config(code="", **sections):
@@ -75,8 +67,13 @@ def tune(**overrides):
 
 
 def starting():
-    where = searching.Where(lambda _: SlurmOptions(), serial=True)
+    where = Where(serial=True)
     return searching.starting(Path("config.py"), Path("search"), {}, load_profile(), where, check=False)
+
+
+def train(start, observer=lambda _: None):
+    foreground.train(start.requests, start.where, start.written(), observer, is_sweep=True)
+    return read_search(start.search)
 
 
 def extend(trials):
@@ -91,7 +88,7 @@ def contents(folder):
 def _finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shared_job.SharedJob, "_spawn", _train_here)
+        patch.setattr(Job, "_occupy", _train_here)
         write_config()
         tune()
     return folder
@@ -244,7 +241,7 @@ def test_a_live_search_goes_on_past_a_purged_trial_and_then_says_so(search, monk
             path.unlink()
         return _train_here(job, run, index)
 
-    monkeypatch.setattr(shared_job.SharedJob, "_spawn", purge_and_train)
+    monkeypatch.setattr(Job, "_occupy", purge_and_train)
     with pytest.raises(RunError, match=r"trial=000,seed=0 has no readable run.json or trial.json"):
         extend(4)
     assert [trial.number for trial in read_search(search).trials if trial.state == "completed"] == [1, 2, 3]
@@ -258,10 +255,10 @@ def test_what_a_killed_command_has_left_of_a_run_is_replaced(search):
 def test_of_two_commands_that_both_found_no_search_the_second_changes_nothing():
     write_config(stop=dict(env_steps=128))
     with starting() as first, starting() as second:
-        first.train()
+        train(first)
         before = contents("search")
         with pytest.raises(InputError, match="Another command is starting"):
-            second.train()
+            train(second)
     assert (contents("search"), read_search(first.search).state) == (before, "completed")
 
 
@@ -278,7 +275,7 @@ def test_a_command_that_comes_while_another_writes_or_trains_changes_nothing(mon
     monkeypatch.setattr(control, "end_jobs", lambda _: refused())  # search.json is written, and no run yet
     write_config(stop=dict(env_steps=128))
     with starting() as start:
-        assert start.train(refused).state == "completed"
+        assert train(start, lambda _: refused()).state == "completed"
     assert "Another command is starting" in refusals[0]
     assert refusals[1:] and all("is live" in refusal for refusal in refusals[1:])
 

@@ -15,7 +15,7 @@ from harness import HPCRL, PPO, hpcrl, in_process, serial, toy, until
 from hpcrl import InputError, RunError
 from hpcrl.config.loading import load
 from hpcrl.platforms.search_status import read_search
-from hpcrl.platforms.shared_job import core_shares
+from hpcrl.roles.binding import core_shares
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store import weights
 from hpcrl.store.checkpoints import Checkpoints

@@ -60,14 +60,20 @@ def main_job(run: RunDir, config: Config, launch: Launch, bad_nodes: Sequence[st
         "signal": f"B:USR2@{warning_seconds(limit)}",
         **common(run.log("job"), launch.cwd),
     }
-    directives = overlay(ours, given)
-    if partition and bad_nodes and given.get("exclude", "") is not None:
-        directives |= _excluding(bad_nodes, partition, directives)
-    return Script(directives, launch.site.setup, python_module(_BATCH_JOB, run.path))
+    return training_job(avoiding(bad_nodes, overlay(ours, given)), launch, run.path)
 
 
-def _excluding(bad_nodes: Sequence[str], partition: Partition, directives: Directives) -> Directives:
-    """Returns an `exclude` with the bad nodes added, or nothing if the job could then never start."""
+def training_job(directives: Directives, launch: Launch, *arguments: object) -> Script:
+    """Returns a script that starts `batch_job` with the arguments."""
+    return Script(directives, launch.site.setup, python_module(_BATCH_JOB, *arguments))
+
+
+def avoiding(bad_nodes: Sequence[str], directives: Directives) -> Directives:
+    """Returns the directives with the bad nodes added to `exclude`, unless the job could then never start."""
+    if not bad_nodes or directives.get("exclude", "") is None:
+        return directives
+    if not (partition := partition_of(directives)[0]):
+        return directives
 
     def listed(key: str) -> set[str]:
         return set(commands.host_names(str(directives[key]))) if directives.get(key) else set()
@@ -75,19 +81,9 @@ def _excluding(bad_nodes: Sequence[str], partition: Partition, directives: Direc
     usable = set(commands.host_names(partition.hostlist)) - listed("exclude")
     avoided = usable & set(bad_nodes) - listed("nodelist")
     if not avoided or len(usable - avoided) < Script(directives, (), []).size()[0]:
-        return {}
-    return {"exclude": ",".join(map(str, filter(None, [directives.get("exclude"), *sorted(avoided)])))}
-
-
-def sweep_array(
-    runs: Sequence[RunDir], jobs: Sequence[Script], parallel: int | None, after: str | None
-) -> Script:
-    """Returns a job array whose task i is the main job of run i. The jobs must have the same `shape()`."""
-    directives = for_any_of(jobs, runs[0].path.parent) | {
-        "array": f"0-{len(runs) - 1}" + (f"%{parallel}" if parallel else ""),
-        **({"dependency": f"afterany:{after}"} if after else {}),
-    }
-    return Script(directives, jobs[0].setup, python_module(_BATCH_JOB, *(run.path for run in runs)))
+        return directives
+    excluded = filter(None, [directives.get("exclude"), *sorted(avoided)])
+    return directives | {"exclude": ",".join(map(str, excluded))}
 
 
 def for_any_of(jobs: Sequence[Script], folder: Path) -> Directives:

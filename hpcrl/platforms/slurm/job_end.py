@@ -81,6 +81,16 @@ def requeue(job_id: str, options: SlurmOptions) -> bool:
     return True
 
 
+def exclude_from(job_id: str, nodes: str) -> None:
+    """Keeps a queued job off the nodes, if the site allows that."""
+    try:
+        calls.run("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={nodes}")
+    except NoAnswer:
+        raise
+    except RunError as error:
+        log.warning("Job %s may get a bad node again. %s", job_id, error)
+
+
 def submit_successor(script: Script, make_room: Callable[[], None]) -> str:
     """Submits the script and returns the job's id. `make_room` is called if the queue's limit is reached."""
     for _ in Retry(1.0).attempts(AGAIN_SECONDS):

@@ -7,10 +7,12 @@ import signal
 from hpcrl.config import Config
 from hpcrl.core.errors import HpcrlError, InputError, RunError
 from hpcrl.core.retry import Retry
-from hpcrl.placement import Node, Plan, Unit, transform
+from hpcrl.placement import WHOLE, Node, Plan, Share, Unit
+from hpcrl.placement.sharing import transform_in_slot
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, python_of, reap
-from hpcrl.platforms.slurm import calls, commands, job_builders, job_end
+from hpcrl.platforms.job.queue import Assignment
+from hpcrl.platforms.slurm import calls, commands, job_end, scripts
 from hpcrl.platforms.slurm.collector_array import CollectorArray
 from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.platforms.slurm.steps import NodeStep, Step
@@ -25,10 +27,11 @@ _BRIEF_SECONDS = 5.0
 class SlurmLauncher(Launcher):
     """Implements `Launcher` for Slurm, with job steps, and with array tasks for elastic collectors."""
 
-    def __init__(self, run: RunDir, job_id: str, array: CollectorArray | None) -> None:
+    def __init__(self, run: RunDir, job_id: str, array: CollectorArray | None, share: Share = WHOLE) -> None:
         self._run = run
         self._job_id = job_id
         self._array = array
+        self._share = share
         self._steps = Children()
         self._node_steps: dict[str, NodeStep] = {}
         self._method = "auto"
@@ -41,7 +44,7 @@ class SlurmLauncher(Launcher):
         self._method = config.cluster.mpi
         if not self._nodes:
             self._nodes = calls.until_answered(lambda: commands.allocation(self._job_id), _PLAN_SECONDS)
-        return transform(config, self._nodes, "slurm", elastic=self._array is not None)
+        return transform_in_slot(config, self._nodes, "slurm", self._share, elastic=self._array is not None)
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(self._run, earlier)
@@ -102,7 +105,7 @@ class SlurmLauncher(Launcher):
         if not self._launch.outlives_job:
             return False
         try:
-            job = job_builders.main_job(self._run, self._run.config(), self._launch, record.bad_nodes)
+            job = scripts.first_job(Assignment.of(self._run, self._launch), self._launch, record.bad_nodes)
         except HpcrlError:  # the next fault tries again
             return False
         return any(node.name in str(job.directives.get("exclude")).split(",") for node in self._nodes)
@@ -117,7 +120,7 @@ class SlurmLauncher(Launcher):
         return job_end.is_ending(self._job_id)
 
     def interruption(self, cause: signal.Signals | None) -> tuple[State, str]:
-        """Returns "pending" unless the user interrupted the run. `BatchJob` then decides if it goes on."""
+        """Returns "pending" unless the user interrupted the run. Its job then decides if it goes on."""
         state, reason = super().interruption(cause)
         return state if cause in (signal.SIGINT, signal.SIGHUP) else "pending", reason
 

@@ -130,7 +130,6 @@ def slurm_options(
     collector_partition: str | None,
     collector_sbatch: Given,
     base: SlurmOptions | None = None,
-    parallel: int | None = None,
 ) -> SlurmOptions:
     """Returns `base` updated with the given options.
 
@@ -150,5 +149,6 @@ def slurm_options(
         collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
         replay_bytes=base.replay_bytes,
         model_bytes=base.model_bytes,
-        parallel=parallel or base.parallel,
+        parallel=base.parallel,
+        chain=base.chain,
     )

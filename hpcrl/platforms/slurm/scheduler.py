@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcrl.core.errors import RunError
-from hpcrl.platforms.scheduler import AGAIN, IS_ENDING, RunState, Scheduler, Submission
+from hpcrl.platforms.scheduler import AGAIN, RunState, Scheduler, Submission
 from hpcrl.platforms.silence import is_silent
-from hpcrl.platforms.slurm import calls, commands, job_builders, submission
+from hpcrl.platforms.slurm import calls, chain, commands, job_builders, submission
 from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, Record, State
@@ -64,8 +64,11 @@ class Slurm(Scheduler):
         return submission.dry_run(submissions, is_sweep=is_sweep)
 
     def clean_up(self, run: RunDir) -> None:
-        if (launch := run.identity().launch).is_elastic and commands.has_slurm():
-            with contextlib.suppress(RunError):  # the tasks also end by themselves
+        launch = run.identity().launch
+        with contextlib.suppress(RunError):  # these jobs also end by themselves
+            for job_id in filter(launch.owns, run.record().job_ids[:1]):
+                chain.cancel_links(job_id, launch)
+            if launch.is_elastic and commands.has_slurm():
                 jobs = commands.jobs_named(job_builders.array_name(run), launch.cluster)
                 own = [job.id for job in jobs if job.is_live and self._owners.belongs(job.id, run)]
                 commands.cancel(own, cluster=launch.cluster)
@@ -102,7 +105,7 @@ class Slurm(Scheduler):
                 return RunState("running", f"job {job_id} runs, but its coordinator is silent", True)
             return RunState("running", record.reason)
         if job and job.state == "COMPLETING":  # as is a requeued job, for as long as its dead node holds it
-            return RunState("pending", f"job {job_id} {IS_ENDING}")
+            return RunState("pending", f"job {job_id} is ending", job_is_ending=True)
         if job and job.is_live:
             return RunState("pending", job.reason or job.state.lower())
         if job is None and record.state == "pending":
@@ -127,6 +130,8 @@ class Slurm(Scheduler):
         def cancel_own() -> None:
             jobs = filter(launch.owns, record.job_ids[:1])
             own = [job_id for job_id in jobs if self._owners.belongs(job_id, run)]
+            for job_id in own:  # first, or the next link would start
+                chain.cancel_links(job_id, launch)
             commands.cancel(own, cluster=launch.cluster)
 
         calls.until_answered(cancel_own)

@@ -1,6 +1,7 @@
 """Holds the code that queues runs on Slurm: a single run as a job, and a sweep as job arrays."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections import defaultdict
@@ -13,15 +14,15 @@ from msgspec.structs import replace
 from hpcrl.core.errors import InputError, RunError, Superseded
 from hpcrl.platforms import mpi_library, packing
 from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.job.queue import Assignment
 from hpcrl.platforms.scheduler import Submission
-from hpcrl.platforms.shared_job import Share
-from hpcrl.platforms.slurm import calls, commands, job_builders, shared_scripts
+from hpcrl.platforms.slurm import calls, chain, commands, job_builders, scripts
 from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
 from hpcrl.platforms.slurm.dry_run import Workload, describe
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.platforms.torch_build import why_gpus_would_idle
-from hpcrl.store.identity import Launch, Packing
+from hpcrl.store.identity import Directives, Launch, Packing
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import Owner, RunDir
 
@@ -54,6 +55,11 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
         code, sizes = stack.enter_context(request.checked(set_up=True))
         # A search's jobs must also hold its later trials, so the request's own estimate may be the larger.
         options = request.slurm.holding(sizes, keeps_room=request.starts_trials)
+        if options.chain and options.collector_directives is not None:
+            raise InputError(
+                "A chain is for sites where jobs cannot submit, and elastic collectors are submitted by "
+                'the job. Give --collector-partition "" or --chain 0.'
+            )
         launch = Launch(cwd=request.cwd, site=request.site, slurm=options)
         job = calls.until_answered(functools.partial(_main_job, request, launch))
         groups[() if request.starts_trials else job.shape()].append(_Entry(request, launch, code, job))
@@ -75,22 +81,31 @@ class _Batch:
         self._parallel = None if entries[0].request.starts_trials else entries[0].request.slurm.parallel
         self.jobs = len(entries)
         self._packing: Packing | None = None
+        self._name = packing.new_name(entries[0].request.config)
         if packing.is_shared([one.request for one in entries], is_sweep=is_sweep):
             self._pack()
 
     def _pack(self) -> None:
         division = packing.divide([one.request for one in self.entries], self._parallel)
+        for entry in self.entries if division.packing.runs_at_once > 1 else ():
+            packing.require_free_ports(entry.request.config)
         jobs = [
             _main_job(entry.request, replace(entry.launch, packing=division.packing))
             for entry in self.entries
         ]
         folder = self.entries[0].request.run.path.parent
-        directives = job_builders.for_any_of(jobs, folder) | {"job-name": division.packing.name}
-        self.jobs, self._packing = division.jobs, replace(division.packing, directives=directives)
+        directives = scripts.shared_directives(jobs, folder, self._name)
+        self.jobs, self._packing = (
+            division.jobs,
+            replace(division.packing, name=self._name, directives=directives),
+        )
 
     def launch(self, position: int) -> Launch:
         place = self._packing and replace(self._packing, position=position)
-        return replace(self.entries[position].launch, packing=place)
+        entry = self.entries[position]
+        return replace(
+            entry.launch, packing=place, chain_name=self._name if entry.request.slurm.chain else None
+        )
 
     @property
     def runs_at_once(self) -> int:
@@ -100,20 +115,26 @@ class _Batch:
     def jobs_at_once(self) -> int:
         return min(self.jobs, (self._parallel or len(self.entries) * self.runs_at_once) // self.runs_at_once)
 
-    def _share(self) -> Share:
-        assert self._packing
-        return Share(self.entries[0].request.run.path.parent, self._packing.name, self.jobs, None)
+    def _any_task(self) -> Script:
+        """Returns the script of the batch's array, without what makes it one."""
+        first, launch = self.entries[0].request.run, self.launch(0)
+        if self._packing:
+            return scripts.first_job(Assignment.of(first, launch, self.jobs), launch)
+        directives = job_builders.for_any_of([entry.job for entry in self.entries], first.path.parent)
+        return job_builders.training_job(
+            directives, launch, *(entry.request.run.path for entry in self.entries)
+        )
 
     def script(self, after: str | None = None) -> Script:
         if not self._is_sweep:
             return self.entries[0].job
-        # Slurm applies the `parallel` limit to each array apart, so limited arrays run one after another.
-        after = after if self._parallel else None
-        if self._packing:
-            limit = self._parallel and self.jobs_at_once
-            return shared_scripts.first_jobs(self.launch(0), self._share(), limit, after)
-        runs, jobs = [one.request.run for one in self.entries], [one.job for one in self.entries]
-        return job_builders.sweep_array(runs, jobs, self._parallel, after)
+        changes: Directives = {"array": f"0-{self.jobs - 1}"}
+        if self._parallel:
+            changes = {"array": f"0-{self.jobs - 1}%{self.jobs_at_once}"}
+            if after:  # Slurm applies the limit to each array apart, so they run one after another
+                changes["dependency"] = f"afterany:{after}"
+        job = self._any_task()
+        return dataclasses.replace(job, directives=job.directives | changes)
 
     def submit(self, owners: Sequence[Owner], after: str | None) -> str:
         """Returns the id of the job or array. Past the site's limit, fewer jobs train the runs in turn."""
@@ -136,19 +157,28 @@ class _Batch:
         tune = request.config.tune if request.starts_trials else None
         runs = tune.runs if tune else len(self.entries)
         workload = Workload(runs, min(runs, self.jobs_at_once * self.runs_at_once), self.runs_at_once)
-        return describe(self.script(), request.config, self.launch(0), workload)
+        text = describe(self.script(), request.config, self.launch(0), workload)
+        if links := request.slurm.chain:
+            text += (
+                f"# {links} further job(s) would wait behind each. Those that no run needs are cancelled.\n"
+            )
+        return text
 
     def job_id(self, queued: str, position: int) -> str:
         return f"{queued}_{position % self.jobs}" if self._is_sweep else queued
 
-    def submit_spare(self, queued: str) -> None:
-        """Queues the job that takes the place of the first of a search's jobs to be cancelled or lost."""
-        if self._packing and self._packing.is_search:
-            tasks = [self.job_id(queued, position) for position in range(self.jobs)]
-            try:
-                shared_scripts.later_job(self.launch(0), self._share(), tasks, is_spare=True).submit()
-            except RunError as error:
-                log.warning("A job that the search loses will not be replaced. %s", error)
+    def submit_followers(self, queued: str) -> list[str]:
+        """Queues what waits behind the jobs: their chain, or else a search's spare. Returns the ids."""
+        if (launch := self.launch(0)).chain_name:
+            return chain.queue_links(self.script(), queued, launch)
+        if not (self._packing and self._packing.is_search):
+            return []
+        tasks = [self.job_id(queued, position) for position in range(self.jobs)]
+        try:
+            return [scripts.following(self._any_task(), tasks, scripts.SPARE).submit()]
+        except RunError as error:
+            log.warning("A job that the search loses will not be replaced. %s", error)
+            return []
 
 
 def dry_run(submissions: Sequence[Submission], *, is_sweep: bool) -> str:
@@ -208,7 +238,7 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
                     is_stopped = not owner.run.record().job_ids and "stop" in owner.run.requests()
                     if is_stopped and batch.launch(position).owns(job_ids[-1]):
                         unwanted.append((cluster, job_ids[-1]))
-            batch.submit_spare(queued[-1][1])
+            queued += [(cluster, follower) for follower in batch.submit_followers(queued[-1][1])]
     _cancel(unwanted)
     return job_ids
 
@@ -226,6 +256,6 @@ def _own_job(run: RunDir) -> list[tuple[str | None, str]]:
 
 
 def _cancel(jobs: Sequence[tuple[str | None, str]]) -> None:
-    for cluster, job_id in jobs:
+    for cluster, job_id in reversed(jobs):  # or a job that waits for another would start
         with contextlib.suppress(NoAnswer):  # a job that the run does not name ends when it starts
             commands.cancel([job_id], cluster=cluster)

@@ -1,0 +1,1 @@
+"""Jobs without a scheduler: the command that the user has typed is their first process."""
