@@ -1,7 +1,8 @@
 """Injects seeded faults into DQN runs on CartPole, one on this machine and one on the Slurm testbed.
 
 It fails if a run is lost or hangs, loses more than a checkpoint interval, leaves a process behind, or does
-not solve CartPole in the end. It needs root, and its Slurm half needs a testbed that is up.
+not solve CartPole in the end. It then hits sweeps and a search, all of whose runs must complete.
+It needs root, and a Slurm testbed that is up.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from chaos_crowds import CROWDS, hit_crowd
 from common import HPCRL, ROOT, TESTBED, header, hpcrl, machine, row, settings, spread, until
 from hpcrl.platforms.run_status import Role, read_status
 from hpcrl.store.checkpoints import Checkpoints
@@ -48,7 +50,7 @@ FAULTS = [
     ("GPU fault", "learner"),
     ("unwritable", "run directory"),
 ]
-LOCAL_FAULTS = [("SIGHUP under nohup", "coordinator")]
+LOCAL_FAULTS = [("SIGHUP under nohup", "command")]
 SLURM_FAULTS = [
     ("SIGKILL", "collectors' step"),
     ("cut link", "nodes"),
@@ -113,6 +115,8 @@ class Victim:
         processes = [self.find(role) for role in chosen]
         if target == "env worker":
             processes = until(processes[0].children, DEADLINE, "the env worker")
+        elif target == "command":
+            processes = [psutil.Process(self.command.pid)]
         elif target == "collectors' step":
             processes = [processes[0].parent()]
         return chosen, processes
@@ -161,17 +165,6 @@ class Victim:
 
         if fault == "SIGHUP under nohup":
             replaced = []
-        elif target in ("coordinator", "all") and not self.on_slurm:  # a local one has no watchdog
-            if fault == "SIGSTOP":
-                time.sleep(self.rng.uniform(1, 3 * HANG_SECONDS))
-                replaced, self.ended = [], time.time()
-                for process in processes:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.resume()
-            else:
-                self.command.wait()
-                self.launch("resume", self.run.path)
-                until(lambda: read_status(self.run).state != "failed", DEADLINE, "the resumed run")
         lost = self.await_recovery(replaced, restarts, began, self.ended)
         if fault == "GPU fault" and not any("GPU fault" in one.text for one in self.status().incidents):
             raise RuntimeError("The status does not name the GPU fault.")
@@ -228,6 +221,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--local", type=int, default=60, help="faults on this machine")
     parser.add_argument("--slurm", type=int, default=40, help="faults on the testbed")
+    parser.add_argument("--crowds", nargs="*", choices=CROWDS, default=list(CROWDS))
     arguments = parser.parse_args()
     rng, results = random.Random(arguments.seed), defaultdict(list)
     for on_slurm, count in (False, arguments.local), (True, arguments.slurm):
@@ -245,6 +239,11 @@ def main() -> None:
             print(victim.finish())
         finally:
             hpcrl("stop", victim.run.path)
+    crowds = {name: hit_crowd(name, rng) for name in arguments.crowds}
+    print()
+    header("Runs", "Faults", "Longest recovery", "End")
+    for name, (faults, seconds, ending) in crowds.items():
+        row(name, str(faults), f"{seconds:.1f}", ending)
     print(f"\n{sum(map(len, results.values()))} faults, on {machine()}. Seconds, as median (range).")
     header("Fault", "Of", "Recovery, local", "Recovery, Slurm", "Most training lost")
     for fault in FAULTS + LOCAL_FAULTS + SLURM_FAULTS:

@@ -221,7 +221,7 @@ def test_the_files_with_the_config_are_private_and_another_user_is_told_so(_trai
     mirror = RunDir(Path("mirror"))
     mirror.claim()
     mirror.update_mirror("far", {"config.json": b"{}"})
-    files = [_trained / name for name in ("config.json", "run.json", "epochs/1/start.json")]
+    files = [_trained / name for name in ("config.json", "run.json", "epochs/2/start.json")]
     assert {path.stat().st_mode & 0o777 for path in (*files, mirror.path / "config.json")} == {0o600}
 
     def denied(path):  # permissions do not stop root, who may be running this test

@@ -184,7 +184,14 @@ def test_the_runs_of_a_sweep_here_are_pending_until_it_ends(how):
         )
 
     config_file("a.py")
-    flags = ["--seeds", "0-3", "--run-dir", "sweep", "--no-check", *["--serial"] * (how != "stop")]
+    flags = [
+        "--seeds",
+        "0-3",
+        "--run-dir",
+        "sweep",
+        "--no-check",
+        "--parallel=1" if how == "stop" else "--serial",
+    ]
     sweep = subprocess.Popen([*HPCRL, "run", "a.py", *flags])
     try:
         until(lambda: states() == ["running", "pending", "pending", "pending"])

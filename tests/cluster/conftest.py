@@ -7,10 +7,11 @@ import pytest
 from harness import until
 from slurm import TESTBED, exports, queue, shell
 
-# A partition whose jobs get grace time, and one with a limit.
+# A partition whose jobs get grace time, one with a limit, and one with all nodes.
 EXTRA_CONF = """
 PartitionName=grace Nodes=gpu[1-2] GraceTime=120
 PartitionName=short Nodes=cpu[1-2] MaxTime=10
+PartitionName=all Nodes=ALL
 """
 
 

@@ -86,6 +86,8 @@ def test_a_dead_hung_or_terminated_rank_restarts_its_group_from_the_checkpoint(r
 @pytest.mark.slow
 def test_roles_exit_without_their_coordinator_and_the_run_resumes(run):
     saved = run.write(DQN).start().progressed().checkpoint_env_steps
+    run.process.send_signal(signal.SIGSTOP)  # or it would start another
+    os.kill(run.role("coordinator").pid, signal.SIGKILL)
     run.process.kill()
     until(lambda: not run.processes())
     status = run.status
@@ -99,19 +101,19 @@ def test_roles_exit_without_their_coordinator_and_the_run_resumes(run):
 @pytest.mark.slow
 def test_a_coordinator_that_was_only_paused_cannot_write_after_a_takeover(run):
     run.write(PPO).start().progressed()
-    old = run.process
-    old.send_signal(signal.SIGSTOP)
+    old, paused = run.process, run.role("coordinator").pid
+    os.kill(paused, signal.SIGSTOP)
     run.until(lambda status: status.unresponsive)
     run.start().progressed()
-    old.send_signal(signal.SIGCONT)
+    os.kill(paused, signal.SIGCONT)
     assert old.wait() == 1
     assert "Another coordinator has taken this run over" in run.output.read_text()
     assert run.progressed().restarts == 1
-    assert run.role("coordinator").pid == run.process.pid
+    assert psutil.Process(run.role("coordinator").pid).ppid() == run.process.pid
 
-    run.process.send_signal(signal.SIGSTOP)
+    os.kill(run.role("coordinator").pid, signal.SIGSTOP)
     run.command("stop")  # which has to end it by force
-    assert run.status.state == "stopped"
+    assert (run.status.state, run.process.wait()) == ("stopped", 0)
     until(lambda: not run.processes())
     run.assert_one_curve()
 
