@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hpcrl.core.errors import InputError, user_traceback
+from hpcrl.core.failures import cause_of
 
 
 class TensorRule:
@@ -31,7 +32,7 @@ class TensorRule:
         try:
             values = self._method(achieved, desired, {})
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+            if isinstance(error, torch.OutOfMemoryError) or cause_of(error) != "code":
                 raise
             raise InputError(
                 f"{user_traceback(error)}\nThe env's {self._name} raised this. algo.hindsight calls it with "
