@@ -1,11 +1,17 @@
 """The algorithms' losses and targets as pure functions. Losses are per sample, not averaged."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _SLOPE = 1e-3  # keeps the inverse of `rescaled` Lipschitz
+
+
+def _as_limit(setting: float, values: Tensor) -> Any:
+    """Returns a setting for `clamp`, which torch would compile anew for each scheduled value of a float."""
+    return setting * torch.ones((), device=values.device) if torch.compiler.is_compiling() else setting
 
 
 def generalized_advantages(
@@ -62,11 +68,13 @@ def vtrace(
     """
     ratio, carry = log_ratio.exp(), discount * ~(cut | terminated)
     error = reward + discount * ~terminated * next_value - value
-    gain, trace = ratio.clamp(max=rho_clip) * error, carry * trace_decay * ratio.clamp(max=trace_clip)
+    gain = ratio.clamp(max=_as_limit(rho_clip, ratio)) * error
+    trace = carry * trace_decay * ratio.clamp(max=_as_limit(trace_clip, ratio))
     later = torch.zeros_like(gain)  # the next step's target minus its value
     for t in reversed(range(reward.shape[1] - 1)):
         later[:, t] = gain[:, t + 1] + trace[:, t + 1] * later[:, t + 1]
-    return value + gain + trace * later, ratio.clamp(max=policy_rho_clip) * (error + carry * later)
+    advantage = ratio.clamp(max=_as_limit(policy_rho_clip, ratio)) * (error + carry * later)
+    return value + gain + trace * later, advantage
 
 
 def soft_q_target(
@@ -200,7 +208,8 @@ def huber(error: Tensor) -> Tensor:
 
 def clipped_value_error(*, value: Tensor, first_value: Tensor, target: Tensor, clip: float) -> Tensor:
     """Returns the squared error, which a value cannot lower by moving more than `clip` from `first_value`."""
-    clipped = first_value + (value - first_value).clamp(-clip, clip)
+    limit = _as_limit(clip, value)
+    clipped = first_value + (value - first_value).clamp(-limit, limit)
     return torch.maximum((value - target).square(), (clipped - target).square())
 
 

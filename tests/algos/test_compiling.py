@@ -12,7 +12,7 @@ from torch import nn
 import hpcrl as library
 from builders import as_tensors, collector_for, packed_from
 from harness import ALGORITHMS, PPO, ROOT, configured, needs_gpu, serial
-from hpcrl.algos import Trainer
+from hpcrl.algos import Trainer, losses
 from hpcrl.algos.ppo import PPO as BuiltInPPO
 from hpcrl.algos.sac import SAC
 from hpcrl.comm.collective import Collective
@@ -116,6 +116,29 @@ def test_an_update_could_not_be_captured_if_its_moments_could_move(only_traced, 
     trained(config, packed_from(config, config.cadence.unrolls), "cpu", compiles=True)
     (refusal,) = only_traced.refusals
     assert "mutated inputs" in refusal
+
+
+def test_a_limit_that_keeps_changing_is_compiled_only_once_more(only_traced):
+    config, one, zero = types.SimpleNamespace(), torch.ones(1, 1), torch.zeros(1, 1)
+
+    def update():
+        clip, never = config.clip, zero.bool()
+        error = losses.clipped_value_error(value=one, first_value=zero, target=one, clip=clip)
+        steps = dict(log_ratio=zero, reward=one, value=zero, next_value=zero, terminated=never, cut=never)
+        limits = dict(rho_clip=clip, trace_clip=clip, policy_rho_clip=clip)
+        return error, *losses.vtrace(**steps, discount=0.9, **limits)
+
+    own = compiler.Compiler(torch.device("cpu"), list)
+    own.start(pytest.fail)
+    try:
+        for clip in 0.1, 0.2, 0.3, 0.4, 0.6:
+            config.clip = clip
+            assert [found.item() for found in own.update(update)] == pytest.approx(
+                [(1 - clip) ** 2, clip, clip]
+            )
+    finally:
+        own.stop()
+    assert only_traced.refusals == [None] * 2
 
 
 def test_an_update_may_assign_to_a_float_among_its_inputs(only_traced):
