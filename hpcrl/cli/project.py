@@ -9,14 +9,14 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
-from hpcrl.config.loading import load, parse_overrides, plain_config, read_source
+from hpcrl.config.loading import load, parse_overrides, plain_config
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.results.output import replacing, require_kind, say
 from hpcrl.store.copies import mode_of
 
 if TYPE_CHECKING:
-    from hpcrl.compat import Finding
+    from hpcrl.compat.keys import Finding
 
 _TEMPLATE = Path(__file__).parent.parent / "template"
 
@@ -39,12 +39,14 @@ def check(config: p.ConfigFile, settings: p.Set = None) -> None:
     """Test a config: step the env, make a few updates, save and load, and estimate memory and disk use."""
     from hpcrl.checks import report
     from hpcrl.checks.search import checked_space
-    from hpcrl.compat.loading import read_any
+    from hpcrl.compat.loading import ConfigSource
 
     overrides = parse_overrides(settings)
-    data = plain_config(read_any(config, overrides), overrides, load_profile().config_defaults)
+    source = ConfigSource(config)
+    data = plain_config(source.read(overrides), overrides, load_profile().config_defaults)
     loaded, output = load(data), sys.stdout
-    _report_keys(config, settings)
+    if findings := source.findings(overrides):
+        _print_findings(findings)
     if loaded.tune:
         checked_space(data, ())
         print(f"ok  {'tune':10}  {loaded.tune.trials} trials over {', '.join(loaded.tune.space)}")
@@ -60,31 +62,28 @@ def convert(
     settings: p.Set = None,
 ) -> None:
     """Convert a DI-engine config or a DIJob to an hpcrl config, and report how each key was treated."""
-    from hpcrl.compat.loading import load_any
+    from hpcrl.compat.loading import ConfigSource
     from hpcrl.compat.native_config import source_of
 
     require_kind(output, (".py",))
     if output.exists():
         raise InputError(f"{output} exists. Name another file.")
-    loaded = load_any(config, parse_overrides(settings))
-    if (findings := _report_keys(config, settings)) is None:
+    overrides = parse_overrides(settings)
+    source = ConfigSource(config)
+    loaded = source.load(overrides)
+    if (findings := source.findings(overrides)) is None:
         raise InputError(
             f"{config} is a native config already. Give one that defines main_config, or a DIJob."
         )
+    _print_findings(findings)
     with replacing(output) as draft:
         draft.chmod(draft.stat().st_mode & mode_of(config))  # it holds the same values
         draft.write_text(source_of(loaded, config.name, findings), encoding="utf-8")
     say(f"Wrote {output}.")
 
 
-def _report_keys(config: Path, settings: list[str] | None) -> "list[Finding] | None":
-    """Prints and returns how each key of a DI-engine file is translated. Returns None for a native config."""
-    from hpcrl import compat
-
-    if not compat.is_foreign(source := read_source(config), config):
-        return None
-    findings = compat.translate(source, config, parse_overrides(settings)).findings
+def _print_findings(findings: "list[Finding]") -> None:
+    """Prints how each key of a DI-engine file is translated."""
     display.print_table(
         [(one.fate, one.key, one.why) for one in sorted(findings, key=lambda one: one.fate != "used")]
     )
-    return findings

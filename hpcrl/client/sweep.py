@@ -14,7 +14,7 @@ from typing import Any
 
 from hpcrl.client.request import Request
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
-from hpcrl.compat.loading import load_any
+from hpcrl.compat.loading import ConfigSource
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.changes import short_names
 from hpcrl.config.credentials import hidden
@@ -108,7 +108,8 @@ def requests(
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
     first = {key: values[0] for key, values in axes.items()}
-    configs = [load_any(source, _for_its_algorithm({**overrides, **first}, axes)) for source in sources]
+    files = [ConfigSource(source) for source in sources]
+    configs = [file.load(_for_its_algorithm({**overrides, **first}, axes)) for file in files]
     names = [config.name for config in configs]
     if len(set(names)) < len(names):
         raise InputError(
@@ -118,7 +119,7 @@ def requests(
     if RunDir(folder).exists():
         raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
     wanted: dict[str, tuple[Path, Wanted]] = {}
-    for source, config in zip(sources, configs, strict=True):
+    for source, file, config in zip(sources, files, configs, strict=True):
         own = {"seed": [config.seed]} | ({"name": [config.name]} if sources[1:] else {}) | axes
         keys = sorted(own, key=lambda key: (key == "seed", key != "name" or not sources[1:], key))
         for values in itertools.product(*map(own.__getitem__, keys)):
@@ -126,7 +127,7 @@ def requests(
             combination = {key: settings[key] for key in keys if settings.get(key, UNSET) is not UNSET}
             name = folder_name(combination)
             with _naming(name):
-                loaded = load_any(source, settings, profile.config_defaults, trains=True)
+                loaded = file.load(settings, profile.config_defaults, trains=True)
             wanted[repr(combination)] = source, Wanted(loaded, name)
     paths = run_folders(folder, [run for _, run in wanted.values()], axes)
     found = []

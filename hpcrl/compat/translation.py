@@ -1,6 +1,6 @@
 """This module holds the translation of a whole DI-engine file to a native config."""
 
-import ast
+import functools
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,42 +18,28 @@ _REQUEST = "system.coordinator.operator_server.init_replicas_request."
 _NEVER = 1e9  # DI-engine's configs turn a stop rule off with a value this large
 
 
-def is_foreign(source: bytes, path: Path) -> bool:
-    """Returns whether the file is for DI-engine.
+class ForeignFile:
+    """A DI-engine config file or a DIJob. Its Python runs once, however often it is translated."""
 
-    That holds for any YAML file, and for Python that binds `main_config`, unless it also binds `config` and
-    has no `create_config`.
-    """
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return True
-    try:
-        nodes = [
-            node
-            for statement in ast.parse(source).body
-            if not isinstance(statement, ast.If | ast.FunctionDef)
-            for node in ast.walk(statement)
-        ]
-    except (SyntaxError, ValueError):
-        return False
-    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    bound |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    return "main_config" in bound and ("config" not in bound or "create_config" in bound)
+    def __init__(self, source: bytes, path: Path) -> None:
+        self._source = source
+        self.path = path
+        self._run = functools.cache(functools.partial(run_script, path=path))
 
+    def translate(self, overrides: Mapping[str, Any]) -> Translation:
+        """Returns the native config and the findings.
 
-def translate(source: bytes, path: Path, overrides: Mapping[str, Any]) -> Translation:
-    """Returns the native config and the findings for a DI-engine config file or a DIJob.
+        `overrides` are not applied. They only show whether the user has supplied what the file lacks.
+        """
+        if self.path.suffix.lower() not in (".yaml", ".yml"):
+            return _from_script(self._run(self._source), self.path, overrides, {})
+        from hpcrl.compat.dijob import read_dijob
 
-    `overrides` are not applied. They only show whether the user has supplied what the file lacks.
-    """
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return _from_script(run_script(source, path), path, overrides, {})
-    from hpcrl.compat.dijob import read_dijob
-
-    job = read_dijob(source, path, with_images="kubernetes.image" not in overrides)
-    config, findings = _from_script(run_script(job.source, path), path, overrides, job.replicas)
-    # Resources that the config requests from DI-engine's operator override those of the pod templates.
-    requested = {"kubernetes": config["kubernetes"]}
-    return Translation(merged(merged(config, job.sections), requested), job.findings + findings)
+        job = read_dijob(self._source, self.path, with_images="kubernetes.image" not in overrides)
+        config, findings = _from_script(self._run(job.source), self.path, overrides, job.replicas)
+        # Resources that the config requests from DI-engine's operator override those of the pod templates.
+        requested = {"kubernetes": config["kubernetes"]}
+        return Translation(merged(merged(config, job.sections), requested), job.findings + findings)
 
 
 def _from_script(

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 import hpcrl as library
 from harness import hpcrl
 from hpcrl import InputError
-from hpcrl.compat import translate
-from hpcrl.compat.loading import load_any
+from hpcrl.compat.loading import ConfigSource, load_any
 from hpcrl.compat.native_config import source_of
 from hpcrl.config.fields import merged
 from hpcrl.envs import make_envs
@@ -42,7 +41,7 @@ def written(kind="dqn", env_type="cartpole", system=None, guard="", **main):
 
 
 def fates(path, **overrides):
-    return {one.key: one.fate for one in translate(path.read_bytes(), path, overrides).findings}
+    return {one.key: one.fate for one in ConfigSource(path).findings(overrides)}
 
 
 def test_dqn_has_di_engines_defaults_and_the_main_guards_budget():
