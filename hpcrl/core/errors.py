@@ -49,12 +49,15 @@ class SiteError(RunError):
 
 def require(module: str, extra: str, purpose: str) -> Any:
     """Imports a module that one of hpcrl's extras installs, or raises an InputError that names the extra."""
+    return imported(module, purpose, f"Install hpcrl's extra: pip install '.[{extra}]'")
+
+
+def imported(module: str, purpose: str, advice: str) -> Any:
+    """Imports a module, or raises an InputError that names what is missing. `advice` says how to get it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"{purpose} needs {error.name}. Install hpcrl's extra: pip install '.[{extra}]'"
-        ) from None
+        raise InputError(f"{purpose} needs {error.name}. {advice}") from None
 
 
 def explain(error: BaseException) -> str:

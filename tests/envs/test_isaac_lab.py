@@ -95,5 +95,5 @@ def test_an_episode_and_the_step_after_it(launches, is_finite):
 )
 def test_a_missing_simulator_is_named(adapter, package, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
-    with pytest.raises(InputError, match=f"needs the package {package}"):
+    with pytest.raises(InputError, match=f"env.id needs {package}. I"):
         adapter.make("Any", num_envs=1, device="cpu", seed=0)

@@ -69,13 +69,14 @@ def test_the_privileged_group_is_hidden_and_diverged_physics_only_ends_an_episod
     [
         ("Go1JoystickFlatTerrain", {}, r"needs the robots of MuJoCo Menagerie.*ensure_menagerie_exists\(\)"),
         ("Cartpole", {}, "Playground has no task 'Cartpole'. It has: AcrobotSwingup, "),
-        ("CartpoleBalance", {"length": 1}, "env.kwargs has no setting 'length'. It has: action_repeat, "),
-        ("CartpoleBalance", {"vision_config.size": 1}, "env.kwargs.vision_config has no setting 'size'"),
+        ("CartpoleBalance", {"length": 1}, "has no setting length. Did you mean episode_length"),
+        ("CartpoleBalance", {"vision_config.size": 1}, "has no setting vision_config.size. "),
         (
             "CartpoleBalance",
             {"episode_length": "long"},
-            "episode_length cannot be 'long'. Its default is 1000",
+            "episode_length is 1000, so it cannot be 'long'",
         ),
+        ("CartpoleBalance", {"episode_length": [5]}, r"episode_length is 1000, so it cannot be \[5\]"),
         ("CartpoleBalance", {"impl": "warp"}, 'runs only with impl="jax"'),
     ],
 )

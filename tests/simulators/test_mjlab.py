@@ -161,6 +161,11 @@ def test_slips_are_refused(task, kwargs, message):
         adapter(task, **kwargs)
 
 
+def test_an_env_prints_nothing(capsys):
+    adapter().reset(seed=0)
+    assert capsys.readouterr().out == ""
+
+
 def test_a_picture():
     env = adapter(count=1, rendering=True, viewer=dict(width=64, height=48))
     env.reset(seed=0)

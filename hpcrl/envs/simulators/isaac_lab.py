@@ -5,10 +5,10 @@ from typing import Any
 
 import gymnasium
 
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, imported
 from hpcrl.envs.simulators.lab_env import LabEnv, require_limits
 from hpcrl.envs.simulators.overrides import override
-from hpcrl.envs.simulators.tasks import imported, registered_name
+from hpcrl.envs.simulators.tasks import registered_name
 
 _INSTALL = "Install Isaac Lab by its own guide, and hpcrl into the same Python."
 _RSL_RL = "rsl_rl_cfg_entry_point"
@@ -30,10 +30,10 @@ def make(
 ) -> LabEnv:
     require_limits(clip_actions=clip_actions, action_bound=action_bound)
     if not _launchers:  # nothing else of Isaac Lab can be imported before this
-        launch = imported("isaaclab.app", _INSTALL).AppLauncher
+        launch = imported("isaaclab.app", "env.id", _INSTALL).AppLauncher
         cameras = enable_cameras or render_mode is not None
         _launchers.append(launch(headless=True, device=device, enable_cameras=cameras))
-    registry = imported("isaaclab_tasks.utils", _INSTALL)
+    registry = imported("isaaclab_tasks.utils", "env.id", _INSTALL)
     name = registered_name(task, lambda: gymnasium.registry)
     settings = registry.parse_env_cfg(name, device=device, num_envs=num_envs)
     if hasattr(settings, "possible_agents"):

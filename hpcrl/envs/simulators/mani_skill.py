@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, imported
 from hpcrl.core.seeds import env_seeds
-from hpcrl.envs.simulators.tasks import imported, registered_name
+from hpcrl.envs.simulators.tasks import registered_name
 
 _INSTALL = "Install it with: pip install mani-skill"
 _MOST_ON_A_CPU = 256
@@ -33,9 +33,11 @@ def make(
             f"On a CPU, each env of ManiSkill is a simulation of its own, and the limit is {_MOST_ON_A_CPU}. "
             f"Use a GPU for {num_envs}, or lower learner.envs."
         )
-    imported("mani_skill.envs", _INSTALL)
-    name = registered_name(task, lambda: imported("mani_skill.utils.registration", _INSTALL).REGISTERED_ENVS)
-    resetting = imported("mani_skill.vector.wrappers.gymnasium", _INSTALL).ManiSkillVectorEnv
+    imported("mani_skill.envs", "env.id", _INSTALL)
+    name = registered_name(
+        task, lambda: imported("mani_skill.utils.registration", "env.id", _INSTALL).REGISTERED_ENVS
+    )
+    resetting = imported("mani_skill.vector.wrappers.gymnasium", "env.id", _INSTALL).ManiSkillVectorEnv
     options: dict[str, Any] = {"sim_backend": device, "render_backend": device, "render_mode": render_mode}
     options |= kwargs
     try:
@@ -89,7 +91,7 @@ class ManiSkillEnv:
         return step["observation"], step["reward"], has_failed, is_cut, extras
 
     def stagger(self) -> None:
-        find_limit = imported("mani_skill.utils.gym_utils", _INSTALL).find_max_episode_steps_value
+        find_limit = imported("mani_skill.utils.gym_utils", "env.id", _INSTALL).find_max_episode_steps_value
         for simulation in self._simulations:
             if limit := find_limit(simulation):
                 simulation.base_env.elapsed_steps.random_(limit)

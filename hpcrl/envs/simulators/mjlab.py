@@ -1,16 +1,17 @@
 """The adapter for mjlab, whose tasks run in MuJoCo Warp on a GPU or a CPU."""
 
 import ctypes.util
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, imported
 from hpcrl.envs.simulators.lab_env import LabEnv, require_limits
 from hpcrl.envs.simulators.overrides import override
-from hpcrl.envs.simulators.tasks import imported, registered_name
+from hpcrl.envs.simulators.tasks import registered_name
 
 _INSTALL = "It pins its own MuJoCo, so install it and hpcrl into a new virtual environment: pip install mjlab"
 
@@ -19,7 +20,7 @@ def task_settings(task: str) -> tuple[Any, Any]:
     """Returns copies of the settings with which a task is registered: the env's and rsl_rl's."""
     if not ctypes.util.find_library("EGL"):  # which mjlab asks for, so that MuJoCo could not be imported
         os.environ.setdefault("MUJOCO_GL", "disable")
-    registry = imported("mjlab.tasks.registry", _INSTALL)
+    registry = imported("mjlab.tasks.registry", "env.id", _INSTALL)
     name = registered_name(task, registry.list_tasks)
     return registry.load_env_cfg(name), registry.load_rl_cfg(name)
 
@@ -47,7 +48,13 @@ def make(
     settings.scene.num_envs = num_envs
     settings.seed = seed
     settings.auto_reset = True
-    env = imported("mjlab.envs", _INSTALL).ManagerBasedRlEnv(settings, device, render_mode)
+    module = imported("mjlab.envs.manager_based_rl_env", "env.id", _INSTALL)
+    if os.environ.get("MJLAB_WARP_QUIET") != "0":
+        # Each env would print pages of tables, for which mjlab has no switch, and a line for each kernel.
+        # Warnings, and what the task's own code prints, still show.
+        module.print_info = lambda *_, **__: None
+        imported("warp", "env.id", _INSTALL).config.log_level = logging.WARNING
+    env = module.ManagerBasedRlEnv(settings, device, render_mode)
     groups = actor_groups or training.obs_groups.get("actor") or ["actor"]
     return MjlabEnv(env, groups, clip_actions or training.clip_actions, action_bound)
 

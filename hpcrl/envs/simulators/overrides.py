@@ -1,4 +1,4 @@
-"""Applies `env.kwargs` to a task's settings, which are dataclasses and dicts within each other."""
+"""Applies `env.kwargs` to a task's settings, which are nested dataclasses, dicts or ConfigDicts."""
 
 import dataclasses
 import difflib
@@ -20,7 +20,7 @@ def override(settings: Any, changes: Mapping[str, Any], prefix: str = "") -> Non
     for key, value in changes.items():
         name, _, rest = key.partition(".")
         path = prefix + name
-        entries = settings if isinstance(settings, dict) else vars(settings)
+        entries = settings if _is_like_a_dict(settings) else vars(settings)
         if path in _RESERVED:
             raise InputError(f"env.kwargs: hpcrl sets the task's {path} itself. {_RESERVED[path]}")
         if name not in entries:
@@ -35,20 +35,32 @@ def override(settings: Any, changes: Mapping[str, Any], prefix: str = "") -> Non
         elif rest:
             raise InputError(f"env.kwargs: the task's {path} is {old!r:.60}, which has no setting {rest}.")
         elif not _may_replace(old, value):
-            raise InputError(
-                f"env.kwargs: the task's {path} is {old!r:.60}, so it cannot be {value!r:.60}. Give a value "
-                "of the same kind."
-            )
+            raise _wrong_kind(path, old, value)
         else:
-            entries[name] = tuple(value) if isinstance(old, tuple) and isinstance(value, list) else value
+            try:
+                entries[name] = tuple(value) if isinstance(old, tuple) and isinstance(value, list) else value
+            except TypeError:  # a ConfigDict checks types itself
+                raise _wrong_kind(path, old, value) from None
+
+
+def _wrong_kind(path: str, old: Any, value: Any) -> InputError:
+    return InputError(
+        f"env.kwargs: the task's {path} is {old!r:.60}, so it cannot be {value!r:.60}. Give a value of the "
+        "same kind."
+    )
 
 
 def _listed(entries: Mapping[Any, Any], prefix: str) -> str:
     return ", ".join(f"{prefix}{name}" for name in entries) or "none there"
 
 
+def _is_like_a_dict(value: Any) -> bool:
+    """Returns whether it is a dict, or a ConfigDict of ml_collections, which is not a Mapping."""
+    return callable(getattr(type(value), "keys", None)) and hasattr(type(value), "__setitem__")
+
+
 def _is_section(value: Any) -> bool:
-    return isinstance(value, dict) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+    return _is_like_a_dict(value) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
 def _may_replace(old: Any, new: Any) -> bool:

@@ -12,6 +12,7 @@ from hpcrl.core.errors import InputError, require
 
 require("jax", "playground", "MuJoCo Playground")  # the bridge would name an extra that is not enough
 from hpcrl.envs.simulators.jax_bridge import JaxEnvs, jax, jax_device, jnp  # noqa: E402
+from hpcrl.envs.simulators.overrides import override  # noqa: E402
 
 
 class _Task:
@@ -62,7 +63,7 @@ def make(
     config = playground.registry.get_default_config(task)
     if "impl" in config:
         config.impl = "jax"  # Warp's state has parts that all envs share, which a reset of some would spoil
-    _change(config, kwargs, "env.kwargs")
+    override(config, kwargs)
     if config.get("impl", "jax") != "jax" or config.get("vision"):
         raise InputError(f'Playground/{task} runs only with impl="jax", and so without vision.')
     if config.episode_length < 1 or config.action_repeat < 1:
@@ -70,17 +71,3 @@ def make(
     with jax.default_device(jax_device(device)):
         env = playground.registry.load(task, config)
         return JaxEnvs(_Task(env, config.episode_length, config.action_repeat), num_envs, device, seed)
-
-
-def _change(config: Any, changes: Mapping[str, Any], where: str) -> None:
-    for key, value in changes.items():
-        name, _, rest = key.partition(".")
-        if name not in config:
-            raise InputError(f"{where} has no setting {name!r}. It has: {', '.join(sorted(config))}.")
-        if hasattr(config[name], "keys") and (rest or isinstance(value, Mapping)):
-            _change(config[name], {rest: value} if rest else value, f"{where}.{name}")
-            continue
-        try:
-            config[key] = value
-        except (TypeError, KeyError):
-            raise InputError(f"{where}.{key} cannot be {value!r}. Its default is {config[name]!r}.") from None

@@ -1,23 +1,10 @@
-"""Imports a torch simulator, and finds a task among those that are registered with it."""
+"""Finds a task among those that are registered with a torch simulator."""
 
 import difflib
-import importlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from hpcrl.config.references import resolve
 from hpcrl.core.errors import InputError
-
-
-def imported(module: str, advice: str) -> Any:
-    """Returns a simulator's module. `advice` says how to install its package."""
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != package:
-            raise
-        raise InputError(f"env.id needs the package {package}. {advice}") from None
 
 
 def registered_name(task: str, list_tasks: Callable[[], Iterable[str]]) -> str:
