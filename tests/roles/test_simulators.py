@@ -21,7 +21,7 @@ from hpcrl.core.processes import handling, reclaim_signals
 from hpcrl.envs import factory
 from hpcrl.placement import Node, transform
 from hpcrl.placement.kubernetes import transform_for_kubernetes
-from hpcrl.platforms.slurm import launcher
+from hpcrl.platforms.slurm import launcher, resources
 from hpcrl.results.recording import record
 from hpcrl.roles import envs as run_envs
 from hpcrl.rollout import episodes
@@ -60,14 +60,14 @@ def test_the_evaluator_gets_a_gpu_on_each_platform():
 
 
 def test_a_job_has_memory_for_each_simulator_and_no_gpu_but_the_ranks():
-    def resources(env, **others):
+    def requested(env, **others):
         sections = dict(env=env, learner=dict(device="cuda"), eval=dict(every_steps=256, envs=others))
         found = resources.of_main_job(configured(TENSOR_PPO, **sections), SlurmOptions(), None)
         return found["gpus-per-node"], found["mem"]
 
-    assert resources({}) == ("1", "6500M")
-    assert resources(ON_GPU) == ("1", f"{6500 + 3000 + 2 * 8000}M")
-    assert resources(ON_GPU, other={}) == ("1", f"{6500 + 3000 + 3 * 8000}M")
+    assert requested({}) == ("1", "6500M")
+    assert requested(ON_GPU) == ("1", f"{6500 + 3000 + 2 * 8000}M")
+    assert requested(ON_GPU, other={}) == ("1", f"{6500 + 3000 + 3 * 8000}M")
 
 
 def test_the_evaluators_step_on_slurm_has_the_jobs_gpus(monkeypatch):
