@@ -11,9 +11,8 @@ def first_spread(algorithm: Algorithm) -> str | None:
     actions, distribution = algorithm.spec.actions, getattr(algorithm.model, "distribution", None)
     if not (actions.numbers and isinstance(distribution, Distribution)):
         return None
-    low, high = np.hstack([part.bounds() for part in actions.parts])
     scaled = distribution.log_std.exp().numpy(force=True)
-    own = scaled * np.nan_to_num((high - low) / 2, nan=1)
+    own = scaled * np.hstack([part.scaling().scale for part in actions.parts if not part.choices])
     return (
         f"the first have a standard deviation of {_span(own)} in the env's units, as model.initial_std is "
         f"{_span(scaled)}"

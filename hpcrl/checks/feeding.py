@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from hpcrl.checks.training import PAST_WARM_UP
 from hpcrl.config import Config
 from hpcrl.config.algo_base import ReplayConfig
 from hpcrl.config.schema import MAX_COLLECTORS
@@ -30,7 +31,6 @@ _MAX_ENVS = 8
 _MAX_BATCH = 256  # observations for the policy
 _MAX_STEPS = 100
 _SECONDS = 0.5
-_PAST_WARM_UP = 1 << 40  # env steps, after which the network acts
 _ON_THE_RANK = "this is a tensor env: to step it on the GPU with no collectors, set learner.envs, say to 4096"
 
 
@@ -64,7 +64,7 @@ def _collector_speed(config: Config, envs: Envs) -> float:
             action = envs.spec.actions.random(rng, envs.count, observation.get(MASK))
             began = time.perf_counter()
             if not config.inference.count:
-                actor.act(example, state, Acting(rng, _PAST_WARM_UP))
+                actor.act(example, state, Acting(rng, PAST_WARM_UP))
             acted = time.perf_counter()
             observation = envs.step(action).observation
             seconds.append((acted - began) / batch + (time.perf_counter() - acted) / envs.count / workers)

@@ -42,7 +42,7 @@ from hpcrl.store.record import Progress
 
 _UPDATES = 3
 _ITERATIONS = 1000  # the most calls of `learn` in which to get those updates
-_PAST_WARM_UP = 1 << 40  # env steps
+PAST_WARM_UP = 1 << 40  # env steps, after which the network acts and learns
 _SLOTS = 64  # the fewest unrolls that the short replay has room for
 
 
@@ -71,7 +71,7 @@ def try_policies(config: Config, spec: Spec, code: Path) -> int:
         make_rule(parameters, list(parameters), settings, 1e-8)
     actor = training_actor(config, spec)  # which fails if it needs a part that collectors are not sent
     observation = to_arrays(example_observation(spec, 2))
-    actor.act(observation, initial_state(actor, 2), Acting(np.random.default_rng(0), _PAST_WARM_UP))
+    actor.act(observation, initial_state(actor, 2), Acting(np.random.default_rng(0), PAST_WARM_UP))
     for key, source in config.policies.items():
         actor_for(source, key, spec, code)
     return sum(one.nbytes for one in itertools.chain(algorithm.model.parameters(), algorithm.model.buffers()))
@@ -97,7 +97,7 @@ def _train(given: Envs | None, config: Config, spec: Spec, code: Path) -> Traini
         algorithm, trainer, checkpointer = _learner(config, spec, code, Path(folder), envs)
         unrolls = _collect(few if envs else config, algorithm, code, envs)
         spread = first_spread(algorithm)
-        trainer.env_steps = _PAST_WARM_UP
+        trainer.env_steps = PAST_WARM_UP
         for _ in range(_ITERATIONS):
             list(itertools.islice(trainer.iterate(algorithm, unrolls), _UPDATES - trainer.updates))
             if trainer.updates == _UPDATES:

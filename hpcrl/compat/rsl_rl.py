@@ -6,6 +6,7 @@ from typing import Any
 
 from hpcrl.config.fields import merged
 from hpcrl.core.errors import InputError
+from hpcrl.spaces.spec import is_within
 
 # Settings that do not bear on what is learned, or that the env's adapter applies.
 _BOOKKEEPING = {
@@ -146,8 +147,7 @@ def _chosen(left: dict[str, Any], key: str, names: Mapping[str, str]) -> str | N
 
 
 def _may_drop(key: str, value: Any, without: Collection[str]) -> bool:
-    is_named = any(f"{key}.".startswith(f"{name}.") for name in without)
-    return is_named or value is None or key in _BOOKKEEPING or value in _ONLY.get(key, [])
+    return is_within(key, *without) or value is None or key in _BOOKKEEPING or value in _ONLY.get(key, [])
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from hpcrl.config.fields import Call, Count, Reference, Section, Size
-from hpcrl.config.simulators import suite_of
+from hpcrl.config.simulators import needs_gpu, suite_of
 
 
 def is_atari(env_id: str | None) -> bool:
@@ -79,8 +79,7 @@ class EnvConfig(Section):
 
     @property
     def is_on_gpu(self) -> bool:
-        suite = suite_of(self.id)
-        return bool(suite and suite.needs_gpu) if self.needs_gpu is None else self.needs_gpu
+        return needs_gpu(self.id, self.needs_gpu)
 
     @property
     def is_alone(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hpcrl.config.simulators import suite_of
+from hpcrl.config.simulators import needs_gpu, suite_of
 
 START_SECONDS = 1800.0  # a simulator may compile for minutes, and the check in the job starts it first
 
@@ -12,18 +12,14 @@ def simulator_defaults(data: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the defaults that an env which needs a GPU brings. The data has not been checked yet."""
     envs = [data.get("env"), *_section(_section(data.get("eval")).get("envs")).values()]
     has_no_gpu = _section(data.get("learner")).get("gpus_per_rank") == 0  # which `require_host` explains
-    if has_no_gpu or not any(_needs_gpu(_section(env)) for env in envs):
+    is_needed = any(needs_gpu(str(env.get("id")), env.get("needs_gpu")) for env in map(_section, envs))
+    if has_no_gpu or not is_needed:
         return {}
     return {"learner": {"device": "cuda"}, "coordinator": {"start_seconds": START_SECONDS}}
 
 
 def _section(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
-
-
-def _needs_gpu(env: Mapping[str, Any]) -> bool:
-    suite = suite_of(str(env.get("id")))
-    return bool(suite and suite.needs_gpu) if env.get("needs_gpu") is None else env["needs_gpu"] is True
 
 
 def require_host(config: Any) -> None:

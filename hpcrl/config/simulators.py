@@ -25,3 +25,9 @@ SUITES = {
 def suite_of(env_id: str | None) -> Suite | None:
     name, slash, _ = (env_id or "").partition("/")
     return SUITES.get(name) if slash else None
+
+
+def needs_gpu(env_id: str | None, declared: object) -> bool:
+    """Returns whether an env runs only on a GPU. `declared` is its env.needs_gpu, checked or not."""
+    suite = suite_of(env_id)
+    return bool(suite and suite.needs_gpu) if declared is None else declared is True

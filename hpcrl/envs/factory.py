@@ -82,7 +82,7 @@ def make_envs(
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
     bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
     bare = envpool.adopted(bare, stream(seed, "env", first_index), threads=threads, training=training)
-    if device or not (_missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
+    if device or not (missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
         return _tensor_envs(bare, config, device or "cpu", training=training)
     first, scored = _wrapped(bare, config, training=training)
     if isinstance(first, VectorEnv):
@@ -95,12 +95,13 @@ def make_envs(
     return SyncVectorEnvs(envs, levels, config, atari.stack_of(config) if is_atari(config.id) else 1)
 
 
-def _missing_for_tensors(env: Any) -> list[str]:
+def missing_for_tensors(env: Any) -> list[str]:
+    """Returns the attributes of a tensor env that the env and its wrappers lack."""
     return [name for name in _TENSOR_INTERFACE if outermost(env, name) is None]
 
 
 def _tensor_envs(env: Any, config: EnvConfig, device: str, *, training: bool) -> Envs:
-    if missing := _missing_for_tensors(env):
+    if missing := missing_for_tensors(env):
         raise InputError(
             f"learner.envs needs a tensor env, but that of {config.label} has no {', '.join(missing)}. "
             "Add that to it or, if it does not step a batch of tensors, leave out learner.envs."

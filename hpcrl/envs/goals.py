@@ -12,7 +12,7 @@ from hpcrl.config import EnvConfig
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs.base import Envs
-from hpcrl.envs.factory import make_one
+from hpcrl.envs.factory import make_one, missing_for_tensors
 from hpcrl.envs.wrappers import layers, outermost, wrapped
 from hpcrl.spaces.spec import require_finite
 
@@ -27,7 +27,7 @@ class GoalRules:
 
     def __init__(self, config: EnvConfig, envs: Envs | None = None) -> None:
         """If `envs` are a tensor env, it asks that, as a process may allow only one. Else it makes an env."""
-        if envs and envs.layers and _is_tensor_env(envs.layers[0]):
+        if envs and envs.layers and not missing_for_tensors(envs.layers[0]):
             env = envs.layers[0]
         else:
             with GlobalGenerators(0):
@@ -35,7 +35,7 @@ class GoalRules:
         bare = layers(env)[-1]
         owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
         rule: Any = _Rule
-        self._may_lack_finals = _is_tensor_env(env)
+        self._may_lack_finals = not missing_for_tensors(env)
         if self._may_lack_finals:
             from hpcrl.envs.tensor_goals import TensorRule  # which imports torch
 
@@ -86,10 +86,6 @@ class GoalRules:
         if not self._terminated:
             return achieved.new_zeros(len(achieved)).bool()
         return self._terminated.on_device(achieved, desired)[:, 0] != 0
-
-
-def _is_tensor_env(env: Any) -> bool:
-    return all(outermost(env, name) is not None for name in ("num_envs", "device", "single_action_space"))
 
 
 def nudged(desired: np.ndarray, achieved: np.ndarray, away: int | np.ndarray) -> np.ndarray:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hpcrl.envs.wrappers import first_attribute
+
 
 def stagger(parts: Sequence[Any]) -> None:
     """`parts` are an env that has just been reset and its wrappers, innermost first."""
-
-    def outermost(name: str) -> Any:
-        return next((found for one in parts[::-1] if (found := getattr(one, name, None)) is not None), None)
-
-    if callable(own := outermost("stagger")):
+    outermost_first = parts[::-1]
+    if callable(own := first_attribute(outermost_first, "stagger")):
         own()
         return
-    ages, limit = outermost("episode_length_buf"), outermost("max_episode_length")  # Isaac Lab's names
+    ages = first_attribute(outermost_first, "episode_length_buf")  # these are Isaac Lab's names
+    limit = first_attribute(outermost_first, "max_episode_length")
     if hasattr(ages, "copy_") and limit is not None:
         ages.copy_((ages.float().clone().uniform_() * limit).floor())

@@ -18,7 +18,6 @@ from hpcrl.envs.resets import ResetWatch
 from hpcrl.envs.scoring import problems_of, scored_layer
 from hpcrl.envs.wrappers import layers, outermost
 from hpcrl.spaces import trees
-from hpcrl.spaces.actions import ActionPart
 from hpcrl.spaces.masks import NEGATIVE_MASK
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels
 
@@ -62,8 +61,9 @@ class TensorEnvs(Envs):
             raise InputError(
                 f"A tensor env's {MASK} must be one tensor in the observation, with a flag per option."
             )
-        self._conversions = [
-            torch.tensor(_conversion(part), device=self.device) for part in spec.actions.parts
+        self._scalings = [
+            torch.tensor(np.array(part.scaling(), np.float32), device=self.device)
+            for part in spec.actions.parts
         ]
         choices = spec.actions.choices
         self._part_of_option = torch.tensor(np.arange(len(choices)).repeat(choices), device=self.device)
@@ -138,7 +138,7 @@ class TensorEnvs(Envs):
     def _for_env(self, action: Tensor) -> Any:
         actions, table, leaves = self.spec.actions, action.reshape(self.count, -1), []
         for part, at, (scale, offset, low, high) in zip(
-            actions.parts, actions.columns, self._conversions, strict=True
+            actions.parts, actions.columns, self._scalings, strict=True
         ):
             values = (table[:, at] * scale + offset).clamp(low, high).to(getattr(torch, part.dtype))
             leaves.append((part.path, values.reshape(self.count, *part.shape)))
@@ -261,16 +261,6 @@ def _require_same_step_resets(env: Any) -> None:
             "A tensor env must reset itself in the step that ends an episode, but this one's "
             f"autoreset_mode is {AutoresetMode(mode).name}. Make it with SAME_STEP."
         )
-
-
-def _conversion(part: ActionPart) -> np.ndarray:
-    """Returns the scale, offset and limits, [4, elements], that do what `ActionPart.for_env` does."""
-    if part.choices:
-        start = np.array(part.start)
-        return np.array([np.ones_like(start), start, start, start + part.choices - 1], np.float32)
-    low, high = part.bounds()
-    scale, offset = np.nan_to_num((high - low) / 2, nan=1), np.nan_to_num((high + low) / 2)
-    return np.array([scale, offset, np.fmax(low, -np.inf), np.fmin(high, np.inf)], np.float32)
 
 
 def _on_host(value: Any) -> Any:

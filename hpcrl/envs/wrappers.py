@@ -68,4 +68,9 @@ def layers(env: Any) -> list[Any]:
 
 def outermost(env: Any, name: str) -> Any:
     """Returns the attribute of the outermost wrapper or env that has it, or None."""
-    return next((value for one in layers(env) if (value := getattr(one, name, None)) is not None), None)
+    return first_attribute(layers(env), name)
+
+
+def first_attribute(parts: Sequence[Any], name: str) -> Any:
+    """Returns the attribute of the first of the wrappers or envs that has it, or None."""
+    return next((value for part in parts if (value := getattr(part, name, None)) is not None), None)

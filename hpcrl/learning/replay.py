@@ -40,6 +40,7 @@ class Replay:
     def __init__(self, storage: HostStorage | DeviceStorage, trainer: Rank) -> None:
         self.storage = storage
         self._trainer = trainer
+        self._keeps_tensors = isinstance(storage, DeviceStorage)  # or else arrays, on the host
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -49,10 +50,9 @@ class Replay:
 
         Their steps get `priorities`, [B, unroll_steps], or by default the highest priority so far.
         """
-        if isinstance(self.storage, DeviceStorage):
-            self.storage.add(unrolls, priorities)
-        elif len(unrolls):
-            self.storage.add(unrolls.packed(), priorities)
+        if len(unrolls):
+            stored: Any = unrolls if self._keeps_tensors else unrolls.packed()
+            self.storage.add(stored, priorities)
 
     @property
     def _config(self) -> ReplayConfig:
@@ -68,7 +68,7 @@ class Replay:
         # or an update that is made only every second time would never see half of the replay.
         strata = np.arange(len(sample[0])).reshape(-1, batches)
         order: Any = trainer.rng.permuted(strata, axis=1).T.ravel()
-        if isinstance(self.storage, DeviceStorage):
+        if self._keeps_tensors:
             order = trainer.tensor(order)
         place = sample[0][order]
         if not config.prioritized:
@@ -90,7 +90,7 @@ class Replay:
 
     def draws(self, count: int) -> Iterator[Draw]:
         """Yields `count` draws. Uniform ones are read many at once, which saves copies and kernels."""
-        is_on_gpu = isinstance(self.storage, DeviceStorage) and self._trainer.device.type != "cpu"
+        is_on_gpu = self._keeps_tensors and self._trainer.device.type != "cpu"
         read_bytes = _GPU_READ_BYTES if is_on_gpu else _READ_BYTES
         together = 1
         while count:
@@ -155,7 +155,7 @@ class Replay:
     def _with_errors(self, use: Callable[[Any], None], errors: np.ndarray | Tensor) -> None:
         if not self.storage.is_prioritized:
             return
-        if isinstance(self.storage, DeviceStorage):
+        if self._keeps_tensors:
             use(self._trainer.tensor(errors))
         else:
             self._trainer.fetch(torch.as_tensor(errors), use)

@@ -4,7 +4,6 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -33,14 +32,7 @@ class _Part(nn.Module):
         if part.choices:
             self.register_buffer("offset", torch.tensor(part.start))
             return
-        low, high = part.bounds()  # NaN where there is no bound
-        numbers = {
-            "scale": np.nan_to_num((high - low) / 2, nan=1),
-            "offset": np.nan_to_num((high + low) / 2),
-            "low": np.fmax(low, -np.inf),
-            "high": np.fmin(high, np.inf),
-        }
-        for name, values in numbers.items():
+        for name, values in part.scaling()._asdict().items():
             self.register_buffer(name, torch.from_numpy(values).float())
 
     def forward(self, values: Tensor) -> Tensor:

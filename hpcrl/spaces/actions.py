@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +12,15 @@ from hpcrl.core.errors import InputError
 from hpcrl.spaces import trees
 
 MAX_BOX_OPTIONS = 1024  # for each element of a Box of integers, which is treated as a discrete choice
+
+
+class Scaling(NamedTuple):
+    """The env's value of each element is the policy's times `scale`, plus `offset`, within the limits."""
+
+    scale: np.ndarray
+    offset: np.ndarray
+    low: np.ndarray  # infinite where there is no bound
+    high: np.ndarray
 
 
 class ActionPart(Struct, frozen=True, kw_only=True):
@@ -32,6 +41,15 @@ class ActionPart(Struct, frozen=True, kw_only=True):
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.low, float), np.array(self.high, float)  # None becomes NaN
+
+    def scaling(self) -> Scaling:
+        """Returns the numbers with which code in tensors does what `for_env` does."""
+        if self.choices:
+            start = np.array(self.start)
+            return Scaling(np.ones_like(start), start, start, start + self.choices - 1)
+        low, high = self.bounds()
+        scale, offset = np.nan_to_num((high - low) / 2, nan=1), np.nan_to_num((high + low) / 2)
+        return Scaling(scale, offset, np.fmax(low, -np.inf), np.fmin(high, np.inf))
 
     def for_env(self, values: np.ndarray) -> np.ndarray:
         """Converts a batch of the policy's values to the env's, scaling and clipping continuous ones."""
