@@ -79,7 +79,7 @@ def test_a_chain_takes_over_twice_and_its_unneeded_link_is_cancelled(run, tmp_pa
     (tmp_path / "gate").touch()
     assert_all_complete(run, kind)
     assert {status.job_ids[0] for status in statuses(run)} == {jobs[2]}
-    assert "JobState=CANCELLED" in shell("scontrol", "show", "job", jobs[3])
+    assert "JobState=CANCELLED" in shell("scontrol", "show", "job", jobs[3].partition("_")[0])
 
 
 @pytest.mark.parametrize("how", ["scancel", "hpcrl stop"])
