@@ -7,16 +7,40 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from hpcrl.config.fields import Section, merged
 from hpcrl.config.loading import read_source
 from hpcrl.config.schema import ClusterConfig
 from hpcrl.core.errors import InputError
-from hpcrl.platforms.slurm.sbatch_options import checked, from_environment, parse_time, slurm_options
-from hpcrl.store.identity import Site, SlurmOptions
+from hpcrl.platforms.slurm.sbatch_options import (
+    checked,
+    from_environment,
+    parse_megabytes,
+    parse_time,
+    slurm_options,
+)
+from hpcrl.platforms.slurm.step_command import checked_for_steps
+from hpcrl.store.identity import PartitionFacts, Site, SlurmOptions
 
 PROJECT_FILE = "hpcrl.toml"
+_KEY_DEPTHS = {"cluster": 2, "sbatch": 2, "collector_sbatch": 2, "srun": 2, "partitions": 3}
+
+
+class PartitionTable(BaseModel):
+    """A `[partitions.NAME]` table, as it is written."""
+
+    model_config = Section.model_config
+
+    usable_cpus: PositiveInt | None = None
+    mem_per_cpu: str | PositiveInt | None = None
+    whole_nodes: bool | None = None
+
+    def facts(self) -> PartitionFacts:
+        megabytes = parse_megabytes(str(self.mem_per_cpu)) if self.mem_per_cpu else None
+        return PartitionFacts(
+            usable_cpus=self.usable_cpus, megabytes_per_cpu=megabytes, whole_nodes=self.whole_nodes
+        )
 
 
 class Profile(BaseModel):
@@ -36,10 +60,17 @@ class Profile(BaseModel):
     cluster: ClusterConfig = ClusterConfig()
     sbatch: dict[str, str | int | bool] = {}
     collector_sbatch: dict[str, str | int | bool] = {}
+    srun: dict[str, str | int | bool] = {}
+    partitions: dict[str, PartitionTable] = {}
 
     @property
     def site(self) -> Site:
-        return Site(setup=tuple(self.setup), wrapper=tuple(self.wrapper), python=self.python)
+        return Site(
+            setup=tuple(self.setup),
+            wrapper=tuple(self.wrapper),
+            python=self.python,
+            srun=checked_for_steps(self.srun),
+        )
 
     @property
     def config_defaults(self) -> dict[str, Any]:
@@ -52,7 +83,10 @@ class Profile(BaseModel):
         """
         named = self.model_dump(include={"partition", "time", "account", "qos", "constraint"})
         collectors = self.collector_partition if collector_partition is None else collector_partition
-        own = slurm_options(named, self.sbatch, collectors, self.collector_sbatch if collectors else {})
+        facts = SlurmOptions(partitions={name: table.facts() for name, table in self.partitions.items()})
+        own = slurm_options(
+            named, self.sbatch, collectors, self.collector_sbatch if collectors else {}, facts
+        )
         return slurm_options({}, from_environment(os.environ), None, {}, own)
 
 
@@ -100,10 +134,13 @@ def _read(path: Path) -> dict[str, Any]:
     key = "time"
     try:
         parse_time(str(profile.time or 0))
-        for section in "sbatch", "collector_sbatch":
+        for section in "sbatch", "collector_sbatch", "srun":
             for name, value in getattr(profile, section).items():
                 key = f"{section}.{name}"
-                checked({name: value})
+                (checked_for_steps if section == "srun" else checked)({name: value})
+        for name, table in profile.partitions.items():
+            key = f"partitions.{name}.mem_per_cpu"
+            table.facts()
     except InputError as error:
         raise InputError(f"The profile {path} is not valid:\n  {key}: {error}") from None
     return data
@@ -111,10 +148,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _problems(error: ValidationError) -> str:
     keys = [*Profile.model_fields, *(f"cluster.{name}" for name in ClusterConfig.model_fields)]
+    keys += [f"partitions.NAME.{name}" for name in PartitionTable.model_fields]
     problems: dict[str, str] = {}
     for item in error.errors():
-        top = str(item["loc"][0])
-        key = ".".join(map(str, item["loc"][: 2 if top.endswith(("cluster", "sbatch")) else 1]))
+        key = ".".join(map(str, item["loc"][: _KEY_DEPTHS.get(str(item["loc"][0]), 1)]))
         if item["type"] == "extra_forbidden":
             same_name = [one for one in keys if one.rpartition(".")[2] == item["loc"][-1]]
             nearest = same_name or difflib.get_close_matches(key, keys, n=1)

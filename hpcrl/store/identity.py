@@ -18,11 +18,20 @@ class Sizes(Struct, frozen=True):
     model: int = 0  # of one copy of the weights
 
 
+class PartitionFacts(Struct, frozen=True, kw_only=True):
+    """What a profile says of a partition, where the site's plugins do what Slurm's settings do not show."""
+
+    usable_cpus: int | None = None  # of one node
+    megabytes_per_cpu: int | None = None  # that a job gets if it asks for no memory
+    whole_nodes: bool | None = None  # a job gets, and pays for, all of each node
+
+
 class SlurmOptions(Struct, frozen=True, kw_only=True):
     """What the user asked of Slurm for a run."""
 
     directives: Directives = {}
     collector_directives: Directives | None = None  # None: the collectors are not elastic
+    partitions: dict[str, PartitionFacts] = {}  # by a name, or by a pattern such as gpu*
     replay_bytes: int = 0  # the estimated size of a full replay
     model_bytes: int = 0
     parallel: int | None = None  # how many runs of the sweep may run at once
@@ -40,6 +49,11 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def forbids_memory(self) -> bool:
+        """Returns whether `mem` has been removed, in which case no job or step asks for memory."""
+        return self.directives.get("mem", "") is None
+
+    @property
     def cluster(self) -> str | None:
         """Returns the cluster that the jobs go to, or None for that of the machine that submits them."""
         return str(self.directives.get("clusters") or "") or None
@@ -51,6 +65,7 @@ class Site(Struct, frozen=True, kw_only=True):
     setup: tuple[str, ...] = ()  # shell lines at the start of each job
     wrapper: tuple[str, ...] = ()  # a command, such as a container's, that each role runs in
     python: str | None = None  # within the wrapper
+    srun: Directives = {}  # options for the roles' steps
 
 
 class KubernetesPlace(Struct, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, python_of, reap
 from hpcrl.platforms.slurm import calls, commands, job_builders, job_end
 from hpcrl.platforms.slurm.collector_array import CollectorArray
-from hpcrl.platforms.slurm.step_command import step_command
+from hpcrl.platforms.slurm.step_command import site_options, step_command
 from hpcrl.platforms.slurm.steps import NodeStep, Step
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.record import Record, State
@@ -36,6 +36,7 @@ class SlurmLauncher(Launcher):
         identity = run.identity()
         self._launch, self._prefix = identity.launch, f"hpcrl-{identity.id}-"
         self._python = python_of(self._launch.site)
+        self._options = site_options(self._launch.site, self._launch.slurm)
 
     def plan(self, config: Config) -> Plan:
         self._method = config.cluster.mpi
@@ -57,7 +58,14 @@ class SlurmLauncher(Launcher):
             return self._node_step(unit.hosts[0], generation).start(unit.name, attempt)
         method = self._mpi_method() if len(unit.slots) > 1 else "none"
         prefix, environment = step_command(
-            self._prefix + unit.name, unit.hosts, len(unit.slots), method, self._python, os.environ, gpus=True
+            self._prefix + unit.name,
+            unit.hosts,
+            len(unit.slots),
+            method,
+            self._python,
+            os.environ,
+            gpus=True,
+            options=self._options,
         )
         self._steps.sweep()
         return self._steps.add(Step(self._run, unit, generation, attempt, prefix, environment))
@@ -75,13 +83,14 @@ class SlurmLauncher(Launcher):
                 os.environ,
                 gpus=False,
                 stdin=True,
+                options=self._options,
             )
             step = NodeStep(self._run, generation, host, prefix, THREAD_DEFAULTS | environment)
             self._node_steps[host] = step
         return step
 
     def _mpi_method(self) -> str:
-        if self._method == "mpiexec":
+        if self._method in ("mpiexec", "site"):
             return self._method
         offered = commands.mpi_plugins()
         if self._method == "auto":
@@ -90,7 +99,7 @@ class SlurmLauncher(Launcher):
         if self._method not in offered:
             raise InputError(
                 f"cluster.mpi is {self._method!r}, which srun does not offer. "
-                f"Choose auto, mpiexec, or one of: {', '.join(offered)}."
+                f"Choose auto, site, mpiexec, or one of: {', '.join(offered)}."
             )
         return self._method
 

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from hpcrl.core.errors import InputError
 from hpcrl.store.identity import Directives, SlurmOptions
 
@@ -84,13 +86,17 @@ def checked(given: Given) -> Directives:
     for name, value in given.items():
         key = name.strip().removeprefix("--").replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
-            raise InputError(f"{name!r} is not an sbatch directive. Use its long name, as in mem=64G.")
+            raise InputError(f"{name!r} is not an option of Slurm. Use its long name, as in mem=64G.")
         if key == "time" and not isinstance(value, bool | None):
             value = format_time(parse_time(str(value)))
         if key in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp") and not isinstance(value, bool | None):
             value = f"{parse_megabytes(str(value))}M"
         directives[key] = value or None if isinstance(value, bool | None) else str(value)
     return directives
+
+
+def as_flags(directives: Directives) -> list[str]:
+    return [f"--{key}" + ("" if value is True else f"={value}") for key, value in directives.items() if value]
 
 
 def from_environment(environment: Mapping[str, str]) -> Directives:
@@ -145,10 +151,9 @@ def slurm_options(
         raise InputError(
             "--collector-sbatch is for the collectors' own job, so it needs --collector-partition."
         )
-    return SlurmOptions(
+    return replace(
+        base,
         directives=overlay(directives, checked(sbatch)),
         collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
-        replay_bytes=base.replay_bytes,
-        model_bytes=base.model_bytes,
         parallel=parallel or base.parallel,
     )
