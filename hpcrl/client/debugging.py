@@ -8,8 +8,11 @@ from hpcrl.core.processes import host_name, without_launcher_variables
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import python_module, python_of
 from hpcrl.platforms.run_status import Status, read_status
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import calls, commands, job_builders
-from hpcrl.store.identity import SlurmOptions
+from hpcrl.platforms.slurm.sbatch_options import as_flags, overlay
+from hpcrl.platforms.slurm.step_command import site_options, without_placing
+from hpcrl.store.identity import Directives, SlurmOptions
 from hpcrl.store.rundir import RunDir
 
 _STACKS_SECONDS = 90.0  # NFS's cache may delay both the request and the answer
@@ -21,9 +24,8 @@ def on_a_node(
     """Returns the command and environment that run `hpcrl ARGUMENTS` in a new job, on this terminal."""
     commands.require_slurm()
     directives = calls.until_answered(lambda: job_builders.interactive(request.config, options))
-    flags = [
-        f"--{key}" + ("" if value is True else f"={value}") for key, value in directives.items() if value
-    ]
+    added = {key: value for key, value in without_placing(request.site.srun).items() if value}
+    flags = as_flags(directives | added)  # this srun makes a job, which an option that steps lose may need
     command = python_module("hpcrl", *arguments, python=python_of(request.site, set_up=True))
     return ["srun", *flags, *_terminal(), *command], without_launcher_variables(os.environ)
 
@@ -58,7 +60,11 @@ def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
     ids = [f"{array}_{index}" for array in status.job_ids[1:]] if kind == "collector" else []
     for job in commands.jobs(ids + status.job_ids[:1]):
         if job.state == "RUNNING" and hosts[role] in [node.name for node in commands.allocation(job.id)]:
-            return [*_in_job(job.number, hosts[role]), program], without_launcher_variables(os.environ)
+            launch = run.identity().launch
+            options = without_placing(site_options(launch.site, launch.slurm))
+            return [*_in_job(job.number, hosts[role], options), program], without_launcher_variables(
+                os.environ
+            )
     if hosts[role] != host_name():
         raise InputError(
             f"{role} is on {hosts[role]}, outside any job. Log in there, or name another --role."
@@ -66,10 +72,21 @@ def shell(run: RunDir, role: str) -> tuple[list[str], dict[str, str]]:
     return [program], dict(os.environ)
 
 
-def _in_job(number: str, host: str) -> list[str]:
+def _in_job(number: str, host: str, options: Directives) -> list[str]:
     """Returns the `srun` prefix for a step on `host` that shares the resources of a running job."""
-    step = ["--overlap", "--whole", "--mem=0", "--nodes=1", "--ntasks=1", f"--nodelist={host}"]
-    return ["srun", f"--jobid={number}", *step, *_terminal()]
+    step: Directives = {
+        "overlap": True,
+        "whole": True,
+        "mem": "0",
+        "nodes": "1",
+        "ntasks": "1",
+        "nodelist": host,
+    }
+    if commands.has_unasked_gpus(number):
+        step["gpus-per-node"] = str(
+            next(node.gpus for node in commands.allocation(number) if node.name == host)
+        )
+    return ["srun", f"--jobid={number}", *as_flags(overlay(step, options)), *_terminal()]
 
 
 def node_of_own_job() -> str | None:
@@ -83,7 +100,11 @@ def node_of_own_job() -> str | None:
 
 def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     """Returns the command and environment that run `hpcrl ARGUMENTS` on a node of this shell's job."""
-    command = [*_in_job(os.environ["SLURM_JOB_ID"], node), *python_module("hpcrl", *arguments)]
+    profile = load_profile()
+    # It runs this Python, outside any container, so only the options that the site refuses count.
+    options = site_options(profile.site, profile.slurm_options())
+    removed = dict.fromkeys(key for key, value in options.items() if not value)
+    command = [*_in_job(os.environ["SLURM_JOB_ID"], node, removed), *python_module("hpcrl", *arguments)]
     return command, without_launcher_variables(os.environ)
 
 

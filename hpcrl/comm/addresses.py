@@ -34,6 +34,9 @@ def own_address(interface: str | None, peers: Sequence[str] = ()) -> str:
             f"{', '.join(dict(own))}. Name one of those."
         )
     theirs, named = [found for peer in peers for found in _resolve(peer)], _resolve(socket.gethostname())
+    # At Jülich only InfiniBand joins a machine's cells, and a node's name there is its own with an "i".
+    has_infiniband = any(name.startswith("ib") for name, _ in own)
+    across_cells = _resolve(f"{socket.gethostname().partition('.')[0]}i") if has_infiniband else set()
     has_ipv4 = any(one.version == 4 and _is_physical(name, one) for name, one in own)
 
     def merit(candidate: tuple[str, _Interface]) -> tuple[bool, ...]:
@@ -42,6 +45,7 @@ def own_address(interface: str | None, peers: Sequence[str] = ()) -> str:
             name == interface,
             not address.is_loopback,
             address.version == 4 or not has_ipv4,
+            address.ip in across_cells,
             # A login node's name is often on another network than the compute nodes.
             any(peer in address.network for peer in theirs),
             address.ip in named,

@@ -10,10 +10,10 @@ import mpi4py
 import numpy as np
 
 from hpcrl.comm.collective import Collective, Values
-from hpcrl.comm.mpich import avoid_long_addresses, use_wheel
+from hpcrl.comm.mpich import avoid_long_addresses, choose_library
 from hpcrl.core.errors import InputError
 
-use_wheel()
+choose_library()
 avoid_long_addresses()
 # Only the main thread calls MPI. Some builds of UCX lack mpi4py's default, THREAD_MULTIPLE.
 mpi4py.rc.thread_level = "funneled"
@@ -44,7 +44,8 @@ class MpiCollective(Collective):
             raise InputError(
                 f"The plan has {size} learner ranks, but MPI made a world of {self.size}: the way they were "
                 f'started does not suit {MPI.get_vendor()[0]}. Set cluster.mpi to "pmi2" for MPICH, '
-                '"pmix" for Open MPI, or "mpiexec" with that library\'s own mpiexec on PATH.'
+                '"pmix" for Open MPI, "site" for srun\'s default, or "mpiexec" with that library\'s own '
+                "mpiexec on PATH. `hpcrl doctor --partition P` finds the value that works."
             )
 
     def sum(self, values: Values) -> Values:

@@ -1,8 +1,11 @@
-"""Finds the `mpich` wheel wherever it is installed, and works around its bug with Slurm's pmi2 plugin."""
+"""Chooses between a site's MPICH and the `mpich` wheel, and works around the wheel's bug with pmi2."""
 
 import importlib.metadata
 import os
 from pathlib import Path
+
+# The variable that a loaded module sets, and the library in that folder that has MPICH's usual interface.
+_SITE_MODULES = {"CRAY_MPICH_DIR": "lib-abi-mpich/libmpi.so.12", "EBROOTPSMPI": "lib/libmpi.so.12"}
 
 
 def wheel_library() -> Path | None:
@@ -12,17 +15,27 @@ def wheel_library() -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def use_wheel() -> None:
-    """Makes mpi4py load the wheel, unless the user has chosen a library. Call it before mpi4py does.
+def _site_library() -> Path | None:
+    paths = (Path(os.environ[root], file) for root, file in _SITE_MODULES.items() if os.environ.get(root))
+    return next(filter(os.path.isfile, paths), None)
 
-    mpi4py finds the wheel only in the running Python's own prefix, and not through PYTHONPATH.
+
+def choose_library(*, for_srun: bool | None = None) -> None:
+    """Tells mpi4py which library to load, unless the user has. Call it before mpi4py loads one.
+
+    mpi4py finds the wheel only in the running Python's own prefix, and not through PYTHONPATH. Under srun, a
+    loaded module of Cray MPICH or ParaStation MPI comes first, because the wheel cannot use those sites'
+    networks. They have no mpiexec like the wheel's, so under mpiexec the wheel does.
     """
-    if library := wheel_library():
+    if for_srun is None:  # MPICH's mpiexec, which may itself be in a step, sets the second
+        for_srun = "SLURM_STEP_ID" in os.environ and "MPI_LOCALNRANKS" not in os.environ
+    libraries = [_site_library(), wheel_library()]
+    if library := next(filter(None, libraries if for_srun else reversed(libraries)), None):
         os.environ.setdefault("MPI4PY_LIBMPI", str(library))
 
 
 def avoid_long_addresses() -> None:
-    """Makes the `mpich` wheel use libfabric under srun. Call it after `use_wheel` and before MPI starts.
+    """Makes the `mpich` wheel use libfabric under srun. Call it after `choose_library`, before MPI starts.
 
     With UCX, its default, the wheel publishes an address that is padded with whatever was in memory. That can
     be more than the plugin reads at once, and startup then crashes or hangs. libfabric's addresses are short.

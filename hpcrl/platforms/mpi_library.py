@@ -13,29 +13,48 @@ from hpcrl.comm.mpich import wheel_library
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import without_launcher_variables
 
-Family = Literal["mpich", "openmpi"]  # Intel MPI, MVAPICH and Cray MPI start as MPICH does
+Family = Literal["mpich", "openmpi"]  # Intel MPI, MVAPICH, Cray MPICH and ParaStation MPI are MPICHs
 
 NAMES = {"mpich": "MPICH", "openmpi": "Open MPI"}
 
 _PROBE = (
-    "import mpi4py; from hpcrl.comm.mpich import use_wheel; use_wheel(); mpi4py.rc.initialize = False; "
-    "from mpi4py import MPI; print(MPI.get_vendor()[0])"
+    "import mpi4py; from hpcrl.comm.mpich import choose_library; choose_library(for_srun={}); "
+    "mpi4py.rc.initialize = False; from mpi4py import MPI; "
+    "print(MPI.get_vendor()[0], MPI.Get_library_version())"
 )
+# By a mark in a library's description: the ways to start it on Slurm, the best first.
+_METHODS = {
+    "CRAY MPICH": ("cray_shasta", "site"),
+    "ParaStation": ("pspmix", "site"),
+    "Open MPI": ("pmix", "pspmix", "mpiexec"),
+}
 _PROGRAMS = ("mpiexec", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi", "mpirun")
 
 
 def _output(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
     env = without_launcher_variables(os.environ)
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, check=False)
+        return subprocess.run(
+            command, input="", capture_output=True, text=True, errors="replace", env=env, check=False
+        )
     except OSError as error:
         return subprocess.CompletedProcess(command, 127, "", str(error))
 
 
-@functools.cache
 def family(python: tuple[str, ...] = (sys.executable,)) -> Family:
-    """Returns the family of the MPI library that mpi4py loads in the given Python."""
-    probe = _output([*python, "-P", "-c", _PROBE])
+    """Returns the family of the MPI library that mpi4py loads in the given Python, under mpiexec."""
+    return "openmpi" if "Open MPI" in _description(python, for_srun=False) else "mpich"
+
+
+def methods(python: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the values of `cluster.mpi` that suit the library. The last needs no plugin of Slurm."""
+    description = _description(python, for_srun=True)
+    return next((found for mark, found in _METHODS.items() if mark in description), ("pmi2", "mpiexec"))
+
+
+@functools.cache
+def _description(python: tuple[str, ...], *, for_srun: bool) -> str:
+    probe = _output([*python, "-P", "-c", _PROBE.format(for_srun)])
     if probe.returncode and "mpi4py" not in probe.stderr:
         raise InputError(
             f"{probe.stderr.strip()}\nPython does not start. Correct the profile's setup or wrapper."
@@ -46,7 +65,7 @@ def family(python: tuple[str, ...] = (sys.executable,)) -> Family:
             "or `pip install mpich` (not with --target, which leaves its library out), or set learner.nodes "
             "and learner.ranks_per_node to 1."
         )
-    return "openmpi" if "Open MPI" in probe.stdout else "mpich"
+    return probe.stdout
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from hpcrl.config.fields import Section, merged
 from hpcrl.config.loading import read_source
@@ -35,11 +35,17 @@ class PartitionTable(BaseModel):
     usable_cpus: PositiveInt | None = None
     mem_per_cpu: str | PositiveInt | None = None
     whole_nodes: bool | None = None
+    gpu_type: str | None = Field(None, pattern=r"^[\w.+-]+$")
+    gpu_counts: list[PositiveInt] | None = Field(None, min_length=1)
 
     def facts(self) -> PartitionFacts:
         megabytes = parse_megabytes(str(self.mem_per_cpu)) if self.mem_per_cpu else None
         return PartitionFacts(
-            usable_cpus=self.usable_cpus, megabytes_per_cpu=megabytes, whole_nodes=self.whole_nodes
+            usable_cpus=self.usable_cpus,
+            megabytes_per_cpu=megabytes,
+            whole_nodes=self.whole_nodes,
+            gpu_type=self.gpu_type,
+            gpu_counts=tuple(self.gpu_counts) if self.gpu_counts else None,
         )
 
 

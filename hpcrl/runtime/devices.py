@@ -1,6 +1,10 @@
 """Chooses the device that a role computes on, and sets torch up for it."""
 
+import contextlib
+import os
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -34,6 +38,8 @@ def choose_device(
     trouble = _try_gpu(slot.gpu or 0, in_job) if is_planned else f"{host_name()} has no GPU for {slot.name}"
     if not (cause := next(filter(None, ranks.gather(trouble)), "")):
         _configure_kernels(config)
+        if in_job and torch.version.hip:
+            keep_miopen_cache_on_node()
         return torch.device("cuda", torch.cuda.current_device())
     fix = 'Install a torch built for that node\'s GPUs and driver, or set learner.device="cpu"'
     if wanted == "cuda":
@@ -57,6 +63,17 @@ def _try_gpu(planned: int, in_job: bool) -> str:
             raise GpuFault(cause) from error
         return f"on {host_name()} torch {torch.__version__} cannot use a GPU ({cause})"
     return ""
+
+
+def keep_miopen_cache_on_node() -> None:
+    """Moves ROCm's cache of kernels out of the home folder. Its SQLite files fail on a shared disk."""
+    folder = Path(tempfile.gettempdir(), f"hpcrl-miopen-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    if folder.lstat().st_uid != os.getuid():  # its owner could choose the kernels that this process runs
+        folder = Path(tempfile.mkdtemp(prefix="hpcrl-miopen-"))
+    for name in "MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR":
+        os.environ.setdefault(name, str(folder))
 
 
 def _configure_kernels(config: Config) -> None:

@@ -16,6 +16,10 @@ class Sizes(Struct, frozen=True):
 
     replay: int = 0  # an estimate, for a full replay
     model: int = 0  # of one copy of the weights
+    env_process: int = 0  # that a process takes once to have the run's envs
+    env: int = 0  # that each env adds
+    frame: int = 0  # that a step adds to the observations of an unroll
+    input: int = 0  # of one observation, as the floats that a network reads
 
 
 class PartitionFacts(Struct, frozen=True, kw_only=True):
@@ -24,6 +28,8 @@ class PartitionFacts(Struct, frozen=True, kw_only=True):
     usable_cpus: int | None = None  # of one node
     megabytes_per_cpu: int | None = None  # that a job gets if it asks for no memory
     whole_nodes: bool | None = None  # a job gets, and pays for, all of each node
+    gpu_type: str | None = None
+    gpu_counts: tuple[int, ...] | None = None  # that a job may ask of a node; with several nodes, the largest
 
 
 class SlurmOptions(Struct, frozen=True, kw_only=True):
@@ -34,6 +40,10 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
     partitions: dict[str, PartitionFacts] = {}  # by a name, or by a pattern such as gpu*
     replay_bytes: int = 0  # the estimated size of a full replay
     model_bytes: int = 0
+    env_process_bytes: int = 0
+    env_bytes: int = 0
+    frame_bytes: int = 0
+    input_bytes: int = 0
     parallel: int | None = None  # how many runs of the sweep may run at once
 
     def holding(self, sizes: Sizes, *, keeps_room: bool) -> "SlurmOptions":
@@ -46,6 +56,10 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
             self,
             replay_bytes=chosen(self.replay_bytes, sizes.replay),
             model_bytes=chosen(self.model_bytes, sizes.model),
+            env_process_bytes=chosen(self.env_process_bytes, sizes.env_process),
+            env_bytes=chosen(self.env_bytes, sizes.env),
+            frame_bytes=chosen(self.frame_bytes, sizes.frame),
+            input_bytes=chosen(self.input_bytes, sizes.input),
         )
 
     @property

@@ -11,13 +11,26 @@ from pathlib import Path
 from hpcrl.core.processes import handling, log_to_output, without_launcher_variables
 from hpcrl.core.restarts import RestartPolicy
 from hpcrl.placement import Unit
-from hpcrl.platforms.child_process import Child, Children, attempt_from_time
+from hpcrl.platforms.child_process import Child, Children, attempt_from_time, python_of
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.slurm import commands, job_builders
+from hpcrl.platforms.slurm.step_command import site_options, step_command, without_placing
+from hpcrl.platforms.slurm.steps import Step
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 
 log = logging.getLogger("hpcrl.array_task")
+
+
+def _start(run: RunDir, unit: Unit, generation: int) -> Child:
+    """Starts the collector, in a step of its own if the profile adds options to steps."""
+    launch = run.identity().launch
+    options = without_placing(site_options(launch.site, launch.slurm))
+    if not any(options.values()):
+        return Child(run, unit, generation, attempt_from_time(), [], without_launcher_variables(os.environ))
+    hosts, python = [os.environ["SLURMD_NODENAME"]], python_of(launch.site)
+    command = step_command(unit.name, hosts, 1, "none", python, os.environ, gpus=True, options=options)
+    return Step(run, unit, generation, attempt_from_time(), *command)
 
 
 def follow(run: RunDir, index: int) -> int:
@@ -42,8 +55,7 @@ def follow(run: RunDir, index: int) -> int:
             signals[:] = [one for one in signals if one != signal.SIGUSR1]
             is_running, seen = False, record.heartbeat
             restarts.note_start()
-            environment, fence = without_launcher_variables(os.environ), run.fence(record.generation)
-            child = children.add(Child(run, unit, record.generation, attempt_from_time(), [], environment))
+            fence, child = run.fence(record.generation), children.add(_start(run, unit, record.generation))
             while child.poll() is None and not signals and not fence.is_revoked:
                 time.sleep(1.0)
             crashed = child.process.returncode not in (None, 0) and not fence.is_revoked

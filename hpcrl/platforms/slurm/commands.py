@@ -57,17 +57,34 @@ class Job(NamedTuple):
         )
 
 
+class MemoryRule(NamedTuple):
+    """So many megabytes for each CPU, GPU or node of a job. With 0 megabytes, there is no such rule."""
+
+    megabytes: int = 0
+    per: str = "Node"
+
+    def of_node(self, cpus: int, gpus: int) -> int:
+        return self.megabytes * {"CPU": cpus, "GPU": gpus, "Node": 1}[self.per]
+
+
 class Partition(NamedTuple):
-    """A Slurm partition. Its cores, GPUs and memory are the most that any one of its nodes has."""
+    """A Slurm partition. Its cores, GPUs and memory are the most that a job can get on one of its nodes."""
 
     name: str
     nodes: int
     cpus: int
     gpus: int
-    megabytes: int
+    megabytes: int  # 1: memory is not tracked
     default_seconds: int | None
     max_seconds: int | None
     hostlist: str  # its nodes, as in gpu[1-8]
+    examples: str = ""  # one node of each kind
+    default_memory: MemoryRule = MemoryRule()  # of a job that asks for none
+    default_gpu_memory: MemoryRule = MemoryRule()  # which takes its place in a job with GPUs
+    max_megabytes_per_cpu: int = 0  # a job that asks for more gets more cores
+    whole_nodes: bool = False
+    billing_weights: str = ""  # as in CPU=1.0,Mem=0.25G,GRES/gpu=2
+    bills_the_largest: bool = False  # of the weighted resources, and not their sum
 
 
 def has_slurm() -> bool:
@@ -226,7 +243,7 @@ def allocation(job_id: str) -> list[Node]:
 
 
 def partition(names: str | None, cluster: str | None = None) -> Partition:
-    """Describes a comma-separated list of partitions as one, or the default partition if none is named."""
+    """Returns what sinfo says of a comma-separated list of partitions, or of the default partition."""
     options = ["--noheader", "--all", "--exact", "--format=%P|%D|%c|%G|%m|%L|%l|%N"]
     try:
         rows = [line.split("|") for line in calls.lines("sinfo", *options, cluster=cluster)]
@@ -242,6 +259,7 @@ def partition(names: str | None, cluster: str | None = None) -> Partition:
     rows = [row for row in rows if row[0].rstrip("*") in wanted]
     limits = [[parse_time(text) if text[:1].isdigit() else None for text in row[5:7]] for row in rows]
     longest = None if any(limit is None for _, limit in limits) else max(limit or 0 for _, limit in limits)
+    firsts = (re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", row[7]).partition(",")[0] for row in rows if row[7])
     return Partition(
         name=",".join(wanted),
         nodes=sum(int(row[1]) for row in rows),
@@ -251,12 +269,29 @@ def partition(names: str | None, cluster: str | None = None) -> Partition:
         default_seconds=limits[0][0] or limits[0][1],
         max_seconds=longest,
         hostlist=",".join(row[7] for row in rows if row[7]),
+        examples=",".join(dict.fromkeys(firsts)),
     )
 
 
+def has_unasked_gpus(job_id: str) -> bool:
+    """Says whether the job holds GPUs only for being exclusive. A step must ask for those itself."""
+    text = calls.run("scontrol", "--details", "show", "job", job_id).stdout
+    asked = {
+        per: count_gpus(gres.replace("=", ":")) for per, gres in re.findall(r"\bTresPer(\w+)=(\S+)", text)
+    }
+    if asked.get("Task") or asked.get("Socket"):  # the user hands them out
+        return False
+    held = re.search(r"\bJOB_GRES=(\S*)", text)
+    nodes = re.search(r"\bNumNodes=([0-9]+)", text)
+    named = max(asked.get("Job", 0), asked.get("Node", 0) * int(nodes[1] if nodes else 1))
+    return count_gpus(held[1] if held else "") > named
+
+
 def mpi_plugins() -> list[str]:
+    """Returns the values that srun's --mpi takes. It lists one on a line, and then PMIx's versions."""
     done = calls.run("srun", "--mpi=list")
-    return list(dict.fromkeys(re.findall(r"\b(?:none|pmi2|pmix\w*|cray_\w+)\b", done.stdout + done.stderr)))
+    lists = re.findall(r"^(?:srun:|.*versions available:)?\s*([\w,]+) *$", done.stdout + done.stderr, re.M)
+    return list(dict.fromkeys(name for one in lists for name in one.split(",")))
 
 
 def is_batch_job() -> bool:

@@ -5,10 +5,12 @@ import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.child_process import python_module
-from hpcrl.platforms.slurm import commands, resources
+from hpcrl.platforms.slurm import commands, partitions, resources
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import format_time, overlay, parse_megabytes, parse_time
@@ -53,14 +55,14 @@ def main_job(run: RunDir, config: Config, launch: Launch, bad_nodes: Sequence[st
     """
     options = launch.slurm or SlurmOptions()
     given, runs = options.directives, launch.packing.runs_at_once if launch.packing else 1
-    partition, limit = partition_of(given, resources.of_main_job(config, options, None, runs))
+    partition, limit = partition_of(given, resources.of_main_job(config, options, None, runs), options)
     ours: Directives = {
         "job-name": config.name,
         **resources.of_main_job(config, options, partition, runs),
         "signal": f"B:USR2@{warning_seconds(limit)}",
         **common(run.log("job"), launch.cwd),
     }
-    directives = overlay(ours, given)
+    directives = resources.with_given(ours, given)
     if partition and bad_nodes and given.get("exclude", "") is not None:
         directives |= _excluding(bad_nodes, partition, directives)
     return Script(directives, launch.site.setup, python_module(_BATCH_JOB, run.path))
@@ -103,42 +105,38 @@ def for_any_of(jobs: Sequence[Script], folder: Path) -> Directives:
 def interactive(config: Config, options: SlurmOptions) -> Directives:
     """Returns the srun options for a serial run on one node, by default for up to an hour."""
     given = {key: value for key, value in options.directives.items() if key not in _ONLY_FOR_BATCH}
-    partition, _ = partition_of(given)
+    partition, _ = partition_of(given, options=options)
     assert partition
-    wants_gpu = partition.gpus and config.learner.gpus_per_rank != 0 and config.learner.device != "cpu"
-    megabytes = resources.serial_megabytes(config)
+    given |= {"nodes": "1", "ntasks": "1", "ntasks-per-node": None}
     ours: Directives = {
         "job-name": f"debug-{config.name}",
         "time": format_time(min(3600, partition.max_seconds or 3600)),
-        "cpus-per-task": str(min(2, partition.cpus)),
-        "gpus-per-node": "1" if wants_gpu else None,
-        "mem": f"{min(megabytes, partition.megabytes)}M" if partition.megabytes > 1 else None,
+        **resources.of_serial_run(config, replace(options, directives=given), partition),
     }
-    return overlay(ours, given) | {"nodes": "1", "ntasks": "1", "ntasks-per-node": None}
+    return resources.with_given(ours, given)
 
 
 def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterable[int]) -> Script:
     """Returns the script of a job array with one elastic collector for each of the indices."""
     options = launch.slurm or SlurmOptions()
     shared = {key: value for key, value in options.directives.items() if key in _SHARED_WITH_COLLECTORS}
-    shared |= {"mem": None} if options.directives.get("mem", "") is None else {}  # the site refuses it
+    shared |= {"mem": None} if options.forbids_memory else {}
     given = options.collector_directives or {}
-    partition, _ = partition_of({"clusters": options.cluster} | given)
+    partition, _ = partition_of({"clusters": options.cluster} | given, options=options)
     wanted = parse_time(str(shared.get("time") or 0))
     if partition and partition.max_seconds and (wanted or 0) > partition.max_seconds:
         shared["time"] = format_time(partition.max_seconds)
-    megabytes = resources.collector_megabytes(config, options)
+    given = overlay(shared, given)
     ours: Directives = {
         "job-name": array_name(run),
         "array": ",".join(map(str, indices)),
         "nodes": "1",
         "ntasks": "1",
-        "cpus-per-task": str(config.collector.cpus),
-        "mem": f"{megabytes}M" if not partition or partition.megabytes > 1 else None,
+        **resources.of_collector(config, replace(options, directives=given), partition),
         **common(run.log("collector-array"), launch.cwd),
     }
     return Script(
-        overlay(ours, overlay(shared, given)),
+        resources.with_given(ours, given),
         launch.site.setup,
         python_module("hpcrl.platforms.slurm.array_task", run.path),
     )
@@ -154,22 +152,29 @@ def _pattern(path: Path) -> str:
     return str(path).replace("%", "%%")
 
 
-def partition_of(given: Directives, asked: Directives | None = None) -> tuple[Partition | None, int | None]:
+def partition_of(
+    given: Directives, asked: Directives | None = None, options: SlurmOptions | None = None
+) -> tuple[Partition | None, int | None]:
     """Returns the job's partition, or None on a machine without Slurm, and its time limit in seconds.
 
     If `given` names none, a plugin of the site may choose it by the resources that the job has `asked` for.
+    `options` hold what the profile says of partitions.
     """
     limit = parse_time(str(given.get("time") or 0))
-    trial = Script(overlay(asked or {}, given), (), ["true"])
+    options, asked = replace(options or SlurmOptions(), directives=given), asked or {}
+    trial = Script(resources.with_given(asked, given), (), ["true"])
     if trial.cluster and ("," in trial.cluster or trial.cluster == "all"):
         raise InputError(
             f"A run needs one cluster, not {trial.cluster!r}. Name it with --sbatch clusters=NAME."
         )
     if not commands.has_slurm():
         return None, limit
-    partition = commands.partition(
-        str(given.get("partition") or "") or trial.routed_partition(), trial.cluster
-    )
+    names = str(given.get("partition") or "") or trial.routed_partition()
+    if not (names or trial.size()[2]):  # a site's GPU cluster may take only jobs that ask for GPUs
+        tasks = int(str(asked.get("ntasks-per-node") or 1))
+        asked = asked | {"gpus-per-node": resources.gpu_request(tasks, trial.size()[0], options, "")}
+        names = Script(resources.with_given(asked, given), (), ["true"]).routed_partition()
+    partition = partitions.describe(names, options)
     if limit and partition.max_seconds and limit > partition.max_seconds and not given.get("qos"):
         raise InputError(
             f"Partition {partition.name} allows {format_time(partition.max_seconds)} at most. Ask for "

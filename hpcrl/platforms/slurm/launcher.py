@@ -5,14 +5,14 @@ import os
 import signal
 
 from hpcrl.config import Config
-from hpcrl.core.errors import HpcrlError, InputError, RunError
+from hpcrl.core.errors import HpcrlError, RunError
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Node, Plan, Unit, transform
-from hpcrl.platforms import mpi_library
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, python_of, reap
+from hpcrl.platforms.gpu_sharing import require_shareable
 from hpcrl.platforms.slurm import calls, commands, job_builders, job_end
 from hpcrl.platforms.slurm.collector_array import CollectorArray
-from hpcrl.platforms.slurm.step_command import site_options, step_command
+from hpcrl.platforms.slurm.role_steps import RoleSteps, is_in_node_step, mpi_method
 from hpcrl.platforms.slurm.steps import NodeStep, Step
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.record import Record, State
@@ -34,39 +34,35 @@ class SlurmLauncher(Launcher):
         self._method = "auto"
         self._nodes: list[Node] = []
         identity = run.identity()
-        self._launch, self._prefix = identity.launch, f"hpcrl-{identity.id}-"
-        self._python = python_of(self._launch.site)
-        self._options = site_options(self._launch.site, self._launch.slurm)
+        self._launch, self._commands = identity.launch, RoleSteps(identity.id, identity.launch)
+        self._has_unasked_gpus = False
 
     def plan(self, config: Config) -> Plan:
         self._method = config.cluster.mpi
         if not self._nodes:
             self._nodes = calls.until_answered(lambda: commands.allocation(self._job_id), _PLAN_SECONDS)
-        return transform(config, self._nodes, "slurm", elastic=self._array is not None)
+        if any(node.gpus for node in self._nodes):
+            self._has_unasked_gpus = calls.until_answered(
+                lambda: commands.has_unasked_gpus(self._job_id), _PLAN_SECONDS
+            )
+        plan = transform(config, self._nodes, "slurm", elastic=self._array is not None)
+        require_shareable(plan, self._launch.runs_per_job)
+        return plan
 
     def clear(self, earlier: Record) -> None:
         kill_leftovers(self._run, earlier)
         with contextlib.suppress(RunError):  # without their coordinator, they also end by themselves
             # This sends SIGKILL. With --signal=KILL, Slurm before 25.05.1 may drain a node if the step is
             # ending anyway: that request races with slurmstepd's own end, which then times out.
-            commands.cancel(commands.steps_named(self._job_id, self._prefix))
+            commands.cancel(commands.steps_named(self._job_id, self._commands.prefix))
 
     def start(self, unit: Unit, generation: int, attempt: int) -> Handle:
         if self._array and unit.elastic:
             return self._array.want(unit.slots[0].index)
-        if unit.kind in ("collector", "evaluator") and unit.slots[0].gpu is None:  # that step has no GPUs
+        if is_in_node_step(unit):
             return self._node_step(unit.hosts[0], generation).start(unit.name, attempt)
-        method = self._mpi_method() if len(unit.slots) > 1 else "none"
-        prefix, environment = step_command(
-            self._prefix + unit.name,
-            unit.hosts,
-            len(unit.slots),
-            method,
-            self._python,
-            os.environ,
-            gpus=True,
-            options=self._options,
-        )
+        method = mpi_method(self._method, self._python_in_step(unit.hosts[0])) if unit.slots[1:] else "none"
+        prefix, environment = self._commands.of_unit(unit, method, self._job_environment(unit))
         self._steps.sweep()
         return self._steps.add(Step(self._run, unit, generation, attempt, prefix, environment))
 
@@ -74,34 +70,29 @@ class SlurmLauncher(Launcher):
         """Returns the host's step, and starts one if it has none."""
         step = self._node_steps.get(host)
         if step is None or not step.takes_roles:
-            prefix, environment = step_command(
-                f"{self._prefix}collectors",
-                [host],
-                1,
-                "none",
-                self._python,
-                os.environ,
-                gpus=False,
-                stdin=True,
-                options=self._options,
-            )
+            prefix, environment = self._commands.of_node(host, os.environ)
             step = NodeStep(self._run, generation, host, prefix, THREAD_DEFAULTS | environment)
             self._node_steps[host] = step
         return step
 
-    def _mpi_method(self) -> str:
-        if self._method in ("mpiexec", "site"):
-            return self._method
-        offered = commands.mpi_plugins()
-        if self._method == "auto":
-            suited = "pmix" if mpi_library.family(self._python) == "openmpi" else "pmi2"
-            return suited if suited in offered else "mpiexec"
-        if self._method not in offered:
-            raise InputError(
-                f"cluster.mpi is {self._method!r}, which srun does not offer. "
-                f"Choose auto, site, mpiexec, or one of: {', '.join(offered)}."
-            )
-        return self._method
+    def _python_in_step(self, host: str) -> tuple[str, ...]:
+        """Returns the command for a role's Python. With options for srun, that may be in a container."""
+        if not self._launch.site.srun:
+            return python_of(self._launch.site)
+        srun, *options = self._commands.of_node(host, {})[0]
+        return (
+            srun,
+            f"--jobid={os.environ.get('SLURM_JOB_ID', self._job_id)}",
+            *options,
+            *python_of(self._launch.site),
+        )
+
+    def _job_environment(self, unit: Unit) -> dict[str, str]:
+        gpus = min((node.gpus for node in self._nodes if node.name in unit.hosts), default=0)
+        return {
+            **os.environ,
+            **({"SLURM_GPUS_PER_NODE": str(gpus)} if gpus and self._has_unasked_gpus else {}),
+        }
 
     def release(self, unit: Unit) -> None:
         if self._array and unit.elastic:

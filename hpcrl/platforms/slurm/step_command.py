@@ -16,30 +16,13 @@ _NOT_FOR_STEPS = (
 )  # fmt: skip
 # hpcrl finds its steps by their names, places their tasks by the plan, and talks to them through srun.
 _RESERVED = (
-    "job-name",
-    "jobid",
-    "nodelist",
-    "nodes",
-    "ntasks",
-    "ntasks-per-node",
-    "input",
-    "output",
-    "label",
-    "pty",
-)
-# Options that begin so hand out cores and GPUs to tasks. A step whose one task starts many roles needs all cores.
+    "job-name", "jobid", "nodelist", "nodes", "ntasks", "ntasks-per-node", "input", "output", "label", "pty",
+)  # fmt: skip
+# Options that begin so hand out cores and GPUs to tasks. A task that starts many roles needs all cores.
 _PLACING = (
-    "gpu",
-    "gres",
-    "tres-",
-    "cpu-bind",
-    "cpus-per-",
-    "mem-bind",
-    "mem-per-gpu",
-    "ntasks-per-",
-    "distribution",
+    "gpu", "gres", "tres-", "cpu-bind", "cpus-per-", "mem-bind", "mem-per-gpu", "ntasks-per-", "distribution",
     "exact",
-)
+)  # fmt: skip
 # Each launcher of mpiexec adds the words of one of these to its own call of srun.
 _MPIEXEC_OPTIONS = ("HYDRA_LAUNCHER_EXTRA_ARGS", "OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args")
 
@@ -84,7 +67,8 @@ def step_command(
     `options` come from `site_options`, and replace hpcrl's own.
     """
     given = dict(options or {}) if gpus else without_placing(options or {})
-    dropped = (*_NOT_FOR_STEPS, *(() if gpus else ("SLURM_GPUS",)))
+    counts_gpus = any(given.get(key) for key in ("gres", "gpus", "gpus-per-task", "gpus-per-socket"))
+    dropped = (*_NOT_FOR_STEPS, *(("SLURM_GPUS",) if counts_gpus or not gpus else ()))
     inherited = without_launcher_variables(job_environment, keep_slurm=True)
     environment = {key: value for key, value in inherited.items() if not key.startswith(dropped)}
     environment.pop("SLURM_GPUS", None)  # the job's total, which a step on fewer nodes cannot get
