@@ -136,7 +136,6 @@ def slurm_options(
     collector_partition: str | None,
     collector_sbatch: Given,
     base: SlurmOptions | None = None,
-    parallel: int | None = None,
 ) -> SlurmOptions:
     """Returns `base` updated with the given options.
 
@@ -155,5 +154,4 @@ def slurm_options(
         base,
         directives=overlay(directives, checked(sbatch)),
         collector_directives=None if collectors is None else overlay(collectors, checked(collector_sbatch)),
-        parallel=parallel or base.parallel,
     )
