@@ -154,6 +154,19 @@ def test_gpus_have_the_sites_type_and_counts_where_a_plugin_picks_the_partition(
     assert asked(how, "gpus-per-node", learner=dict(ranks_per_node=ranks, nodes=nodes)) == [gpus]
 
 
+def test_a_type_of_gpu_in_the_profile_asks_for_gpus_though_the_site_takes_jobs_without(slurm):
+    slurm["--test-only"] = lambda script: f"Job 1 in partition {'gpu' if '--gpus' in script else 'cpu'}"
+    typed = launch('[partitions."*"]\ngpu_type = "h100"', partition="")
+    assert asked(typed, "gpus-per-node") == ["h100:1"]
+    assert asked(typed, "gpus-per-node", learner=dict(device="cpu")) == [None]
+    assert asked(launch("", partition=""), "gpus-per-node") == [None]
+
+
+def test_a_job_asks_for_gpus_where_the_site_takes_none_without(slurm):
+    slurm["--test-only"] = lambda script: "Job 1 in partition gpu" if "--gpus" in script else None
+    assert asked(launch("", partition=""), "gpus-per-node") == ["1"]
+
+
 @pytest.mark.parametrize(
     ("answers", "profile"),
     [

@@ -55,7 +55,8 @@ def main_job(run: RunDir, config: Config, launch: Launch, bad_nodes: Sequence[st
     """
     options = launch.slurm or SlurmOptions()
     given, runs = options.directives, launch.packing.runs_at_once if launch.packing else 1
-    partition, limit = partition_of(given, resources.of_main_job(config, options, None, runs), options)
+    asked = resources.of_main_job(config, options, None, runs)
+    partition, limit = partition_of(given, asked, options, wants_gpus=resources.takes_gpus(config))
     ours: Directives = {
         "job-name": config.name,
         **resources.of_main_job(config, options, partition, runs),
@@ -101,7 +102,7 @@ def for_any_of(jobs: Sequence[Script], folder: Path) -> Directives:
 def interactive(config: Config, options: SlurmOptions) -> Directives:
     """Returns the srun options for a serial run on one node, by default for up to an hour."""
     given = {key: value for key, value in options.directives.items() if key not in _ONLY_FOR_BATCH}
-    partition, _ = partition_of(given, options=options)
+    partition, _ = partition_of(given, options=options, wants_gpus=resources.takes_gpus(config))
     assert partition
     given |= {"nodes": "1", "ntasks": "1", "ntasks-per-node": None}
     ours: Directives = {
@@ -149,7 +150,11 @@ def _pattern(path: Path) -> str:
 
 
 def partition_of(
-    given: Directives, asked: Directives | None = None, options: SlurmOptions | None = None
+    given: Directives,
+    asked: Directives | None = None,
+    options: SlurmOptions | None = None,
+    *,
+    wants_gpus: bool = False,
 ) -> tuple[Partition | None, int | None]:
     """Returns the job's partition, or None on a machine without Slurm, and its time limit in seconds.
 
@@ -165,11 +170,7 @@ def partition_of(
         )
     if not commands.has_slurm():
         return None, limit
-    names = str(given.get("partition") or "") or trial.routed_partition()
-    if not (names or trial.size()[2]):  # a site's GPU cluster may take only jobs that ask for GPUs
-        tasks = int(str(asked.get("ntasks-per-node") or 1))
-        asked = asked | {"gpus-per-node": resources.gpu_request(tasks, trial.size()[0], options, "")}
-        names = Script(resources.with_given(asked, given), (), ["true"]).routed_partition()
+    names = str(given.get("partition") or "") or _routed(trial, asked, options, wants_gpus=wants_gpus)
     partition = partitions.describe(names, options)
     if limit and partition.max_seconds and limit > partition.max_seconds and not given.get("qos"):
         raise InputError(
@@ -177,3 +178,17 @@ def partition_of(
             "no more: the run continues by itself in the next job."
         )
     return partition, limit if given.get("time") else partition.default_seconds
+
+
+def _routed(trial: Script, asked: Directives, options: SlurmOptions, *, wants_gpus: bool) -> str | None:
+    """Returns where the site would put the job, or else the same job with a GPU for each task.
+
+    A site's GPU cluster may refuse the first. If the profile names a type of GPU, the second is tried first.
+    """
+    nodes, _, gpus = trial.size()
+    if gpus or not wants_gpus:
+        return trial.routed_partition()
+    request = resources.gpu_request(int(str(asked.get("ntasks-per-node") or 1)), nodes, options, "")
+    other = Script(resources.with_given(asked | {"gpus-per-node": request}, options.directives), (), ["true"])
+    first, second = (other, trial) if partitions.facts_of(options, "").gpu_type else (trial, other)
+    return first.routed_partition() or second.routed_partition()

@@ -44,6 +44,11 @@ def provisional_plan(
     return transform(config, nodes, "slurm", elastic=elastic)
 
 
+def takes_gpus(config: Config) -> bool:
+    """Says whether the ranks train on GPUs where there are any."""
+    return config.learner.gpus_per_rank != 0 and config.learner.device != "cpu"
+
+
 def gpus_used(config: Config, plan: Plan) -> Counter[str | None]:
     """Returns how many GPUs of each node the plan's roles take."""
     used: Counter[str | None] = Counter()
@@ -108,7 +113,7 @@ def of_collector(config: Config, options: SlurmOptions, partition: Partition | N
 
 
 def of_serial_run(config: Config, options: SlurmOptions, partition: Partition) -> Directives:
-    wants_gpu = partition.gpus and config.learner.gpus_per_rank != 0 and config.learner.device != "cpu"
+    wants_gpu = partition.gpus and takes_gpus(config)
     return _of_node(
         _Demand(2, 1, memory.of_serial_run(config), gpus=1 if wants_gpu else 0), options, partition
     )

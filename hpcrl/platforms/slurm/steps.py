@@ -9,13 +9,12 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcrl.core.processes import describe_exit, kill_tree
-from hpcrl.platforms.child_process import Child, python_module, python_of
+from hpcrl.platforms.child_process import Child, python_module
 from hpcrl.platforms.slurm.calls import is_no_answer
 from hpcrl.runtime.coordinator.launcher import Handle
 from hpcrl.store.logs import last_lines
@@ -67,14 +66,9 @@ class NodeStep(Handle):
         self._roles: dict[tuple[str, int], Handle] = {}
         self._unsent, self._unread, self._kill_at = b"", b"", 0.0
         with run.fence(generation).guarding(run.logs), self._log.open("ab") as log:
-            self._log_start, site = log.tell(), run.identity().launch.site
-            # The agent puts each role into the wrapper. Without one, the step itself may be in a container.
-            python = (sys.executable,) if site.wrapper else python_of(site)
+            self._log_start = log.tell()
             self._srun = subprocess.Popen(
-                [
-                    *prefix,
-                    *python_module("hpcrl.platforms.slurm.node_agent", run.path, generation, python=python),
-                ],
+                [*prefix, *python_module("hpcrl.platforms.slurm.node_agent", run.path, generation)],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
