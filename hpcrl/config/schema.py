@@ -192,7 +192,7 @@ class ClusterConfig(Section):
     mpi: str = Field(
         "auto",
         pattern=r"^\w+$",
-        description="How ranks start on Slurm: `auto`, `mpiexec`, or a plugin of `srun --mpi`.",
+        description="How ranks start on Slurm: `auto`, `site`, `mpiexec`, or a plugin of `srun --mpi`.",
     )
     allreduce: Literal["mpi", "nccl"] = Field("mpi", description="What carries gradients between GPUs.")
     cuda_aware_mpi: bool | Literal["auto"] = Field(

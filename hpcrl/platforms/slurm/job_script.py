@@ -11,12 +11,14 @@ from pathlib import Path
 
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.platforms.slurm import calls, commands
+from hpcrl.platforms.visible_gpus import are_allocated
 from hpcrl.store.identity import Directives, SlurmOptions
 
 # A new job must not inherit these from an enclosing one. SBATCH_* would also override the directives.
 _OF_A_JOB = re.compile(
     r"(SLURM_(?!CONF|JWT)|SLURMD_|SRUN_|SBATCH_|SUBMITIT_).*|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)"
 )
+_OF_ITS_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,8 @@ class Script:
 
 
 def _sbatch_command() -> list[str]:
-    return [
-        "env",
-        *(word for name in os.environ if _OF_A_JOB.fullmatch(name) for word in ("-u", name)),
-        "sbatch",
-    ]
+    dropped = [*filter(_OF_A_JOB.fullmatch, os.environ), *(_OF_ITS_GPUS if are_allocated() else ())]
+    return ["env", *(word for name in dropped for word in ("-u", name)), "sbatch"]
 
 
 @functools.cache  # most runs of a sweep ask the same
