@@ -19,7 +19,7 @@ from hpcrl.core.errors import Crashed, explain
 from hpcrl.core.failures import cause_of, first_line, patiently
 from hpcrl.core.processes import handling, log_to_output, tune_allocator, without_launcher_variables
 from hpcrl.core.seeds import stream
-from hpcrl.roles.binding import bind
+from hpcrl.roles.binding import Binding
 from hpcrl.roles.job_check import check_if_due
 from hpcrl.runtime.coordinator_client import AttemptOver, SocketCoordinatorClient, StartMode
 from hpcrl.runtime.learner.lease_table import LeaseTable
@@ -52,7 +52,9 @@ class RoleProcess:
 
             self._ranks = MpiCollective(in_rank_order=self._config.deterministic)
         self._slot = slot = self._unit.slots[self._ranks.rank]
-        bind(self._start.plan, slot)
+        srun, workers = patiently(run.identity).launch.site.srun, self._config.collector.workers
+        topology_file = functools.partial(run.topology_file, generation)
+        self._binding = Binding(self._start.plan, slot, srun, topology_file, workers)
         patiently(lambda: log_to_output(run.log(slot.name) if len(self._unit.slots) > 1 else None))
         log.info(
             "%s starts: generation %d, attempt %d, process %d.", slot.name, generation, attempt, os.getpid()
@@ -96,6 +98,15 @@ class RoleProcess:
         await_path(fence.folder)
         return fence.be_patient(self._coordinator.keep_alive)
 
+    def _take_device(self) -> "torch.device":
+        """Chooses the role's device, and moves the role to the CPUs near it."""
+        from hpcrl.runtime.devices import choose_device
+
+        tell = self._coordinator.tell
+        device = choose_device(self._config, self._slot, self._ranks, tell, in_job=self._in_job)
+        self._binding.settle(self._fence, on_gpu=device.type == "cuda")
+        return device
+
     def _listen(self, keys: Keys) -> tuple[str, Server]:
         """Opens this role's server and tells the coordinator its address. Returns the host and server."""
         assert self._slot.port is not None
@@ -119,10 +130,9 @@ class RoleProcess:
 
             from hpcrl.roles.factory import make_learner
             from hpcrl.runtime.cpu_threads import use_learning_threads
-            from hpcrl.runtime.devices import choose_device
 
             tune_allocator()
-            device = choose_device(config, slot, ranks, coordinator.tell, in_job=self._in_job)
+            device = self._take_device()
             if device.type == "cuda" and ranks.size > 1:
                 self._route_sums(device, host)
             for text in check_if_due(self._run, signals) if ranks.rank == 0 else ():
@@ -133,6 +143,7 @@ class RoleProcess:
             restarts, code = self._start.restarts, self._run.code
             learner = make_learner(config, slot, restarts, code, ranks, device, coordinator, source, signals)
             peers = sum((one.kind, one.host) == ("learner", slot.host) for one in self._start.plan.roles)
+            peers = 1 if self._binding.is_apart else peers
             threads = use_learning_threads(config, slot.cpus, learner.algorithm.model, learner.trainer, peers)
             log.info(
                 "Learning on %s with %d thread(s), as rank %d of %d.", device, threads, ranks.rank, ranks.size
@@ -168,6 +179,7 @@ class RoleProcess:
         rng = stream(config.seed, "collector", slot.index, self._start.restarts, incarnation)
         patience = config.coordinator.hang_seconds / 4
         collector = make_collector(config, slot.index, rng, self._run.code, self._threads)
+        self._binding.settle(self._fence)
         collector.envs.keep_alive = coordinator.keep_alive  # not earlier: its first call ends the startup
         self._allow_for_compiling(collector.envs)
         size, keys = collector.policy.state_size, self._inference_keys
@@ -187,11 +199,10 @@ class RoleProcess:
         _, server = self._listen(self._inference_keys)
 
         from hpcrl.roles.factory import seed_role, shared_spec
-        from hpcrl.runtime.devices import choose_device
         from hpcrl.runtime.inference import InferenceServer
 
         config, slot, coordinator = self._config, self._slot, self._coordinator
-        device = choose_device(config, slot, self._ranks, coordinator.tell, in_job=self._in_job)
+        device = self._take_device()
         coordinator.is_busy = lambda: not coordinator.made_progress  # the first batch loads a GPU's kernels
         rng = stream(config.seed, "inference", slot.index, self._generation, self._attempt)
         inference = InferenceServer(config, shared_spec(config, self._ranks, slot), server, device, rng)
@@ -205,11 +216,12 @@ class RoleProcess:
 
     def _evaluate(self) -> None:
         from hpcrl.roles.factory import make_evaluator
-        from hpcrl.runtime.devices import choose_device
 
         coordinator = self._coordinator
         if self._slot.gpu is not None:  # for its envs
-            choose_device(self._config, self._slot, self._ranks, coordinator.tell, in_job=self._in_job)
+            self._take_device()
+        else:
+            self._binding.settle(self._fence)
         evaluator = make_evaluator(self._config, self._run, self._fence())
         evaluator.envs.keep_alive = coordinator.keep_alive
         self._allow_for_compiling(evaluator.envs)

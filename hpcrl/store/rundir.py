@@ -300,6 +300,10 @@ class RunDir:
         """Returns a generation's start.json, and waits for the file if it is not visible yet."""
         return read_json(await_path(self._generations / str(generation) / "start.json"), Start)
 
+    def topology_file(self, generation: int, host: str) -> Path:
+        """Returns the file that tells the roles on a host which CPUs are near its GPUs."""
+        return self._generations / str(generation) / f"topology-{host}.json"
+
     def fence(self, generation: int, delegate: str = "") -> Fence:
         """Returns the fence of a generation, or the one that it delegated under the name `delegate`."""
         folder = self._generations / str(generation) / "open"

@@ -159,7 +159,7 @@ class Supervisor:
         self._on_attempt(state)
 
     def _delegate(self, unit: Unit, attempt: int) -> None:
-        if unit.kind in ("learner", "evaluator"):  # the others write nothing
+        if unit.kind != "collector":  # which writes nothing
             self._owner.fence.delegate(f"{unit.name}.{attempt}")
 
     def contacts(self) -> list[Contact]:
