@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import psutil
@@ -129,7 +130,7 @@ def gpu_addresses() -> list[str]:
     """Returns the PCI address of each GPU that torch sees, NVIDIA or AMD. An old torch tells none."""
     import torch
 
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus: Iterable[Any] = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
         f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         for gpu in gpus

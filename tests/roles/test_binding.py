@@ -88,6 +88,7 @@ def test_a_rank_binds_its_threads_and_children_near_its_gpu_and_logs_it(start):
     )
 
 
+@pytest.mark.slow
 def test_a_packed_runs_collector_follows_its_rank_to_the_share_near_the_gpu(start):
     plan = plan_of([0], Share(0, 2))
     collector = start(plan, "collector-0")
