@@ -202,9 +202,7 @@ def test_a_dry_run_keeps_the_centres_rules(dry_run, name, kind):
         jobs = 2 if kind == "packed" else 1
         assert f"That is {jobs * nodes * job.hours:.1f} node hours." in job.text
         idle = nodes * job.gpus - (4 if kind == "packed" else nodes)
-        assert re.findall(r"(\d+) of \d+ GPU\(s\) would be billed", job.text) == [str(idle)] * (
-            idle > 0
-        )
+        assert re.findall(r"(\d+) of \d+ GPU\(s\) would be billed", job.text) == [str(idle)] * (idle > 0)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("frontier", ()), ("lumi", ("--partition", "standard-g"))])
