@@ -13,7 +13,7 @@ from hpcrl.cli import display
 from hpcrl.cli import parameters as p
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
-from hpcrl.platforms.site_profile import load_profile, save_profile
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import calls, commands
 from hpcrl.platforms.slurm.sbatch_options import checked, parse_directives
 from hpcrl.store.rundir import RunDir
@@ -33,11 +33,14 @@ def doctor(
     sbatch: p.Sbatch = None,
 ) -> None:
     """Check that this machine, or a Slurm partition, can train. Each failure is shown with its fix."""
+    from hpcrl.checks.doctor import saving
     from hpcrl.checks.doctor.cluster import check_cluster
     from hpcrl.checks.doctor.findings import Report
     from hpcrl.checks.doctor.machine import check_machine
 
     profile, report = load_profile(), Report()
+    if partition:
+        profile = saving.profile_to_try(partition)
     flags = p.SlurmFlags(partition, None, account, qos, constraint, sbatch=sbatch)
     options = flags.options(profile)
     if not partition and (save or flags.given):
@@ -46,16 +49,19 @@ def doctor(
         commands.require_slurm()
         calls.until_answered(lambda: commands.partition(partition, options.cluster))
     check_machine(report, profile)
-    if partition:
-        check_cluster(report, profile, options, lambda news: print(news, file=sys.stderr))
-    display.print_json(report) if json else display.print_findings(report.findings)
-    if save and report.profile:
+    text = None
+    if partition and check_cluster(report, profile, options, lambda news: print(news, file=sys.stderr)):
         given = {key: value for key, value in flags.named.items() if value}
         directives = {key: value or False for key, value in checked(parse_directives(sbatch)).items()}
-        path = save_profile(given | report.profile | ({"sbatch": directives} if directives else {}))
-        print(f"Saved in {path}.", file=sys.stderr)
-    elif save:
-        print("Nothing is saved, as no way to start MPI was found.", file=sys.stderr)
+        text = saving.with_findings(
+            partition, given | ({"sbatch": directives} if directives else {}), report.profile
+        )
+        if not save and not saving.is_saved(text):
+            report.add("settings", False, "these are not in your profile", "Add --save.", vital=False)
+    display.print_json(report) if json else display.print_findings(report.findings)
+    if save:
+        outcome = f"Saved in {saving.save(text)}." if text else "Nothing is saved, as the job did not finish."
+        print(outcome, file=sys.stderr)
     if not report.passed:
         raise typer.Exit(1)
 

@@ -37,14 +37,14 @@ def test_the_doctor_finds_pmi2_for_mpich_and_the_gpus_that_torch_cannot_use(tmp_
 
 def test_the_doctor_finds_pmix_for_open_mpi_though_the_profile_is_wrong():
     setup = [f"export {name}={value}" for name, value in OPEN_MPI.items()]
-    Path("hpcrl.toml").write_text(f'setup = {setup}\n[cluster]\nmpi = "pmi2"\n')
+    Path("hpcrl.toml").write_text(f'setup = {setup}\n[cluster]\nmpi = "pmi2"\ninterface = "ib0"\n')
     detail = findings(hpcrl("doctor", "-p", "cpu", "--save", "--json"))["MPI launch"]["detail"]
     assert detail.startswith("pmix gives one world with Open MPI\npmi2: ")
-    assert load_profile().cluster.mpi == "pmix"
+    assert (load_profile().cluster.mpi, load_profile().cluster.interface) == ("pmix", None)
 
 
 def test_the_doctor_finds_closed_ports_and_a_folder_that_is_not_shared():
-    Path("hpcrl.toml").write_text('[cluster]\ninterface = "lo"\n')
+    Path("hpcrl.toml").write_text("[cluster]\nport_range = [6818, 6818]\n")  # which slurmd has taken
     assert findings(hpcrl("doctor", "-p", "cpu", "--json", expect=1))["ports"]["verdict"] == "failed"
     found = findings(
         hpcrl("doctor", "-p", "cpu", "--json", expect=1, cwd="/dev/shm")

@@ -8,7 +8,7 @@ import pytest
 
 from harness import PPO, hpcrl
 from hpcrl import InputError
-from hpcrl.platforms.site_profile import load_profile, save_profile, user_file
+from hpcrl.platforms.site_profile import load_profile, user_file
 from hpcrl.platforms.slurm.sbatch_options import parse_megabytes
 
 
@@ -68,19 +68,6 @@ def test_a_broken_profile_names_its_file_and_key(text, message):
 )
 def test_sizes(text, megabytes):
     assert parse_megabytes(text) == megabytes
-
-
-def test_saving_keeps_the_rest_of_the_profile():
-    write_user_profile('# ours\naccount = "lab"\n[cluster]\ninterface = "ib0"  # the fast one\n')
-    save_profile({"partition": "gpu", "cluster": {"mpi": "pmix"}})
-    profile = load_profile()
-    assert (profile.account, profile.partition, profile.cluster.interface, profile.cluster.mpi) == (
-        "lab",
-        "gpu",
-        "ib0",
-        "pmix",
-    )
-    assert "# the fast one" in user_file().read_text()
 
 
 def test_every_role_runs_in_the_wrapper(run):

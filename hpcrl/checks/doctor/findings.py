@@ -7,10 +7,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from hpcrl.config.fields import merged
 from hpcrl.core.processes import describe_exit, kill_tree
 from hpcrl.platforms.child_process import THREAD_DEFAULTS, python_module
 
 MARK = "hpcrl-probe "  # marks a probe's answer in output that launchers and libraries also write to
+SHARE_A_FOLDER = (
+    "Work in a folder that all nodes mount, such as your home or scratch space, and keep runs there."
+)
 
 
 class Finding(Struct, frozen=True):
@@ -26,12 +30,23 @@ class Report(Struct):
     """A report collects the findings of all checks."""
 
     findings: list[Finding] = []
-    profile: dict[str, Any] = {}  # the settings that were found to work
+    profile: dict[str, Any] = {}  # the settings that were found to work. None removes one.
 
     def add(self, check: str, passed: bool, detail: str, fix: str, *, vital: bool = True) -> None:
         """Adds a finding. A failed check that is not `vital` is only a note, and does not fail the report."""
         verdict: Literal["ok", "note", "failed"] = "ok" if passed else "failed" if vital else "note"
         self.findings.append(Finding(check, verdict, detail, "" if passed else fix))
+
+    def set(self, *keys: str, value: object) -> None:
+        """Records a setting for the profile, under the names of its tables and its own."""
+        table = self.profile
+        for key in keys[:-1]:
+            table = table.setdefault(key, {})
+        table[keys[-1]] = value
+
+    def include(self, other: "Report") -> None:
+        self.findings += other.findings
+        self.profile = merged(self.profile, other.profile)
 
     @property
     def passed(self) -> bool:

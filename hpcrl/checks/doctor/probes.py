@@ -5,12 +5,15 @@ Run as a script, it calls the probe that its first argument names and prints the
 
 import contextlib
 import json
+import socket
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from hpcrl.checks.doctor.findings import MARK
 from hpcrl.comm.addresses import own_address
@@ -92,12 +95,25 @@ def gpu_sums(way: str, kind: str = "cuda", interface: str = "", *hosts: str) -> 
     return {"correct": is_correct, "milliseconds": 1000 * statistics.median(times)}
 
 
-def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, Any]:
+def interfaces() -> dict[str, Any]:
+    """Returns an address for each network interface that is up. An IPv4 address is preferred."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    addresses = {
+        name: entry.address
+        for family in (socket.AF_INET6, socket.AF_INET)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in up and entry.family == family and not entry.address.startswith("fe80:")
+    }
+    return {"addresses": addresses}
+
+
+def network(folder: str, trial: str, interface: str, port: str, *hosts: str) -> dict[str, Any]:
     """Returns whether the nodes share `folder` and can reach each other.
 
-    Each node writes its address to a file in `folder`, and then sends a greeting to every address there.
+    Each node writes its address to a file for this `trial`, and then greets every address there.
     """
-    answer: dict[str, Any] = {"shared": False, "reached": False}
+    answer: dict[str, Any] = {"shared": False, "reached": False, "address": ""}
     if not Path(folder, "secret").exists():
         return answer
     keys = Keys(Path(folder, "secret").read_bytes(), "doctor")
@@ -106,17 +122,18 @@ def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, An
     ) as server:
         answer["address"], draft = server.address, Path(folder, f"{host_name()}.draft")
         draft.write_text(server.address)
-        draft.replace(draft.with_suffix(".address"))
+        draft.replace(draft.with_suffix(f".{trial}"))
         deadline = time.monotonic() + _PEER_SECONDS
-        while len(paths := list(Path(folder).glob("*.address"))) < len(hosts):
+        while len(paths := list(Path(folder).glob(f"*.{trial}"))) < len(hosts):
             if time.monotonic() > deadline:
                 return answer
             list(server.receive(0.0))
             time.sleep(0.2)
         answer["shared"] = True
-        with contextlib.closing(
-            Clients([path.read_text() for path in paths], keys, MAX_CONTROL_BYTES)
-        ) as peers:
+        addresses = {path.read_text() for path in paths}
+        if len(addresses) < len(hosts):  # each node would only hear itself
+            return answer
+        with contextlib.closing(Clients(sorted(addresses), keys, MAX_CONTROL_BYTES)) as peers:
             heard: set[bytes] = set()
             deadline = time.monotonic() + _CONNECT_SECONDS
             while time.monotonic() < deadline:
@@ -131,7 +148,7 @@ def network(folder: str, interface: str, port: str, *hosts: str) -> dict[str, An
 
 if __name__ == "__main__":
     probes: dict[str, Callable[..., dict[str, Any]]] = {
-        one.__name__: one for one in (gpus, allreduce, gpu_sums, network)
+        one.__name__: one for one in (gpus, allreduce, gpu_sums, interfaces, network)
     }
     try:
         print(MARK + json.dumps({"host": host_name(), **probes[sys.argv[1]](*sys.argv[2:])}), flush=True)
