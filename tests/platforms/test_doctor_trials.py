@@ -16,7 +16,7 @@ from hpcrl.placement import Node
 from hpcrl.platforms.site_profile import Profile, load_profile, user_file
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
-from hpcrl.store.identity import Site
+from hpcrl.store.identity import Site, SlurmOptions
 
 GPU = Partition("gpu", 100, 128, 4, 256_000, None, None, "n[1-100]")
 CPU = GPU._replace(gpus=0)
@@ -42,7 +42,7 @@ def settings_for(accepts, words="No.", given=None, partition=GPU):
         assert len(trials) < 50
         return None if accepts(job) else words.format(job=job)
 
-    rules = JobRules(partition, given or {}, trial)
+    rules = JobRules(partition, SlurmOptions(directives=given or {}), trial)
     rules.report_to(report)
     assert accepts(Job(rules.job))
     return report.profile
@@ -60,7 +60,6 @@ def settings_for(accepts, words="No.", given=None, partition=GPU):
         (lambda job: job.cores == 2 * job.gpus, {"cpus-per-gpu": 2}),
         (lambda job: job.cores <= 12 * job.gpus, {"cpus-per-gpu": 12}),
         (lambda job: job.cores == 8 * job.gpus and job.memory, {"cpus-per-gpu": 8}),
-        (lambda job: job.gpus == 4 and not job.memory, NO_MEMORY | {"gpus-per-node": 4}),
         (
             lambda job: job.cores == 16 * job.gpus and job.nodes == 1 and not (job.memory or job.requeue),
             NO_MEMORY | {"cpus-per-gpu": 16, "requeue": False},
@@ -69,6 +68,20 @@ def settings_for(accepts, words="No.", given=None, partition=GPU):
 )
 def test_rules_are_found_without_a_word_of_help(accepts, sbatch):
     assert settings_for(accepts) == ({"sbatch": sbatch} if sbatch else {})
+
+
+@pytest.mark.parametrize(
+    ("accepts", "counts"),
+    [
+        (lambda job: job.gpus == 4, [4]),
+        (lambda job: job.gpus == 4 or (job.gpus, job.nodes) == (1, 1), [1, 4]),
+    ],
+)
+def test_the_gpus_that_a_job_may_ask_for(accepts, counts):
+    assert settings_for(lambda job: accepts(job) and not job.memory) == {
+        "sbatch": NO_MEMORY,
+        "partitions": {"gpu": {"gpu_counts": counts}},
+    }
 
 
 def test_a_number_in_a_refusal_is_tried_and_not_trusted():
@@ -139,7 +152,7 @@ def test_rules_that_only_a_real_submission_shows(program, monkeypatch):
     program("squeue", '[ ! -e queued ] || echo "7|7|PENDING|N/A|0|10:00|QOSMaxNodePerJobLimit|"')
     program("scancel", "rm queued")
     program("srun", "")
-    monkeypatch.setattr(cluster.job_builders, "partition_of", lambda given: (GPU, None))
+    monkeypatch.setattr(cluster.job_builders, "partition_of", lambda given, options: (GPU, None))
     report = Report()
     cluster.check_cluster(report, Profile(), Profile().slurm_options(), print)
     assert report.profile == {"sbatch": NO_MEMORY}
@@ -148,8 +161,13 @@ def test_rules_that_only_a_real_submission_shows(program, monkeypatch):
 
 def test_every_way_to_start_ranks_is_tried():
     offered = ["none", "cray_shasta", "pmi2", "pspmix"]
-    assert launch_methods("auto", "mpich", offered) == ["pspmix", "pmi2", "site", "cray_shasta", "mpiexec"]
-    assert launch_methods("mpiexec", "openmpi", ["pmi2", "pmix"]) == ["mpiexec", "pmix", "pmi2", "site"]
+    assert launch_methods(["auto", "pmix", "pmi2"], offered) == [
+        "pmi2",
+        "cray_shasta",
+        "pspmix",
+        "site",
+        "mpiexec",
+    ]
 
 
 def test_a_fabric_is_tried_first_and_a_bridge_never():

@@ -32,7 +32,7 @@ def check_cluster(
     `say` gets progress messages.
     """
     partition, _ = calls.until_answered(
-        lambda: job_builders.partition_of(options.directives | {"time": None})
+        lambda: job_builders.partition_of(options.directives | {"time": None}, options=options)
     )
     assert partition
     try:
@@ -49,7 +49,7 @@ def check_cluster(
     jobs = TrialJobs(fixed, options.cluster, say)
     try:
         with jobs.cleaned_up():
-            job_id = _run_job(report, jobs, partition, profile, options.directives, folder)
+            job_id = _run_job(report, jobs, partition, profile, options, folder)
         return _collect(report, folder, job_id)
     except Refused as error:
         report.add(
@@ -63,14 +63,19 @@ def check_cluster(
 
 
 def _run_job(
-    report: Report, jobs: TrialJobs, partition: Partition, profile: Profile, given: Directives, folder: Path
+    report: Report,
+    jobs: TrialJobs,
+    partition: Partition,
+    profile: Profile,
+    options: SlurmOptions,
+    folder: Path,
 ) -> str:
     """Runs the checks in a job that fits the site's rules, reports those rules, and returns the job's id."""
     (folder / "secret").write_bytes(os.urandom(32))
     # `sbatch --test-only` does not show every rule, and a held job does not show a limit on nodes.
     for trial, most_nodes in (jobs.pretend, 2), (jobs.hold, 2), (jobs.hold, 1):
         try:
-            rules, found = JobRules(partition, given, trial, most_nodes), Report()
+            rules, found = JobRules(partition, options, trial, most_nodes), Report()
         except Refused:
             if trial == jobs.hold:
                 raise

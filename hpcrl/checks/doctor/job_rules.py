@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from hpcrl.checks.doctor.findings import Report
 from hpcrl.core.errors import RunError
+from hpcrl.platforms.slurm import resources
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
+from hpcrl.platforms.slurm.partitions import facts_of
 from hpcrl.platforms.slurm.sbatch_options import overlay
-from hpcrl.store.identity import Directives
+from hpcrl.store.identity import Directives, SlurmOptions
 
 Trial = Callable[[Directives], str | None]  # returns the site's refusal of such a job, or None
 
@@ -36,45 +38,53 @@ class Shape(NamedTuple):
 class JobRules:
     """Searches for a job that the site accepts, and for the limits around it.
 
-    The user's directives are `given`. They are changed only if the site refuses them.
+    The user's directives are in `options`. They are changed only if the site refuses them.
     """
 
-    def __init__(self, partition: Partition, given: Directives, trial: Trial, most_nodes: int = 2) -> None:
-        self._partition, self._given, self._trial = partition, given, trial
+    def __init__(
+        self, partition: Partition, options: SlurmOptions, trial: Trial, most_nodes: int = 2
+    ) -> None:
+        self._partition, self._options, self._trial = partition, options, trial
+        self._given = options.directives
+        # The GPUs are the doctor's to vary, unless the user has said how many to ask for.
+        is_settled = _size(self._given)[1] or facts_of(options, partition.name).gpu_counts
+        self._gpu_counts = range(1, 2 if is_settled else partition.gpus + 1)
         self._answers: dict[str, str | None] = {}
         self._wish = Shape(min(most_nodes, partition.nodes))
         self.shape = self._wish
         if refusal := self._refusal(self._wish):
             self.shape = self._with_fewest_changes(self._any_accepted(refusal))
-        # Two ranks on one node need a GPU each, to time the sums between them.
-        if self.shape.nodes == 1 and self._gpus() == 1 < partition.gpus and not _size(given)[1]:
-            cores = self.shape.cores and 2 * self.shape.cores
-            pair = self.shape._replace(gpus=2, cores=cores)
-            self.job = self._directives(self.shape if self._refusal(pair) else pair)
-        else:
-            self.job = self._directives(self.shape)
+        shapes = [self.shape]
+        if self.shape.nodes == 1 and len(self._gpu_counts) > 1:
+            # Several nodes may have to be whole. On one, two ranks need a GPU each to time their sums.
+            whole = self._with_gpus(partition.gpus)._replace(nodes=self._wish.nodes)
+            shapes[:0] = [whole] * (whole.nodes > 1) + [self._with_gpus(2)]
+        self._job_shape = next(shape for shape in shapes if not self._refusal(shape))
+        self.job = self._directives(self._job_shape)
+
+    def _with_gpus(self, gpus: int) -> Shape:
+        """Returns the accepted shape on one node, with so many GPUs and their cores."""
+        cores = self.shape.cores and self.shape.cores * gpus // self._gpus()
+        return self.shape._replace(nodes=1, gpus=gpus, cores=cores)
 
     def _directives(self, shape: Shape) -> Directives:
         partition = self._partition
-        megabytes = min(4000 * min(shape.gpus or 1, 2), partition.megabytes)
+        gpus = shape.gpus or min(1, partition.gpus)
+        megabytes = min(4000 * (2 if gpus > 1 else 1), partition.megabytes)
         ours: Directives = {
             "cpus-per-task": str(min(2, partition.cpus)),
-            "gpus-per-node": "1" if partition.gpus else None,
+            "gpus-per-node": resources.gpu_request(gpus, shape.nodes, self._options, partition.name),
             "mem": f"{megabytes}M" if megabytes > 1 else None,
             "requeue": True,
         }
         changes: Directives = {"nodes": str(shape.nodes), "ntasks-per-node": "1"}
-        if shape.gpus:
-            changes["gpus-per-node"] = str(shape.gpus)
         if shape.memory is not None:
             changes |= dict.fromkeys(_MEMORY) | {"mem": ours["mem"] if shape.memory else None}
         if not shape.may_ask_requeue:
             changes["requeue"] = None
-        job = overlay(overlay(ours, self._given), changes)
-        # As submit does, it turns cores for each GPU into cores for each task.
-        if cores := shape.cores or (job.get("cpus-per-gpu") and _size(job)[1] and _size(job)[0]):
-            job["cpus-per-task"] = str(cores)
-        return job | {"cpus-per-gpu": None}
+        if shape.cores:
+            changes["cpus-per-task"] = str(shape.cores)
+        return resources.with_given(ours, overlay(self._given, changes))
 
     def _refusal(self, shape: Shape) -> str | None:
         job = self._directives(shape)
@@ -88,8 +98,7 @@ class JobRules:
 
     def _any_accepted(self, first_refusal: str) -> Shape:
         """Returns the first of ever stranger jobs that is accepted. Several rules may apply at once."""
-        is_free = self._partition.gpus > 1 and not _size(self._given)[1]
-        gpu_counts = [None, self._partition.gpus] if is_free else [None]
+        gpu_counts = [None, *self._gpu_counts[1:][-1:]]
         for count in itertools.islice(self._core_counts(), _MOST_CORE_COUNTS):
             for gpus, memory in itertools.product(gpu_counts, (False, True)):
                 shape = Shape(1, gpus, None, memory, may_ask_requeue=False)
@@ -139,7 +148,7 @@ class JobRules:
     def report_to(self, report: Report) -> None:
         """Adds the rules to the findings, and the settings that they call for to the profile."""
         shape = self.shape
-        if shape.nodes == 1:
+        if self._job_shape.nodes == 1:
             report.add("nodes", True, "a job has one, so nothing is checked between nodes", "")
         if shape.memory is False:
             report.set("sbatch", "mem", value=False)
@@ -152,9 +161,12 @@ class JobRules:
         report.add("memory", True, "may not be asked for" if shape.memory is False else how, "")
         if not shape.may_ask_requeue:
             report.set("sbatch", "requeue", value=False)
-        if shape.gpus:
-            report.set("sbatch", "gpus-per-node", value=shape.gpus)
-            report.add("GPU count", True, f"a job must ask for all {shape.gpus} of a node", "")
+        if shape.gpus or self._job_shape.nodes > shape.nodes:
+            counts = [count for count in self._gpu_counts if not self._refusal(self._with_gpus(count))]
+            self._set_fact(report, "gpu_counts", counts)
+            report.add(
+                "GPU counts", True, f"{' or '.join(map(str, counts))} on a node, and all on several", ""
+            )
         report.add("cores", True, self._settle_cores(report), "")
 
     def _settle_cores(self, report: Report) -> str:
@@ -172,12 +184,15 @@ class JobRules:
             report.set("sbatch", "cpus-per-task", value=cores)
             return f"a job must ask for {cores} on a node"
         if cores < partition.cpus:
-            for name in partition.name.split(","):
-                report.set("partitions", name, "usable_cpus", value=cores)
+            self._set_fact(report, "usable_cpus", cores)
         return f"up to {cores} on a node"
 
+    def _set_fact(self, report: Report, key: str, value: object) -> None:
+        for name in self._partition.name.split(","):
+            report.set("partitions", name, key, value=value)
+
     def _more_gpus_bring_cores(self, gpus: int, cores: int) -> bool:
-        if 2 * gpus > self._partition.gpus or 2 * cores > self._partition.cpus:
+        if 2 * gpus not in self._gpu_counts or 2 * cores > self._partition.cpus:
             return False
         return not self._refusal(self.shape._replace(nodes=1, gpus=2 * gpus, cores=2 * cores))
 

@@ -54,7 +54,10 @@ def allreduce() -> dict[str, Any]:
         total = ranks.sum(gradient)
         times.append(time.perf_counter() - began)
     ranks.close()
+    from mpi4py import MPI  # only now, as MpiCollective chooses the library
+
     return {
+        "library": MPI.get_vendor()[0],
         "size": ranks.size,
         "correct": bool((total == ranks.size).all()),
         "milliseconds": 1000 * min(times),

@@ -1,5 +1,7 @@
 """Finds how the doctor's job starts two MPI ranks, and checks their GPUs."""
 
+from collections.abc import Sequence
+
 from hpcrl.checks.doctor.findings import Report
 from hpcrl.checks.doctor.gradients import check_gradients
 from hpcrl.checks.doctor.steps import Steps
@@ -11,24 +13,20 @@ _MPI_SECONDS = 45
 _SUM_SECONDS = 90
 
 
-def launch_methods(preferred: str, library: str, offered: list[str]) -> list[str]:
-    """Returns every way to start ranks, with the most promising first."""
-    suited = ["pmix", "pmi2"] if library == "openmpi" else ["pmi2", "pmix"]
-    # A site that has added a plugin of its own has done so for its own MPI.
-    added = [name for name in offered if not name.startswith(("none", "pmi", "cray_"))]
-    order = dict.fromkeys([preferred, *added, *suited, "site", *offered, "mpiexec"])
-    return [name for name in order if name != "none" and name in (*offered, "site", "mpiexec")]
+def launch_methods(promising: Sequence[str], offered: Sequence[str]) -> list[str]:
+    """Returns every way to start ranks, given the plugins that srun has `offered`."""
+    ways = [name for name in (*offered, "site", "mpiexec") if name != "none"]
+    return list(dict.fromkeys([*(name for name in promising if name in ways), *ways]))
 
 
 def check_mpi(report: Report, steps: Steps, preferred: str) -> str | None:
     """Returns the first launch method that puts both ranks in one MPI world, or None if none does."""
+    promising, fix, failures = [preferred], "Load the site's MPI module in the profile's setup lines.", []
     try:
-        library = mpi_library.family(steps.python)
-    except InputError as error:
-        report.add("MPI launch", False, "no library on the nodes", str(error))
-        return None
-    failures = []
-    for method in launch_methods(preferred, library, commands.mpi_plugins()):
+        promising += mpi_library.methods(steps.python)
+    except InputError as error:  # a container that srun starts may have a library all the same
+        fix = str(error)
+    for method in launch_methods(promising, commands.mpi_plugins()):
         try:
             answers, trouble = steps.probe(method, "allreduce", seconds=_MPI_SECONDS)
         except InputError as error:
@@ -36,7 +34,7 @@ def check_mpi(report: Report, steps: Steps, preferred: str) -> str | None:
         if [one["size"] for one in answers] != [2, 2]:
             failures.append(f"{method}: {trouble or 'each rank was alone'}")
             continue
-        works = f"{method} gives one world with {mpi_library.NAMES[library]}"
+        works = f"{method} gives one world with {answers[0]['library']}"
         report.add("MPI launch", True, "\n".join([works, *failures]), "")
         report.add(
             "allreduce",
@@ -46,9 +44,7 @@ def check_mpi(report: Report, steps: Steps, preferred: str) -> str | None:
         )
         report.set("cluster", "mpi", value=method)
         return method
-    report.add(
-        "MPI launch", False, "\n".join(failures), "Load the site's MPI module in the profile's setup lines."
-    )
+    report.add("MPI launch", False, "\n".join(failures), fix)
     return None
 
 
