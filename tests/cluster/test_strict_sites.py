@@ -23,7 +23,7 @@ def site(name):
 
 
 def refusal_of_submit(run):
-    return run.write(DQN).command("submit", "--partition", "gpu", "--no-check", expect=1).stderr
+    return run.write(DQN).command("submit", "--partition", "gpu", "--no-check", expect=2).stderr
 
 
 def save_profile(outdated=""):

@@ -36,7 +36,7 @@ def report_to(report: Report, requeueing: str | None, submitting: str | None, pr
     report.add("requeue", True, f"refused: {requeueing}" if requeueing else "a job may requeue itself", "")
     report.add("submit", True, f"refused in a job: {submitting}" if submitting else "a job may submit", "")
     if requeueing and submitting:
-        chain = getattr(profile, "chain", 0) or CHAIN
+        chain = profile.chain or CHAIN
         if profile.collector_partition:  # with which submit would refuse the chain
             report.set("collector_partition", value="")
         report.set("chain", value=chain)
