@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
@@ -24,6 +24,7 @@ from hpcrl.platforms.slurm.step_command import checked_for_steps
 from hpcrl.store.identity import PartitionFacts, Site, SlurmOptions
 
 PROJECT_FILE = "hpcrl.toml"
+MAX_CHAIN = 100
 _KEY_DEPTHS = {"cluster": 2, "sbatch": 2, "collector_sbatch": 2, "srun": 2, "partitions": 3}
 
 
@@ -60,6 +61,7 @@ class Profile(BaseModel):
     qos: str | None = None
     constraint: str | None = None
     collector_partition: str | None = None
+    chain: Annotated[int, Field(ge=0, le=MAX_CHAIN)] = 0
     setup: list[str] = []
     wrapper: list[str] = []
     python: str | None = None
