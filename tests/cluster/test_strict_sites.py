@@ -26,7 +26,7 @@ def refusal_of_submit(run):
     return run.write(DQN).command("submit", "--partition", "gpu", "--no-check", expect=2).stderr
 
 
-def save_profile(outdated=""):
+def run_doctor(outdated=""):
     """Runs the doctor, and returns the details of its findings. Only the fake GPUs may fail."""
     Path("hpcrl.toml").write_text(f'time = "1m"\n{outdated}')
     done = hpcrl("doctor", "--partition", "gpu", "--save", "--json", expect=1)
@@ -51,7 +51,7 @@ def train_through_the_limit(run):
 @site("no-memory")
 def test_a_site_that_forbids_memory_requests_requeues_and_submissions_from_jobs(run):
     assert "Do not ask for memory here." in refusal_of_submit(run)
-    found = save_profile('[sbatch]\nmem = "8G"\n')
+    found = run_doctor('[sbatch]\nmem = "8G"\n')
     assert "Submit from a login node." in found["submit"]
     assert found["requeue"].startswith("refused: ")
     assert (load_profile().sbatch, load_profile().chain) == ({"mem": False}, 3)
@@ -61,7 +61,7 @@ def test_a_site_that_forbids_memory_requests_requeues_and_submissions_from_jobs(
 @site("fixed-cores")
 def test_a_site_that_fixes_the_cores_for_each_gpu_and_allows_one_node(run):
     assert "This queue gives 3.0 cores with each GPU" in refusal_of_submit(run)
-    found = save_profile("chain = 3 # found by hpcrl doctor\n[sbatch]\ncpus-per-gpu = 4\n")
+    found = run_doctor("chain = 3 # found by hpcrl doctor\n[sbatch]\ncpus-per-gpu = 4\n")
     assert found["nodes"].startswith("a job has one")
     profile = load_profile()
     assert (profile.sbatch, profile.partitions, profile.cluster.mpi) == ({"cpus-per-gpu": 3}, {}, "pmi2")
@@ -75,7 +75,7 @@ def test_a_site_that_allocates_whole_nodes_and_enforces_memory(run):
     killed = subprocess.run(hog, capture_output=True, text=True, timeout=120)
     assert (killed.returncode > 0, "Exceeded job memory limit" in killed.stderr) == (True, True)
     until(lambda: not queue())
-    save_profile()
+    run_doctor()
     profile = load_profile()
     assert (profile.sbatch, profile.partitions["gpu"].usable_cpus) == ({}, 6)
     assert profile.partitions["gpu"].whole_nodes

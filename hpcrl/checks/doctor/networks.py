@@ -33,14 +33,17 @@ def check_network(report: Report, steps: Steps, profile: Profile, folder: Path) 
         report.add("Python", False, trouble, "Correct the profile's setup, wrapper or python.")
         return None
     ports = "{}-{}".format(*profile.cluster.port_range) if profile.cluster.port_range else "auto"
-    failures, shared = [], f"{folder.parent}, from {' and '.join(steps.hosts)}"
+    failures: list[str] = []
+    shared = f"{folder.parent}, from {' and '.join(steps.hosts)}"
     for interface in candidates(profile, [node["addresses"] for node in nodes]):
         trial = os.urandom(4).hex()
         answers, trouble = steps.probe("none", "network", folder, trial, interface or "", ports, *steps.hosts)
         if not trouble and not all(one["shared"] for one in answers):
             report.add("shared folder", False, shared, SHARE_A_FOLDER)
             return None
-        between = "between " + " and ".join(sorted(one["address"] for one in answers))
+        between = ("between " if len(nodes) > 1 else "at ") + " and ".join(
+            sorted(one["address"] for one in answers)
+        )
         if not trouble and all(one["reached"] for one in answers):
             report.add("shared folder", True, shared, "")
             report.add(
