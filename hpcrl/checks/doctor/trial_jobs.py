@@ -1,6 +1,7 @@
 """Submits the doctor's jobs, waits for them, and leaves none behind."""
 
 import contextlib
+import io
 import os
 import re
 import signal
@@ -101,7 +102,8 @@ class TrialJobs:
 def refusal_of(request: Callable[[], object]) -> str | None:
     """Makes a request of Slurm and returns the words of its refusal. Silence and a full queue are raised."""
     try:
-        request()
+        with contextlib.redirect_stderr(io.StringIO()):  # submitit would print each refusal
+            request()
     except (calls.NoAnswer, calls.LimitReached):
         raise
     except RunError as error:
