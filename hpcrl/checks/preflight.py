@@ -25,7 +25,7 @@ from hpcrl.platforms.child_process import python_module
 from hpcrl.roles.limits import may_have_large_model
 from hpcrl.store.code import freeze, using_frozen
 
-_SECONDS = 300
+_SECONDS = 600
 _SIMULATOR_SECONDS = (
     1200  # for one that needs a GPU or a process for each env, which the check makes several of
 )
@@ -44,6 +44,7 @@ class PreflightResult(NamedTuple):
     model_bytes: int  # 0 for a small built-in network
     warnings: list[str]
     is_put_off: bool = False  # the env needs a GPU, and this machine has none
+    env_sizes: Sequence[int] = ()  # the fields of `Sizes` that follow the model's
 
 
 def preflight(
@@ -119,12 +120,14 @@ def _checked(result: Any) -> Any:
 
 def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
     from hpcrl.checks.env import Hurry, steps_to_check, try_controllers, try_dataset, try_env
+    from hpcrl.checks.env_memory import measure_envs, observation_bytes
     from hpcrl.roles.envs import NeedsGpu
 
     config, algo = resolved(config), config.algo
     has_own_code = ":" in f"{algo.name}{algo.optimizer}" or algo.optimizer_kwargs or config.model.factory
     cadence = config.cadence
     steps = _SAMPLE_UNROLLS * (cadence.unroll_steps + cadence.overlap) if cadence.replay_capacity else _STEPS
+    env_bytes = measure_envs(config)
     try:
         hurry = Hurry(_PLAY_SECONDS, steps)
         env = try_env(config, max(steps, steps_to_check(config)), forgiving=True, is_new=is_new, hurry=hurry)
@@ -141,7 +144,8 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
         from hpcrl.checks.training import try_policies
 
         model_bytes = try_policies(config, env.spec, code)
-    return PreflightResult(int(env.step_bytes * replay_steps), model_bytes, env.warnings)
+    sizes = (*env_bytes, *observation_bytes(env.spec))
+    return PreflightResult(int(env.step_bytes * replay_steps), model_bytes, env.warnings, env_sizes=sizes)
 
 
 def _answer(question: dict[str, Any], code: Path) -> Any:

@@ -313,7 +313,7 @@ class Request:
             self.check_is_due = found.is_put_off
             for text in found.warnings:
                 self.shared.warn(text)
-            yield code, Sizes(found.replay_bytes, found.model_bytes)
+            yield code, Sizes(found.replay_bytes, found.model_bytes, *found.env_sizes)
 
     def _ask_class(self, python: Sequence[str]) -> None:
         """Fills in the config of a user's algorithm, with the defaults with which its run has trained."""

@@ -1,9 +1,8 @@
-"""Holds the code that reads and writes profiles, the files with the settings of a site."""
+"""Holds the code that reads profiles, the files with the settings of a site."""
 
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -170,21 +169,3 @@ def _problems(error: ValidationError) -> str:
             text = f"{item['msg'].removeprefix('Input ')}, got {item['input']!r:.60}"
         problems.setdefault(key, f"  {key}: {text}")
     return "\n".join(problems.values())
-
-
-def save_profile(findings: Mapping[str, Any]) -> Path:
-    """Writes settings into the profile of highest priority, and keeps its other settings and comments."""
-    import tomlkit
-
-    path = (profile_files() or [user_file()])[-1].resolve()
-    document = tomlkit.parse(_text(path)) if path.exists() else tomlkit.document()
-    for key, value in findings.items():
-        if isinstance(value, Mapping):
-            document.setdefault(key, tomlkit.table()).update(value)
-        else:
-            document[key] = value
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(tomlkit.dumps(document), encoding="utf-8", newline="")
-    draft.replace(path)
-    return path

@@ -63,7 +63,7 @@ SCRIPTS = {"one_node.sbatch": (1, 1), "several_nodes.sbatch": (4, 1), "elastic_c
 
 
 def test_every_script_has_a_test():
-    assert {path.name for path in ROOT.glob("sbatch/*")} == {*SCRIPTS, "seeds.sbatch"}
+    assert {path.name for path in ROOT.glob("sbatch/*.sbatch")} == {*SCRIPTS, "seeds.sbatch"}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -14,7 +14,7 @@ from hpcrl.core.errors import RunError
 from hpcrl.core.processes import handling
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.slurm import calls, commands
-from hpcrl.platforms.slurm.job_script import Script, _sbatch_command
+from hpcrl.platforms.slurm.job_script import Script, sbatch_command
 from hpcrl.store.identity import Directives
 
 # Slurm's own reasons for a job that is queued but breaks a limit by its size, and so can never start.
@@ -57,7 +57,7 @@ class TrialJobs:
     def pretend(self, job: Directives) -> str | None:
         """Returns the refusal of `sbatch --test-only`, if there is one."""
         self._stop_if_interrupted()
-        command, script = [*_sbatch_command(), "--test-only"], Script(self.directives(job), (), ["true"])
+        command, script = [*sbatch_command(), "--test-only"], Script(self.directives(job), (), ["true"])
         return refusal_of(lambda: calls.until_answered(lambda: calls.run(*command, script=script.text())))
 
     def hold(self, job: Directives) -> str | None:

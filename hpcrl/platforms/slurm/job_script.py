@@ -89,7 +89,7 @@ class Script:
             return calls.until_answered(once, patience)
 
 
-def _sbatch_command() -> list[str]:
+def sbatch_command() -> list[str]:
     dropped = [*filter(_OF_A_JOB.fullmatch, os.environ), *(_OF_ITS_GPUS if are_allocated() else ())]
     return ["env", *(word for name in dropped for word in ("-u", name)), "sbatch"]
 
@@ -97,7 +97,7 @@ def _sbatch_command() -> list[str]:
 @functools.cache  # most runs of a sweep ask the same
 def _routed_partition(script: str) -> str | None:
     try:
-        answer = calls.run(*_sbatch_command(), "--test-only", script=script).stderr
+        answer = calls.run(*sbatch_command(), "--test-only", script=script).stderr
     except calls.NoAnswer:
         raise
     except RunError:
@@ -118,7 +118,7 @@ def _sbatch(script: str, folder: str) -> str:
             return script
 
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-            return [*_sbatch_command(), str(submission_file_path)]
+            return [*sbatch_command(), str(submission_file_path)]
 
     try:
         return str(Executor(folder)._submit_command("").job_id)
