@@ -141,10 +141,13 @@ def _packing(requests: Sequence[Request], launches: Sequence[Launch], where: Whe
     )
     if not launches[0].outlives_job:
         return place
-    jobs = [  # for a successor
-        job_builders.main_job(request.run, request.config, replace(launch, packing=place))
-        for request, launch in zip(requests, launches, strict=True)
-    ]
+    try:
+        jobs = [  # for a successor
+            job_builders.main_job(request.run, request.config, replace(launch, packing=place))
+            for request, launch in zip(requests, launches, strict=True)
+        ]
+    except InputError:  # the user's own job may hold more than hpcrl would ask for, and can be requeued
+        return place
     return replace(place, directives=scripts.shared_directives(jobs, first.run.path.parent, place.name))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hpcrl.config import Config
-from hpcrl.placement.plan import Node, Plan, Platform, Share
+from hpcrl.placement.plan import Node, Plan, Platform, Share, Slot
 from hpcrl.placement.transform import transform
 
 
@@ -27,6 +27,12 @@ def transform_in_slot(
     else:
         gpu_share = min(1.0, nodes[0].gpus / wanted) if wanted else 1.0
     return replace(plan, roles=roles, gpu_share=gpu_share, share=share)
+
+
+def busy_cpus(config: Config, slots: Sequence[Slot]) -> int:
+    """Returns the cores that the roles keep busy. The coordinator and the evaluator mostly wait."""
+    ranks = sum(slot.kind == "learner" for slot in slots) * (config.learner.cpus or 1)
+    return ranks + sum(slot.cpus for slot in slots if slot.kind in ("collector", "inference"))
 
 
 def _gpus_used(plan: Plan, node: Node) -> int:

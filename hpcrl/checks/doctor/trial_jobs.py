@@ -1,7 +1,6 @@
 """Submits the doctor's jobs, waits for them, and leaves none behind."""
 
 import contextlib
-import io
 import os
 import re
 import signal
@@ -102,8 +101,7 @@ class TrialJobs:
 def refusal_of(request: Callable[[], object]) -> str | None:
     """Makes a request of Slurm and returns the words of its refusal. Silence and a full queue are raised."""
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # submitit would print each refusal
-            request()
+        request()
     except (calls.NoAnswer, calls.LimitReached):
         raise
     except RunError as error:

@@ -90,12 +90,12 @@ def avoiding(bad_nodes: Sequence[str], directives: Directives) -> Directives:
 
 
 def for_any_of(jobs: Sequence[Script], folder: Path) -> Directives:
-    """Returns directives that suit each of the jobs, which have the same `shape()` and are for one folder."""
+    """Returns directives that suit each of the jobs, which are for one folder and differ only in size."""
     memory = [str(job.directives["mem"]) for job in jobs if job.directives.get("mem")]
     return {
-        **jobs[0].directives,
+        **max(jobs, key=lambda job: job.size()).directives,
         "mem": max(memory, key=parse_megabytes, default=None),
-        "output": _pattern(folder / "job.log"),  # each run's watchdog switches to that run's own log
+        "output": _pattern(folder / "job.log"),  # each coordinator switches to that run's own log
     }
 
 

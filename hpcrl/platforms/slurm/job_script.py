@@ -1,6 +1,8 @@
 """Defines `Script`, an sbatch script that can be printed, or submitted through submitit."""
 
+import contextlib
 import functools
+import io
 import os
 import re
 import shlex
@@ -121,6 +123,7 @@ def _sbatch(script: str, folder: str) -> str:
             return [*sbatch_command(), str(submission_file_path)]
 
     try:
-        return str(Executor(folder)._submit_command("").job_id)
+        with contextlib.redirect_stderr(io.StringIO()):  # submitit would print a refusal as well as raise it
+            return str(Executor(folder)._submit_command("").job_id)
     except submitit.core.utils.UncompletedJobError as error:
         raise calls.failure("sbatch", getattr(error.__cause__, "returncode", 1), str(error)) from None

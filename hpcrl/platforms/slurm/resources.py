@@ -8,10 +8,12 @@ from typing import NamedTuple
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.placement import Node, Plan, gpus_wanted, hosts_wanted, transform
-from hpcrl.platforms.slurm import commands, memory
+from hpcrl.placement.sharing import busy_cpus
+from hpcrl.platforms import memory
+from hpcrl.platforms.memory import Need
+from hpcrl.platforms.slurm import commands
 from hpcrl.platforms.slurm.commands import MemoryRule, Partition
 from hpcrl.platforms.slurm.job_script import Script
-from hpcrl.platforms.slurm.memory import Need
 from hpcrl.platforms.slurm.partitions import facts_of
 from hpcrl.platforms.slurm.sbatch_options import overlay, parse_megabytes
 from hpcrl.store.identity import Directives, SlurmOptions
@@ -89,7 +91,7 @@ def of_main_job(
     )
     if runs > 1:
         demand = demand._replace(
-            least_cpus=runs * _busy_cpus(config, plan),
+            least_cpus=runs * max(busy_cpus(config, slots) for slots in by_node),
             subject=f"{runs} runs need",
             for_cores="Lower --runs-per-job or collector.count",
             for_replay="Lower --runs-per-job or algo.replay_capacity",
@@ -201,15 +203,6 @@ def _of_node(demand: _Demand, options: SlurmOptions, partition: Partition | None
         cpus = int(min(most_cpus, max(cpus, math.ceil(megabytes / per_cpu) if per_cpu else 0)))
         ours["cpus-per-task"] = str(math.ceil(cpus / tasks))
     return ours | {"mem": f"{megabytes}M" if not partition or partition.megabytes > 1 else None}
-
-
-def _busy_cpus(config: Config, plan: Plan) -> int:
-    """Returns the cores that ranks and collectors keep busy on the node that has most."""
-    cpus: Counter[str] = Counter()
-    for slot in plan.roles:
-        if slot.host and slot.kind in ("learner", "collector"):
-            cpus[slot.host] += (config.learner.cpus or 1) if slot.kind == "learner" else slot.cpus
-    return max(cpus.values())
 
 
 def _require_cores(demand: _Demand, cpus: int, limit: str, fix: str = "") -> None:

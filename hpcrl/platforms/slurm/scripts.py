@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hpcrl.core.errors import InputError
 from hpcrl.platforms.job.queue import Assignment
 from hpcrl.platforms.slurm import job_builders
 from hpcrl.platforms.slurm.job_script import Script
@@ -24,6 +25,8 @@ def first_job(assignment: Assignment, launch: Launch, bad_nodes: Sequence[str] =
     if not launch.packing:
         run = RunDir(assignment.path)
         return job_builders.main_job(run, run.config(), launch, bad_nodes)
+    if not launch.packing.directives:
+        raise InputError("The partition has no job that hpcrl would ask for to train so many runs at once.")
     options = f"--packing={assignment.packing}", f"--jobs={assignment.jobs}"
     directives = job_builders.avoiding(bad_nodes, launch.packing.directives)
     return job_builders.training_job(directives, launch, assignment.path, *options)
