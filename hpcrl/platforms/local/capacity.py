@@ -27,7 +27,7 @@ def runs_that_fit(config: Config, plan: Plan, sizes: Sizes) -> int:
 
 
 def _free_megabytes(node: Node) -> int:
-    """Returns what this machine has free, within what Slurm has given a job. Other nodes are taken as alike."""
+    """Returns what this machine has free, within what Slurm gave a job. Other nodes are taken as alike."""
     free = psutil.virtual_memory().available >> 20
     of_job = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
     of_job = of_job or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * node.cpus
