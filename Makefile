@@ -21,7 +21,7 @@ test-jax: .venv-jax/.installed
 
 # Needs root on Debian 12, and micromamba: it installs and starts a real Slurm and a real Kubernetes.
 # Slurm's tests take longest, so the other worker runs the slow local ones after those of Kubernetes.
-test-cluster: bytecode .venv-mjlab/.installed
+test-cluster: bytecode .venv-mjlab/.installed .venv-apptainer/bin/apptainer
 	$(BIN)/pytest -n 2 --dist loadgroup -m "(slow or slurm or kubernetes) and not (slurm and kubernetes)"
 	$(BIN)/pytest tests/cluster -m "slurm and kubernetes"
 
@@ -78,6 +78,9 @@ $(READY): .venv/.base
 	test -d .venv-mjlab/vulkan || micromamba create -q -y -p $(CURDIR)/.venv-mjlab/vulkan \
 		--override-channels -c conda-forge mesa-lavapipe=26
 	touch $@
+
+.venv-apptainer/bin/apptainer:
+	micromamba create -q -y -p $(CURDIR)/.venv-apptainer --override-channels -c conda-forge apptainer=1.4
 
 .venv-jax/.installed: tests/jax_envs/requirements.txt pyproject.toml
 	test -x .venv-jax/bin/pip || $(PYTHON) -m venv .venv-jax

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hpcrl.core.errors import HpcrlError, InputError, RunError
+from hpcrl.core.installation import explaining_missing
 
 if TYPE_CHECKING:
     from hpcrl.callbacks.callback import Callback
@@ -45,4 +46,5 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'hpcrl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hpcrl.{_MODULES[name]}"), name)
+    with explaining_missing(f"hpcrl.{name}"):
+        return getattr(importlib.import_module(f"hpcrl.{_MODULES[name]}"), name)

@@ -4,6 +4,7 @@ That happens in a child process, so that whatever the user's code imports stays 
 """
 
 import faulthandler
+import importlib
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ from hpcrl.config import Config
 from hpcrl.config.class_answers import ClassAnswer, ask_class
 from hpcrl.config.league import RANDOM
 from hpcrl.config.validation import as_written, resolved, validate
-from hpcrl.core.errors import HpcrlError, InputError, user_traceback
+from hpcrl.core.errors import HpcrlError, InputError, explain, user_traceback
 from hpcrl.core.processes import describe_exit, exit_with_children, without_launcher_variables
 from hpcrl.platforms.child_process import python_module
 from hpcrl.roles.limits import may_have_large_model
@@ -61,6 +62,11 @@ def horizon(config: Config, code: Path, cwd: str, python: Sequence[str]) -> int:
         # The measurement is no check, and is made in any case.
         advice = "If the env works only on compute nodes, set algo.hindsight_steps and pass --no-check."
         raise InputError(str(error).replace(SKIP, advice)) from None
+
+
+def try_coordinator(config: Config, code: Path, cwd: str, python: Sequence[str]) -> None:
+    """Raises InputError unless `python` has the packages that the run's coordinator will import."""
+    _in_child({"config": as_written(config), "coordinator": True}, code, cwd, python)
 
 
 def class_answer(
@@ -144,6 +150,26 @@ def _try(config: Config, code: Path, is_new: bool) -> PreflightResult:
     return PreflightResult(int(env.step_bytes * replay_steps), model_bytes, env.warnings)
 
 
+def _coordinator_problem(config: Config) -> str | None:
+    from hpcrl.league.matchmakers import PSRO, make_matchmaker
+    from hpcrl.roles.coordinator_main import make_controllers
+
+    try:
+        make_controllers(config)
+        if config.callbacks:
+            resolved(config)  # as `Run.config` does
+        if config.league and isinstance(make_matchmaker(config.league), PSRO):
+            importlib.import_module("scipy")
+    except (ImportError, InputError) as error:
+        return (
+            f"{explain(error).rstrip()}\nThe coordinator runs outside the image, in {sys.executable}. It runs "
+            "callbacks and matchmakers, and beside those or PBT it imports the class of your own algorithm. "
+            "Install what is missing there, or move the callback or matchmaker to a module that does not "
+            "import it."
+        )
+    return None
+
+
 def _answer(question: dict[str, Any], code: Path) -> Any:
     """Returns the result as JSON's types, or an error message."""
     config = validate(question["config"])
@@ -151,6 +177,8 @@ def _answer(question: dict[str, Any], code: Path) -> Any:
         with using_frozen(code):
             if "earlier" in question:
                 return msgspec.to_builtins(ask_class(config, question["earlier"]))
+            if "coordinator" in question:
+                return _coordinator_problem(config)
             if "horizon" in question:
                 from hpcrl.checks.goals import measure_horizon
                 from hpcrl.roles.envs import NeedsGpu

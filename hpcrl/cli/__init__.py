@@ -7,7 +7,9 @@ from collections.abc import Callable
 import typer
 
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
+from hpcrl.cli.handover import belongs_at_site, hand_over
 from hpcrl.core.errors import HpcrlError, InputError
+from hpcrl.core.installation import explaining_missing
 from hpcrl.core.user_code import without_arguments
 from hpcrl.results.output import say
 
@@ -47,7 +49,9 @@ def main() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
     try:
         arguments = sys.argv[1:]
-        with without_arguments():
+        if belongs_at_site(arguments):
+            hand_over(arguments)
+        with without_arguments(), explaining_missing("This command"):
             app(arguments, prog_name="hpcrl")
     except HpcrlError as error:
         say(str(error), file=sys.stderr)

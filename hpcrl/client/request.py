@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from hpcrl.checks.image import SiteChecks
 from hpcrl.checks.preflight import PreflightResult, class_answer, horizon, preflight
 from hpcrl.client.staleness import Present, changed_weights, listed
 from hpcrl.compat.loading import load_any
@@ -35,9 +36,9 @@ from hpcrl.config.validation import as_written
 from hpcrl.core.errors import InputError
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.placement import MAIN_GROUP
-from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import Status, read_status
 from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.site_python import python_of
 from hpcrl.store.checkpoints import Checkpoints
 from hpcrl.store.code import freeze, require_frozen
 from hpcrl.store.continuation import continuing
@@ -91,6 +92,7 @@ class Shared:
     preflights: dict[str, PreflightResult] = field(default_factory=dict)
     frozen: dict[str, Frozen] = field(default_factory=dict)  # while the request that made it is `checked`
     present: Present = field(default_factory=Present)
+    site: SiteChecks = field(default_factory=SiteChecks)
     shown: set[str] = field(default_factory=set)
 
     def warn(self, text: str) -> None:
@@ -124,6 +126,7 @@ class Request:
     shared: Shared = field(default_factory=Shared)
     began: float = field(default_factory=time.time)  # an `hpcrl stop` after this Unix time is meant for it
     check_is_due: bool = False  # `checked` has left the check to the job
+    versions: dict[str, str] | None = None  # that `checked` has found in the profile's Python
 
     @classmethod
     def from_config(
@@ -261,6 +264,9 @@ class Request:
         if self.keeps_code:
             require_frozen(self.run.code)
         self._check_continuation()
+        self.versions = self.shared.site.versions(
+            self.site, self.config, self.run.path, self.cwd, set_up=set_up, check=self.check
+        )
         self._ask_class(python_of(self.site, set_up=set_up))
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
             make_matchmaker(league)
@@ -268,6 +274,11 @@ class Request:
             code = self.run.code if self.keeps_code else (self.frozen or self._freeze(stack)).code
             self._measure_horizon(code, python_of(self.site, set_up=set_up))
             if not self.check:
+                yield code, Sizes()
+                return
+            self.shared.site.require_coordinator(self.site, self.config, code, self.cwd, set_up=set_up)
+            if self.versions is None:  # the roles' Python starts only in the job
+                self.check_is_due = True
                 yield code, Sizes()
                 return
             # The key holds only what the check depends on, so most runs of a sweep share one check.
@@ -310,7 +321,7 @@ class Request:
                     config, self.config_file, code, self.cwd, python, earlier
                 )
             except InputError:
-                if self.check:
+                if self.check and self.versions is not None:
                     raise
                 return  # the class may be importable only in the job, which reports any mistake
         self.config = with_answer(config, self.shared.answers[key])
@@ -384,7 +395,9 @@ class Request:
             start = msgspec.structs.replace(frozen.origin, time=time.time())
         else:
             start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
-        start = msgspec.structs.replace(start, from_start=not self._has_checkpoint)
+        start = msgspec.structs.replace(
+            start, from_start=not self._has_checkpoint, versions=self.versions or start.versions
+        )
         identity.launch, identity.origins = launch, [*identity.origins, start]
         identity.check_is_due = self.check_is_due
         if self.trial:

@@ -11,8 +11,8 @@ from typing import TypeVar
 from hpcrl.core.processes import describe_exit, find, kill_group, kill_marked, kill_tree
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Unit
+from hpcrl.platforms.site_python import python_of
 from hpcrl.runtime.coordinator.launcher import Handle
-from hpcrl.store.identity import Site
 from hpcrl.store.record import Record
 from hpcrl.store.rundir import RunDir
 
@@ -20,17 +20,6 @@ _REAP_SECONDS = 15.0
 MARK = "HPCRL_ATTEMPT"  # the variable that shows which attempt a process descends from
 # A role raises its own thread count, from the plan. Left alone, each library would start one for every core.
 THREAD_DEFAULTS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
-
-def python_of(site: Site, *, set_up: bool = False) -> tuple[str, ...]:
-    """Returns the command that starts a role's Python.
-
-    With `set_up`, the command first runs the site's setup lines, which is needed outside a job.
-    """
-    python = (*site.wrapper, site.python or ("python3" if site.wrapper else sys.executable))
-    if set_up and site.setup:
-        return ("bash", "-c", "\n".join(["set -e", *site.setup, 'exec "$@"']), "setup", *python)
-    return python
 
 
 def python_module(name: str, *arguments: object, python: Sequence[str] = (sys.executable,)) -> list[str]:

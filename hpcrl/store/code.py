@@ -81,7 +81,7 @@ def freeze(
         source = read_source(config_file)
         write_new(target / FROZEN_CONFIG, source, PRIVATE)
         origins.paths[CONFIG_MODULE] = str(config_file.absolute())
-        wanted |= _imports(source)
+        wanted |= imports_of(source)
     credentials = [text.encode(errors="replace") for text in credentials_of(config.model_dump())]
     seen, files, size = {CONFIG_MODULE, "hpcrl", "__main__"}, 0, 0
     with importing_from(roots):
@@ -102,7 +102,7 @@ def freeze(
                 source = file.read_bytes()
                 is_secret = any(credential in source for credential in credentials)  # as a base config may be
                 write_new(copy, source, PRIVATE if is_secret else mode_of(file))
-                wanted |= _imports(source)
+                wanted |= imports_of(source)
     origins.files = sorted(str(path.relative_to(target)) for path in target.rglob("*.py") if path.is_file())
     (target / "origins.json").write_bytes(to_json(origins))
     return seen - origins.paths.keys() - {CONFIG_MODULE}
@@ -115,7 +115,7 @@ def _make_folder(copy: Path, source: Path) -> None:
         copy.mkdir(mode_of(source))
 
 
-def _imports(source: bytes) -> set[str]:
+def imports_of(source: bytes) -> set[str]:
     """Returns the top-level names of the modules that the source imports by an absolute name."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
@@ -191,7 +191,7 @@ def frozen_folder() -> Path | None:
 
 def may_register_envs(source: bytes) -> bool:
     """Returns whether a config file may do more than fill in its config, and can run without DI-engine."""
-    imports = _imports(source)
+    imports = imports_of(source)
     return not (imports <= _INERT_MODULES or imports & {"ding", "dizoo"})
 
 
@@ -240,11 +240,22 @@ class _Finder(importlib.abc.MetaPathFinder):
             loader = None
         if not loader and not copy.is_dir():
             return None
+        if not loader and not rest and _is_installed_elsewhere(name, original):
+            return None
         spec = importlib.machinery.ModuleSpec(name, loader, origin=loader.path if loader else None)
         if not loader or loader.is_package(name):
             spec.submodule_search_locations = [str(original), str(copy)]
         self.found.append(name)
         return spec
+
+
+def _is_installed_elsewhere(name: str, folder: Path) -> bool:
+    """Returns whether an installed package has the name of a folder without __init__.py, and so wins.
+
+    Such a folder, say the package's repository, is frozen if only an image has the package.
+    """
+    spec = importlib.machinery.PathFinder.find_spec(name)
+    return bool(spec and spec.origin and Path(spec.origin).parent != folder)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

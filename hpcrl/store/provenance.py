@@ -10,12 +10,12 @@ from pathlib import Path
 from hpcrl.core.processes import host_name
 from hpcrl.store.identity import Origin
 
-_PACKAGES = ("hpcrl", "torch", "numpy", "gymnasium", "ale-py", "mpi4py", "mpich")
+PACKAGES = ("hpcrl", "torch", "numpy", "gymnasium", "ale-py", "mpi4py", "mpich")
 
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in _PACKAGES:
+    for name in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

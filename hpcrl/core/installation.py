@@ -1,0 +1,27 @@
+"""Tells the install without torch from the whole one, and explains what it cannot do."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+
+from hpcrl.core.errors import InputError
+
+LEFT_OUT = ("h5py", "mpi4py", "scipy", "torch")  # by the install of docs/containers.md
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+@contextlib.contextmanager
+def explaining_missing(purpose: str) -> Iterator[None]:
+    """Turns a failed import of a package that the install without torch leaves out into an InputError."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in LEFT_OUT:
+            raise
+        raise InputError(
+            f"{purpose} needs {error.name}, which this install of hpcrl lacks. Run it inside your image, or "
+            "install hpcrl with its dependencies. See docs/containers.md."
+        ) from None
