@@ -12,6 +12,7 @@ from hpcrl.platforms.site_python import (
     after_setup,
     has_own_python,
     is_started_by_srun,
+    may_start_only_in_jobs,
     require_fitting,
 )
 from hpcrl.store.datasets import dataset_paths
@@ -54,8 +55,7 @@ class SiteChecks:
             try:
                 self._versions[key] = require_fitting(site, paths, set_up=set_up)
             except CannotStart as reason:
-                # A profile that names the job's Python says that compute nodes differ from this machine.
-                if check and not (site.job_python or is_started_by_srun(site)):
+                if check and not may_start_only_in_jobs(site):
                     raise InputError(
                         f"{reason} If it starts only on compute nodes, pass --no-check."
                     ) from None

@@ -162,10 +162,10 @@ def _coordinator_problem(config: Config) -> str | None:
             importlib.import_module("scipy")
     except (ImportError, InputError) as error:
         return (
-            f"{explain(error).rstrip()}\nThe coordinator runs outside the image, in {sys.executable}. It runs "
-            "callbacks and matchmakers, and beside those or PBT it imports the class of your own algorithm. "
-            "Install what is missing there, or move the callback or matchmaker to a module that does not "
-            "import it."
+            f"{explain(error).rstrip()}\nThe coordinator runs outside the image, in {sys.executable}. "
+            "It runs callbacks and matchmakers, and beside those or PBT it imports the class of your own "
+            "algorithm. Install what is missing there, or move the callback or matchmaker to a module that "
+            "does not import it."
         )
     return None
 

@@ -38,6 +38,11 @@ def is_started_by_srun(site: Site) -> bool:
     return any(site.srun.get(key) for key in _STEP_ENGINES)
 
 
+def may_start_only_in_jobs(site: Site) -> bool:
+    """A profile that names the job's Python says that compute nodes differ from the submitting machine."""
+    return bool(site.job_python) or is_started_by_srun(site)
+
+
 def has_own_python(site: Site) -> bool:
     """Returns whether roles run in another Python than this process, or inside a wrapper."""
     return bool(site.wrapper or site.python or is_started_by_srun(site)) and INSIDE not in os.environ
@@ -55,6 +60,11 @@ def python_of(site: Site, *, set_up: bool = False) -> tuple[str, ...]:
         isolation = _ISOLATION if is_container(site.wrapper) else ()
         python = ("env", *isolation, f"{INSIDE}=1", *site.wrapper, site.python or "python3")
     return after_setup(site, python) if set_up else python
+
+
+def job_python(site: Site) -> tuple[str, ...]:
+    """Returns the Python of a job's first process, which runs after the site's setup lines."""
+    return (site.job_python or sys.executable,)
 
 
 def agent_python(site: Site) -> tuple[str, ...]:
