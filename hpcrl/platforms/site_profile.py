@@ -5,9 +5,9 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from hpcrl.config.fields import Section, merged
 from hpcrl.config.loading import read_source
@@ -24,6 +24,7 @@ from hpcrl.platforms.slurm.step_command import checked_for_steps
 from hpcrl.store.identity import PartitionFacts, Site, SlurmOptions
 
 PROJECT_FILE = "hpcrl.toml"
+MAX_CHAIN = 100
 _KEY_DEPTHS = {"cluster": 2, "sbatch": 2, "collector_sbatch": 2, "srun": 2, "partitions": 3}
 
 
@@ -35,11 +36,17 @@ class PartitionTable(BaseModel):
     usable_cpus: PositiveInt | None = None
     mem_per_cpu: str | PositiveInt | None = None
     whole_nodes: bool | None = None
+    gpu_type: str | None = Field(None, pattern=r"^[\w.+-]+$")
+    gpu_counts: list[PositiveInt] | None = Field(None, min_length=1)
 
     def facts(self) -> PartitionFacts:
         megabytes = parse_megabytes(str(self.mem_per_cpu)) if self.mem_per_cpu else None
         return PartitionFacts(
-            usable_cpus=self.usable_cpus, megabytes_per_cpu=megabytes, whole_nodes=self.whole_nodes
+            usable_cpus=self.usable_cpus,
+            megabytes_per_cpu=megabytes,
+            whole_nodes=self.whole_nodes,
+            gpu_type=self.gpu_type,
+            gpu_counts=tuple(self.gpu_counts) if self.gpu_counts else None,
         )
 
 
@@ -54,6 +61,7 @@ class Profile(BaseModel):
     qos: str | None = None
     constraint: str | None = None
     collector_partition: str | None = None
+    chain: Annotated[int, Field(ge=0, le=MAX_CHAIN)] = 0
     setup: list[str] = []
     wrapper: list[str] = []
     python: str | None = None

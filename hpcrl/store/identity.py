@@ -16,6 +16,10 @@ class Sizes(Struct, frozen=True):
 
     replay: int = 0  # an estimate, for a full replay
     model: int = 0  # of one copy of the weights
+    env_process: int = 0  # that a process takes once to have the run's envs
+    env: int = 0  # that each env adds
+    frame: int = 0  # that a step adds to the observations of an unroll
+    input: int = 0  # of one observation, as the floats that a network reads
 
 
 class PartitionFacts(Struct, frozen=True, kw_only=True):
@@ -24,6 +28,8 @@ class PartitionFacts(Struct, frozen=True, kw_only=True):
     usable_cpus: int | None = None  # of one node
     megabytes_per_cpu: int | None = None  # that a job gets if it asks for no memory
     whole_nodes: bool | None = None  # a job gets, and pays for, all of each node
+    gpu_type: str | None = None
+    gpu_counts: tuple[int, ...] | None = None  # that a job may ask of a node; with several nodes, the largest
 
 
 class SlurmOptions(Struct, frozen=True, kw_only=True):
@@ -34,7 +40,12 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
     partitions: dict[str, PartitionFacts] = {}  # by a name, or by a pattern such as gpu*
     replay_bytes: int = 0  # the estimated size of a full replay
     model_bytes: int = 0
+    env_process_bytes: int = 0
+    env_bytes: int = 0
+    frame_bytes: int = 0
+    input_bytes: int = 0
     parallel: int | None = None  # how many runs of the sweep may run at once
+    chain: int = 0  # how many further jobs are queued ahead, behind each job
 
     def holding(self, sizes: Sizes, *, keeps_room: bool) -> "SlurmOptions":
         """Returns options with the sizes that have been measured. With `keeps_room`, none shrinks."""
@@ -46,6 +57,10 @@ class SlurmOptions(Struct, frozen=True, kw_only=True):
             self,
             replay_bytes=chosen(self.replay_bytes, sizes.replay),
             model_bytes=chosen(self.model_bytes, sizes.model),
+            env_process_bytes=chosen(self.env_process_bytes, sizes.env_process),
+            env_bytes=chosen(self.env_bytes, sizes.env),
+            frame_bytes=chosen(self.frame_bytes, sizes.frame),
+            input_bytes=chosen(self.input_bytes, sizes.input),
         )
 
     @property
@@ -83,6 +98,7 @@ class Packing(Struct, frozen=True, kw_only=True):
     runs_at_once: int  # in each job
     position: int = 0  # of J jobs, number `position % J` takes the run
     is_search: bool = False  # then the jobs also start new trials
+    limit: int | None = None  # on `runs_at_once`, if the user gave one in the foreground
     directives: Directives = {}  # of each job on Slurm, for those that the jobs submit
 
 
@@ -90,6 +106,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     """The way in which the run was last started."""
 
     cwd: str
+    platform: str | None = None  # the scheduler's name. None: the runs have no job of their own
     site: Site = Site()
     serial: bool = False
     hosts: tuple[str, ...] = ()  # machines without a scheduler
@@ -98,7 +115,12 @@ class Launch(Struct, frozen=True, kw_only=True):
     borrowed_job: str | None = None  # a batch job that also serves something else, such as a notebook
     stops_with_job: bool = False  # no new job follows the borrowed one
     packing: Packing | None = None
+    chain_name: str | None = None  # of the Slurm jobs that were queued ahead
     folder: str | None = None  # the run directory that was started, by which a copy knows that it is one
+
+    def __post_init__(self) -> None:
+        if not self.platform and (self.kubernetes or self.slurm):
+            structs.force_setattr(self, "platform", "k8s" if self.kubernetes else "slurm")
 
     def owns(self, job_id: str) -> bool:
         """Returns whether the job was made for this run alone, so that hpcrl may requeue or cancel it."""
@@ -106,13 +128,13 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def outlives_job(self) -> bool:
-        """Returns whether the run itself arranges to continue when its Slurm job ends."""
-        return self.slurm is not None and not self.stops_with_job and not self.packing
+        """Returns whether the run's Slurm job arranges for it to continue when the job ends."""
+        return self.slurm is not None and not self.stops_with_job
 
     @property
     def runs_per_job(self) -> int:
         """Returns how many runs trained at once in each of a scheduler's jobs."""
-        return self.packing.runs_at_once if self.packing and (self.slurm or self.kubernetes) else 1
+        return self.packing.runs_at_once if self.packing and self.platform else 1
 
     @property
     def cluster(self) -> str | None:
