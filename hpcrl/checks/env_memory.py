@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from hpcrl.roles.envs import make_run_envs
 from hpcrl.rollout.episodes import round_size
 
 _STEPS = 2  # a simulator may load its scene only when it is reset or stepped
+_SLOW_SECONDS = 20.0  # an env that takes longer is made only once, and all that it takes counts for each
 _BATCH = 4  # envs, by which a vector env's own cost is told from that of each env in it
 
 
@@ -45,11 +47,14 @@ def _measure(config: Config, stack: contextlib.ExitStack) -> tuple[int, int]:
         _play(envs)
         return envs, max(0, _resident() - before)
 
+    started = time.monotonic()
     envs, first = grown(1, 0)
     evaluated = round_size(config.eval.episodes) if config.eval.every_steps else 1
     # A factory's vector env has a size of its own, and some simulators allow only one env in a process.
     if envs.count > 1 or max(config.collector.envs // max(1, config.collector.workers), evaluated) == 1:
         return _whole_megabytes(first), 0
+    if time.monotonic() - started > _SLOW_SECONDS:
+        return 0, _whole_megabytes(first)
     _, each = grown(1, 1)
     if isinstance(envs, AtariEnvs | GymnasiumVectorEnvs):
         each = max(0, grown(_BATCH, 2)[1] - each) // (_BATCH - 1)

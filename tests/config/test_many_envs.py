@@ -3,7 +3,7 @@
 import pytest
 
 from hpcrl.config.loading import load
-from hpcrl.platforms.slurm.job_builders import _resources
+from hpcrl.platforms.slurm.resources import of_main_job
 from hpcrl.platforms.slurm.sbatch_options import parse_megabytes
 from hpcrl.store.continuation import continuing
 from hpcrl.store.identity import DEFAULTS, Identity, SlurmOptions
@@ -78,7 +78,7 @@ def test_a_run_keeps_its_defaults_when_its_config_is_started_on_other_envs(name,
 def test_a_job_asks_for_the_replays_memory_unless_that_is_on_a_gpu(gpus, megabytes):
     config = load(config_of("sac", 1024).model_dump(), {"learner.gpus_per_rank": gpus})
     without, with_replay = (
-        parse_megabytes(_resources(config, SlurmOptions(replay_bytes=size), None)["mem"])
+        parse_megabytes(of_main_job(config, SlurmOptions(replay_bytes=size), None)["mem"])
         for size in (0, 1_000 << 20)
     )
     assert with_replay - without == megabytes

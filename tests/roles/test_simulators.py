@@ -60,14 +60,14 @@ def test_the_evaluator_gets_a_gpu_on_each_platform():
 
 
 def test_a_job_has_memory_for_each_simulator_and_no_gpu_but_the_ranks():
-    def resources(env, **others):
+    def asked(env, **others):
         sections = dict(env=env, learner=dict(device="cuda"), eval=dict(every_steps=256, envs=others))
         found = resources.of_main_job(configured(TENSOR_PPO, **sections), SlurmOptions(), None)
         return found["gpus-per-node"], found["mem"]
 
-    assert resources({}) == ("1", "6500M")
-    assert resources(ON_GPU) == ("1", f"{6500 + 3000 + 2 * 8000}M")
-    assert resources(ON_GPU, other={}) == ("1", f"{6500 + 3000 + 3 * 8000}M")
+    assert asked({}) == ("1", "6500M")
+    assert asked(ON_GPU) == ("1", f"{6500 + 3000 + 2 * 8000}M")
+    assert asked(ON_GPU, other={}) == ("1", f"{6500 + 3000 + 3 * 8000}M")
 
 
 def test_the_evaluators_step_on_slurm_has_the_jobs_gpus(monkeypatch):
