@@ -1,6 +1,7 @@
 """Checks, before a run is written, that it can train in the profile's image and be coordinated outside it."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 from hpcrl.checks.preflight import try_coordinator
@@ -11,7 +12,6 @@ from hpcrl.platforms.site_python import (
     CannotStart,
     after_setup,
     has_own_python,
-    is_started_by_srun,
     may_start_only_in_jobs,
     require_fitting,
 )
@@ -40,17 +40,10 @@ class SiteChecks:
                     "wrapper and python, as docs/containers.md shows, or install hpcrl with its dependencies."
                 )
             return {} if has_torch() else None
-        if (
-            is_started_by_srun(site)
-            and config.learner.ranks > 1
-            and config.cluster.mpi in ("auto", "mpiexec")
-        ):
-            raise InputError(
-                "hpcrl cannot look at the MPI library in a container that srun starts. Set cluster.mpi to "
-                "the plugin that the library needs, such as pmi2 for MPICH or pmix for Open MPI."
-            )
         datasets = [path for path in dataset_paths(config.algo.datasets(), Path(cwd)) if path.exists()]
         paths = [run if run.exists() else run.parent, Path(cwd), *datasets]
+        if check:  # which passes the code and its answer through files
+            paths.append(Path(tempfile.gettempdir()))
         if (key := repr((site, paths))) not in self._versions:
             try:
                 self._versions[key] = require_fitting(site, paths, set_up=set_up)

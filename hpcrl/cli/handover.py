@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def hand_over(arguments: Sequence[str]) -> None:
     if not has_own_python(site):
         return
     try:
-        require_fitting(site, _named_paths(arguments))
+        require_fitting(site, [Path(tempfile.gettempdir()), *_named_paths(arguments)])
     except CannotStart as reason:
         if not has_torch():
             raise InputError(

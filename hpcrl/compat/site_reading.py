@@ -1,58 +1,74 @@
 """Runs a config file in the profile's Python, as what the file imports may be installed only there."""
 
-import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from hpcrl.config.loading import read_source
+from hpcrl.config.loading import plain_config, read_config, read_source
 from hpcrl.core.errors import InputError
-from hpcrl.core.processes import describe_exit, without_launcher_variables
+from hpcrl.core.processes import describe_exit, exit_with_children, without_launcher_variables
+from hpcrl.core.user_code import without_arguments
 from hpcrl.platforms.child_process import python_module
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.site_python import CannotStart, has_own_python, python_of, require_fitting
 from hpcrl.store.code import imports_of
+from hpcrl.store.identity import Site
 
 # A config that imports nothing else reads the same in any Python.
 _EVERYWHERE = {*sys.stdlib_module_names, "easydict", "numpy"} - {"importlib", "runpy"}
 
 
-def read_at_site(path: Path, question: Sequence[Any], read_here: Callable[[], Mapping[str, Any]]) -> Any:
-    """Returns the config that `read_here` gives in the profile's Python. `question` has its arguments."""
-    source = read_source(path)
-    if imports_of(source) <= _EVERYWHERE or not has_own_python(load_profile().site):
-        return read_here()
-    state = repr((source, Path.cwd(), load_profile().site, os.environ))
+def read_at_site(path: Path, sections: Sequence[str]) -> dict[str, Any]:
+    """Returns what `read_config` gives in the profile's Python, or in this one if that does not start."""
+    if imports_of(read_source(path)) <= _EVERYWHERE or not has_own_python(site := load_profile().site):
+        return read_config(path, sections=sections)
     try:
-        return json.loads(_answer(path, json.dumps(question, default=repr), state))
+        require_fitting(site, [path.absolute().parent, Path(tempfile.gettempdir())])
     except CannotStart as reason:
         try:
-            return read_here()
+            return read_config(path, sections=sections)
         except InputError as error:
             raise InputError(f"{error}\nThe config had to be read outside the image. {reason}") from None
+    return _read_in_child(site, path, sections)
 
 
-@functools.lru_cache(maxsize=64)  # a sweep reads its file once for each run
-def _answer(path: Path, question: str, _state: str) -> str:
-    site = load_profile().site
-    require_fitting(site, [path.absolute().parent])
+def _read_in_child(site: Site, path: Path, sections: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         answer, python = Path(folder, "answer.json"), python_of(site, set_up=True)
         child = subprocess.run(
-            python_module("hpcrl.compat.site_reader", path, answer, python=python),
-            input=question.encode(),
+            python_module("hpcrl.compat.site_reading", path, answer, *sections, python=python),
+            stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,  # with --json, stdout holds nothing but JSON
             env=without_launcher_variables(os.environ),
             check=False,
         )
         if not answer.exists():
             raise InputError(f"The process that read {path} {describe_exit(child.returncode)}.")
-        text = answer.read_text()
-    if isinstance(message := json.loads(text), str):
-        raise InputError(message)
-    return text
+        config = json.loads(answer.read_text())
+    if isinstance(config, str):
+        raise InputError(config)
+    return config
+
+
+def _refuse(value: object) -> NoReturn:
+    raise InputError(f"The config has {value!r:.60} outside kwargs. Write a plain number, text or list.")
+
+
+def _main(path: str, answer: str, *sections: str) -> None:
+    """Writes the config's values, or an error message, to the file `answer` as JSON."""
+    try:
+        with without_arguments():
+            text = json.dumps(plain_config(read_config(Path(path), sections=sections)), default=_refuse)
+    except InputError as error:
+        text = json.dumps(str(error))
+    Path(answer).write_text(text)
+    exit_with_children(0)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -13,6 +13,13 @@ def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
+def missing(purpose: str, package: str) -> InputError:
+    return InputError(
+        f"{purpose} needs {package}, which this install of hpcrl lacks. Run it inside your image, or install "
+        "hpcrl with its dependencies. See docs/containers.md."
+    )
+
+
 @contextlib.contextmanager
 def explaining_missing(purpose: str) -> Iterator[None]:
     """Turns a failed import of a package that the install without torch leaves out into an InputError."""
@@ -21,7 +28,4 @@ def explaining_missing(purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in LEFT_OUT:
             raise
-        raise InputError(
-            f"{purpose} needs {error.name}, which this install of hpcrl lacks. Run it inside your image, or "
-            "install hpcrl with its dependencies. See docs/containers.md."
-        ) from None
+        raise missing(purpose, error.name) from None

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,11 +82,11 @@ def require_fitting(site: Site, paths: Iterable[Path] = (), *, set_up: bool = Tr
     """Returns the versions of the packages in the site's Python.
 
     Raises InputError unless that Python has this hpcrl and torch, gets the caller's variables, and sees the
-    `paths`, the working folder and the temporary one. Raises CannotStart if nothing can be known here.
+    `paths` and the working folder. Raises CannotStart if nothing can be known here.
     """
     if is_started_by_srun(site):
         raise CannotStart("The profile's container is started by srun, so it exists only inside a job.")
-    needed = dict.fromkeys(map(_nearest_existing, (Path.cwd(), Path(tempfile.gettempdir()), *paths)))
+    needed = dict.fromkeys(map(_nearest_existing, (Path.cwd(), *paths)))
     facts = _probe(python_of(site, set_up=set_up), tuple(needed))
     if not facts["has_variable"]:
         raise InputError(

@@ -93,8 +93,8 @@ def test_the_hosts_packages_stay_out_of_a_container_but_not_out_of_another_wrapp
 
 
 def test_a_python_that_does_not_start_here_is_refused_unless_the_profile_expects_that():
-    def versions(site, config=PPO):
-        return SiteChecks().versions(site, load(config), Path("run"), ".", set_up=True, check=True)
+    def versions(site):
+        return SiteChecks().versions(site, load(PPO), Path("run"), ".", set_up=True, check=True)
 
     with pytest.raises(InputError, match=r"(?s)no-such-engine.*--no-check"):
         versions(Site(wrapper=("no-such-engine",)))
@@ -104,8 +104,6 @@ def test_a_python_that_does_not_start_here_is_refused_unless_the_profile_expects
     assert agent_python(of_srun) == ("python3",)
     with pytest.raises(CannotStart):
         require_fitting(of_srun)
-    with pytest.raises(InputError, match=r"Set cluster\.mpi"):
-        versions(of_srun, PPO | dict(learner=dict(nodes=2)))
 
 
 def test_a_callback_that_only_the_image_can_import_is_refused(tmp_path):
