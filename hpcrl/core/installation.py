@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hpcrl.core.errors import InputError
 
-LEFT_OUT = ("h5py", "mpi4py", "scipy", "torch")  # by the install of docs/containers.md
+LEFT_OUT = ("h5py", "lz4", "mpi4py", "scipy", "torch")  # by the install of docs/containers.md
 
 
 def has_torch() -> bool:

@@ -17,9 +17,11 @@ from hpcrl.compat.loading import load_any
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
 from hpcrl.core.installation import LEFT_OUT
+from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.site_python import CannotStart, agent_python, python_of, require_fitting
+from hpcrl.platforms.slurm.job_builders import training_job
 from hpcrl.store.code import freeze, using_frozen
-from hpcrl.store.identity import Site
+from hpcrl.store.identity import Launch, Site
 
 WITHOUT_TORCH = f"import sys; sys.modules.update(dict.fromkeys({LEFT_OUT}))\n"
 
@@ -104,6 +106,12 @@ def test_a_python_that_does_not_start_here_is_refused_unless_the_profile_expects
     assert agent_python(of_srun) == ("python3",)
     with pytest.raises(CannotStart):
         require_fitting(of_srun)
+
+
+def test_a_job_starts_the_python_that_the_profile_names_for_it():
+    Path("hpcrl.toml").write_text('setup = ["module load arm"]\njob_python = "/arm/python"')
+    script = training_job({}, Launch(cwd=".", site=load_profile().site), "run").text()
+    assert "module load arm\n\nexec /arm/python -P" in script
 
 
 def test_a_callback_that_only_the_image_can_import_is_refused(tmp_path):
