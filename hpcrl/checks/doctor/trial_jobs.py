@@ -1,7 +1,6 @@
 """Submits the doctor's jobs, waits for them, and leaves none behind."""
 
 import contextlib
-import io
 import os
 import re
 import signal
@@ -14,7 +13,7 @@ from hpcrl.core.errors import RunError
 from hpcrl.core.processes import handling
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.slurm import calls, commands
-from hpcrl.platforms.slurm.job_script import Script, _sbatch_command
+from hpcrl.platforms.slurm.job_script import Script, sbatch_command
 from hpcrl.store.identity import Directives
 
 # Slurm's own reasons for a job that is queued but breaks a limit by its size, and so can never start.
@@ -57,7 +56,7 @@ class TrialJobs:
     def pretend(self, job: Directives) -> str | None:
         """Returns the refusal of `sbatch --test-only`, if there is one."""
         self._stop_if_interrupted()
-        command, script = [*_sbatch_command(), "--test-only"], Script(self.directives(job), (), ["true"])
+        command, script = [*sbatch_command(), "--test-only"], Script(self.directives(job), (), ["true"])
         return refusal_of(lambda: calls.until_answered(lambda: calls.run(*command, script=script.text())))
 
     def hold(self, job: Directives) -> str | None:
@@ -102,8 +101,7 @@ class TrialJobs:
 def refusal_of(request: Callable[[], object]) -> str | None:
     """Makes a request of Slurm and returns the words of its refusal. Silence and a full queue are raised."""
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # submitit would print each refusal
-            request()
+        request()
     except (calls.NoAnswer, calls.LimitReached):
         raise
     except RunError as error:

@@ -1,6 +1,8 @@
 """Defines `Script`, an sbatch script that can be printed, or submitted through submitit."""
 
+import contextlib
 import functools
+import io
 import os
 import re
 import shlex
@@ -89,7 +91,7 @@ class Script:
             return calls.until_answered(once, patience)
 
 
-def _sbatch_command() -> list[str]:
+def sbatch_command() -> list[str]:
     dropped = [*filter(_OF_A_JOB.fullmatch, os.environ), *(_OF_ITS_GPUS if are_allocated() else ())]
     return ["env", *(word for name in dropped for word in ("-u", name)), "sbatch"]
 
@@ -97,7 +99,7 @@ def _sbatch_command() -> list[str]:
 @functools.cache  # most runs of a sweep ask the same
 def _routed_partition(script: str) -> str | None:
     try:
-        answer = calls.run(*_sbatch_command(), "--test-only", script=script).stderr
+        answer = calls.run(*sbatch_command(), "--test-only", script=script).stderr
     except calls.NoAnswer:
         raise
     except RunError:
@@ -118,9 +120,10 @@ def _sbatch(script: str, folder: str) -> str:
             return script
 
         def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-            return [*_sbatch_command(), str(submission_file_path)]
+            return [*sbatch_command(), str(submission_file_path)]
 
     try:
-        return str(Executor(folder)._submit_command("").job_id)
+        with contextlib.redirect_stderr(io.StringIO()):  # submitit would print a refusal as well as raise it
+            return str(Executor(folder)._submit_command("").job_id)
     except submitit.core.utils.UncompletedJobError as error:
         raise calls.failure("sbatch", getattr(error.__cause__, "returncode", 1), str(error)) from None
