@@ -11,6 +11,7 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.cli.handover import hand_over
 from hpcrl.client.where import Where
 from hpcrl.config.loading import parse_overrides
 from hpcrl.core.errors import InputError
@@ -110,16 +111,18 @@ def debug(
         os.execvpe(command[0], command, environment)
     profile, overrides = load_profile().model_copy(update={"time": None}), parse_overrides(settings)
     flags.refuse_with_local(local)
+    arguments = ["debug", "--local", *(f"--set={one}" for one in settings or [])]
+    arguments += [*([f"--run-dir={run_dir}"] if run_dir else []), "--", str(target)]
+    node = None if local or flags.given else debugging.node_of_own_job()
+    by_profile = profile.partition and commands.has_slurm() and not commands.own_job_id()
+    if is_here := local or not (flags.given or node or by_profile):
+        hand_over(arguments)
     with contextlib.ExitStack() as stack:
         folder = run_dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcrl-debug-")))
-        node = None if local or flags.given else debugging.node_of_own_job()
-        by_profile = profile.partition and commands.has_slurm() and not commands.own_job_id()
-        if local or not (flags.given or node or by_profile):
+        if is_here:
             start([target], Where(serial=True, post_mortem=True), folder, overrides, check=False)
             return
         request = Request.from_config(target, folder, overrides, profile, check=False)
-    arguments = ["debug", "--local", *(f"--set={one}" for one in settings or [])]
-    arguments += [*([f"--run-dir={run_dir}"] if run_dir else []), "--", str(target)]
     if node:
         command, environment = debugging.in_own_job(node, arguments)
     else:

@@ -6,9 +6,10 @@ from hpcrl.client.request import Request
 from hpcrl.core.errors import InputError, RunError
 from hpcrl.core.processes import host_name, without_launcher_variables
 from hpcrl.core.retry import Retry
-from hpcrl.platforms.child_process import python_module, python_of
+from hpcrl.platforms.child_process import python_module
 from hpcrl.platforms.run_status import Status, read_status
 from hpcrl.platforms.site_profile import load_profile
+from hpcrl.platforms.site_python import job_python, python_of
 from hpcrl.platforms.slurm import calls, commands, job_builders
 from hpcrl.platforms.slurm.sbatch_options import as_flags, overlay
 from hpcrl.platforms.slurm.step_command import site_options, without_placing
@@ -101,10 +102,13 @@ def node_of_own_job() -> str | None:
 def in_own_job(node: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     """Returns the command and environment that run `hpcrl ARGUMENTS` on a node of this shell's job."""
     profile = load_profile()
-    # It runs this Python, outside any container, so only the options that the site refuses count.
+    # It runs the job's Python, outside any container, so only the options that the site refuses count.
     options = site_options(profile.site, profile.slurm_options())
     removed = dict.fromkeys(key for key, value in options.items() if not value)
-    command = [*_in_job(os.environ["SLURM_JOB_ID"], node, removed), *python_module("hpcrl", *arguments)]
+    command = [
+        *_in_job(os.environ["SLURM_JOB_ID"], node, removed),
+        *python_module("hpcrl", *arguments, python=job_python(profile.site)),
+    ]
     return command, without_launcher_variables(os.environ)
 
 

@@ -12,16 +12,17 @@ from hpcrl.client.request import Request
 from hpcrl.client.where import Where
 from hpcrl.config.loading import on_one_rank
 from hpcrl.core.errors import InputError, RunDirGone
+from hpcrl.core.installation import has_torch, missing
 from hpcrl.core.processes import this_command
 from hpcrl.placement import Plan, transform
 from hpcrl.platforms import mpi_library, packing
-from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.job.job import Job, JobObserver
 from hpcrl.platforms.job.queue import Assignment, RunQueue
 from hpcrl.platforms.local.allocation import ThisMachine
 from hpcrl.platforms.local.capacity import runs_that_fit
 from hpcrl.platforms.local.serial_job import SerialJob
 from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import calls, commands, job_builders, scripts
 from hpcrl.platforms.slurm.allocation import SlurmAllocation
 from hpcrl.platforms.slurm.sbatch_options import slurm_options
@@ -44,6 +45,8 @@ def train(
     All are written first, so that later edits of the code reach none. If bad input ends a single run, this
     raises InputError.
     """
+    if where.serial and not has_torch():
+        raise missing("A serial run", "torch")
     job_id = None if where.serial or where.hosts else commands.own_job_id()
     with contextlib.ExitStack() as training:
         with writing, contextlib.ExitStack() as claims:

@@ -12,16 +12,10 @@ from hpcrl.core.errors import InputError
 from hpcrl.core.processes import handling, host_name, kill_marked, kill_tree, without_launcher_variables
 from hpcrl.core.restarts import RestartPolicy
 from hpcrl.placement import Plan, Unit
-from hpcrl.platforms.child_process import (
-    MARK,
-    THREAD_DEFAULTS,
-    attempt_from_time,
-    mark,
-    python_of,
-    role_command,
-)
+from hpcrl.platforms.child_process import MARK, THREAD_DEFAULTS, attempt_from_time, mark, role_command
 from hpcrl.platforms.mpi_library import mpiexec
 from hpcrl.platforms.run_status import read_status
+from hpcrl.platforms.site_python import python_of
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RunDir
 

@@ -25,10 +25,10 @@ from hpcrl.config.changes import beyond_credentials, changes_scores, describe, d
 from hpcrl.config.class_answers import ClassAnswer, answered, shared_answer
 from hpcrl.config.loading import load, plain_config
 from hpcrl.core.errors import InputError
-from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.run_status import read_statuses
 from hpcrl.platforms.search_status import has_jobs
 from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.site_python import python_of
 from hpcrl.search.damage import code_damage, require_whole, trial_damage
 from hpcrl.search.supply import missing_runs
 from hpcrl.search.trials import read_trials

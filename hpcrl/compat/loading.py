@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpcrl.compat.site_reading import read_at_site
 from hpcrl.config import Config
-from hpcrl.config.loading import load, read_config, read_source
+from hpcrl.config.loading import load, read_source
 from hpcrl.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class ConfigSource:
 
             self._foreign = translation.ForeignFile(text, source)
         else:
-            self._native = read_config(source, sections=sections)
+            self._native = read_at_site(source, sections)
 
     def load(
         self,

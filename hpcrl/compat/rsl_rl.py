@@ -6,6 +6,7 @@ from typing import Any
 
 from hpcrl.config.fields import merged
 from hpcrl.core.errors import InputError
+from hpcrl.core.installation import explaining_missing
 from hpcrl.spaces.spec import is_within
 
 # Settings that do not bear on what is learned, or that the env's adapter applies.
@@ -46,7 +47,8 @@ def task_config(
     for name, count in ("envs", envs), ("ranks", ranks), ("nodes", nodes):
         if not isinstance(count, int) or count < 1:
             raise InputError(f"task_config: {name} must be a whole number from 1, not {count!r}.")
-    from hpcrl.envs.simulators.mjlab import task_settings  # which imports torch
+    with explaining_missing("hpcrl.task_config"):
+        from hpcrl.envs.simulators.mjlab import task_settings
 
     settings = dataclasses.asdict(task_settings(task)[1])
     config = translated(settings, envs * ranks * nodes, without)

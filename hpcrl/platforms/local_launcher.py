@@ -7,8 +7,9 @@ from hpcrl.config import Config
 from hpcrl.core.processes import cpu_count, host_name, without_launcher_variables
 from hpcrl.placement import WHOLE, Node, Plan, Share, Unit, gpus_wanted, transform
 from hpcrl.placement.sharing import transform_in_slot
-from hpcrl.platforms.child_process import Child, Children, kill_leftovers, python_of
+from hpcrl.platforms.child_process import Child, Children, kill_leftovers
 from hpcrl.platforms.mpi_library import mpiexec
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.visible_gpus import are_allocated, visible_gpus
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.identity import Launch

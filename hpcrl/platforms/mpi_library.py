@@ -12,6 +12,8 @@ from typing import Literal
 from hpcrl.comm.mpich import wheel_library
 from hpcrl.core.errors import InputError
 from hpcrl.core.processes import without_launcher_variables
+from hpcrl.platforms.child_process import python_module
+from hpcrl.platforms.site_python import is_container
 
 Family = Literal["mpich", "openmpi"]  # Intel MPI, MVAPICH, Cray MPICH and ParaStation MPI are MPICHs
 
@@ -87,6 +89,9 @@ def _program(library: Family) -> str:
 
 def mpiexec(ranks: int, hosts: Sequence[str] = (), python: tuple[str, ...] = (sys.executable,)) -> list[str]:
     """Returns the mpiexec command that starts `ranks` ranks on this machine, or evenly across `hosts`."""
+    if not hosts and is_container(python):
+        family(python)  # which raises if the container has no MPI library
+        return python_module("hpcrl.platforms.inner_mpiexec", ranks, len(python), python=python)
     placed = ",".join(f"{host}:{ranks // len(hosts)}" for host in hosts)
     if family(python) == "openmpi":
         where = ["--host", placed, "--map-by", "slot"] if hosts else []

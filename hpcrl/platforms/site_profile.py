@@ -64,6 +64,7 @@ class Profile(BaseModel):
     setup: list[str] = []
     wrapper: list[str] = []
     python: str | None = None
+    job_python: str | None = None
     cluster: ClusterConfig = ClusterConfig()
     sbatch: dict[str, str | int | bool] = {}
     collector_sbatch: dict[str, str | int | bool] = {}
@@ -76,6 +77,7 @@ class Profile(BaseModel):
             setup=tuple(self.setup),
             wrapper=tuple(self.wrapper),
             python=self.python,
+            job_python=self.job_python,
             srun=checked_for_steps(self.srun),
         )
 

@@ -80,6 +80,7 @@ class Site(Struct, frozen=True, kw_only=True):
     setup: tuple[str, ...] = ()  # shell lines at the start of each job
     wrapper: tuple[str, ...] = ()  # a command, such as a container's, that each role runs in
     python: str | None = None  # within the wrapper
+    job_python: str | None = None  # of a job's first process, if not the one that submits
     srun: Directives = {}  # options for the roles' steps
 
 

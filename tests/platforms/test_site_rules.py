@@ -201,7 +201,7 @@ def test_a_dry_run_shows_the_steps_and_the_wrapper():
     ranks, agent = [set(line.split()) for line in lines if line.startswith("#   srun")]
     assert {"--mpi=pmi2", "--ntasks=2", "--environment=rl"} <= ranks
     assert {"--gres=none", "--environment=rl"} <= agent
-    assert "# Each role runs in: box 'my image' python3" in lines
+    assert "# Each role runs in: env HPCRL_IN_SITE_PYTHON=1 box 'my image' python3" in lines
 
 
 def test_options_for_steps_replace_or_remove_hpcrls_own():

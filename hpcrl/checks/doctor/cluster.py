@@ -15,6 +15,7 @@ from hpcrl.checks.doctor.job_rules import JobRules, Refused
 from hpcrl.checks.doctor.trial_jobs import TrialJobs
 from hpcrl.platforms.child_process import python_module
 from hpcrl.platforms.site_profile import Profile
+from hpcrl.platforms.site_python import job_python
 from hpcrl.platforms.slurm import calls, job_builders
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.sbatch_options import format_time
@@ -83,7 +84,7 @@ def _run_job(
         rules.report_to(found)
         order = job_checks.Order(profile.model_dump_json(), jobs.directives(rules.job), partition.name, found)
         (folder / job_checks.ORDER).write_bytes(msgspec.json.encode(order))
-        command = python_module(job_checks.__name__, folder)
+        command = python_module(job_checks.__name__, folder, python=job_python(profile.site))
         try:
             job_id = jobs.run(rules.job, profile.setup, command, folder / job_checks.DONE)
         except Refused as error:
@@ -101,7 +102,7 @@ def _collect(report: Report, folder: Path, job_id: str) -> bool:
     if job_checks.DONE in names:
         return True
     if "job.log" in names:
-        fix = f"Compute nodes must be able to run {sys.executable}. Check that, and the profile's setup."
+        fix = f"Compute nodes must be able to run {sys.executable}. Check the profile's setup and job_python."
         report.add("job", False, f"job {job_id} ended early:\n{last_lines(folder / 'job.log', 5)}", fix)
     else:
         report.add("shared folder", False, f"job {job_id} left nothing in {folder.parent}", SHARE_A_FOLDER)

@@ -11,7 +11,7 @@ from hpcrl.checks.doctor.findings import Report, probe
 from hpcrl.core.processes import describe_exit, kill_tree
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Node
-from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.store.identity import Directives, Site
 

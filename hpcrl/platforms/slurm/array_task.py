@@ -11,8 +11,9 @@ from pathlib import Path
 from hpcrl.core.processes import handling, log_to_output, without_launcher_variables
 from hpcrl.core.restarts import RestartPolicy
 from hpcrl.placement import Unit
-from hpcrl.platforms.child_process import Child, Children, attempt_from_time, python_of
+from hpcrl.platforms.child_process import Child, Children, attempt_from_time
 from hpcrl.platforms.run_status import read_status
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import commands, job_builders
 from hpcrl.platforms.slurm.step_command import site_options, step_command, without_placing
 from hpcrl.platforms.slurm.steps import Step

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpcrl.config import Config
 from hpcrl.core.errors import HpcrlError
 from hpcrl.placement import Plan
-from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import bill, calls, job_builders, resources
 from hpcrl.platforms.slurm.bill import Bill
 from hpcrl.platforms.slurm.commands import Partition

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.child_process import python_module
+from hpcrl.platforms.site_python import job_python
 from hpcrl.platforms.slurm import commands, partitions, resources
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
@@ -68,7 +69,9 @@ def main_job(run: RunDir, config: Config, launch: Launch, bad_nodes: Sequence[st
 
 def training_job(directives: Directives, launch: Launch, *arguments: object) -> Script:
     """Returns a script that starts `batch_job` with the arguments."""
-    return Script(directives, launch.site.setup, python_module(_BATCH_JOB, *arguments))
+    return Script(
+        directives, launch.site.setup, python_module(_BATCH_JOB, *arguments, python=job_python(launch.site))
+    )
 
 
 def avoiding(bad_nodes: Sequence[str], directives: Directives) -> Directives:
@@ -135,7 +138,7 @@ def collector_array(run: RunDir, config: Config, launch: Launch, indices: Iterab
     return Script(
         resources.with_given(ours, given),
         launch.site.setup,
-        python_module("hpcrl.platforms.slurm.array_task", run.path),
+        python_module("hpcrl.platforms.slurm.array_task", run.path, python=job_python(launch.site)),
     )
 
 

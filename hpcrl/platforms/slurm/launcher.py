@@ -9,9 +9,10 @@ from hpcrl.core.errors import HpcrlError, RunError
 from hpcrl.core.retry import Retry
 from hpcrl.placement import WHOLE, Node, Plan, Share, Unit
 from hpcrl.placement.sharing import transform_in_slot
-from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, python_of, reap
+from hpcrl.platforms.child_process import THREAD_DEFAULTS, Children, kill_leftovers, reap
 from hpcrl.platforms.gpu_sharing import require_shareable
 from hpcrl.platforms.job.queue import Assignment
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import calls, commands, job_end, scripts
 from hpcrl.platforms.slurm.collector_array import CollectorArray
 from hpcrl.platforms.slurm.role_steps import RoleSteps, is_in_node_step, mpi_method

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hpcrl.core.errors import InputError
 from hpcrl.placement import Unit
 from hpcrl.platforms import mpi_library
-from hpcrl.platforms.child_process import python_of
+from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import commands
 from hpcrl.platforms.slurm.step_command import site_options, step_command
 from hpcrl.store.identity import Launch

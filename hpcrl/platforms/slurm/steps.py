@@ -15,6 +15,7 @@ from pathlib import Path
 
 from hpcrl.core.processes import describe_exit, kill_tree
 from hpcrl.platforms.child_process import Child, python_module
+from hpcrl.platforms.site_python import agent_python
 from hpcrl.platforms.slurm.calls import is_no_answer
 from hpcrl.runtime.coordinator.launcher import Handle
 from hpcrl.store.logs import last_lines
@@ -65,10 +66,12 @@ class NodeStep(Handle):
         self._host, self._log = host, run.log(f"step-{host}")
         self._roles: dict[tuple[str, int], Handle] = {}
         self._unsent, self._unread, self._kill_at = b"", b"", 0.0
+        python = agent_python(run.identity().launch.site)
+        agent = python_module("hpcrl.platforms.slurm.node_agent", run.path, generation, python=python)
         with run.fence(generation).guarding(run.logs), self._log.open("ab") as log:
             self._log_start = log.tell()
             self._srun = subprocess.Popen(
-                [*prefix, *python_module("hpcrl.platforms.slurm.node_agent", run.path, generation)],
+                [*prefix, *agent],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

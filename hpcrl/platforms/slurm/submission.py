@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from hpcrl.core.errors import InputError, RunError, Superseded
 from hpcrl.platforms import mpi_library, packing
-from hpcrl.platforms.child_process import python_of
 from hpcrl.platforms.job.queue import Assignment
 from hpcrl.platforms.scheduler import Submission
+from hpcrl.platforms.site_python import is_started_by_srun, may_start_only_in_jobs, python_of
 from hpcrl.platforms.slurm import calls, chain, commands, job_builders, scripts
 from hpcrl.platforms.slurm.calls import LimitReached, NoAnswer
 from hpcrl.platforms.slurm.dry_run import Workload, describe
@@ -69,7 +69,11 @@ def _checked(submissions: Sequence[Submission], stack: contextlib.ExitStack) -> 
 def _refusal(groups: Sequence[Sequence[_Entry]]) -> str | None:
     """Returns why a job could not use the GPUs that it asks for, if that can be known here."""
     requests = (one.request for group in groups for one in group if one.request.check and one.job.size()[2])
-    reasons = (why_gpus_would_idle(one.config, python_of(one.site, set_up=True)) for one in requests)
+    reasons = (
+        why_gpus_would_idle(request.config, python_of(request.site, set_up=True))
+        for request in requests
+        if not is_started_by_srun(request.site)
+    )
     return next(filter(None, reasons), None)
 
 
@@ -203,7 +207,7 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
     """Queues the runs and returns their job ids. All are checked before any is written or queued."""
     commands.require_slurm()
     for request in wanted:
-        if request.config.learner.ranks > 1:
+        if request.config.learner.ranks > 1 and not may_start_only_in_jobs(request.site):
             mpi_library.family(python_of(request.site, set_up=True))
     unwanted = [job for request in wanted for job in _own_job(request.run)]  # of runs that are unresponsive
     with contextlib.ExitStack() as stack:
