@@ -306,6 +306,7 @@ class ClassFacts(Section):
     datasets: list[str]
     guide: list[str] | None
     unchangeable_keys: list[str]
+    cadence: dict[str, int] | None = None  # the fields of `Cadence`, by which its jobs are sized
 
 
 class UnresolvedAlgoConfig(AlgoConfig):

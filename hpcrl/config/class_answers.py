@@ -3,12 +3,13 @@
 The class imports torch, so it is asked once, when a run is started. Planning then needs only the config.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct, structs
 
-from hpcrl.config.algo_base import UnresolvedAlgoConfig
+from hpcrl.config.algo_base import Cadence, UnresolvedAlgoConfig
 from hpcrl.config.changes import differences
 from hpcrl.config.fields import merged
 from hpcrl.config.loading import UNSET, load
@@ -22,6 +23,7 @@ class ClassAnswer(Struct, frozen=True):
     datasets: list[str]
     guide: list[str] | None
     unchangeable_keys: list[str]
+    cadence: dict[str, int] | None = None
 
 
 def ask_class(config: Config, earlier: Mapping[str, Any]) -> ClassAnswer:
@@ -38,11 +40,15 @@ def ask_class(config: Config, earlier: Mapping[str, Any]) -> ClassAnswer:
         datasets=whole.algo.datasets(),
         guide=list(guide) if guide else None,
         unchangeable_keys=sorted(whole.algo.unchangeable_keys()),
+        cadence=dataclasses.asdict(whole.cadence),
     )
 
 
 def shared_answer(answers: Sequence[ClassAnswer]) -> ClassAnswer:
-    """Returns the first answer, less the values on which the others differ from it."""
+    """Returns the first answer, less the values on which the others differ from it.
+
+    Its cadence has the largest of their sizes.
+    """
     first = answers[0]
 
     def agreed(sections: list[dict[str, Any]]) -> dict[str, Any]:
@@ -56,6 +62,7 @@ def shared_answer(answers: Sequence[ClassAnswer]) -> ClassAnswer:
         first,
         algo=agreed([answer.algo for answer in answers]),
         others=agreed([answer.others for answer in answers]),
+        cadence={key: max((answer.cadence or {})[key] for answer in answers) for key in first.cadence or {}},
     )
 
 
@@ -67,8 +74,17 @@ def with_answer(config: Config, answer: ClassAnswer) -> Config:
         datasets=answer.datasets,
         guide=answer.guide,
         unchangeable_keys=answer.unchangeable_keys,
+        cadence=answer.cadence,
     )
     return load(data | {"algo": merged(answer.algo, data["algo"]) | {"class_facts": facts}}, answer.others)
+
+
+def known_cadence(config: Config) -> Cadence | None:
+    """Returns the cadence without importing a user's class, or None if that has not been asked."""
+    if not isinstance(config.algo, UnresolvedAlgoConfig):
+        return config.cadence
+    facts = config.algo.class_facts
+    return Cadence(**facts.cadence) if facts and facts.cadence else None
 
 
 def answered(config: Config, answers: Mapping[str, ClassAnswer]) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpcrl.config import Config, EnvConfig
+from hpcrl.config.class_answers import known_cadence
 from hpcrl.config.simulators import suite_of
 from hpcrl.placement import Slot
 from hpcrl.rollout.episodes import round_size
@@ -82,7 +83,9 @@ def _env_bytes(kind: str, config: Config, options: SlurmOptions) -> int:
 
 def _batch_bytes(slot: Slot, config: Config, options: SlurmOptions) -> int:
     """Returns the memory of the observations that a role holds outside the replay."""
-    cadence, algo, step = config.cadence, config.algo, _BATCH_COPIES * options.frame_bytes
+    if not (cadence := known_cadence(config)):
+        return 0
+    algo, step = config.algo, _BATCH_COPIES * options.frame_bytes
     if slot.kind == "collector":
         return step * config.collector.envs * (cadence.unroll_steps + cadence.overlap)
     if slot.kind != "learner":

@@ -13,13 +13,16 @@ import pytest
 import hpcrl as library
 from harness import HPCRL, PPO, ROOT, hpcrl, toy, until
 from hpcrl import InputError
+from hpcrl.checks.preflight import class_answer
 from hpcrl.client.where import Where
+from hpcrl.config.class_answers import with_answer
 from hpcrl.config.fields import merged
 from hpcrl.config.loading import load
 from hpcrl.placement import Node, Share, transform
 from hpcrl.placement.sharing import transform_in_slot
+from hpcrl.platforms import memory
 from hpcrl.platforms.local.capacity import runs_that_fit
-from hpcrl.store.identity import Launch, Packing, Sizes
+from hpcrl.store.identity import Launch, Packing, Sizes, SlurmOptions
 
 REWARD = "env.kwargs.reward"
 PLAIN = dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo"), collector=dict(count=1))
@@ -145,6 +148,17 @@ def test_slots_divide_the_cores_and_the_bill_and_take_turns_over_the_gpus(gpus, 
     plans = [transform_in_slot(load(PPO), [Node("a", 16, gpus)], "slurm", Share(i, 4)) for i in range(4)]
     assert [plan.slot("learner-0").gpu for plan in plans] == taken
     assert {plan.resources([]) for plan in plans} == {(4, gpu_hours)}
+
+
+def test_a_users_algorithm_is_sized_as_the_class_that_it_extends():
+    Path("mine.py").write_text("from hpcrl.algos.ppo import PPO\nclass Mine(PPO):\n    pass\n")
+    options, needs = SlurmOptions(frame_bytes=1 << 20), []
+    for name in "ppo", "mine:Mine":
+        config = load(merged(PLAIN, dict(algo=dict(name=name))))
+        if name != "ppo":
+            config = with_answer(config, class_answer(config, None, None, "."))
+        needs.append(memory.of_roles(transform(config, [Node("a", 4)], "slurm").roles, config, options).total)
+    assert needs[0] == needs[1] > 3 * 2048  # three copies of a batch
 
 
 def test_a_resumed_sweep_keeps_the_limit_that_its_user_gave():

@@ -5,6 +5,7 @@ import os
 import psutil
 
 from hpcrl.config import Config
+from hpcrl.config.class_answers import known_cadence
 from hpcrl.placement import Node, Plan
 from hpcrl.placement.sharing import busy_cpus
 from hpcrl.platforms import memory, packing
@@ -13,7 +14,8 @@ from hpcrl.store.identity import Sizes, SlurmOptions
 
 def runs_that_fit(config: Config, plan: Plan, sizes: Sizes) -> int:
     """Returns how many runs like this one have their own cores, GPUs and memory on the plan's nodes."""
-    if packing.has_fixed_ports(config) or (config.cadence.replay_capacity and not sizes.replay):
+    cadence = known_cadence(config)
+    if packing.has_fixed_ports(config) or not cadence or (cadence.replay_capacity and not sizes.replay):
         return 1  # a replay that has not been measured may need all the memory
     options, limits = SlurmOptions().holding(sizes, keeps_room=False), []
     for node in plan.nodes:
