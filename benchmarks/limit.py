@@ -28,7 +28,7 @@ from hpcrl.core.processes import tune_allocator
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.placement import transform
-from hpcrl.platforms.local_launcher import this_machine
+from hpcrl.platforms.local.launcher import this_machine
 from hpcrl.roles.envs import make_run_envs
 from hpcrl.roles.factory import make_collector
 from hpcrl.rollout.actors import initial_state

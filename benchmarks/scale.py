@@ -28,7 +28,7 @@ from hpcrl.client.request import Request
 from hpcrl.comm.messages import Lease, Stats
 from hpcrl.comm.sockets import MAX_DATA_BYTES, Clients, Keys
 from hpcrl.config.validation import validate
-from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.local.launcher import LocalLauncher
 from hpcrl.platforms.run_status import read_status
 from hpcrl.platforms.site_profile import Profile
 from hpcrl.platforms.slurm import commands

@@ -11,7 +11,7 @@ import psutil
 from hpcrl.platforms.job.allocation import Allocation, Sequel
 from hpcrl.platforms.job.job import Job
 from hpcrl.platforms.job.queue import Assignment, RunQueue
-from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.local.launcher import LocalLauncher
 from hpcrl.platforms.scheduler import RunState, Scheduler
 from hpcrl.store.identity import Launch
 

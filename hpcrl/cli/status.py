@@ -40,7 +40,7 @@ def plan(
     """Show the host, port, CPUs and GPU that each role of a config would get."""
     from hpcrl.compat.loading import load_any
     from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
-    from hpcrl.platforms.local_launcher import plan_for_hosts, this_machine
+    from hpcrl.platforms.local.launcher import plan_for_hosts, this_machine
     from hpcrl.platforms.slurm import calls, commands, job_builders, resources
 
     profile = load_profile()

@@ -20,8 +20,8 @@ from hpcrl.platforms.job.job import Job, JobObserver
 from hpcrl.platforms.job.queue import Assignment, RunQueue
 from hpcrl.platforms.local.allocation import ThisMachine
 from hpcrl.platforms.local.capacity import runs_that_fit
+from hpcrl.platforms.local.launcher import LocalLauncher
 from hpcrl.platforms.local.serial_job import SerialJob
-from hpcrl.platforms.local_launcher import LocalLauncher
 from hpcrl.platforms.site_python import python_of
 from hpcrl.platforms.slurm import calls, commands, job_builders, scripts
 from hpcrl.platforms.slurm.allocation import SlurmAllocation

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hpcrl.compat.site_reading import read_at_site
 from hpcrl.config import Config
 from hpcrl.config.loading import load, read_source
 from hpcrl.core.errors import InputError
+from hpcrl.platforms.site_reading import read_at_site
 
 if TYPE_CHECKING:
     from hpcrl.compat.keys import Finding

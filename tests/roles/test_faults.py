@@ -162,6 +162,7 @@ def test_a_stop_reaches_a_resume_that_is_still_starting(run, monkeypatch):
     claim = RunDir.claim
 
     def stopped_just_before(self, after):
+        monkeypatch.setattr(RunDir, "claim", claim)
         in_process("stop", run.path)
         return claim(self, after)
 

@@ -18,7 +18,7 @@ from hpcrl.models.layers import Trunk
 from hpcrl.models.memory import Memory
 from hpcrl.placement import Node, Slot, transform
 from hpcrl.platforms import visible_gpus
-from hpcrl.platforms.local_launcher import this_machine
+from hpcrl.platforms.local.launcher import this_machine
 from hpcrl.platforms.torch_build import why_gpus_would_idle
 from hpcrl.runtime import devices
 from hpcrl.runtime.learner.learner import Learner

@@ -2,7 +2,7 @@
 
 from hpcrl.placement import Share
 from hpcrl.platforms.job.allocation import Allocation, Interruption, Sequel
-from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.local.launcher import LocalLauncher
 from hpcrl.platforms.scheduler import AGAIN
 from hpcrl.store.rundir import RunDir
 

@@ -41,7 +41,7 @@ def _read_in_child(site: Site, path: Path, sections: Sequence[str]) -> dict[str,
     with tempfile.TemporaryDirectory() as folder:
         answer, python = Path(folder, "answer.json"), python_of(site, set_up=True)
         child = subprocess.run(
-            python_module("hpcrl.compat.site_reading", path, answer, *sections, python=python),
+            python_module("hpcrl.platforms.site_reading", path, answer, *sections, python=python),
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,  # with --json, stdout holds nothing but JSON
             env=without_launcher_variables(os.environ),
