@@ -73,6 +73,12 @@ def _add(archive: tarfile.TarFile, name: str, data: bytes | None, mode: int) -> 
     archive.addfile(entry, io.BytesIO(data or b""))
 
 
+def places_on(claim: Path, submitted: Path) -> list[Path]:
+    """Returns where a folder may be on the claim. Where the submitter has mounted that is not known."""
+    parts = submitted.parts[1:]
+    return [claim.joinpath(*parts[start:]) for start in range(len(parts) + 1)]
+
+
 class Bundle(NamedTuple):
     """An unpacked bundle, with its files by their paths in the run directory."""
 
@@ -88,13 +94,8 @@ class Bundle(NamedTuple):
         return cls(msgspec.json.decode(files.pop("label.json"), type=Label), files, modes)
 
     def locate(self, claim: Path) -> tuple[RunDir, bool]:
-        """Returns the run directory on the volume claim, and whether it is the one that was submitted.
-
-        The submitter's mount point is not known, so each suffix of the submitted path is tried.
-        """
-        parts = Path(self.label.path).parts[1:]
-        for start in range(len(parts) + 1):
-            run = RunDir(claim.joinpath(*parts[start:]))
+        """Returns the run directory on the volume claim, and whether it is the one that was submitted."""
+        for run in map(RunDir, places_on(claim, Path(self.label.path))):
             try:
                 if run.exists() and run.identity().id == self.label.identity.id:
                     return run, True

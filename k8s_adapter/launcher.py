@@ -11,13 +11,17 @@ from hpcrl.config import Config
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Plan, Unit
 from hpcrl.placement.kubernetes import transform_for_kubernetes
+from hpcrl.platforms.job.queue import Assignment
 from hpcrl.runtime.coordinator.launcher import Handle, Launcher
 from hpcrl.store.record import Record, State
 from hpcrl.store.rundir import RunDir
 from k8s_adapter import pods
 from k8s_adapter.api import Api, Object, Refused
-from k8s_adapter.manifests import KIND_LABEL, RUN_LABEL, START_LABEL, Manifests
+from k8s_adapter.manifests import Manifests
+from k8s_adapter.names import START_LABEL, Names
 from k8s_adapter.pod_watch import PodWatch
+
+INTERRUPTED = "the coordinator's pod was evicted or deleted, and its Job starts another"
 
 _PAUSE_SECONDS = 0.1  # between two passes, so that one pass handles many changes
 _SWEEP_SECONDS = 60.0  # between searches for objects that no attempt has
@@ -60,16 +64,12 @@ class Attempt(Handle):
             self.pending_reason = self.refusal or usual
 
 
-def _workers_of(name: str) -> str:
-    return f"{RUN_LABEL}={name},{KIND_LABEL},{KIND_LABEL}!=coordinator"
-
-
-def remove_workers(api: Api, name: str, *, spared: set[str], keep_ended: bool) -> list[Object]:
+def remove_workers(api: Api, names: Names, *, spared: set[str], keep_ended: bool) -> list[Object]:
     """Deletes the objects of all attempts not in `spared`, and returns the worker pods as they were before.
 
     With `keep_ended`, an attempt whose pods have all ended keeps its pods and its Job.
     """
-    workers = _workers_of(name)
+    workers = names.workers
     found = api.list("Pod", workers)
     busy = {pod["metadata"]["labels"][START_LABEL] for pod in found if not pods.has_ended(pod)}
     ended = {pod["metadata"]["labels"][START_LABEL] for pod in found} - busy
@@ -90,11 +90,13 @@ def remove_workers(api: Api, name: str, *, spared: set[str], keep_ended: bool) -
 class KubernetesLauncher(Launcher):
     """Implements `Launcher` for Kubernetes. A thread creates and deletes objects to match the attempts."""
 
-    def __init__(self, run: RunDir, api: Api, name: str, job_uid: str, only_node: str | None) -> None:
+    def __init__(self, run: RunDir, api: Api, job_uid: str, only_node: str | None) -> None:
         """With `only_node`, all workers run on that node, as a ReadWriteOnce claim needs."""
-        self._run, self._api, self._name, self._only_node = run, api, name, only_node
+        identity = run.identity()
+        self._run, self._api, self._names, self._only_node = run, api, Names.of(identity), only_node
+        self._suspect_nodes = Assignment.of(run, identity.launch).bad_nodes()
         # Whoever deletes the coordinator's Job deletes the workers too.
-        self._owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job_uid}
+        self._owner = {"apiVersion": "batch/v1", "kind": "Job", "name": self._names.job, "uid": job_uid}
         self._fence = run.fence(run.latest_generation())
         self._attempts: dict[str, Attempt] = {}
         self._keep_ended = run.config().kubernetes.cleanup == "none"
@@ -103,12 +105,19 @@ class KubernetesLauncher(Launcher):
         self._fault = ""
         self._changed, self._tidy, self._closing = threading.Event(), False, False
         self._sweeps, self._inquiries = Retry(_SWEEP_SECONDS), Retry(_JOB_SECONDS)
-        self._pods = PodWatch(api, _workers_of(name), self._changed.set)
+        self._pods = PodWatch(api, self._names.workers, self._changed.set)
         self._thread = threading.Thread(target=self._reconcile_loop, name="kubernetes", daemon=True)
 
     def plan(self, config: Config) -> Plan:
-        plan = transform_for_kubernetes(config, self._name)
-        self._manifests = Manifests(config, plan, self._name, self._api.namespace, only_node=self._only_node)
+        plan = transform_for_kubernetes(config, self._names.run)
+        self._manifests = Manifests(
+            config,
+            plan,
+            self._names,
+            self._api.namespace,
+            only_node=self._only_node,
+            suspect_nodes=self._suspect_nodes,
+        )
         return plan
 
     def clear(self, earlier: Record) -> None:
@@ -146,7 +155,7 @@ class KubernetesLauncher(Launcher):
     def _reconcile(self) -> None:
         attempts = dict(self._attempts)
         if self._sweeps.is_due():
-            remove_workers(self._api, self._name, spared=set(attempts), keep_ended=self._keep_ended)
+            remove_workers(self._api, self._names, spared=set(attempts), keep_ended=self._keep_ended)
         for attempt in attempts.values():
             if not self._create(attempt):
                 break  # the others would meet the same fault
@@ -187,7 +196,7 @@ class KubernetesLauncher(Launcher):
 
     def _inquire(self, waiting: dict[str, Attempt]) -> None:
         """Finds out why Jobs lack pods: they have failed or are gone, or their pods are refused."""
-        jobs = {pods.name(job): job for job in self._api.list("Job", _workers_of(self._name))}
+        jobs = {pods.name(job): job for job in self._api.list("Job", self._names.workers)}
         for name, attempt in waiting.items():
             if name not in jobs or jobs[name]["status"].get("failed"):
                 attempt.ending = "was deleted"
@@ -199,7 +208,7 @@ class KubernetesLauncher(Launcher):
                     self._note(f"Kubernetes refuses a pod: {cause}")
 
     def _close_down(self) -> None:
-        found = remove_workers(self._api, self._name, spared=set(), keep_ended=self._keep_ended)
+        found = remove_workers(self._api, self._names, spared=set(), keep_ended=self._keep_ended)
         self._tidy = all(map(pods.has_ended, found))
 
     def node_of(self, host: str) -> str:
@@ -220,10 +229,10 @@ class KubernetesLauncher(Launcher):
         return [self._incidents.popleft() for _ in range(len(self._incidents))]
 
     def job_ids(self) -> list[str]:
-        return [self._name]
+        return [self._names.job]
 
     def interruption(self, cause: signal.Signals | None) -> tuple[State, str]:
-        return "pending", "the coordinator's pod was evicted or deleted, and its Job starts another"
+        return "pending", INTERRUPTED
 
     def close(self, *, run_goes_on: bool) -> None:
         self._closing = True

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from k8s_adapter import pods
 from k8s_adapter.api import Api, Object, Refused
-from k8s_adapter.manifests import START_LABEL
+from k8s_adapter.names import START_LABEL
 
 log = logging.getLogger("hpcrl.kubernetes")
 

@@ -1,4 +1,4 @@
-"""Holds functions that read a pod's status and describe it for the user."""
+"""Holds functions that read the status of a pod or its Job, and describe it for the user."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -18,6 +18,17 @@ def has_ended(pod: Object) -> bool:
     deadline = pod["metadata"].get("deletionTimestamp")
     is_overdue = bool(deadline) and datetime.now(UTC) > datetime.fromisoformat(deadline) + _OVERDUE
     return is_overdue or pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def is_leaving(pod: Object) -> bool:
+    """Says whether the pod is being deleted, and may still be saving."""
+    is_deleted = "deletionTimestamp" in pod["metadata"]
+    return is_deleted and pod["status"].get("phase") == "Running" and not has_ended(pod)
+
+
+def job_has_ended(job: Object) -> bool:
+    conditions = job["status"].get("conditions", ())
+    return any(one["type"] in ("Failed", "Complete") and one["status"] == "True" for one in conditions)
 
 
 def _container(pod: Object) -> Object:

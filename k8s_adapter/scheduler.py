@@ -9,7 +9,6 @@ import msgspec
 
 from hpcrl.config.loading import load
 from hpcrl.core.errors import HpcrlError, SiteError
-from hpcrl.platforms.packing import is_shared
 from hpcrl.platforms.scheduler import AGAIN, RunState, Scheduler, Submission
 from hpcrl.platforms.silence import is_silent
 from hpcrl.store.files import to_json
@@ -17,10 +16,10 @@ from hpcrl.store.identity import KubernetesPlace, Launch
 from hpcrl.store.logs import continued, split_by_role
 from hpcrl.store.record import LIVE_STATES, Record
 from hpcrl.store.rundir import RunDir
-from k8s_adapter import pods, shared_jobs, submission
+from k8s_adapter import pods, submission
 from k8s_adapter.api import Api, Object, Refused
 from k8s_adapter.launcher import remove_workers
-from k8s_adapter.manifests import KIND_LABEL, PACKING_LABEL, RUN_LABEL, status_name
+from k8s_adapter.names import KIND_LABEL, PACKING_LABEL, RUN_LABEL, Names
 
 _ANSWER_SECONDS = 1.0  # the longest that an answer is reused; an API server, unlike Slurm, copes with polling
 _BEAT_SECONDS = 30.0  # within which a live coordinator has written its record
@@ -30,6 +29,7 @@ class _Answer(NamedTuple):
     job: Object | None
     pods: list[Object]  # the Job's, oldest first
     mirror: dict[str, str]
+    is_replaced: bool = False  # the Job is gone, but a spare will create it again
 
 
 class Kubernetes(Scheduler):
@@ -42,15 +42,14 @@ class Kubernetes(Scheduler):
         self._expiry = 0.0
 
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
-        return (shared_jobs if is_shared(submissions, is_sweep=is_sweep) else submission).submit(submissions)
+        return submission.submit(submissions, is_sweep=is_sweep)
 
     def dry_run(self, submissions: Sequence[Submission], *, is_sweep: bool) -> str:
-        return (shared_jobs if is_shared(submissions, is_sweep=is_sweep) else submission).dry_run(submissions)
+        return submission.dry_run(submissions, is_sweep=is_sweep)
 
-    def _reach(self, run: RunDir) -> tuple[Api, str]:
-        """Returns a client for the run's cluster and namespace, and the name of the run's objects."""
-        place = _place(run)
-        return self._api(place), place.name
+    def _reach(self, run: RunDir) -> tuple[Api, Names]:
+        """Returns a client for the run's cluster and namespace, and the names of the run's objects."""
+        return self._api(_place(run)), Names.of(run.identity())
 
     def _api(self, place: KubernetesPlace) -> Api:
         if (place.namespace, place.context) not in self._apis:
@@ -70,15 +69,18 @@ class Kubernetes(Scheduler):
             self._expiry = time.monotonic() + self.seconds
 
     def _ask(self, run: RunDir) -> _Answer:
-        api, name = self._reach(run)
-        job = api.get("Job", name)
+        api, names = self._reach(run)
+        job = api.get("Job", names.job)
         found = self._coordinators(run)
+        if names.packing:
+            spare = None if job else api.get("Job", names.spare)
+            return _Answer(job, found, {}, is_replaced=bool(spare and not pods.job_has_ended(spare)))
         # The status is read last, so that a Job that has just ended comes with its final status.
-        return _Answer(job, found, (api.get("ConfigMap", status_name(name)) or {}).get("data", {}))
+        return _Answer(job, found, (api.get("ConfigMap", names.status) or {}).get("data", {}))
 
     def _coordinators(self, run: RunDir) -> list[Object]:
-        api, name = self._reach(run)
-        found = api.list("Pod", f"{RUN_LABEL}={name},{KIND_LABEL}=coordinator")
+        api, names = self._reach(run)
+        found = api.list("Pod", names.coordinators)
         return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def state_of(self, run: RunDir, record: Record) -> RunState:
@@ -98,9 +100,11 @@ class Kubernetes(Scheduler):
             and not is_silent(run, record, _BEAT_SECONDS)
         ):
             return RunState(record.state, record.reason)  # it is saving, or this is another cluster
+        if answer.is_replaced:
+            return RunState("pending", f"Job {name} was deleted, and the search's spare replaces it")
         if answer.job is None:
             return RunState("stopped", f"Job {name} was deleted")
-        if _has_ended(answer.job):
+        if pods.job_has_ended(answer.job):
             ending = pods.ending(answer.pods[-1]) if answer.pods else "is gone"
             return RunState(
                 "failed",
@@ -131,6 +135,8 @@ class Kubernetes(Scheduler):
         return usual
 
     def send_request(self, run: RunDir, request: str, text: str) -> None:
+        if run.identity().launch.packing:  # its folder is on the claim
+            return
         self.refresh([run])
         answer = self._answers.get(_place(run).name)
         if isinstance(answer, _Answer) and answer.mirror.get("home") == "":  # the folder is shared
@@ -138,8 +144,8 @@ class Kubernetes(Scheduler):
         if isinstance(answer, HpcrlError) and run.record().state == "running" and not run.home():
             return
         try:
-            api, name = self._reach(run)
-            api.put_data(status_name(name), {f"wants-{request}": text})
+            api, names = self._reach(run)
+            api.put_data(names.status, {f"wants-{request}": text})
         except Refused as error:
             if error.status != 404:  # then there is no coordinator to tell
                 raise
@@ -155,8 +161,8 @@ class Kubernetes(Scheduler):
 
     def cancel(self, run: RunDir, record: Record) -> None:
         if not run.identity().launch.packing:
-            api, name = self._reach(run)
-            api.delete("Job", name)
+            api, names = self._reach(run)
+            api.delete("Job", names.job)
 
     def _shared(self, launch: Launch, kind: str) -> list[Object]:
         assert launch.kubernetes
@@ -165,14 +171,15 @@ class Kubernetes(Scheduler):
 
     def holds_shared(self, launch: Launch) -> bool:
         has_ended = [
-            *map(_has_ended, self._shared(launch, "Job")),
+            *map(pods.job_has_ended, self._shared(launch, "Job")),
             *map(pods.has_ended, self._shared(launch, "Pod")),
         ]
         return not all(has_ended)
 
     def cancel_shared(self, launch: Launch) -> None:
         assert launch.kubernetes
-        for job in self._shared(launch, "Job"):
+        jobs = self._shared(launch, "Job")
+        for job in sorted(jobs, key=lambda job: job["metadata"]["labels"][KIND_LABEL] != "spare"):
             self._api(launch.kubernetes).delete("Job", pods.name(job))
 
     def clean_up(self, run: RunDir) -> None:
@@ -180,15 +187,10 @@ class Kubernetes(Scheduler):
             remove_workers(*self._reach(run), spared=set(), keep_ended=True)
 
     def holds_any(self, runs: Sequence[RunDir]) -> bool:
-        for api, name in (self._reach(run) for run in runs if not run.identity().launch.packing):
-            if not all(map(pods.has_ended, api.list("Pod", f"{RUN_LABEL}={name}"))):
+        for api, names in (self._reach(run) for run in runs if not run.identity().launch.packing):
+            if not all(map(pods.has_ended, api.list("Pod", f"{RUN_LABEL}={names.job}"))):
                 return True
         return False
-
-
-def _has_ended(job: Object) -> bool:
-    conditions = job["status"].get("conditions", ())
-    return any(one["type"] in ("Failed", "Complete") and one["status"] == "True" for one in conditions)
 
 
 def _place(run: RunDir) -> KubernetesPlace:

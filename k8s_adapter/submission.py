@@ -3,75 +3,110 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 
 from hpcrl.core.errors import InputError, Superseded
 from hpcrl.core.retry import Retry
-from hpcrl.placement.kubernetes import object_name, transform_for_kubernetes
 from hpcrl.platforms.scheduler import Submission
-from hpcrl.store.identity import KubernetesPlace, Launch, new_id
 from hpcrl.store.rundir import Owner, RunDir
 from k8s_adapter import bundle, pods
 from k8s_adapter.api import Api, Object, Refused
-from k8s_adapter.manifests import CLAIM, RUN_LABEL, Manifests
+from k8s_adapter.batch import Batch, divide
+from k8s_adapter.manifests import CLAIM
+from k8s_adapter.names import RUN_LABEL
 
 log = logging.getLogger("hpcrl.kubernetes")
 
 _LEAVING_SECONDS = 60.0
 
 
-def dry_run(requests: Sequence[Submission]) -> str:
+def dry_run(requests: Sequence[Submission], *, is_sweep: bool) -> str:
     """Returns the runs' objects as YAML. It needs no cluster, and leaves the run directories unchanged."""
-    texts = []
-    for request in requests:
+    return "".join(map(_described, divide(requests, is_sweep=is_sweep)))
+
+
+def _described(batch: Batch) -> str:
+    if batch.packing:
+        header = "# These Jobs need the runs' folders, which the command writes without --dry-run.\n"
+        objects = batch.shared_objects()
+    else:
+        request, name = batch.requests[0], batch.names(0).job
+        header = f"# Unless the claim holds the run already, it will be in hpcrl/{name} there.\n"
         with tempfile.TemporaryDirectory() as folder, request.checked() as (code, _):
             copy = request.copied_to(Path(folder))
-            with _claimed(copy, code, request.config.kubernetes.namespace, None) as (_, manifests):
-                objects = _objects(manifests, copy.run, request.run)
-        header = f"# Unless the claim holds the run already, it will be in hpcrl/{manifests.name} there.\n"
-        texts.append(header + yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True))
-    return "".join(texts)
+            with copy.claimed(code, batch.launch(0), "submitting", batch.run_ids[0]):
+                objects = _objects(batch, copy.run)
+    return header + yaml.safe_dump_all(objects, sort_keys=False, explicit_start=True)
 
 
-def submit(requests: Sequence[Submission]) -> list[str]:
-    """Creates the runs' objects and returns their Jobs' names. All are checked before any is created."""
+def submit(requests: Sequence[Submission], *, is_sweep: bool) -> list[str]:
+    """Creates the runs' objects and returns each run's Job. All are checked before any is created."""
+    batches = divide(requests, is_sweep=is_sweep)
+    apis = list(map(_connect, batches))
     with contextlib.ExitStack() as stack:
-        apis = [connected(request) for request in requests]
-        modes = [needs_one_node(api, request) for api, request in zip(apis, requests, strict=True)]
-        codes = [stack.enter_context(request.checked())[0] for request in requests]
-        claims = [
-            stack.enter_context(_claimed(request, code, api.namespace, api.context))
-            for request, code, api in zip(requests, codes, apis, strict=True)
-        ]
-        objects = [
-            _objects(replace(manifests, needs_one_node=mode), owner.run, owner.run)
-            for (owner, manifests), mode in zip(claims, modes, strict=True)
-        ]
-        created: list[tuple[Api, Object]] = []
-        try:
-            for api, (_, manifests), each in zip(apis, claims, objects, strict=True):
-                _server_dry_run(api, manifests, each)
-            for api, (owner, manifests), each in zip(apis, claims, objects, strict=True):
-                _clear(api, manifests.name, each)
-                for one in each:
-                    api.create(one)
-                    created.append((api, one))
-                owner.record.job_ids = [manifests.name]
-                with contextlib.suppress(Superseded):  # the pod has started already
-                    owner.set_state("pending", "queued")
-        except (Refused, KeyboardInterrupt) as error:
-            for api, one in reversed(created):
-                with contextlib.suppress(Refused):
-                    api.delete(one["kind"], one["metadata"]["name"])
-            raise (explained(error) if isinstance(error, Refused) else error) from None
-    return [manifests.name for _, manifests in claims]
+        codes = [[stack.enter_context(one.checked())[0] for one in batch.requests] for batch in batches]
+        owners = [owner for each in zip(batches, codes, strict=True) for owner in _claim(*each, stack)]
+        names = [owner.record.job_ids[0] for owner in owners]
+        _create(apis, batches)
+    for owner in owners:
+        with contextlib.suppress(Superseded):  # its pod has started already
+            owner.set_state(
+                "pending", "starting, or waiting for its turn" if batches[0].packing else "queued"
+            )
+    return names
 
 
-def explained(error: Refused) -> InputError:
+def _connect(batch: Batch) -> Api:
+    """Returns a client for the batch's cluster, and tells the batch what it must know of that."""
+    first, namespace = batch.requests[0], batch.namespace
+    earlier = first.run.identity().launch.kubernetes if first.run.exists() else None
+    api = Api(namespace or earlier.namespace, earlier.context) if earlier else Api(namespace)
+    batch.namespace, batch.context = api.namespace, api.context
+    batch.needs_one_node = _needs_one_node(api, first)
+    return api
+
+
+def _claim(batch: Batch, codes: Sequence[Path], stack: contextlib.ExitStack) -> list[Owner]:
+    owners = []
+    for position, (request, code) in enumerate(zip(batch.requests, codes, strict=True)):
+        launch, run_id = batch.launch(position), batch.run_ids[position]
+        owners.append(owner := stack.enter_context(request.claimed(code, launch, "submitting", run_id)))
+        owner.record.job_ids = [batch.names(position).job]
+        owner.save_record()
+    return owners
+
+
+def _objects(batch: Batch, ready: RunDir) -> list[Object]:
+    """Returns what is created for a batch. `ready` is its first run, or that run's copy in a dry run."""
+    if batch.packing:
+        return batch.shared_objects()
+    return batch.manifests(0).of_run(bundle.pack(ready, batch.requests[0].run), ready.secret())
+
+
+def _create(apis: Sequence[Api], batches: Sequence[Batch]) -> None:
+    """Creates the objects of all batches, or none."""
+    objects = [_objects(batch, batch.requests[0].run) for batch in batches]
+    created: list[tuple[Api, Object]] = []
+    try:
+        for api, batch, each in zip(apis, batches, objects, strict=True):
+            _try_on_server(api, [*each, *_sample_workers(batch)])
+        for api, batch, each in zip(apis, batches, objects, strict=True):
+            if not batch.packing:  # a packing has a new name each time
+                _clear(api, batch.names(0).job, each)
+            for one in each:
+                api.create(one)
+                created.append((api, one))
+    except (Refused, KeyboardInterrupt) as error:
+        for api, one in reversed(created):
+            with contextlib.suppress(Refused):
+                api.delete(one["kind"], one["metadata"]["name"])
+        raise (_explained(error) if isinstance(error, Refused) else error) from None
+
+
+def _explained(error: Refused) -> InputError:
     if error.needs_login:
         fix = "Log in to the cluster again, so that `kubectl get pods` works."
     elif error.status == 0:
@@ -85,26 +120,7 @@ def explained(error: Refused) -> InputError:
     return InputError(f"{error}\n{fix}")
 
 
-def require_settings(request: Submission) -> None:
-    settings = request.config.kubernetes
-    kinds = {slot.kind for slot in transform_for_kubernetes(request.config, "run").roles}
-    if not all(settings.pod(kind).image for kind in kinds):
-        raise InputError("Kubernetes needs an image that has hpcrl and your env. Give --image.")
-    if not settings.volume_claim:
-        raise InputError(
-            "Kubernetes needs a claim that all pods can write, for the run. Give --volume-claim."
-        )
-
-
-def connected(request: Submission) -> Api:
-    """Returns a client for the run's cluster."""
-    require_settings(request)
-    namespace = request.config.kubernetes.namespace
-    earlier = request.run.identity().launch.kubernetes if request.run.exists() else None
-    return Api(namespace or earlier.namespace, earlier.context) if earlier else Api(namespace)
-
-
-def needs_one_node(api: Api, request: Submission) -> bool:
+def _needs_one_node(api: Api, request: Submission) -> bool:
     """Returns whether only one node can mount the run's claim. Raises InputError if pods cannot share it."""
     name = str(request.config.kubernetes.volume_claim)
     try:
@@ -115,7 +131,7 @@ def needs_one_node(api: Api, request: Submission) -> bool:
                 f"{others}. Correct --volume-claim or --namespace."
             )
     except Refused as error:
-        raise explained(error) from None
+        raise _explained(error) from None
     modes = (
         claim["status"].get("accessModes") or claim["spec"]["accessModes"]
     )  # the volume's, once it is bound
@@ -130,31 +146,20 @@ def needs_one_node(api: Api, request: Submission) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _claimed(
-    request: Submission, code: Path, namespace: str | None, context: str | None
-) -> Iterator[tuple[Owner, Manifests]]:
-    require_settings(request)
-    config, run_id = request.config, request.run.own_id() if request.run.exists() else new_id()
-    name = object_name(config.name, run_id)
-    launch = Launch(
-        cwd=request.cwd, kubernetes=KubernetesPlace(name=name, namespace=namespace, context=context)
-    )
-    with request.claimed(code, launch, "submitting", run_id) as owner:
-        yield owner, Manifests(config, transform_for_kubernetes(config, name), name, namespace)
+def _sample_workers(batch: Batch) -> list[Object]:
+    """Returns one of each kind of worker that the coordinators will create."""
+    samples = {}
+    for manifests in map(batch.manifests, range(len(batch.requests))):
+        for unit in () if manifests.shares_pod else manifests.plan.units():
+            if (
+                key := (unit.kind, manifests.config.kubernetes.pod(unit.kind).model_dump_json())
+            ) not in samples:
+                samples[key] = manifests.of_unit(unit, CLAIM, 0, 0)
+    return [one for objects in samples.values() for one in objects]
 
 
-def _objects(manifests: Manifests, ready: RunDir, run: RunDir) -> list[Object]:
-    return manifests.of_run(bundle.pack(ready, run), ready.secret())
-
-
-def _server_dry_run(api: Api, manifests: Manifests, objects: list[Object]) -> None:
-    """Has the API server validate the run's objects, those the coordinator will create, and their pods."""
-    units = {unit.kind: unit for unit in manifests.plan.units()}.values()
-    try_on_server(api, [*objects, *(one for unit in units for one in manifests.of_unit(unit, CLAIM, 0, 0))])
-
-
-def try_on_server(api: Api, objects: list[Object]) -> None:
+def _try_on_server(api: Api, objects: list[Object]) -> None:
+    """Has the API server validate the objects, and the pods of those that are Jobs."""
     for one in objects:
         trials = [one]
         if one["kind"] == "Job":  # a Job is admitted even if none of its pods would be

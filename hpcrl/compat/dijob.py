@@ -150,6 +150,7 @@ def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[F
     resources = container.get("resources", {}).get("limits", {}) | container.get("resources", {}).get(
         "requests", {}
     )
+    gpu = next((name for name in resources if name.endswith("/gpu") and name != "nvidia.com/gpu"), None)
     named = {one["name"]: one for one in (*spec.get("volumes", ()), *pod.get("volumes", ()))}
     volumes = _Object(named, "spec.volumes, with a volume named ")
     findings += [
@@ -162,7 +163,8 @@ def _pod(role: str, task: dict[str, Any], spec: dict[str, Any], findings: list[F
         "pull_secret": next((one["name"] for one in pod.get("imagePullSecrets", ())), None),
         "cpu": resources.get("cpu"),
         "memory": container.get("resources", {}).get("limits", {}).get("memory", resources.get("memory")),
-        "gpus": int(resources.get("nvidia.com/gpu", 0)),
+        "gpus": int(resources.get(gpu or "nvidia.com/gpu", 0)),
+        "gpu_resource": gpu,
         "env": {one["name"]: one["value"] for one in container.get("env", ()) if "value" in one},
         "volumes": [volumes[mount["name"]] | mount for mount in container.get("volumeMounts", ())],
         **{ours: pod.get(theirs) for theirs, ours in _FROM_POD.items()},

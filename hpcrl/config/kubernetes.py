@@ -18,8 +18,11 @@ class PodConfig(Section):
     pull_secret: Name | None = Field(None, description="A Secret for the image's registry.")
     cpu: Quantity | None = Field(None, description="Cores that a pod requests, such as `2` or `500m`.")
     memory: Quantity | None = Field(None, description="A pod's request and limit, such as `8Gi`.")
-    gpus: Count | None = Field(
-        None, description="A pod's `nvidia.com/gpu`. Default: what the plan gives its processes."
+    gpus: Count | None = Field(None, description="A pod's GPUs. Default: what the plan gives its processes.")
+    gpu_resource: str | None = Field(
+        None,
+        pattern=r"^[-a-z0-9.]+/[-\w.]+$",
+        description="The cluster's name for a GPU, such as `amd.com/gpu`. Default: `nvidia.com/gpu`.",
     )
     node_selector: dict[str, str] | None = Field(None, description="Labels that a pod's node must have.")
     tolerations: list[dict[str, JsonValue]] | None = Field(None, description="As in a pod's spec.")

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
-from hpcrl.placement import hosts_wanted
 from hpcrl.placement.kubernetes import object_name
 from hpcrl.platforms.scheduler import Submission
 from hpcrl.store.identity import Packing, new_id
@@ -40,11 +39,6 @@ def divide(submissions: Sequence[Submission], parallel: int | None = None) -> Di
 def new_name(config: Config) -> str:
     """Returns a name for a set of jobs that no others have."""
     return object_name(config.name, new_id())
-
-
-def require_one_node(config: Config, why: str) -> None:
-    if len(hosts_wanted(config)) > 1:
-        raise InputError(f"{why}, so a run must fit on one. Set learner.nodes=1 and collector.nodes=0.")
 
 
 def has_fixed_ports(config: Config) -> bool:
