@@ -13,9 +13,11 @@ import yaml
 import hpcrl as library
 from harness import DQN, KUHN, PPO, ROOT, TENSOR_PPO, Run, configured, hpcrl, toy, until
 from hpcrl.placement.kubernetes import transform_for_kubernetes
+from hpcrl.platforms.job.queue import Assignment
 from hpcrl.results.standings import standings
 from k8s_adapter.api import Api
 from k8s_adapter.manifests import Manifests
+from k8s_adapter.names import Names
 from slurm import assert_continues, exports, shell, unsaved
 
 pytestmark = pytest.mark.kubernetes
@@ -186,8 +188,11 @@ def test_every_manifest_passes_the_strict_dry_run(gpus):
         kubernetes=settings,
     )
     plan = transform_for_kubernetes(config, "strict")
-    manifests = Manifests(config, plan, "strict", "default")
+    manifests = Manifests(config, plan, Names("strict"), "default", bad_nodes=["a"], suspect_nodes=["b", "c"])
     objects = manifests.of_run(b"", b"")
+    for name, shares_pod in ("in-turn", False), ("packed", True):
+        shared = Manifests(config, plan, Names(name, name), "default", True, shares_pod)
+        objects += shared.of_packing(Assignment(Path("/runs"), name, 2), is_search=True)
     objects += [one for unit in plan.units() for one in manifests.of_unit(unit, "/run", 1, 1)]
     applied = shell(
         "kubectl",
@@ -256,19 +261,106 @@ def test_a_league_of_two_groups(shared):
     assert any(payoff["matches"] for payoff in table["payoffs"] if payoff["player"] == "main_exploiter")
 
 
+def gate_of(run):
+    """The file for which `Paid` waits, and its path in a pod."""
+    gate = Path(run.path.parent, "gate")
+    return gate, str(Path("/hpcrl/claim", gate.relative_to(os.environ["HPCRL_K8S_SHARED"])))
+
+
+def has_token(pod):
+    return "serviceaccount" in str(Api(None).get("Pod", pod)["spec"]["containers"][0]["volumeMounts"])
+
+
+def saved(folder, restarts):
+    """The status of the one run that trains, once both its learners have made a checkpoint."""
+
+    def check():
+        running = [one for one in library.status(folder) if one.state == "running"]
+        assert len(running) <= 1
+        for one in running:
+            if one.restarts == restarts and one.checkpoint_env_steps and len(one.weights_digests) == 2:
+                return len(one.roles) >= 4 and one
+        return None
+
+    return until(check, 180)
+
+
+def replace_coordinator(folder):
+    """Kills the coordinator in its pod. Returns the status of its run once another trains it there."""
+    before, (pod,) = saved(folder, 0), pods("coordinator")
+    assert len({role.host for role in before.roles}) == 4
+    assert [has_token(one) for one in [pod, *pods("learner"), *pods("collector")]] == [True] + [False] * 3
+    (pid,) = [role.pid for role in before.roles if role.kind == "coordinator"]
+    shell("kubectl", "exec", pod, "--", "sh", "-c", f"kill -KILL {pid}")
+    after = saved(folder, 1)
+    assert "Starting another" in after.incidents[0].text
+    assert (after.run_dir, pods("coordinator")) == (before.run_dir, [pod])
+    return after
+
+
+TWO_PODS = dict(learner=dict(nodes=2), stop=dict(env_steps=1152), checkpoint=dict(every_seconds=1))
+
+
+@pytest.mark.timeout(500)
+def test_the_runs_of_a_sweep_take_turns_in_one_job_with_pods_of_their_own(shared):
+    gate, in_pod = gate_of(shared)
+    shared.write(PPO, env=toy("Paid", gate=in_pod), kubernetes=dict(env=dict(ANY="1")), **TWO_PODS)
+    shared.command("submit", *flags(), "--no-check", "--seeds", "0-1", "--parallel", 1)
+    hpcrl("scale", replace_coordinator(shared.path).run_dir, "--collectors", 2)
+    until(lambda: len(pods("collector")) == 2)
+    gate.touch()
+    shared.command("wait")
+    statuses = library.status(shared.path)
+    assert [(one.state, one.restarts) for one in statuses] == [("completed", 1), ("completed", 0)]
+    left = [
+        one["metadata"]["name"] for kind in ("Job", "Service") for one in Api(None).list(kind, "hpcrl/run")
+    ]
+    assert [left] * 2 == [one.job_ids for one in statuses]
+
+
+@pytest.mark.timeout(600)
+def test_a_search_of_two_learner_pods_outlives_its_coordinator_and_its_only_job(shared):
+    gate, in_pod = gate_of(shared)
+    tune = dict(space={"env.kwargs.reward": [1, 2]}, trials=2, parallel=1)
+    shared.write(PPO, env=toy("Paid", gate=in_pod), tune=tune, kubernetes=dict(cleanup="all"), **TWO_PODS)
+    shared.command("tune", *flags(), "--no-check")
+    (job,) = replace_coordinator(shared.path).job_ids
+    shell("kubectl", "delete", "job", job)
+    until(lambda: "spare replaces it" in library.status(shared.path)[0].reason)
+    gate.touch()
+    assert "train/return 8: env.kwargs.reward=2" in shared.command("wait").stdout
+    trials = [(one.trial.number, one.state, one.restarts) for one in library.status(shared.path)]
+    assert trials == [(0, "completed", 2), (1, "completed", 0)]
+    until(lambda: not Api(None).list("Job"))
+
+
+@pytest.mark.parametrize("way", ["hpcrl", "kubectl"])
+def test_a_search_ends_for_good_with_its_spare(shared, way):
+    pending = dict(coordinator=dict(node_selector=dict(type="absent")))
+    shared.write(
+        PPO, tune=dict(space={"algo.learning_rate": [0.1, 0.2]}, trials=2), kubernetes=pending, **TWO_PODS
+    )
+    shared.command("tune", *flags(), "--no-check")
+    if way == "hpcrl":
+        shared.command("stop")
+    else:
+        shell("kubectl", "delete", "job", "-l", "hpcrl/packing")
+    assert ({one.state for one in library.status(shared.path)}, Api(None).list("Job")) == ({"stopped"}, [])
+
+
 @pytest.mark.timeout(400)
-def test_a_search_goes_on_after_its_pod_is_deleted_and_must_be_on_the_claim(shared, run):
-    gate = Path(shared.path.parent, "gate")
-    in_pod = Path("/hpcrl/claim", gate.relative_to(os.environ["HPCRL_K8S_SHARED"]))
+def test_a_packed_search_goes_on_after_its_pod_is_deleted_and_must_be_on_the_claim(shared, run):
+    gate, in_pod = gate_of(shared)
     tune = dict(space={"env.kwargs.reward": [1, 2, 3]}, trials=3, parallel=2, scheduler="asha")
     for one in run, shared:
-        one.write(PPO, env=toy("Paid", gate=str(in_pod)), stop=dict(env_steps=1152), tune=tune)
+        one.write(PPO, env=toy("Paid", gate=in_pod), stop=dict(env_steps=1152), tune=tune)
         one.command("tune", *flags(), "--runs-per-job", 2, "--no-check")
     until(lambda: any((one.checkpoint_env_steps or 0) > 128 for one in library.status(shared.path)))
     assert "is not on the claim" in until(
         lambda: (one := library.status(run.path)[0]).state == "failed" and one.reason
     )
-    (pod,) = pods()
+    (pod,) = pods("coordinator")
+    assert not has_token(pod)
     shell("kubectl", "delete", "pod", pod)
     gate.touch()
     assert "train/return 12: env.kwargs.reward=3" in shared.command("wait").stdout
