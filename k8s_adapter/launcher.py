@@ -73,7 +73,8 @@ def remove_workers(api: Api, names: Names, *, spared: set[str], keep_ended: bool
     found = api.list("Pod", workers)
     busy = {pod["metadata"]["labels"][START_LABEL] for pod in found if not pods.has_ended(pod)}
     ended = {pod["metadata"]["labels"][START_LABEL] for pod in found} - busy
-    for kind in "Job", "Service", "Pod":
+    # Pods go first. A deleted Job gives its pods their whole grace period, which a kubelet does not shorten.
+    for kind in "Pod", "Job", "Service":
         for one in found if kind == "Pod" else api.list(kind, workers):
             metadata = one["metadata"]
             start = metadata["labels"][START_LABEL]
@@ -187,10 +188,10 @@ class KubernetesLauncher(Launcher):
 
     def _remove(self, name: str, attempt: Attempt, found: list[Object]) -> None:
         is_kept = self._keep_ended and bool(found) and all(map(pods.has_ended, found))
+        for pod in () if is_kept else found:  # first, as in `remove_workers`
+            self._api.delete("Pod", pods.name(pod), 1)
         for kind in [kind for kind in attempt.kinds if kind == "Service" or not is_kept]:
             self._api.delete(kind, name)
-        for pod in () if is_kept else found:
-            self._api.delete("Pod", pods.name(pod), 1)
         attempt.is_removed = True
         self._changed.set()
 

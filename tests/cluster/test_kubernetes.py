@@ -293,6 +293,7 @@ def replace_coordinator(folder):
     (pid,) = [role.pid for role in before.roles if role.kind == "coordinator"]
     shell("kubectl", "exec", pod, "--", "sh", "-c", f"kill -KILL {pid}")
     after = saved(folder, 1)
+    assert len(Api(None).list("Pod", "hpcrl/kind=learner")) == 2  # the earlier ones hold nothing any more
     assert "Starting another" in after.incidents[0].text
     assert (after.run_dir, pods("coordinator")) == (before.run_dir, [pod])
     return after
