@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hpcrl.config import Config
 from hpcrl.placement import Plan, Share
 from hpcrl.platforms.job.allocation import Allocation, Interruption, Sequel
-from hpcrl.platforms.local_launcher import LocalLauncher
+from hpcrl.platforms.local.launcher import LocalLauncher
 from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.store.record import State
 from hpcrl.store.rundir import RunDir

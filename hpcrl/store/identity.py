@@ -99,7 +99,7 @@ class Packing(Struct, frozen=True, kw_only=True):
     runs_at_once: int  # in each job
     position: int = 0  # of J jobs, number `position % J` takes the run
     is_search: bool = False  # then the jobs also start new trials
-    limit: int | None = None  # on `runs_at_once`, if the user gave one in the foreground
+    limit: int | None = None  # on the runs at once, if the user gave one in the foreground or on Kubernetes
     directives: Directives = {}  # of each job on Slurm, for those that the jobs submit
 
 
