@@ -1,10 +1,13 @@
 """Which Jobs a submission gets, and what a search's spare does about them."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 
-from harness import PPO, in_process
+from harness import PPO, ROOT, in_process
 from hpcrl import InputError
+from hpcrl.compat.loading import load_any
 from k8s_adapter.names import Names
 from k8s_adapter.spare import MAX_REPLACEMENTS, Spare
 
@@ -55,6 +58,13 @@ def test_the_gpu_resource_can_be_named_and_a_spare_takes_none(run):
 def test_runs_that_cannot_share_a_job_are_refused(run, arguments, message):
     with pytest.raises(InputError, match=message):
         jobs(run, "submit", *arguments)
+
+
+def test_a_dijob_keeps_the_name_of_its_gpus():
+    text = (ROOT / "tests/compat/foreign/dijob.yaml").read_text()
+    Path("job.yml").write_text(text.replace("3Gi}}", "3Gi}, limits: {amd.com/gpu: 2}}"))
+    learner = load_any(Path("job.yml")).kubernetes.pod("learner")
+    assert (learner.gpus, learner.gpu_resource) == (2, "amd.com/gpu")
 
 
 def test_a_search_cannot_vary_what_its_jobs_have_fixed(run):
