@@ -55,7 +55,17 @@ def test_a_dry_run_shows_one_array_and_its_cost(run):
     assert "learning_rate=0.0003,seed=2" in text
     assert "6 run(s), 2 at a time, each with 1 node(s), 4 cores and 1 GPU(s)" in text
     assert "48.0 CPU hours and 12.0 GPU hours" in text
+    assert "This machine has no Slurm" in text
     assert not run.path.exists()
+
+
+def test_a_dry_run_bills_a_partly_filled_job_in_full(run):
+    flags = ["--seeds", "0-2", "--runs-per-job", 2, "--time", "1h", "--chain", 3, "--no-check"]
+    run.write(PPO, learner=dict(gpus_per_rank=1))
+    text = run.command("submit", "--dry-run", *flags, env=os.environ | {"PATH": ""}).stdout
+    assert "#SBATCH --array=0-1\n" in text
+    assert "16.0 CPU hours and 2.0 GPU hours" in text
+    assert "up to 4 times as high" in text
 
 
 def config_file(name, /, **sections):

@@ -107,7 +107,7 @@ def test_four_packed_runs_share_a_gpu_outlive_the_wall_limit_and_end_alone(run, 
     assert [one.state for one in statuses] == ["stopped", "failed", "completed", "completed"]
     assert json.loads(Path(statuses[0].run_dir, "plan.json").read_text())["gpu_share"] == 0.25
     assert queue() == []
-    assert "2 run(s), 2 at a time, each 2 in a job" in run.command("resume", "--dry-run").stdout
+    assert "2 run(s), 2 at a time, up to 2 in a job" in run.command("resume", "--dry-run").stdout
 
 
 def test_a_stopped_search_leaves_no_job_and_one_that_cannot_be_requeued_gets_a_successor(run, tmp_path):

@@ -1,5 +1,6 @@
 """Describes a job that is about to be queued, in comments below its script."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -55,10 +56,11 @@ def describe(job: Script, config: Config, launch: Launch, workload: Workload) ->
             units = (held.cpus if units is None else units) + count * (
                 one.cpus if one.units is None else one.units
             )
-    each = "each" if workload.per_job == 1 else f"each {workload.per_job} in a job"
+    each = "each" if workload.per_job == 1 else f"up to {workload.per_job} in a job"
     size = f"{nodes} node(s), {cpus} cores and {held.gpus} GPU(s)"
     seconds = parse_time(str(job.directives.get("time") or 0))
-    hours = workload.runs / workload.per_job * (seconds or 3600) / 3600
+    jobs = math.ceil(workload.runs / workload.per_job)  # one that is partly filled is billed in full
+    hours = jobs * (seconds or 3600) / 3600
     span = f"{format_time(seconds)}, the limit of a job" if seconds else "an hour"
     lines += [
         f"{workload.runs} run(s), {workload.at_once} at a time, {each} with {size}.",
@@ -68,6 +70,16 @@ def describe(job: Script, config: Config, launch: Launch, workload: Workload) ->
         lines.append(f"That is {hours * nodes:,.1f} node hours.")
     if units is not None:
         lines.append(f"By the site's TRESBillingWeights, that is {hours * units:,.1f} billing hours.")
+    if options.chain:
+        lines.append(
+            f"A chain of {options.chain} further job(s) would wait behind each job, so the bill can be up to "
+            f"{options.chain + 1} times as high. Jobs that no run needs are cancelled."
+        )
+    if partition is None:
+        lines.append(
+            "This machine has no Slurm, so this leaves out the partition's GPUs and the profile's "
+            "[partitions]. For the real script and bill, repeat the command on the cluster."
+        )
     return job.text() + "".join(f"# {part}\n" for line in lines for part in line.splitlines())
 
 

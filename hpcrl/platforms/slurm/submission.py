@@ -32,6 +32,10 @@ _FIXES: dict[type, str] = {
     LimitReached: "Wait until some of your jobs have ended, or submit fewer runs at a time.",
     NoAnswer: "Try again later, or ask your site.",
 }
+_OTHER_FIX = (
+    "Change that with a flag, or with --sbatch KEY=VALUE or KEY=. "
+    "`hpcrl doctor --partition P --save` finds what your site accepts, and keeps it in your profile."
+)
 
 
 class _Entry(NamedTuple):
@@ -161,12 +165,7 @@ class _Batch:
         tune = request.config.tune if request.starts_trials else None
         runs = tune.runs if tune else len(self.entries)
         workload = Workload(runs, min(runs, self.jobs_at_once * self.runs_at_once), self.runs_at_once)
-        text = describe(self.script(), request.config, self.launch(0), workload)
-        if links := request.slurm.chain:
-            text += (
-                f"# {links} further job(s) would wait behind each. Those that no run needs are cancelled.\n"
-            )
-        return text
+        return describe(self.script(), request.config, self.launch(0), workload)
 
     def job_id(self, queued: str, position: int) -> str:
         return f"{queued}_{position % self.jobs}" if self._is_sweep else queued
@@ -231,8 +230,7 @@ def submit(wanted: Sequence[Submission], *, is_sweep: bool) -> list[str]:
                 queued.append((cluster, batch.submit(members, queued[-1][1] if queued else None)))
             except RunError as error:
                 _cancel(queued)
-                fix = _FIXES.get(type(error), "Change that with a flag, or with --sbatch KEY=VALUE or KEY=.")
-                raise InputError(f"{error}\n{fix}") from None
+                raise InputError(f"{error}\n{_FIXES.get(type(error), _OTHER_FIX)}") from None
             for position, owner in enumerate(members):
                 job_ids.append(batch.job_id(queued[-1][1], position))
                 owner.record.job_ids = job_ids[-1:]
