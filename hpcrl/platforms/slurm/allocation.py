@@ -119,8 +119,11 @@ class SlurmAllocation(Allocation):
         except NoAnswer:
             raise
         except RunError as error:
-            fix = "Its chain is used up." if self._launch.chain_name else "--chain queues jobs ahead."
-            raise RunError(f"{error}\n{fix}") from None
+            refusal = " ".join(str(error).split())  # a run's reason is one line of a table
+            if not self._launch.chain_name:
+                raise RunError(f"{refusal.rstrip('.')}. `--chain N` queues jobs ahead.") from None
+            log.info("A new job is refused: %s", refusal)
+            raise RunError("Its chain is used up.") from None
 
     def close(self, *, goes_on: bool, is_search_over: bool) -> None:
         with contextlib.suppress(RunError):  # these jobs would also find nothing to do, and end
