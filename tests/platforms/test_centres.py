@@ -48,7 +48,7 @@ def lumi(job):
     assert job.asks["partition"] == "small-g"
     assert job.hours <= 72
     assert job.cpus <= 56
-    assert "Each role runs in: singularity exec" in job.text
+    assert re.search(r"Each role runs in: env .*singularity exec", job.text)
     if "array" not in job.asks:  # a lone rank is billed for no more than its GPU
         assert job.cpus <= 8
         assert parse_megabytes(job.asks["mem"]) <= 64_000
