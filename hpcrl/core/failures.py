@@ -7,6 +7,8 @@
 | site | A scheduler's timeout, EIO, ESTALE | The call is repeated, or else the role is restarted. |
 | gpu | A CUDA, HIP or NCCL error | The unit is restarted, and a node that does it twice is excluded. |
 | process | A rank, an env worker or the coordinator is gone | The role exits, and is restarted. |
+
+While the job is being ended, a role's error does not fail the run.
 """
 
 import contextlib

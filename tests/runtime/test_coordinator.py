@@ -167,6 +167,22 @@ def test_ranks_that_saved_on_a_signal_restart_unless_the_job_is_ending(tmp_path,
     assert (cluster.attempts()["learner-0"], bool(cluster.outcome)) == (2 - is_taken_back, is_taken_back)
 
 
+@pytest.mark.parametrize("name", ["learner-0", "collector-0"])
+@pytest.mark.parametrize("sign", ["signal", "scheduler"])
+def test_an_error_in_a_job_that_is_being_ended_does_not_fail_the_run(tmp_path, name, sign):
+    cluster = Cluster(tmp_path)
+    cluster.train()
+    cluster.is_taken_back = sign == "scheduler"
+    cluster.signals.extend([signal.SIGTERM] * (sign == "signal"))
+    cluster.tell(name, m.Failed("ImportError: the image is gone"))
+    if name != "learner-0":
+        assert (cluster.outcome, cluster.roles["learner-0"].orders.stop) == (None, True)
+        cluster.tell("learner-0", m.Finished("ordered", ""))
+    cause = "SIGTERM" if sign == "signal" else "the scheduler"
+    assert cluster.outcome == ("stopped", f"interrupted by {cause}", None)
+    assert "the image is gone" in cluster.owner.record.incidents[-1].text
+
+
 def test_ranks_without_data_fail_the_run_unless_their_collectors_are_queued(tmp_path):
     cluster = Cluster(tmp_path, external=["collector"])
     cluster.train()

@@ -154,6 +154,11 @@ class Coordinator:
             self._supervisor.on_gpu_fault(state, name, event.text)
         elif event.cause in ("site", "process"):
             self._supervisor.replace(state, f"{name} is restarted (see its log): {event.text}")
+        elif signal.SIGTERM in self._signals or self._launcher.is_ending():
+            # The job's end also takes what roles depend on, such as a simulator or an image's file system.
+            if not (self._stopping or self._signals):
+                self._begin_stopping(*self._launcher.interruption(None))
+            self._supervisor.replace(state, f"{name} raised this as its job was ending: {event.text}")
         elif event.cause == "code" and state.unit.kind != "learner" and record.errors_forgiven < budget:
             record.errors_forgiven += 1
             allowed = f"{name} raised exception {record.errors_forgiven} of {budget} allowed."
