@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
-from hpcrl.cli.handover import belongs_at_site, hand_over
+from hpcrl.cli.handover import belongs_at_site, hand_over, return_to_callers_folder
 from hpcrl.core.errors import HpcrlError, InputError
 from hpcrl.core.installation import explaining_missing
 from hpcrl.core.user_code import without_arguments
@@ -45,6 +45,7 @@ def _leave_ascii() -> None:
 def main() -> None:
     """Runs the command line. On a known error, prints it and exits with 2 for bad input or else 1."""
     _leave_ascii()
+    return_to_callers_folder()
     if folders := os.environ.get("PYTHONPATH"):  # a resumed run's roles start in another folder
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
     try:

@@ -15,6 +15,7 @@ from hpcrl.platforms.site_python import CannotStart, has_own_python, python_of, 
 
 _RUN_USER_CODE = {"check", "convert", "eval", "export", "play", "record"}
 _NEED_WHOLE_INSTALL = {"league", "plot", "table"}
+_FOLDER = "HPCRL_CALLERS_FOLDER"
 
 
 def belongs_at_site(arguments: Sequence[str]) -> bool:
@@ -41,7 +42,13 @@ def hand_over(arguments: Sequence[str]) -> None:
         print(f"WARNING: {reason}\nThe command runs in this Python instead.", file=sys.stderr)
         return
     command = python_module("hpcrl", *arguments, python=python_of(site, set_up=True))
-    os.execvp(command[0], command)
+    os.execvpe(command[0], command, os.environ | {_FOLDER: str(Path.cwd())})
+
+
+def return_to_callers_folder() -> None:
+    """Undoes a change of folder by the setup lines or the wrapper, in a command that was handed over."""
+    if folder := os.environ.pop(_FOLDER, None):
+        os.chdir(folder)
 
 
 def _named_paths(arguments: Sequence[str]) -> list[Path]:

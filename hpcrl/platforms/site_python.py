@@ -72,10 +72,13 @@ def agent_python(site: Site) -> tuple[str, ...]:
 
 
 def after_setup(site: Site, command: Sequence[str]) -> tuple[str, ...]:
-    """Returns a command that runs the site's setup lines, and then `command`."""
+    """Returns a command that runs the site's setup lines, and then `command`, which alone has stdout."""
     if not site.setup:
         return tuple(command)
-    return ("bash", "-c", "\n".join(["set -e", *site.setup, 'exec "$@"']), "setup", *command)
+    # As in a job, the lines get no arguments: a script that they source would take them for its own.
+    before = ["set -e", 'hpcrl_command=("$@")', "set --", "exec 19>&1 >&2"]
+    after = 'exec "${hpcrl_command[@]}" >&19 19>&-'
+    return ("bash", "-c", "\n".join([*before, *site.setup, after]), "setup", *command)
 
 
 def require_fitting(site: Site, paths: Iterable[Path] = (), *, set_up: bool = True) -> dict[str, str]:

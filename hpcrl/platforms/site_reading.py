@@ -41,7 +41,7 @@ def _read_in_child(site: Site, path: Path, sections: Sequence[str]) -> dict[str,
     with tempfile.TemporaryDirectory() as folder:
         answer, python = Path(folder, "answer.json"), python_of(site, set_up=True)
         child = subprocess.run(
-            python_module("hpcrl.platforms.site_reading", path, answer, *sections, python=python),
+            python_module("hpcrl.platforms.site_reading", Path.cwd(), path, answer, *sections, python=python),
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,  # with --json, stdout holds nothing but JSON
             env=without_launcher_variables(os.environ),
@@ -59,8 +59,9 @@ def _refuse(value: object) -> NoReturn:
     raise InputError(f"The config has {value!r:.60} outside kwargs. Write a plain number, text or list.")
 
 
-def _main(path: str, answer: str, *sections: str) -> None:
+def _main(cwd: str, path: str, answer: str, *sections: str) -> None:
     """Writes the config's values, or an error message, to the file `answer` as JSON."""
+    os.chdir(cwd)  # which the setup lines or the wrapper may have left
     try:
         with without_arguments():
             text = json.dumps(plain_config(read_config(Path(path), sections=sections)), default=_refuse)

@@ -12,7 +12,7 @@ import pytest
 
 from harness import PPO, ROOT
 from hpcrl.checks.image import SiteChecks
-from hpcrl.cli.handover import belongs_at_site
+from hpcrl.cli.handover import belongs_at_site, hand_over, return_to_callers_folder
 from hpcrl.compat.loading import load_any
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
@@ -92,6 +92,30 @@ def test_the_hosts_packages_stay_out_of_a_container_but_not_out_of_another_wrapp
         os.chmod(name, 0o700)  # noqa: PTH101
         python = python_of(Site(wrapper=(f"./{name}",), python=sys.executable))
         assert subprocess.check_output([*python, "-c", program], text=True) == expected
+
+
+def test_setup_lines_neither_see_nor_change_a_commands_arguments_and_output():
+    Path("activate").write_text("test $# = 0\necho loaded\nset -- other\nexport LOADED=yes")
+    python = python_of(Site(setup=("source ./activate",)), set_up=True)
+    program = "import os, sys; print(sys.argv[1:], os.environ['LOADED']); sys.exit(3)"
+    done = subprocess.run([*python, "-c", program, "a b", "$x", ""], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("['a b', '$x', ''] yes\n", "loaded\n")
+    assert done.returncode == 3
+
+
+def test_relative_paths_mean_the_same_though_the_setup_leaves_the_folder(monkeypatch):
+    image_with(only_there="")
+    Path("hpcrl.toml").write_text('setup = ["cd /"]\n' + Path("hpcrl.toml").read_text())
+    Path("seed").write_text("7")
+    Path("config.py").write_text(f"import only_there\nconfig = {PPO!r} | dict(seed=int(open('seed').read()))")
+    assert load_any(Path("config.py")).seed == 7
+    here, started = Path.cwd(), []
+    monkeypatch.setattr(os, "execvpe", lambda *call: started.extend(call))
+    hand_over(["check", "config.py"])
+    monkeypatch.setattr(os, "environ", started[2])
+    monkeypatch.chdir("/")
+    return_to_callers_folder()
+    assert (Path.cwd(), started[1][-2:]) == (here, ["check", "config.py"])
 
 
 def test_a_python_that_does_not_start_here_is_refused_unless_the_profile_expects_that():
