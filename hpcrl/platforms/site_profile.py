@@ -128,13 +128,13 @@ def load_profile() -> Profile:
     return Profile.model_validate(data)
 
 
-def _text(path: Path) -> str:
+def profile_text(path: Path) -> str:
     return read_source(path, "profile").decode("utf-8-sig")
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = tomllib.loads(_text(path))
+        data = tomllib.loads(profile_text(path))
         profile = Profile.model_validate(data)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"The profile {path} is not valid TOML: {error}. Text needs quotes.") from None

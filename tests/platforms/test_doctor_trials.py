@@ -204,6 +204,16 @@ def test_a_second_save_replaces_the_findings_and_keeps_the_users_lines(own):
     assert 'account = "lab"  # ours' in user_file().read_text()
 
 
+@pytest.mark.parametrize(("encoding", "mode"), [("utf-8", 0o600), ("utf-16", 0o664)])
+def test_a_saved_profile_keeps_its_permissions_and_its_text(encoding, mode):
+    user_file().parent.mkdir(parents=True)
+    user_file().write_text('setup = ["export TOKEN=é"]', encoding=encoding)
+    user_file().chmod(mode)
+    assert saving.profile_to_try("gpu").setup == ["export TOKEN=é"]
+    assert save("gpu", {}) == {"setup": ["export TOKEN=é"], "partition": "gpu"}
+    assert user_file().stat().st_mode & 0o777 == mode
+
+
 def test_findings_go_into_an_inline_table():
     Path("hpcrl.toml").write_text(
         'sbatch = {qos = "a", mem = "8G"}\npartitions = {cpu = {usable_cpus = 4}}\n'

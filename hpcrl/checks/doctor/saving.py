@@ -1,6 +1,7 @@
 """Writes the doctor's findings into a profile. It marks their lines, so that it can later find them anew."""
 
 import os
+import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,8 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from hpcrl.config.fields import merged
-from hpcrl.platforms.site_profile import Profile, profile_files, user_file
+from hpcrl.platforms.site_profile import Profile, profile_files, profile_text, user_file
+from hpcrl.store.copies import mode_of, write_new
 
 _MARK = "found by hpcrl doctor"
 
@@ -21,7 +23,7 @@ def _target() -> Path:
 
 def _users_part(partition: str) -> str:
     """Returns the text of the file to save in, without earlier findings but those on other partitions."""
-    text = _target().read_bytes().decode("utf-8-sig") if _target().exists() else ""
+    text = profile_text(_target()) if _target().exists() else ""
     marks = f"# {_MARK}", *(f"# {_MARK} on {name}" for name in partition.split(","))
     return "".join(line for line in text.splitlines(keepends=True) if not line.rstrip().endswith(marks))
 
@@ -29,7 +31,7 @@ def _users_part(partition: str) -> str:
 def profile_to_try(partition: str) -> Profile:
     """Returns the profile without what the doctor has saved before, as the site may have changed since."""
     data: dict[str, Any] = {}
-    for text in *(path.read_text("utf-8-sig") for path in profile_files()[:-1]), _users_part(partition):
+    for text in *map(profile_text, profile_files()[:-1]), _users_part(partition):
         data = merged(data, tomllib.loads(text))
     return Profile.model_validate(data)
 
@@ -76,7 +78,7 @@ def is_saved(text: str) -> bool:
     def settings(toml: str) -> Profile:
         return Profile.model_validate(tomllib.loads(toml))
 
-    return _target().exists() and settings(_target().read_text("utf-8-sig")) == settings(text)
+    return _target().exists() and settings(profile_text(_target())) == settings(text)
 
 
 def save(text: str) -> Path:
@@ -84,6 +86,8 @@ def save(text: str) -> Path:
     path = _target()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8", newline="")
+    write_new(draft, text.encode(), mode_of(path) if path.exists() else 0o666)  # its setup may hold a token
+    if path.exists():
+        shutil.copymode(path, draft)  # with what the umask has taken from a group's profile
     draft.replace(path)
     return path
