@@ -204,6 +204,13 @@ def test_a_dry_run_shows_the_steps_and_the_wrapper():
     assert "# Each role runs in: env HPCRL_IN_SITE_PYTHON=1 box 'my image' python3" in lines
 
 
+def test_an_option_with_a_space_stays_one_word_or_is_refused():
+    how = launch('[srun]\ncomment = "my run"')
+    assert "--comment=my run" in step(how)[0]
+    with pytest.raises(InputError, match="split --comment"):
+        step(how, "mpiexec")
+
+
 def test_options_for_steps_replace_or_remove_hpcrls_own():
     how = launch(
         '[srun]\ncpu_bind = "cores"\ngpu-bind = "closest"\nwhole = false\nnetwork = "job_vni"\nx11 = true'

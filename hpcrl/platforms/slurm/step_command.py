@@ -76,6 +76,11 @@ def step_command(
         environment |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1", "SLURM_EXPORT_ENV": "ALL"}
         environment |= {} if "mem" in given else {"SLURM_MEM_PER_NODE": "0"}
         if flags := as_flags(without_placing(given)):  # its step has one task on each node
+            if spaced := [flag for flag in flags if len(flag.split()) > 1]:
+                raise InputError(
+                    f"mpiexec would split {spaced[0].partition('=')[0]} of the profile's [srun] at its "
+                    "spaces. Write it without spaces, or choose another cluster.mpi."
+                )
             environment |= dict.fromkeys(_MPIEXEC_OPTIONS, " ".join(flags))
         # Hydra would give each rank this node's variables, such as its GPUs. srun passes the right ones.
         own_variables = ["-genvnone"] if mpi_library.family(python) == "mpich" else []
