@@ -51,7 +51,7 @@ def _measure(config: Config, stack: contextlib.ExitStack) -> tuple[int, int]:
     envs, first = grown(1, 0)
     evaluated = round_size(config.eval.episodes) if config.eval.every_steps else 1
     # A factory's vector env has a size of its own, and some simulators allow only one env in a process.
-    if envs.count > 1 or max(config.collector.envs // max(1, config.collector.workers), evaluated) == 1:
+    if envs.count > 1 or (config.collector.envs <= max(1, config.collector.workers) and evaluated == 1):
         return _whole_megabytes(first), 0
     if time.monotonic() - started > _SLOW_SECONDS:
         return 0, _whole_megabytes(first)

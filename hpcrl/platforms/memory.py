@@ -90,7 +90,10 @@ def _batch_bytes(slot: Slot, config: Config, options: SlurmOptions) -> int:
         return step * config.collector.envs * (cadence.unroll_steps + cadence.overlap)
     if slot.kind != "learner":
         return 0
-    update = getattr(algo, "batch_size", 0) or getattr(algo, "minibatch_size", 0) or cadence.iteration_steps
+    # A user's class may give these names to values of any type.
+    sizes = (getattr(algo, name, 0) for name in ("batch_size", "minibatch_size"))
+    counts = (int(size) for size in sizes if isinstance(size, int | float) and size >= 1)
+    update = next(counts, cadence.iteration_steps)
     computed = _UPDATE_COPIES * options.input_bytes * update if slot.gpu is None else 0
     return (step * cadence.iteration_steps + computed) // config.learner.ranks
 

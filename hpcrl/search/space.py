@@ -1,5 +1,6 @@
 """Checks a search's space, and draws and perturbs values with Optuna's samplers."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from hpcrl.store.searches import Values
 
 _NOT_SEARCHED = ("name", "seed", "init_from")
 _ALSO_SEARCHED = ("collector.envs", "learner.envs")
+_SIZING = ("algo.", "collector.", "learner.", "league.")  # the sections from which a job's size follows
 _MAX_CHOICES = 1000  # of one key, as each is checked before a search begins
 _DRAWS = 100  # for a valid combination
 _LEAST_VALID = 0.15  # share of the draws
@@ -61,6 +63,17 @@ def probes(base: Mapping[str, Any]) -> list[tuple[Values, Config]]:
                 ]
                 found.append(_first_valid(base, [one | {key: value} for one in others], f"{key}={value!r}"))
     return found
+
+
+def largest_trial(trial: Config) -> Config:
+    """Returns a trial's config with each searched count, such as of envs, at its highest valid value."""
+    for key, dimension in trial.tune.space.items() if trial.tune else ():
+        counts = [value for value in _extremes(dimension) if type(value) is int]
+        for count in sorted(counts, reverse=True) if key.startswith(_SIZING) else ():
+            with contextlib.suppress(InputError):
+                trial = load(trial.model_dump(), {key: count})
+                break
+    return trial
 
 
 def require_mostly_valid(base: Mapping[str, Any]) -> None:

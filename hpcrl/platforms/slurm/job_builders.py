@@ -15,6 +15,7 @@ from hpcrl.platforms.slurm import commands, partitions, resources
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import format_time, overlay, parse_megabytes, parse_time
+from hpcrl.search.space import largest_trial
 from hpcrl.store.identity import Directives, Launch, SlurmOptions
 from hpcrl.store.rundir import RunDir
 
@@ -56,6 +57,8 @@ def main_job(run: RunDir, config: Config, launch: Launch, bad_nodes: Sequence[st
     """
     options = launch.slurm or SlurmOptions()
     given, runs = options.directives, launch.packing.runs_at_once if launch.packing else 1
+    if launch.packing and launch.packing.is_search:  # the job goes on with trials that are not yet drawn
+        config = largest_trial(config)
     asked = resources.of_main_job(config, options, None, runs)
     partition, limit = partition_of(given, asked, options, wants_gpus=resources.takes_gpus(config))
     ours: Directives = {
