@@ -91,6 +91,13 @@ def test_the_memory_of_a_core_comes_from_the_directive_the_profile_the_partition
     assert [asked(launch(one), "cpus-per-task")[0] for one in profiles] == ["26", "13", "7"]
 
 
+@pytest.mark.parametrize(("tasks", "ranks"), [("2", 1), ("2", 4), ("1", 4), ("false", 4)])
+def test_a_job_has_the_runs_cores_however_many_tasks_the_user_asks_for(tasks, ranks):
+    sections = dict(learner=dict(ranks_per_node=ranks), collector=dict(count=9))
+    wanted = job(launch(""), **sections).size()
+    assert job(launch(f"[sbatch]\nntasks-per-node = {tasks}"), **sections).size() == wanted
+
+
 def test_no_job_or_step_asks_for_memory_where_that_is_forbidden(slurm):
     slurm["config"] = "DefMemPerCPU = 1000"
     how, config = launch(f'collector_partition = "cpu"\n{NO_MEMORY}'), configured(DQN)

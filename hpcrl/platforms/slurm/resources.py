@@ -146,8 +146,12 @@ def with_given(ours: Directives, given: Directives) -> Directives:
     nodes, cpus, gpus = Script(whole, (), []).size()
     if not gpus:
         return overlay(ours, {key: value for key, value in given.items() if key != "cpus-per-gpu"})
-    tasks = nodes * int(text if (text := str(whole.get("ntasks-per-node"))).isdecimal() else 1)
+    tasks = nodes * _tasks_per_node(whole)
     return whole if cpus % tasks else overlay(whole, {"cpus-per-task": str(cpus // tasks)})
+
+
+def _tasks_per_node(directives: Directives) -> int:
+    return max(1, int(text)) if (text := str(directives.get("ntasks-per-node"))).isdecimal() else 1
 
 
 def memory_rule(directives: Directives, partition: Partition | None, gpus: int) -> MemoryRule:
@@ -162,7 +166,8 @@ def memory_rule(directives: Directives, partition: Partition | None, gpus: int) 
 
 def _of_node(demand: _Demand, options: SlurmOptions, partition: Partition | None) -> Directives:
     """Returns the cores, GPUs and memory to ask of each node, within what the site and the user allow."""
-    given, tasks = options.directives, demand.tasks
+    given = options.directives
+    tasks = _tasks_per_node({"ntasks-per-node": str(demand.tasks)} | given)
     name = partition.name if partition else str(given.get("partition") or "")
     ours: Directives = {
         "cpus-per-task": str(math.ceil(demand.cpus / tasks)),
