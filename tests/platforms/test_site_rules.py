@@ -211,6 +211,14 @@ def test_a_dry_run_shows_the_steps_and_the_wrapper():
     assert "# Each role runs in: env HPCRL_IN_SITE_PYTHON=1 box 'my image' python3" in lines
 
 
+def test_a_dry_run_hides_credentials_in_the_wrapper_and_the_steps():
+    wrapper = 'wrapper = ["box", "--env", "WANDB_API_KEY=s3cr3t", "--password", "s3cr3t"]'
+    text = dry_run(launch(f'{wrapper}\n[srun]\nexport = "ALL,HF_TOKEN=s3cr3t-2"'))
+    assert "s3cr3t" not in text
+    assert "box --env 'WANDB_API_KEY=***' --password '***' python3" in text
+    assert "'--export=ALL,HF_TOKEN=***'" in text
+
+
 def test_an_option_with_a_space_stays_one_word_or_is_refused():
     how = launch('[srun]\ncomment = "my run"')
     assert "--comment=my run" in step(how)[0]

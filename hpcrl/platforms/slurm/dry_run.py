@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcrl.config import Config
+from hpcrl.config.credentials import hidden
 from hpcrl.core.errors import HpcrlError
 from hpcrl.placement import Plan
 from hpcrl.platforms.site_python import python_of
@@ -118,6 +119,6 @@ def _steps(plan: Plan, config: Config, launch: Launch) -> list[str]:
             notes = [f"How the ranks would start cannot be settled here. {error}"]
     hosts = dict.fromkeys(unit.hosts[0] for unit in units if is_in_node_step(unit))
     shown += [steps.of_node(host, {})[0] for host in hosts]
-    lines = ["A run's steps:", *(f"  {shlex.join(command)} ..." for command in shown[:_SHOWN_STEPS])]
+    lines = ["A run's steps:", *(f"  {shlex.join(hidden(command))} ..." for command in shown[:_SHOWN_STEPS])]
     lines += [f"  and {len(shown) - _SHOWN_STEPS} more"] * (len(shown) > _SHOWN_STEPS)
-    return [*lines, *notes, f"Each role runs in: {shlex.join(python_of(launch.site))}"]
+    return [*lines, *notes, f"Each role runs in: {shlex.join(hidden(python_of(launch.site)))}"]
