@@ -13,14 +13,14 @@ from hpcrl.client.where import Where
 from hpcrl.platforms import mpi_library
 from hpcrl.platforms.search_status import read_search
 from hpcrl.platforms.site_profile import load_profile
-from hpcrl.platforms.slurm import calls, commands
+from hpcrl.platforms.slurm import calls, chain, commands
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.sbatch_options import from_environment
 from hpcrl.platforms.slurm.step_command import step_command
 from hpcrl.search.supply import TrialSupply
 from hpcrl.store.copies import copy_code
 from hpcrl.store.files import to_json
-from hpcrl.store.identity import Launch
+from hpcrl.store.identity import Launch, Packing
 
 TIMEOUT = "error: Batch job submission failed: Socket timed out on send/recv operation"
 
@@ -61,6 +61,20 @@ def test_a_job_is_submitted_once_though_the_answer_is_lost(answer, took_effect):
     answer("squeue", f'echo "7|$(cat "{sent.with_suffix(".first")}")"' if took_effect else "echo '3|other'")
     assert Script({}, (), ["true"]).submit() == ("7" if took_effect else "8")
     assert len(sent.read_text().splitlines()) == (1 if took_effect else 2)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "own", "is_shared", "links"),
+    [
+        (["9", "11", "12"], "11", False, ["12"]),  # 11 has started early, as somebody has cancelled 10
+        (["8_0", "8_1", "10_0", "10_1", "11_0", "11_1"], "10_1", True, ["11_1"]),
+        (["15", "16"], "15", True, []),  # the successors of two tasks whose chains were used up
+    ],
+)
+def test_a_job_takes_only_the_later_jobs_of_its_own_chain_for_links(answer, jobs, own, is_shared, links):
+    answer("squeue", "\n".join(f"echo '{job}|1|RUNNING|N/A|0|5:00|None|'" for job in jobs))
+    launch = Launch(cwd=".", chain_name="a", packing=Packing(name="a", runs_at_once=2) if is_shared else None)
+    assert [job.id for job in chain.links_after(own, launch)] == links
 
 
 def test_a_question_about_several_jobs_names_the_user_and_the_cluster(answer):

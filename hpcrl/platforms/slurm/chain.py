@@ -29,15 +29,20 @@ def queue_links(first: Script, first_id: str, launch: Launch) -> list[str]:
 
 def links_after(job_id: str, launch: Launch) -> list[commands.Job]:
     """Returns the live links that follow the job, the next one first."""
-    if not launch.chain_name:
-        return []
     task = job_id.partition("_")[2]
+    # Shared jobs outside an array are successors. They have the chain's name, but each has runs of its own.
+    if not launch.chain_name or (launch.packing and not task):
+        return []
     links = [
         job
         for job in commands.jobs_named(launch.chain_name, launch.cluster)
-        if job.is_live and job.id != job_id and job.id.partition("_")[2] == task
+        if job.is_live and _number(job.id) > _number(job_id) and job.id.partition("_")[2] == task
     ]
-    return sorted(links, key=lambda job: int(job.id.partition("_")[0]))
+    return sorted(links, key=lambda job: _number(job.id))
+
+
+def _number(job_id: str) -> int:
+    return int(job_id.partition("_")[0])
 
 
 def cancel_links(job_id: str, launch: Launch) -> None:
