@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcrl.config.loading import load
-from hpcrl.core.errors import HpcrlError, InputError, RunError, SiteError
+from hpcrl.core.errors import HpcrlError, InputError, RunError, SiteError, Superseded
 from hpcrl.core.retry import Retry
 from hpcrl.platforms.child_process import kill_leftovers
 from hpcrl.platforms.run_status import Schedulers, Status, read_status, read_statuses
@@ -84,7 +84,11 @@ def refresh_best(search: SearchDir) -> None:
 def stop_all(path: Path) -> list[Status]:
     """Stops a run, a sweep or a search, as `stop` does."""
     if not (search := SearchDir(path)).exists():
-        return stop(RunDir.open_all(path))
+        stopped: list[Path] = []
+        # The command that starts a sweep may still be writing its runs.
+        while (paths := [run.path for run in RunDir.open_all(path)]) != stopped:
+            statuses, stopped = stop(list(map(RunDir, paths))), paths
+        return statuses
     search.request_stop()
     stop(search.runs())
     end_jobs(search)
@@ -181,6 +185,12 @@ def _saves_by_itself(run: RunDir, status: Status) -> bool:
 
 def _kill(run: RunDir, status: Status) -> None:
     """Kills the processes and jobs of a run whose record says it is live, and records its final state."""
+    with contextlib.suppress(Superseded, InputError):  # its job has claimed it just now, to start it
+        return _take_over_and_kill(run, status)
+    _take_over_and_kill(run, status)
+
+
+def _take_over_and_kill(run: RunDir, status: Status) -> None:
     if (record := run.record()).state in LIVE_STATES:
         owner = run.claim()
         kill_leftovers(run, record, coordinator=True)

@@ -45,9 +45,10 @@ def train(
     All are written first, so that later edits of the code reach none. If bad input ends a single run, this
     raises InputError.
     """
-    if where.serial and not has_torch():
+    ways = [_way(request, where) for request in requests]
+    if any(way.serial for way in ways) and not has_torch():
         raise missing("A serial run", "torch")
-    job_id = None if where.serial or where.hosts else commands.own_job_id()
+    job_id = None if any(way.serial or way.hosts for way in ways) else commands.own_job_id()
     with contextlib.ExitStack() as training:
         with writing, contextlib.ExitStack() as claims:
             checks = [claims.enter_context(request.checked()) for request in requests]
@@ -60,6 +61,11 @@ def train(
                 owner.save_record()
             training.enter_context(_showing_search(requests[0].run, launches[0]))
         _serve(requests[0].run, job_id, observer, post_mortem=where.post_mortem)
+
+
+def _way(request: Request, where: Where) -> Launch | Where:
+    """Returns what says whether the run is serial, and which hosts it has."""
+    return request.run.identity().launch if where.keeps_ways else where
 
 
 def train_requeued(path: Path, observer: JobObserver) -> bool:
@@ -88,7 +94,8 @@ def _serve(first: RunDir, job_id: str | None, observer: JobObserver, *, post_mor
     launch = replace(first.identity().launch, folder=None)
     assignment = Assignment.of(first, launch)
     queue = RunQueue(assignment, launch, job_id or "")
-    if launch.serial and queue.slots == 1 and not queue.supply:
+    is_serial = all(run.identity().launch.serial for run in queue.waiting)
+    if launch.serial and is_serial and queue.slots == 1 and not queue.supply:
         job: Job = SerialJob(queue, post_mortem=post_mortem)
     else:
         allocation = SlurmAllocation(job_id, assignment, launch) if job_id else ThisMachine()
@@ -155,7 +162,8 @@ def _packing(requests: Sequence[Request], launches: Sequence[Launch], where: Whe
 
 
 def _launch(request: Request, sizes: Sizes, where: Where, job_id: str | None) -> Launch:
-    launch = Launch(cwd=request.cwd, site=request.site, serial=where.serial, hosts=tuple(where.hosts))
+    way = _way(request, where)
+    launch = Launch(cwd=request.cwd, site=request.site, serial=way.serial, hosts=tuple(way.hosts))
     if not (job_id and commands.is_batch_job()):
         return launch
     options = _own_options(job_id, request.slurm).holding(sizes, keeps_room=request.starts_trials)

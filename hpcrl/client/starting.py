@@ -56,7 +56,7 @@ def start(
     """
     profile = load_profile()
     with restoring_env_ids():
-        if not where.platform and commands.own_restarts():
+        if _may_be_requeued(where):
             path = run_dir or _default_path(sources, kind, overrides)
             if foreground.train_requeued(path, observer):
                 return Started(kind, path, read_statuses(RunDir.open_all(path)))
@@ -72,6 +72,11 @@ def start(
             replace(request, slurm=options, runs_per_job=where.runs_per_job or 1) for request in requests
         ]
         return _carry_out(requests, kind, where, observer)
+
+
+def _may_be_requeued(where: Where) -> bool:
+    """Returns whether this may be the command of a user's job script, which a requeue has started again."""
+    return not (where.platform or where.needs_job) and commands.own_restarts() > 0
 
 
 def _default_path(sources: Sequence[Source], kind: Kind, overrides: Mapping[str, Any]) -> Path:
@@ -96,13 +101,17 @@ def resume(
     """
     began, profile = began or time.time(), load_profile()
     with restoring_env_ids():
-        if (folder := SearchDir(path)).exists():
+        folder = SearchDir(path)
+        kind: Kind = "search" if folder.exists() else "sweep" if RunDir.within(path) else "run"
+        if _may_be_requeued(where) and foreground.train_requeued(path, observer):
+            return Started(kind, path, read_statuses(RunDir.open_all(path)))
+        if kind == "search":
             search = searching.resuming(folder, overrides, profile, where, check=check)
-            return _carry_out(search.requests, "search", search.where, observer, search)
+            return _carry_out(search.requests, kind, search.where, observer, search)
         runs = RunDir.open_all(path)
         read_statuses(runs)  # updates the local copy of a run that is on Kubernetes
         launches = [run.identity().launch for run in runs]
-        where, requests = where.after(launches), []
+        where, requests = replace(where.after(launches), keeps_ways=not where.local), []
         if not (where.platform or where.local or commands.own_job_id()):
             _refuse_after_allocation(runs)
         for run, launch in zip(runs, launches, strict=True):
@@ -110,7 +119,7 @@ def resume(
             request.began, request.slurm = began, where.options(profile, launch.slurm)
             request.runs_per_job = where.runs_per_job or launch.runs_per_job
             requests.append(request)
-        return _carry_out(requests, "sweep" if RunDir.within(path) else "run", where, observer)
+        return _carry_out(requests, kind, where, observer)
 
 
 def _refuse_after_allocation(runs: Sequence[RunDir]) -> None:

@@ -50,6 +50,7 @@ class Where:
     serial: bool = False
     post_mortem: bool = False
     hosts: Sequence[str] = ()
+    keeps_ways: bool = False  # in the foreground, each run is serial or has hosts as at its last start
 
     def __post_init__(self) -> None:
         for name, least, value in [

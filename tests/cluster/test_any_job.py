@@ -1,9 +1,12 @@
 """What a single run can do on Slurm, a run in a sweep or a search can do."""
 
+import shlex
+import subprocess
+
 import pytest
 
 import hpcrl as library
-from harness import PPO, toy, until
+from harness import HPCRL, PPO, toy, until
 from slurm import kill, queue, shell
 
 REWARD = "env.kwargs.reward"
@@ -89,3 +92,36 @@ def test_a_chain_does_not_bring_back_a_run_that_was_ended_in_the_queue(run, how)
     shell("scancel", run.status.job_ids[0]) if how == "scancel" else run.command("stop")
     until(lambda: not queue())
     assert (run.status.state, run.status.env_steps) == ("stopped", 0)
+
+
+def held_after_a_requeue(run, *arguments):
+    """Starts the command by `exec` in a script of the user's own, and returns its job."""
+    command = shlex.join(map(str, [*HPCRL, *arguments, "--no-check"]))
+    job = shell("sbatch", "--parsable", "-pcpu", "-c4", "--requeue", f"--wrap=exec {command}").strip()
+    until(lambda: [path for path in run.path.glob("*/run.json") if library.status(path.parent).job_ids])
+    until(lambda: "running" in [status.state for status in library.status(run.path)])
+    shell("scontrol", "requeuehold", job)
+    until(lambda: [line.split()[:2] for line in queue()] == [[job, "PENDING"]])
+    return job
+
+
+@pytest.mark.parametrize("command", [["run", "--seeds=0-1"], ["tune"]], ids=["sweep", "search"])
+def test_a_stop_cancels_the_users_own_requeued_job_with_its_last_run(run, tmp_path, command):
+    write(run, tmp_path / "gate")
+    held_after_a_requeue(run, *command, run.config_file, "--run-dir", run.path)
+    library.stop(statuses(run)[0].run_dir)
+    assert len(queue()) == 1  # for the other seed, or the next trial
+    run.command("stop")
+    until(lambda: not queue(), 10)
+
+
+def test_a_sweep_that_the_users_own_script_resumes_goes_on_after_a_requeue(run, tmp_path):
+    write(run, tmp_path / "gate")
+    run.command("submit", "--seeds=0", "--sbatch=hold", "--no-check")
+    run.command("stop")
+    job = held_after_a_requeue(run, "resume", run.path, "--local")
+    (tmp_path / "gate").touch()
+    shell("scontrol", "release", job)
+    subprocess.run(["scontrol", "update", f"jobid={job}", "starttime=now"], check=False)
+    run.command("wait")
+    assert [(one.state, one.env_steps, one.job_ids) for one in statuses(run)] == [("completed", 1280, [job])]

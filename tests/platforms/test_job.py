@@ -14,6 +14,7 @@ import hpcrl as library
 from harness import HPCRL, PPO, ROOT, hpcrl, toy, until
 from hpcrl import InputError
 from hpcrl.checks.preflight import class_answer
+from hpcrl.client import control, foreground, starting
 from hpcrl.client.where import Where
 from hpcrl.config.class_answers import with_answer
 from hpcrl.config.fields import merged
@@ -23,6 +24,7 @@ from hpcrl.placement.sharing import transform_in_slot
 from hpcrl.platforms import memory
 from hpcrl.platforms.local.capacity import runs_that_fit
 from hpcrl.store.identity import Launch, Packing, Sizes, SlurmOptions
+from hpcrl.store.rundir import RunDir
 
 REWARD = "env.kwargs.reward"
 PLAIN = dict(env=dict(id="CartPole-v1"), algo=dict(name="ppo"), collector=dict(count=1))
@@ -164,3 +166,33 @@ def test_a_users_algorithm_is_sized_as_the_class_that_it_extends():
 def test_a_resumed_sweep_keeps_the_limit_that_its_user_gave():
     launch = Launch(cwd=".", packing=Packing(name="a", runs_at_once=1, limit=2))
     assert [Where(parallel=given).after([launch]).parallel for given in (None, 3)] == [2, 3]
+
+
+def test_each_run_of_a_resumed_sweep_goes_on_in_its_own_way(monkeypatch):
+    monkeypatch.setattr(foreground, "_serve", lambda *_, **__: None)
+    for name, where in dict(a=Where(serial=True), b=Where(), c=Where(hosts=["localhost"])).items():
+        starting.start([SHORT], where, run_dir=Path("sweep", name), overrides={}, check=False)
+
+    def ways_after_resume(**arguments):
+        library.stop("sweep")
+        library.resume("sweep", check=False, **arguments)
+        launches = [run.identity().launch for run in RunDir.within(Path("sweep"))]
+        return [(launch.serial, launch.hosts) for launch in launches]
+
+    assert ways_after_resume() == [(True, ()), (False, ()), (False, ("localhost",))]
+    assert ways_after_resume(local=True) == [(False, ())] * 3
+
+
+def test_a_stop_wins_against_a_job_that_claims_a_run_and_a_command_that_adds_one(monkeypatch):
+    def write(name):
+        starting.start([SHORT], Where(), run_dir=Path("sweep", name), overrides={}, check=False)
+
+    def interfere(run, *_, **__):
+        if not Path("sweep/b").exists():
+            run.claim()
+            write("b")
+
+    monkeypatch.setattr(foreground, "_serve", lambda *_, **__: None)
+    monkeypatch.setattr(control, "kill_leftovers", interfere)
+    write("a")
+    assert [status.reason for status in library.stop("sweep")] == ["stopped by hpcrl stop"] * 2

@@ -15,6 +15,7 @@ from hpcrl.platforms.slurm.ownership import JobOwners
 from hpcrl.store.identity import Launch
 from hpcrl.store.record import LIVE_STATES, Record, State
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.searches import SearchDir
 
 
 class _Question(NamedTuple):
@@ -55,6 +56,7 @@ class Slurm(Scheduler):
         self._expiry = 0.0
         self._owners = JobOwners()
         self._asked: set[_Question] = set()
+        self._cleaned: set[str] = set()  # ids of shared jobs
         self._answers: dict[str | None, dict[str, commands.Job] | RunError] = {}  # by cluster
 
     def submit(self, submissions: Sequence[Submission], *, is_sweep: bool) -> list[str]:
@@ -72,6 +74,28 @@ class Slurm(Scheduler):
                 jobs = commands.jobs_named(job_builders.array_name(run), launch.cluster)
                 own = [job.id for job in jobs if job.is_live and self._owners.belongs(job.id, run)]
                 commands.cancel(own, cluster=launch.cluster)
+            for job_id in set(run.record().job_ids[:1]) - self._cleaned if launch.packing else ():
+                self._cleaned.add(job_id)
+                self._cancel_requeued_script(job_id, run, launch)
+
+    def _cancel_requeued_script(self, job_id: str, run: RunDir, launch: Launch) -> None:
+        """Cancels the user's own job if it waits only to start the stopped sweep or search again."""
+        name = launch.slurm and launch.slurm.directives.get("job-name")  # which such a job leaves in its runs
+        if not (name and launch.packing) or job_id == launch.borrowed_job:
+            return
+        if launch.packing.is_search and not SearchDir(run.path.parent).is_stopped:
+            return
+        records = (one.record() for one in RunDir.within(run.path.parent))
+        if any(record.state in LIVE_STATES and record.job_ids[:1] == [job_id] for record in records):
+            return
+        for job in commands.jobs([job_id], launch.cluster):
+            if (
+                job.id == job_id
+                and job.is_live
+                and job.state != "RUNNING"
+                and self._owners.belongs(job_id, run)
+            ):
+                commands.cancel([job_id], cluster=launch.cluster)
 
     def refresh(self, runs: Sequence[RunDir]) -> None:
         """Calls squeue, unless the last answer is fresh and covers these runs."""
