@@ -185,9 +185,10 @@ def _saves_by_itself(run: RunDir, status: Status) -> bool:
 
 def _kill(run: RunDir, status: Status) -> None:
     """Kills the processes and jobs of a run whose record says it is live, and records its final state."""
-    with contextlib.suppress(Superseded, InputError):  # its job has claimed it just now, to start it
-        return _take_over_and_kill(run, status)
-    _take_over_and_kill(run, status)
+    try:
+        _take_over_and_kill(run, status)
+    except (Superseded, InputError):  # its job has claimed it just now, to start it
+        _take_over_and_kill(run, status)
 
 
 def _take_over_and_kill(run: RunDir, status: Status) -> None:

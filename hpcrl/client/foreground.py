@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hpcrl.client.request import Request
 from hpcrl.client.where import Where
 from hpcrl.config.loading import on_one_rank
-from hpcrl.core.errors import InputError, RunDirGone
+from hpcrl.core.errors import InputError, RunDirGone, Superseded
 from hpcrl.core.installation import has_torch, missing
 from hpcrl.core.processes import this_command
 from hpcrl.placement import Plan, transform
@@ -102,11 +102,18 @@ def _serve(first: RunDir, job_id: str | None, observer: JobObserver, *, post_mor
         job = Job(queue, allocation, has_terminal=not queue.supply)
     job.serve(observer)
     if launch.packing:
+        for error in job.errors.values():  # one run may be stopped, moved or deleted on purpose
+            if not isinstance(error, Superseded) or not assignment.path.exists():
+                raise error
         return
-    error = job.errors.get(first.path)
-    if error and (isinstance(error, RunDirGone) or "stop" not in first.requests()):
+    _raise_for_single_run(first, job)
+
+
+def _raise_for_single_run(run: RunDir, job: Job) -> None:
+    error = job.errors.get(run.path)
+    if error and (isinstance(error, RunDirGone) or "stop" not in run.requests()):
         raise error
-    if (record := first.record()).state == "failed" and record.bad_input:
+    if (record := run.record()).state == "failed" and record.bad_input:
         raise InputError(record.reason)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import hpcrl as library
 from harness import HPCRL, PPO, ROOT, hpcrl, toy, until
-from hpcrl import InputError
+from hpcrl import InputError, RunError
 from hpcrl.checks.preflight import class_answer
 from hpcrl.client import control, foreground, starting
 from hpcrl.client.where import Where
@@ -196,3 +196,13 @@ def test_a_stop_wins_against_a_job_that_claims_a_run_and_a_command_that_adds_one
     monkeypatch.setattr(control, "kill_leftovers", interfere)
     write("a")
     assert [status.reason for status in library.stop("sweep")] == ["stopped by hpcrl stop"] * 2
+
+
+def test_a_sweep_whose_folder_is_moved_says_so():
+    def move(runs):
+        if Path("sweep").exists():
+            Path("sweep").rename("moved")
+
+    arguments = dict(kind="sweep", run_dir=Path("sweep"), axes=dict(seed=[0, 1]), overrides={}, check=False)
+    with pytest.raises(RunError, match="moved or deleted"):
+        starting.start([SHORT], Where(serial=True), observer=move, **arguments)
