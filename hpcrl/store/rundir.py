@@ -407,10 +407,6 @@ class Owner:
         self.generation = generation
         self.fence = run.fence(generation)
         self.record = run.record()
-        self.start_clock()
-
-    def start_clock(self) -> None:
-        """Makes `add_usage` count from now."""
         self._charged_at = time.monotonic()
 
     def add_usage(self, plan: Plan) -> None:
