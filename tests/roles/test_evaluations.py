@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import hpcrl as library
-from harness import DQN, KUHN, PPO, serial
+from harness import DQN, KUHN, PPO, serial, until
 from hpcrl.runtime.coordinator import coordinator
 from hpcrl.runtime.learner import aggregator
 from hpcrl.runtime.learner.learner import ends_row
@@ -46,6 +46,7 @@ def test_training_waits_for_a_slow_evaluator_and_a_kill_of_everything_loses_no_e
     for process in [psutil.Process(run.process.pid), *run.processes()]:
         process.send_signal(signal.SIGKILL) if process.is_running() else None
     run.process.wait()
+    until(lambda: run.status.state == "failed")
     gate.touch()
     library.run(run.config_file, run_dir=run.path, serial=True, check=False)
     assert [(row["env_steps"], row["updates"]) for row in run.rows("eval")] == [

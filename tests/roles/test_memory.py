@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import statistics
 import sys
 
 import numpy as np
@@ -45,12 +46,15 @@ def live_objects():
 
 
 def objects_gained(step, steps=STEPS):
+    """The median of three rounds. A leak shows in each, and what earlier tests have left seldom does."""
     for _ in range(10):
         step()
-    before = live_objects()
-    for _ in range(steps):
-        step()
-    return live_objects() - before
+    counts = [live_objects()]
+    for _ in range(3):
+        for _ in range(steps):
+            step()
+        counts.append(live_objects())
+    return statistics.median(after - before for before, after in itertools.pairwise(counts))
 
 
 def test_the_count_sees_arrays():
