@@ -65,7 +65,7 @@ def test_an_env_may_register_itself_change_folder_parse_arguments_hold_a_port_an
     run.command("run")
     assert {row["episode_steps"] for row in run.rows("train") + run.rows("eval")} == {5}
     draws = [draw for file in run.config_file.parent.glob("draws-*") for draw in file.read_text().split()]
-    assert len(set(draws)) == len(draws) == 3 * 7  # the start-up check has an env too
+    assert len(set(draws)) == len(draws) == 3 * 8  # the start-up check makes two envs
 
     again = library.run(run.config_file, run_dir="again", serial=True, check=False)
     assert (again.weights_digests, again.eval_return) == (run.status.weights_digests, run.status.eval_return)

@@ -187,7 +187,12 @@ def test_a_search_here_is_stopped_killed_and_resumed_with_each_trial_once(run, t
         return process
 
     process = started("tune", run.config_file, "--run-dir", run.path)
-    cores = [psutil.Process(one.record().coordinator.pid).cpu_affinity() for one in search.runs()]
+
+    def learners():
+        return [role for one in search.runs() for role in one.record().roles if role.kind == "learner"]
+
+    until(lambda: len(learners()) == 2)
+    cores = [psutil.Process(learner.pid).cpu_affinity() for learner in learners()]
     assert not set(cores[0]) & set(cores[1])
     assert "is live" in run.command("resume", expect=2).stderr
     run.command("stop")
