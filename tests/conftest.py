@@ -34,6 +34,19 @@ def run(tmp_path):
     one.clean_up()
 
 
+@pytest.fixture
+def answer(tmp_path, monkeypatch):
+    """Makes a command from shell code. Returns the file that gets the arguments of each call."""
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    def make(program, code):
+        (tmp_path / program).write_text(f'#!/bin/sh\necho "$@" >>"$0.calls"\n{code}\n')
+        (tmp_path / program).chmod(0o755)
+        return tmp_path / f"{program}.calls"
+
+    return make
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

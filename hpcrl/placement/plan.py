@@ -106,9 +106,8 @@ class Plan(Struct, frozen=True, kw_only=True):
         """Returns the numbers of cores and GPUs that the run holds while the roles in `live` are running."""
         if self.platform == "slurm":  # the allocation is paid for, used or not
             elastic = sum(slot.cpus for slot in self.roles if slot.host is None and slot.name in live)
-            return sum(node.cpus for node in self.nodes) + elastic, sum(
-                node.gpus for node in self.nodes
-            ) * self.gpu_share
+            held_gpus = sum(node.gpus for node in self.nodes) * self.gpu_share
+            return sum(node.cpus for node in self.nodes) + elastic, held_gpus
         cpus = min(sum(slot.cpus for slot in self.roles), sum(node.cpus for node in self.nodes))
         gpus = {(slot.host, slot.gpu) for slot in self.roles if slot.gpu is not None}
         return cpus, len(gpus) * self.gpu_share

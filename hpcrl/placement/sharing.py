@@ -1,6 +1,6 @@
 """Places a run in one of a job's slots, which divide the cores and take turns over the GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -15,8 +15,9 @@ def transform_in_slot(
     """Like `transform`, for a run that has only its share of the job's nodes."""
     parts = [replace(node, cpus=max(1, node.cpus // share.parts)) for node in nodes]
     plan = transform(config, parts, platform, elastic=elastic)
-    roles, used = [], {node.name: _gpus_used(plan, node) for node in nodes}
+    used = {node.name: gpus_spanned(slot for slot in plan.roles if slot.host == node.name) for node in nodes}
     gpus = {node.name: node.gpus for node in nodes}
+    roles = []
     for slot in plan.roles:
         if slot.host and slot.gpu is not None:
             slot = replace(slot, gpu=(slot.gpu + share.index * used[slot.host]) % gpus[slot.host])
@@ -35,7 +36,6 @@ def busy_cpus(config: Config, slots: Sequence[Slot]) -> int:
     return ranks + sum(slot.cpus for slot in slots if slot.kind in ("collector", "inference"))
 
 
-def _gpus_used(plan: Plan, node: Node) -> int:
-    return max(
-        (slot.gpu + 1 for slot in plan.roles if slot.host == node.name and slot.gpu is not None), default=0
-    )
+def gpus_spanned(slots: Iterable[Slot]) -> int:
+    """Returns how many GPUs a node needs for these of its roles, which number them from 0."""
+    return max((slot.gpu + 1 for slot in slots if slot.gpu is not None), default=0)

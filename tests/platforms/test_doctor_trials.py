@@ -1,6 +1,5 @@
 """The doctor's trials against sites that are functions or scripts, and the profile that it writes."""
 
-import os
 import tomllib
 from pathlib import Path
 
@@ -113,19 +112,8 @@ def test_a_site_that_refuses_everything_is_quoted_after_few_trials():
         settings_for(lambda job: False, "Name an account, not {job.cores}.")
 
 
-@pytest.fixture
-def program(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-
-    def make(name, code):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
-        (tmp_path / name).chmod(0o755)
-
-    return make
-
-
-def test_options_that_srun_refuses_are_removed(program, tmp_path):
-    program(
+def test_options_that_srun_refuses_are_removed(answer, tmp_path):
+    answer(
         "srun",
         'while :; do case $1 in --network*|--cpu-bind*) exit 1;; --*) shift;; *) exec "$@";; esac; done',
     )
@@ -134,24 +122,24 @@ def test_options_that_srun_refuses_are_removed(program, tmp_path):
     assert report.profile == {"srun": {"network": False, "cpu-bind": False}}
 
 
-def test_an_option_of_the_users_own_is_not_removed(program, tmp_path):
-    program("srun", 'case "$*" in *--environment*) echo "no such image"; exit 1;; esac')
+def test_an_option_of_the_users_own_is_not_removed(answer, tmp_path):
+    answer("srun", 'case "$*" in *--environment*) echo "no such image"; exit 1;; esac')
     report = Report()
     assert not Steps([Node("n1", 2, 0)], Site(), {"environment": "rl"}, tmp_path).check(report)
     assert report.findings[0].detail.endswith("no such image")
 
 
 @pytest.mark.slow
-def test_rules_that_only_a_real_submission_shows(program, monkeypatch):
+def test_rules_that_only_a_real_submission_shows(answer, monkeypatch):
     """sbatch refuses memory but not with --test-only, and a job on two nodes waits for ever."""
-    program(
+    answer(
         "sbatch",
         '[ "$1" = --test-only ] && exit; grep -q -e --mem= "$1" && echo No. >&2 && exit 1\n'
         'cp "$1" last; grep -q -e --nodes=2 "$1" && touch queued; echo Submitted batch job 7',
     )
-    program("squeue", '[ ! -e queued ] || echo "7|7|PENDING|N/A|0|10:00|QOSMaxNodePerJobLimit|"')
-    program("scancel", "rm queued")
-    program("srun", "")
+    answer("squeue", '[ ! -e queued ] || echo "7|7|PENDING|N/A|0|10:00|QOSMaxNodePerJobLimit|"')
+    answer("scancel", "rm queued")
+    answer("srun", "")
     monkeypatch.setattr(cluster.job_builders, "partition_of", lambda given, options: (GPU, None))
     report = Report()
     cluster.check_cluster(report, Profile(), Profile().slurm_options(), print)

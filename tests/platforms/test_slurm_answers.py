@@ -25,19 +25,6 @@ from hpcrl.store.identity import Launch, Packing
 TIMEOUT = "error: Batch job submission failed: Socket timed out on send/recv operation"
 
 
-@pytest.fixture
-def answer(tmp_path, monkeypatch):
-    """Makes a command from shell code. Returns the file that gets the arguments of each call."""
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-
-    def make(program, code):
-        (tmp_path / program).write_text(f'#!/bin/sh\necho "$@" >>"$0.calls"\n{code}\n')
-        (tmp_path / program).chmod(0o755)
-        return tmp_path / f"{program}.calls"
-
-    return make
-
-
 @pytest.mark.parametrize(
     ("text", "kind"),
     [

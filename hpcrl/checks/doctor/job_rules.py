@@ -11,12 +11,11 @@ from hpcrl.platforms.slurm import resources
 from hpcrl.platforms.slurm.commands import Partition
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.partitions import facts_of
-from hpcrl.platforms.slurm.sbatch_options import overlay
+from hpcrl.platforms.slurm.sbatch_options import MEMORY_DIRECTIVES, overlay
 from hpcrl.store.identity import Directives, SlurmOptions
 
 Trial = Callable[[Directives], str | None]  # returns the site's refusal of such a job, or None
 
-_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _CORES = ("cpus-per-task", "cpus-per-gpu")
 _MOST_CORE_COUNTS = 8  # with up to four trials each
 
@@ -79,7 +78,7 @@ class JobRules:
         }
         changes: Directives = {"nodes": str(shape.nodes), "ntasks-per-node": "1"}
         if shape.memory is not None:
-            changes |= dict.fromkeys(_MEMORY) | {"mem": ours["mem"] if shape.memory else None}
+            changes |= dict.fromkeys(MEMORY_DIRECTIVES) | {"mem": ours["mem"] if shape.memory else None}
         if not shape.may_ask_requeue:
             changes["requeue"] = None
         if shape.cores:
@@ -153,10 +152,10 @@ class JobRules:
         if shape.memory is False:
             report.set("sbatch", "mem", value=False)
         if shape.memory is not None:
-            for key in _MEMORY if shape.memory else _MEMORY[1:]:
+            for key in MEMORY_DIRECTIVES if shape.memory else MEMORY_DIRECTIVES[1:]:
                 if key in self._given:
                     report.set("sbatch", key, value=None)
-        has_memory = any(map(self.job.get, _MEMORY))
+        has_memory = any(map(self.job.get, MEMORY_DIRECTIVES))
         how = "may be asked for" if has_memory else "is not asked for"
         report.add("memory", True, "may not be asked for" if shape.memory is False else how, "")
         if not shape.may_ask_requeue:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hpcrl.placement import Share
+from hpcrl.platforms.scheduler import AGAIN
 from hpcrl.runtime.coordinator.launcher import Launcher
 from hpcrl.store.record import State
 from hpcrl.store.rundir import RunDir
+
+BEFORE_ITS_TURN = f"interrupted before its turn. {AGAIN}"
 
 
 class Interruption(NamedTuple):

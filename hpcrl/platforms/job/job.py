@@ -12,7 +12,7 @@ from hpcrl.core.processes import handling
 from hpcrl.core.retry import Retry
 from hpcrl.placement import Share
 from hpcrl.platforms.child_process import kill_leftovers
-from hpcrl.platforms.job.allocation import Allocation, Interruption, Sequel
+from hpcrl.platforms.job.allocation import BEFORE_ITS_TURN, Allocation, Interruption, Sequel
 from hpcrl.platforms.job.queue import RunQueue
 from hpcrl.platforms.job.watchdog import Watchdog
 from hpcrl.platforms.scheduler import AGAIN
@@ -154,7 +154,7 @@ class Job:
 
         job_id = self._allocation.job_id
         if any(number in _FROM_A_USER for number in self._signals):
-            return Sequel("stopped", f"interrupted before its turn. {AGAIN}", job_id)
+            return Sequel("stopped", BEFORE_ITS_TURN, job_id)
         try:
             interruption = Interruption(self._signals, self._queue.bad_nodes(), note)
             return self._allocation.after_interruption(interruption)

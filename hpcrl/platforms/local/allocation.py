@@ -1,9 +1,8 @@
 """Implements `Allocation` for this machine."""
 
 from hpcrl.placement import Share
-from hpcrl.platforms.job.allocation import Allocation, Interruption, Sequel
+from hpcrl.platforms.job.allocation import BEFORE_ITS_TURN, Allocation, Interruption, Sequel
 from hpcrl.platforms.local.launcher import LocalLauncher
-from hpcrl.platforms.scheduler import AGAIN
 from hpcrl.store.rundir import RunDir
 
 
@@ -18,4 +17,4 @@ class ThisMachine(Allocation):
         return LocalLauncher(run, run.identity().launch, share)
 
     def after_interruption(self, interruption: Interruption) -> Sequel:
-        return Sequel("stopped", f"interrupted before its turn. {AGAIN}", "")
+        return Sequel("stopped", BEFORE_ITS_TURN, "")

@@ -7,7 +7,7 @@ import psutil
 from hpcrl.config import Config
 from hpcrl.config.class_answers import known_cadence
 from hpcrl.placement import Node, Plan
-from hpcrl.placement.sharing import busy_cpus
+from hpcrl.placement.sharing import busy_cpus, gpus_spanned
 from hpcrl.platforms import memory, packing
 from hpcrl.store.identity import Sizes, SlurmOptions
 
@@ -23,8 +23,8 @@ def runs_that_fit(config: Config, plan: Plan, sizes: Sizes) -> int:
             continue
         limits.append(_free_megabytes(node) // memory.of_roles(slots, config, options).total)
         limits.append(node.cpus // max(1, busy_cpus(config, slots)))
-        if gpus := [slot.gpu for slot in slots if slot.gpu is not None]:
-            limits.append(node.gpus // (max(gpus) + 1))
+        if gpus := gpus_spanned(slots):
+            limits.append(node.gpus // gpus)
     return max(1, min(limits))
 
 

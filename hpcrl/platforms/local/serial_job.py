@@ -1,7 +1,7 @@
 """Trains serial runs in the command's own process, where `breakpoint()` has the terminal."""
 
 from hpcrl.config.loading import on_one_rank
-from hpcrl.placement import Share
+from hpcrl.placement import WHOLE
 from hpcrl.platforms.job.job import Job
 from hpcrl.platforms.job.queue import RunQueue
 from hpcrl.platforms.local.allocation import ThisMachine
@@ -18,7 +18,7 @@ class SerialJob(Job):
     def _occupy(self, run: RunDir, index: int) -> None:
         from hpcrl.roles.serial import run_serially
 
-        plan = ThisMachine.launcher(run, "", Share()).plan(on_one_rank(run.config()))
+        plan = ThisMachine.launcher(run, "", WHOLE).plan(on_one_rank(run.config()))
         owner = self._queue.claim(run)
         run_serially(
             owner, plan, lambda _: self._observer([run]), self._signals, post_mortem=self._post_mortem

@@ -32,9 +32,8 @@ class SlurmAllocation(Allocation):
         self._assignment = assignment
         self._launch = launch
         self._spare = spare
-        self._arrays: dict[
-            Path, str
-        ] = {}  # the name of each run's collector jobs, for when its files are gone
+        # The name of each run's collector jobs, for when its files are gone.
+        self._arrays: dict[Path, str] = {}
         self._wall_limit = job_end.WallLimit(job_id)
         self._wall_limit.check()
 
@@ -49,9 +48,8 @@ class SlurmAllocation(Allocation):
     def on_start(self, run: RunDir) -> None:
         if self._launch.is_elastic:
             self._arrays[run.path] = run.patiently(lambda: job_builders.array_name(run))
-        if (
-            self._spare
-        ):  # only now, as spares that fail before any run starts would follow each other for ever
+        # Only now, as spares that fail before any run starts would follow each other for ever.
+        if self._spare:
             self._spare.replace_lost_jobs()
             self._spare = None
 

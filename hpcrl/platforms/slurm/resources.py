@@ -15,10 +15,9 @@ from hpcrl.platforms.slurm import commands
 from hpcrl.platforms.slurm.commands import MemoryRule, Partition
 from hpcrl.platforms.slurm.job_script import Script
 from hpcrl.platforms.slurm.partitions import facts_of
-from hpcrl.platforms.slurm.sbatch_options import overlay, parse_megabytes
+from hpcrl.platforms.slurm.sbatch_options import MEMORY_DIRECTIVES, overlay, parse_megabytes
 from hpcrl.store.identity import Directives, SlurmOptions
 
-_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _MORE_GPUS = "ask for more GPUs, with --sbatch gpus-per-node=N"
 
 
@@ -156,7 +155,7 @@ def _tasks_per_node(directives: Directives) -> int:
 
 def memory_rule(directives: Directives, partition: Partition | None, gpus: int) -> MemoryRule:
     """Returns what gives a job with these directives its memory. With no rule, it has all of a node's."""
-    for key, unit in zip(_MEMORY, ("Node", "CPU", "GPU"), strict=True):
+    for key, unit in zip(MEMORY_DIRECTIVES, ("Node", "CPU", "GPU"), strict=True):
         if directives.get(key):
             return MemoryRule(parse_megabytes(str(directives[key])), unit)
     if partition and gpus and partition.default_gpu_memory.megabytes:
@@ -198,7 +197,7 @@ def _of_node(demand: _Demand, options: SlurmOptions, partition: Partition | None
             _require_memory(
                 demand, rule.of_node(int(most_cpus), gpus), "a job that asks for no memory gets", fix
             )
-    elif any(map(given.get, _MEMORY)):
+    elif any(map(given.get, MEMORY_DIRECTIVES)):
         per_cpu = 0  # the user has sized it
     elif per_cpu and are_fixed:
         fix = _MORE_GPUS if follows_gpus else "raise cpus-per-task"

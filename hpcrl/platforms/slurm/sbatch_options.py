@@ -11,10 +11,11 @@ from hpcrl.store.identity import Directives, SlurmOptions
 
 Given = Mapping[str, str | int | bool | None]
 
+MEMORY_DIRECTIVES = ("mem", "mem-per-cpu", "mem-per-gpu")
 # Slurm refuses two directives of one set, so a later one replaces the others.
 _EXCLUSIVE = (
     {"requeue", "no-requeue"},
-    {"mem", "mem-per-cpu", "mem-per-gpu"},
+    set(MEMORY_DIRECTIVES),
     {"gpus-per-node", "gres", "gpus", "gpus-per-task", "gpus-per-socket"},
     {"cpus-per-task", "cpus-per-gpu"},
 )
@@ -89,7 +90,7 @@ def checked(given: Given) -> Directives:
             raise InputError(f"{name!r} is not an option of Slurm. Use its long name, as in mem=64G.")
         if key == "time" and not isinstance(value, bool | None):
             value = format_time(parse_time(str(value)))
-        if key in ("mem", "mem-per-cpu", "mem-per-gpu", "tmp") and not isinstance(value, bool | None):
+        if key in (*MEMORY_DIRECTIVES, "tmp") and not isinstance(value, bool | None):
             value = f"{parse_megabytes(str(value))}M"
         directives[key] = value or None if isinstance(value, bool | None) else str(value)
     return directives
