@@ -1,6 +1,6 @@
-"""This module adapts ViZDoom: env=dict(factory="hpcrl.games.doom:Navigation"), or `:Deathmatch`.
+"""This module adapts ViZDoom: env=dict(factory="hpcrl.games.doom:BotMatch"), `:Navigation` or `:Deathmatch`.
 
-The two have the same spaces, so that a deathmatch can start from a navigator's weights.
+All three have the same screen and actions, so that each can start from another's weights.
 """
 
 import cmath
@@ -13,10 +13,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -35,6 +35,15 @@ _MOVES = np.array(  # the buttons that each action holds down
 _SCREEN = spaces.Box(0, 255, (60, 80, 3), np.uint8)
 _SKIP = 4  # the number of tics in a step; Doom runs at 35 tics a second
 _CONNECT_SECONDS, _CONNECT_ATTEMPTS = 15, 3  # all attempts together stay within coordinator.hang_seconds
+_RULES = (
+    "-deathmatch +sv_forcerespawn 1 +sv_noautoaim 1 +sv_respawnprotect 1 +sv_spawnfarthest 1 +sv_nocrouch 1 "
+    "+viz_respawn_delay 0"
+)
+_FORWARD, _FIRE = 2, 7  # actions
+_REWARDS = ("frags", "damage", "wounds", "ammo", "ground", "aim", "good_shots", "bad_shots")
+_MOST_BOTS = 15  # Doom has 16 seats
+_TILE, _TILE_STEPS = 64, 175  # a tile's side in map units, and the 20 seconds after which it is new again
+_GOOD_SHOT_DEGREES = 8
 
 
 def _on_loopback(port: int, program: str) -> list[str]:
@@ -147,6 +156,119 @@ class Navigation(gymnasium.Env):
         self._engine.close()
 
 
+class _Status(NamedTuple):
+    """The player's game variables. The first four count up through a match."""
+
+    frags: float
+    damage: float
+    wounds: float
+    deaths: float
+    is_dead: float
+    ammo: float  # -1 without a weapon
+    x: float
+    y: float
+    degrees: float  # anticlockwise
+
+    @classmethod
+    def of(cls, engine: _Engine) -> "_Status":
+        counts = engine.read("FRAGCOUNT", "DAMAGECOUNT", "DAMAGE_TAKEN", "DEATHCOUNT")
+        return cls(*counts, *engine.read("DEAD", "SELECTED_WEAPON_AMMO", "POSITION_X", "POSITION_Y", "ANGLE"))
+
+
+def _signed(degrees: float) -> float:
+    return (degrees + 180) % 360 - 180
+
+
+class BotMatch(gymnasium.Env):
+    """A deathmatch of one player against Doom's built-in bots, all in one process.
+
+    The defaults are the match that TLeague's report scores. `rewards` names the reward's channels, which
+    docs/doom.md explains. Unless the player is `armed`, the action that fires walks forward.
+    """
+
+    observation_space, action_space = _SCREEN, spaces.Discrete(len(_MOVES))
+    metadata = {"render_fps": 35 / _SKIP}  # noqa: RUF012
+
+    def __init__(
+        self,
+        bots: int = 7,
+        seconds: float = 600.0,
+        rewards: Sequence[str] = ("frags", "damage"),
+        armed: bool = True,
+    ) -> None:
+        for name in rewards:
+            require_option("rewards", name, _REWARDS)
+        _require_loopback()
+        self.reward_space = spaces.Box(-np.inf, np.inf, (len(rewards),))
+        self._bots, self._rewards, self._is_armed = bots, list(rewards), armed
+        self._steps = round(seconds * 35 / _SKIP)
+        self._engine = _Engine("cig", f"-host 1 {_RULES}")
+        self._engine.keep_on_loopback(0)  # even a host without guests opens a socket
+        self._engine.game.set_episode_timeout(0)
+        self._engine.game.set_labels_buffer_enabled(True)
+        self._engine.start()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        game = self._engine.game
+        game.set_seed(int(self.np_random.integers(2**31)))
+        game.new_episode()
+        game.send_game_command("removebots")
+        for _ in range(self._bots):
+            game.send_game_command("addbot")
+        self._step, self._status = 0, _Status.of(self._engine)
+        self._visits: dict[tuple[float, float], int] = {}  # the last step on each tile
+        return self._engine.look(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, Any, bool, bool, dict]:
+        if action == _FIRE and not self._is_armed:
+            action = _FORWARD
+        before, bearing = self._status, self._bearing()
+        self._engine.game.make_action(_MOVES[action], _SKIP)
+        self._step, self._status = self._step + 1, _Status.of(self._engine)
+        after = self._status
+        is_same_life = before.deaths == after.deaths and not before.is_dead
+        is_shot = action == _FIRE
+        is_good = is_shot and before.ammo > 0 and bearing is not None and abs(bearing) < _GOOD_SHOT_DEGREES
+        turn = _signed(after.degrees - before.degrees)
+        channels = {
+            "frags": after.frags - before.frags,
+            "damage": after.damage - before.damage,
+            "wounds": after.wounds - before.wounds,
+            "ammo": max(0, after.ammo - before.ammo) if is_same_life and before.ammo >= 0 else 0,
+            "ground": self._enter_tile() and is_same_life,
+            "aim": abs(bearing) - abs(bearing - turn) if is_same_life and bearing is not None else 0,
+            "good_shots": is_good,
+            "bad_shots": is_shot and not is_good,
+        }
+        reward = np.array([channels[name] for name in self._rewards], float)
+        return self._engine.look(), reward, False, self._step >= self._steps, {"deaths": after.deaths}
+
+    def _bearing(self) -> float | None:
+        """Returns how many degrees to the left the rival nearest the screen's middle is, if one is in view."""
+        state, me = self._engine.game.get_state(), self._status
+        bearings = [
+            _signed(math.degrees(math.atan2(y - me.y, x - me.x)) - me.degrees)
+            for label in (state.labels if state else ())
+            if label.object_category == "Player"
+            for x, y in [(label.object_position_x, label.object_position_y)]
+        ]
+        return min(bearings, key=abs, default=None)
+
+    def _enter_tile(self) -> bool:
+        """Notes where the player stands, and returns whether it has not been there lately."""
+        tile = self._status.x // _TILE, self._status.y // _TILE
+        is_new = self._step - self._visits.get(tile, -_TILE_STEPS) > _TILE_STEPS
+        self._visits[tile] = self._step
+        return is_new
+
+    def render(self) -> Any:
+        return self._engine.screen
+
+    def close(self) -> None:
+        self._engine.close()
+
+
 class Deathmatch(Game):
     """A free-for-all over the loopback network. The reward's two channels are frags and damage dealt.
 
@@ -182,8 +304,7 @@ class Deathmatch(Game):
         with socket.socket(type=socket.SOCK_DGRAM) as probe:  # Doom cannot be asked which port it has got
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        rules = "+sv_forcerespawn 1 +sv_noautoaim 1 +sv_respawnprotect 1 +sv_spawnfarthest 1 +sv_nocrouch 1"
-        host = f"-host {len(self.seats)} -port {port} -netmode 0 -deathmatch {rules} +viz_respawn_delay 0"
+        host = f"-host {len(self.seats)} -port {port} -netmode 0 {_RULES}"
         host += f" +viz_connect_timeout {_CONNECT_SECONDS}"
         for seat in range(len(self.seats)):
             self._engines.append(_Engine(self._scenario, f"-join 127.0.0.1:{port}" if seat else host))

@@ -1,0 +1,35 @@
+"""Trains ViZDoom's second stage, a deathmatch against 7 bots, from the weights of doom_navigation.py."""
+
+from easydict import EasyDict
+
+REWARDS = dict(
+    frags=1.0, damage=0.005, wounds=-0.002, ammo=0.02, ground=0.02, aim=0.015, good_shots=0.2, bad_shots=-0.02
+)
+
+config = EasyDict(
+    name="doom-bots",
+    init_from="runs/doom-navigation",
+    env=dict(
+        factory="hpcrl.games.doom:BotMatch",
+        kwargs=dict(bots=7, seconds=120, rewards=list(REWARDS)),
+        return_weights="first",
+    ),
+    model=dict(channels=[16, 32, 32], hidden=[128], norm="layer"),
+    algo=dict(
+        name="ppo",
+        learning_rate=7e-4,
+        learning_rate_schedule="linear",
+        discount=0.95,
+        gae_lambda=0.8,
+        entropy_weight=0.01,
+        reward_weights=list(REWARDS.values()),
+        unroll_steps=32,
+        batch_steps=2048,
+        minibatch_size=256,
+        epochs=3,
+    ),
+    collector=dict(envs=16),
+    eval=dict(every_steps=None),
+    checkpoint=dict(keep_every_steps=100_000),
+    stop=dict(env_steps=2_000_000),
+)
