@@ -87,6 +87,7 @@ class _Engine:
         game.set_available_buttons([getattr(library.Button, name) for name in _BUTTONS])
         game.add_game_args(arguments)
         self.screen = np.zeros((120, 160, 3), np.uint8)
+        self.labels: list[Any] = []  # of the things on that screen, if the game was asked for them
 
     def keep_on_loopback(self, port: int) -> None:
         """Makes the process listen at this port of the loopback interface alone. With 0, at any free one."""
@@ -108,7 +109,7 @@ class _Engine:
     def look(self) -> np.ndarray:
         """Returns the screen at half size. After an episode's end, it returns the last screen again."""
         if state := self.game.get_state():
-            self.screen = state.screen_buffer
+            self.screen, self.labels = state.screen_buffer, state.labels
         return self.screen[::2, ::2]
 
     def read(self, *names: str) -> list[float]:
@@ -206,14 +207,17 @@ class BotMatch(gymnasium.Env):
         self._engine.keep_on_loopback(0)  # even a host without guests opens a socket
         self._engine.game.set_episode_timeout(0)
         self._engine.game.set_labels_buffer_enabled(True)
-        self._engine.start()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         game = self._engine.game
-        game.set_seed(int(self.np_random.integers(2**31)))
-        game.new_episode()
-        game.send_game_command("removebots")
+        if seed is None and game.is_running():
+            game.new_episode()
+            game.send_game_command("removebots")
+        else:  # a deathmatch takes a seed only as its process starts
+            game.close()
+            game.set_seed(int(self.np_random.integers(2**31)))
+            self._engine.start()
         for _ in range(self._bots):
             game.send_game_command("addbot")
         self._step, self._status = 0, _Status.of(self._engine)
@@ -246,13 +250,9 @@ class BotMatch(gymnasium.Env):
 
     def _bearing(self) -> float | None:
         """Returns how many degrees to the left the rival nearest the screen's middle is, if one is in view."""
-        state, me = self._engine.game.get_state(), self._status
-        bearings = [
-            _signed(math.degrees(math.atan2(y - me.y, x - me.x)) - me.degrees)
-            for label in (state.labels if state else ())
-            if label.object_category == "Player"
-            for x, y in [(label.object_position_x, label.object_position_y)]
-        ]
+        me, rivals = self._status, [one for one in self._engine.labels if one.object_category == "Player"]
+        angles = [math.atan2(one.object_position_y - me.y, one.object_position_x - me.x) for one in rivals]
+        bearings = [_signed(math.degrees(angle) - me.degrees) for angle in angles]
         return min(bearings, key=abs, default=None)
 
     def _enter_tile(self) -> bool:
