@@ -3,7 +3,18 @@
 from easydict import EasyDict
 
 REWARDS = dict(
-    frags=1.0, damage=0.005, wounds=-0.002, ammo=0.02, ground=0.02, aim=0.015, good_shots=0.2, bad_shots=-0.02
+    frags=1.0,
+    damage=0.002,
+    wounds=-0.002,
+    ammo=0.03,
+    ground=0.02,
+    aim=0.02,
+    good_shots=0.25,
+    bad_shots=-0.04,
+    # These earn nothing. The critic predicts them, which teaches the shared CNN to see rivals.
+    rival_left=0.0,
+    rival_ahead=0.0,
+    rival_right=0.0,
 )
 
 config = EasyDict(
@@ -21,7 +32,8 @@ config = EasyDict(
         learning_rate_schedule="linear",
         discount=0.95,
         gae_lambda=0.8,
-        entropy_weight=0.01,
+        entropy_weight=0.02,
+        value_weight=2.0,
         reward_weights=list(REWARDS.values()),
         unroll_steps=32,
         batch_steps=2048,
@@ -31,5 +43,5 @@ config = EasyDict(
     collector=dict(envs=16),
     eval=dict(every_steps=None),
     checkpoint=dict(keep_every_steps=100_000),
-    stop=dict(env_steps=2_000_000),
+    stop=dict(env_steps=1_200_000),
 )

@@ -1,4 +1,7 @@
-"""Trains ViZDoom's second stage, a deathmatch, by self-play from the weights of doom_navigation.py."""
+"""Trains ViZDoom's second stage by self-play, as TLeague does, from the weights of doom_navigation.py.
+
+Each seat is a Doom process, so it needs many cores. On a few, doom_bots.py learns far more.
+"""
 
 from easydict import EasyDict
 
@@ -6,7 +9,7 @@ config = EasyDict(
     name="doom-deathmatch",
     init_from="runs/doom-navigation",
     env=dict(factory="hpcrl.games.doom:Deathmatch", kwargs=dict(players=4, seconds=60)),
-    model=dict(channels=[16, 32, 32], hidden=[128], recurrent=True),
+    model=dict(channels=[16, 32, 32], hidden=[128], norm="layer"),
     algo=dict(
         name="ppo",
         learning_rate=2e-4,

@@ -40,10 +40,11 @@ _RULES = (
     "+viz_respawn_delay 0"
 )
 _FORWARD, _FIRE = 2, 7  # actions
-_REWARDS = ("frags", "damage", "wounds", "ammo", "ground", "aim", "good_shots", "bad_shots")
+_SIGHTINGS = ("rival_left", "rival_ahead", "rival_right")
+_REWARDS = ("frags", "damage", "wounds", "ammo", "ground", "aim", "good_shots", "bad_shots", *_SIGHTINGS)
 _MOST_BOTS = 15  # Doom has 16 seats
 _TILE, _TILE_STEPS = 64, 175  # a tile's side in map units, and the 20 seconds after which it is new again
-_GOOD_SHOT_DEGREES = 8
+_AHEAD_DEGREES = 8
 
 
 def _on_loopback(port: int, program: str) -> list[str]:
@@ -180,6 +181,12 @@ def _signed(degrees: float) -> float:
     return (degrees + 180) % 360 - 180
 
 
+def _sighting(bearing: float | None) -> str | None:
+    if bearing is None:
+        return None
+    return "rival_ahead" if abs(bearing) < _AHEAD_DEGREES else "rival_left" if bearing > 0 else "rival_right"
+
+
 class BotMatch(gymnasium.Env):
     """A deathmatch of one player against Doom's built-in bots, all in one process.
 
@@ -197,11 +204,15 @@ class BotMatch(gymnasium.Env):
         rewards: Sequence[str] = ("frags", "damage"),
         armed: bool = True,
     ) -> None:
-        for name in rewards:
-            require_option("rewards", name, _REWARDS)
+        if bots not in range(_MOST_BOTS + 1):
+            raise InputError(f"env.kwargs.bots is {bots!r}. It must be a number from 0 to {_MOST_BOTS}.")
+        if not seconds > 0:
+            raise InputError(f"env.kwargs.seconds is {seconds!r}. It must be above 0.")
+        if not rewards or not set(rewards) <= set(_REWARDS):
+            raise InputError(f"env.kwargs.rewards is {rewards!r}. It must list some of {list(_REWARDS)}.")
         _require_loopback()
         self.reward_space = spaces.Box(-np.inf, np.inf, (len(rewards),))
-        self._bots, self._rewards, self._is_armed = bots, list(rewards), armed
+        self._bots, self._rewards, self._is_armed = int(bots), list(rewards), armed
         self._steps = round(seconds * 35 / _SKIP)
         self._engine = _Engine("cig", f"-host 1 {_RULES}")
         self._engine.keep_on_loopback(0)  # even a host without guests opens a socket
@@ -230,26 +241,37 @@ class BotMatch(gymnasium.Env):
         before, bearing = self._status, self._bearing()
         self._engine.game.make_action(_MOVES[action], _SKIP)
         self._step, self._status = self._step + 1, _Status.of(self._engine)
+        screen = self._engine.look()
+        channels = self._channels(before, bearing, is_shot=action == _FIRE)
+        reward = np.array([channels[name] for name in self._rewards], float)
+        is_over = self._step >= self._steps
+        return screen, reward, False, is_over, self._scoreboard() if is_over else {}
+
+    def _channels(self, before: _Status, bearing: float | None, *, is_shot: bool) -> dict[str, float]:
+        """Returns each reward of the step that began with this status and this bearing of a rival."""
         after = self._status
-        is_same_life = before.deaths == after.deaths and not before.is_dead
-        is_shot = action == _FIRE
-        is_good = is_shot and before.ammo > 0 and bearing is not None and abs(bearing) < _GOOD_SHOT_DEGREES
+        is_same_life = before.deaths == after.deaths and not before.is_dead  # a new life starts elsewhere
+        was, now = _sighting(bearing), _sighting(self._bearing())
         turn = _signed(after.degrees - before.degrees)
-        channels = {
+        return {
             "frags": after.frags - before.frags,
             "damage": after.damage - before.damage,
             "wounds": after.wounds - before.wounds,
             "ammo": max(0, after.ammo - before.ammo) if is_same_life and before.ammo >= 0 else 0,
             "ground": self._enter_tile() and is_same_life,
             "aim": abs(bearing) - abs(bearing - turn) if is_same_life and bearing is not None else 0,
-            "good_shots": is_good,
-            "bad_shots": is_shot and not is_good,
+            "good_shots": is_shot and was == "rival_ahead" and before.ammo > 0,
+            "bad_shots": is_shot and was != "rival_ahead",
+            # A sum of later changes tells the present state, so a critic of these must learn to spot rivals.
+            **{name: (now == name) - (was == name) for name in _SIGHTINGS},
         }
-        reward = np.array([channels[name] for name in self._rewards], float)
-        return self._engine.look(), reward, False, self._step >= self._steps, {"deaths": after.deaths}
+
+    def _scoreboard(self) -> dict[str, float]:
+        frags = self._engine.game.get_server_state().players_frags[1 : 1 + self._bots]
+        return {"deaths": self._status.deaths, "best_bot_frags": max(frags, default=0)}
 
     def _bearing(self) -> float | None:
-        """Returns how many degrees to the left the rival nearest the screen's middle is, if one is in view."""
+        """Returns the degrees to the left of the rival nearest the screen's middle, if one is in view."""
         me, rivals = self._status, [one for one in self._engine.labels if one.object_category == "Player"]
         angles = [math.atan2(one.object_position_y - me.y, one.object_position_x - me.x) for one in rivals]
         bearings = [_signed(math.degrees(angle) - me.degrees) for angle in angles]
