@@ -45,10 +45,14 @@ class Variant(NamedTuple):
     sample: bool
 
     def applied_to(self, config: Config) -> Config:
-        if refused := [key for key in self.overrides if not _EVALUATION_KEYS.match(key)]:
+        changes = dict(self.overrides)
+        if leaves_league := changes.get("league", "kept") is None:
+            del changes["league"]
+        if refused := [key for key in changes if not _EVALUATION_KEYS.match(key)]:
             raise InputError(
                 f"{refused[0]} has no effect on a trained policy. An evaluation can change only the "
-                "keys under env, other than env.train_wrappers, eval.max_episode_steps and eval.epsilon."
+                "keys under env, other than env.train_wrappers, eval.max_episode_steps and eval.epsilon. "
+                "With league=none, a league's player can play an env of one agent."
             )
         if self.env is not None and self.env not in config.eval.envs:
             raise InputError(
@@ -56,7 +60,14 @@ class Variant(NamedTuple):
                 f"{', '.join(config.eval.envs) or 'nothing'}. To play another env, set env.id or env.kwargs."
             )
         env = config.env if self.env is None else config.eval_envs[self.env]
-        return load(config.with_env(env).model_dump(), {"eval.envs": {}, **self.overrides})
+        if leaves_league and config.league:  # its returns still count the first channel by default
+            alone = {
+                "league": None,
+                "stop.periods": None,
+                "env.return_weights": env.return_weights or "first",
+            }
+            changes = alone | changes
+        return load(config.with_env(env).model_dump(), {"eval.envs": {}, **changes})
 
 
 class Policy:

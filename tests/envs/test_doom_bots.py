@@ -66,6 +66,9 @@ def test_a_player_that_turns_to_its_rivals_and_fires_earns_aim_damage_and_frags(
     assert info["best_bot_frags"] == max(frags[1:8])
     assert min(sums["aim"], sums["damage"]) > 100
     assert sums["good_shots"] > 0
+    assert not sums["bad_shots"]
+    sightings = np.cumsum([rewards[name] for name in doom._SIGHTINGS], 1)
+    assert (sightings.max(1).tolist(), sightings.sum(0).max(), sightings.min()) == ([1, 1, 1], 1, 0)
 
 
 @pytest.mark.parametrize("armed", [True, False])
@@ -77,13 +80,14 @@ def test_alone_a_suicide_costs_a_frag_and_an_unarmed_player_walks_instead(armed)
     assert rewards["frags"].sum() == -info["deaths"]
     assert (info["deaths"] > 0, rewards["wounds"].sum() >= 100) == (armed, armed)
     assert rewards["bad_shots"].sum() == 80 * armed
-    assert rewards["ground"][:60].sum() > 1
-    assert not rewards["ground"][60:].any()  # it stands at a wall, or where it came back to life
+    assert 5 < rewards["ground"][:60].sum() <= 45  # it walks about half a tile in a step
     assert not any(rewards[name].any() for name in ("aim", "good_shots"))
 
 
 @pytest.mark.parametrize(
-    "kwargs", [dict(bots=16), dict(bots=-1), dict(seconds=0), dict(rewards="frags"), dict(rewards=[])], ids=str
+    "kwargs",
+    [dict(bots=16), dict(bots=-1), dict(seconds=0), dict(rewards="frags"), dict(rewards=[])],
+    ids=str,
 )
 def test_a_match_that_cannot_be_played_is_refused(kwargs):
     with pytest.raises(InputError, match=f"env.kwargs.{next(iter(kwargs))} is"):
@@ -91,7 +95,7 @@ def test_a_match_that_cannot_be_played_is_refused(kwargs):
 
 
 @pytest.mark.slow
-def test_both_second_stages_start_from_the_first_and_are_scored_against_bots(tmp_path):
+def test_both_second_stages_start_from_the_first_and_are_scored_in_frags(tmp_path):
     small = {
         "env.kwargs.seconds": 1,
         "collector.envs": 1,
@@ -101,9 +105,14 @@ def test_both_second_stages_start_from_the_first_and_are_scored_against_bots(tmp
         "eval.every_steps": None,
     }
     first = {"init_from": str(tmp_path / "navigation")}
-    against_bots = {"env.factory": "hpcrl.games.doom:BotMatch", "env.kwargs": dict(seconds=4)}
-    for name, more in ("navigation", {}), ("bots", first), ("deathmatch", first | {"env.kwargs.players": 2}):
+    # Its second channel is sure to count up, and must be no part of the score.
+    alone = dict(bots=0, armed=False, seconds=4, rewards=["frags", "ground"])
+    scoring = {"league": None, "env.factory": "hpcrl.games.doom:BotMatch", "env.kwargs": alone}
+    for name, more in (
+        ("navigation", {}),
+        ("bots", first),
+        ("deathmatch", first | {"env.kwargs.players": 2, "env.kwargs.seconds": 4}),
+    ):
         run = tmp_path / name
         hpcrl.run(CONFIGS / f"doom_{name}.py", run_dir=run, overrides=small | more, serial=True, check=False)
-        (frags,) = hpcrl.load_policy(run).evaluate(1, overrides=against_bots, sample=True)
-        assert frags in range(-2, 3)
+        assert hpcrl.load_policy(run).evaluate(1, overrides=scoring, sample=True) == [0]
