@@ -4,13 +4,13 @@ from easydict import EasyDict
 
 REWARDS = dict(
     frags=1.0,
-    damage=0.002,
+    damage=0.005,
     wounds=-0.002,
     ammo=0.03,
     ground=0.02,
     aim=0.02,
-    good_shots=0.25,
-    bad_shots=-0.04,
+    good_shots=0.3,
+    bad_shots=-0.02,  # at -0.04, with less for damage, the agent gave up firing before it could aim
     # These earn nothing. The critic predicts them, which teaches the shared CNN to see rivals.
     rival_left=0.0,
     rival_ahead=0.0,
@@ -43,5 +43,5 @@ config = EasyDict(
     collector=dict(envs=16),
     eval=dict(every_steps=None),
     checkpoint=dict(keep_every_steps=100_000),
-    stop=dict(env_steps=1_200_000),
+    stop=dict(env_steps=1_000_000),
 )
