@@ -17,14 +17,18 @@ import hpcrl
 from common import ROOT, header, row
 from hpcrl.results.policy import Policy, Variant
 from hpcrl.results.statistics import mean_interval
+from hpcrl.store.rundir import RunDir
 
 RETURNS = {"navigation": "New tiles in 1 minute", "bots": "Frags in 2 minutes against 7 bots"}
 MATCH = {"env.kwargs": {}, "env.log_episode": ["deaths", "best_bot_frags"]}  # BotMatch's defaults
 
 
 def train(stage: str, run: Path, overrides: dict[str, Any]) -> Path:
-    config = ROOT / f"configs/doom_{stage}.py"
-    hpcrl.run(config, run_dir=run, overrides={"learner.cpus": 1, **overrides}, serial=True)
+    if not RunDir(run).exists():
+        config = ROOT / f"configs/doom_{stage}.py"
+        hpcrl.run(config, run_dir=run, overrides={"learner.cpus": 1, **overrides}, serial=True)
+    elif hpcrl.status(run).state != "completed":
+        hpcrl.resume(run)
     return run
 
 

@@ -2,6 +2,8 @@
 
 from easydict import EasyDict
 
+import hpcrl
+
 REWARDS = dict(
     frags=1.0,
     damage=0.005,
@@ -10,12 +12,24 @@ REWARDS = dict(
     ground=0.02,
     aim=0.02,
     good_shots=0.3,
-    bad_shots=-0.02,  # at -0.04, with less for damage, the agent gave up firing before it could aim
+    bad_shots=-0.02,
     # These earn nothing. The critic predicts them, which teaches the shared CNN to see rivals.
     rival_left=0.0,
     rival_ahead=0.0,
     rival_right=0.0,
 )
+
+
+class DearerMisses(hpcrl.Callback):
+    """Raises the cost of a bad shot once the agent can aim. If it is high at first, the agent never fires."""
+
+    def __init__(self, after_steps=200_000):
+        self.after_steps = after_steps
+
+    def on_iteration(self, run):
+        if run.env_steps >= self.after_steps:
+            run.set("algo.reward_weights", list((REWARDS | dict(bad_shots=-0.06)).values()))
+
 
 config = EasyDict(
     name="doom-bots",
@@ -40,8 +54,9 @@ config = EasyDict(
         minibatch_size=256,
         epochs=3,
     ),
+    callbacks=[DearerMisses],
     collector=dict(envs=16),
     eval=dict(every_steps=None),
     checkpoint=dict(keep_every_steps=100_000),
-    stop=dict(env_steps=1_000_000),
+    stop=dict(env_steps=750_000),
 )
