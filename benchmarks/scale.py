@@ -50,9 +50,6 @@ class Repeater:
     def __init__(self, unrolls, index):
         self._unrolls, self.index, self.version = unrolls, index, -1
 
-    def apply_orders(self, orders):
-        return 0
-
     def take_events(self):
         return []
 

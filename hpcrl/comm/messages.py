@@ -1,6 +1,7 @@
 """Defines all messages that roles send to each other, and their MessagePack encoding."""
 
 import json
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -13,6 +14,7 @@ from hpcrl.envs import Arrays
 from hpcrl.store.record import Progress
 
 Packed = dict[str, tuple[str, list[int], bytes]]  # name -> dtype, shape, data
+PRIVATE = "private/"  # begins the names of a source's statistics that are for a hook, and are no metrics
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -33,6 +35,10 @@ class Stats(dict[str, tuple[float, float]]):
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.items() if count}
 
+    def take_private(self) -> "Stats":
+        """Removes the statistics whose names begin with `PRIVATE`, and returns them."""
+        return Stats({name: self.pop(name) for name in list(self) if name.startswith(PRIVATE)})
+
 
 class Settings(Struct, frozen=True):
     """What a controller has changed in mid-run, as JSON objects. Ranks pass it on with weights and leases."""
@@ -40,6 +46,7 @@ class Settings(Struct, frozen=True):
     revision: int = 0  # grows with each change, within one attempt of the learner group
     algo: str = "{}"  # values for keys of the config's `algo` section
     env: str = "{}"  # attributes of the training envs
+    players: str = ""  # who else acts in those envs; a rank's hook sets it, and only its controller knows how
 
     @classmethod
     def merged(cls, parts: list["Settings"]) -> "Settings":
@@ -259,7 +266,7 @@ class Lease(Message, frozen=True, kw_only=True):
     unrolls: int
     oldest: int  # the oldest weights version whose unrolls are accepted
     version: int  # the weights version to act with
-    env_steps: int  # the run's count when the unrolls will be learned from, for exploration schedules
+    env_steps: int  # the player's count when the unrolls will be learned from, for exploration schedules
     player_version: int = 0  # of the player that the unrolls are for
     turn: int | None = None  # in deterministic mode, its place among all the leases of this collector
     settings: Settings = Settings()
@@ -270,8 +277,9 @@ class Weights(Message, frozen=True):
 
     version: int  # the number of updates that made them
     data: bytes
-    player_version: int = 0  # changes when a controller has replaced the weights, which voids all leases
+    player_version: int = 0  # changes when a controller has replaced the weights, and only grows
     settings: Settings = Settings()
+    steps_left: float = math.inf  # until the run ends or another player may come; no lease reaches further
 
 
 class Snapshot(Message, frozen=True):

@@ -200,8 +200,6 @@ class Config(Section):
         self.algo.require_model(self.model, self.learner.ranks)
         if isinstance(self.algo, TeamConfig):
             clashes = {
-                "league": self.league,
-                "learner.envs": self.learner.envs,
                 "model.critic_only": self.model.critic_only,
                 "model.shared": self.model.shared,
             }
@@ -245,10 +243,6 @@ class Config(Section):
                 "a league keeps a snapshot of each period, for `hpcrl eval --player`; leave out "
                 "checkpoint.keep_every_steps"
             )
-        if self.league and self.collector.workers:
-            raise ValueError(
-                "a league's games run in their collector; raise collector.count in place of collector.workers"
-            )
         if self.league and len(self.league.learners) > 1 and self.tune and self.tune.scheduler == "pbt":
             raise ValueError(
                 'tune.scheduler="pbt" copies one player, and this league has several; use "asha", or '
@@ -279,7 +273,6 @@ class Config(Section):
                 "with algo.dataset_share"
             )
         clashes = {
-            "league": self.league,
             "inference.count": self.inference.count,
             "collector.count": self.collector.count > 1,
             "collector.nodes": self.collector.nodes,

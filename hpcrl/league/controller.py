@@ -16,7 +16,7 @@ from hpcrl.core.errors import InputError
 from hpcrl.core.retry import Retry
 from hpcrl.core.seeds import stream
 from hpcrl.league.matchmakers import make_matchmaker
-from hpcrl.league.messages import LEAGUE, Duel, Matchups, PeriodEnded, Played, PlayerRef
+from hpcrl.league.messages import LEAGUE, Duel, PeriodEnded, Played, PlayerRef, Turn
 from hpcrl.league.settings import checked
 from hpcrl.league.state import FIXED, League, Period, Player
 from hpcrl.league.storage import read_league, write_league
@@ -36,7 +36,7 @@ def player_ref(player: Player, chance: float = 1.0) -> PlayerRef:
 
 
 class LeagueController(Controller):
-    """The controller that assigns periods to groups and opponents to collectors, and records results."""
+    """The controller that assigns periods and opponents to learner groups, and records results."""
 
     name = LEAGUE
     duels: list[Duel]  # the evaluator must settle these before another period begins
@@ -50,8 +50,7 @@ class LeagueController(Controller):
         league.algo = resolved(config).algo.model_dump()
         self._add_players()
         league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
-        self._matchups: dict[str, Matchups] = {}
-        self._matched: dict[str, int] = {}  # by group, the period that its matchups are for
+        self._turns: dict[str, Turn] = {}  # by group
         self._matchmaking = Retry(_MATCHMAKING_SECONDS, clock)
         self._retired: set[str] = set()
         self._assign()
@@ -79,22 +78,20 @@ class LeagueController(Controller):
         elif isinstance(event, Finished) and event.cause == "budget":
             self._retire(group)
 
-    def order(self, group: str, kind: str) -> Period | Matchups | list[Duel] | None:
-        """Returns a learner's period, a collector's matchups or the evaluator's duels.
-
-        Between periods, a group's learners get None and its collectors keep their last matchups.
-        """
-        if kind == "collector" and self._matchmaking.is_due():
-            for name, period in self.league.periods.items():
-                if self.duels and self._matched.get(name) == period.number:
-                    continue  # the opponents do not follow a table that is half settled
-                self._matched[name] = period.number
-                self._matchups[name] = Matchups(
-                    period.player, period.player_version, self._opponents(period.player)
-                )
+    def order(self, group: str, kind: str) -> Turn | list[Duel] | None:
+        """Returns a learner's turn or the evaluator's duels. Between periods, a group's learners get None."""
         if kind == "evaluator":
             return self.duels
-        return self._matchups.get(group) if kind == "collector" else self.league.periods.get(group)
+        period = self.league.periods.get(group)
+        if kind != "learner" or not period:
+            return None
+        # Opponents follow no table that is half settled. In a deterministic run they stay for a whole
+        # period, as the update that new ones would reach depends on timing.
+        if not (self.duels or self._config.deterministic) and self._matchmaking.is_due():
+            self._turns.clear()
+        if group not in self._turns or self._turns[group].period != period:
+            self._turns[group] = Turn(period, self._opponents(period.player))
+        return self._turns[group]
 
     def pause_reason(self, group: str) -> str | None:
         if group in self.league.periods:
@@ -202,12 +199,11 @@ class LeagueController(Controller):
                 )
         if league.finished >= goal and not self.duels:
             self.goal_met = f"reached stop.periods ({goal:,})"
-        self._matchmaking.reset()
         self._is_saved = False
         self.save()
 
-    def _opponents(self, name: str) -> list[PlayerRef]:
-        """Returns the matchmaker's opponents for a player, with probabilities that sum to 1."""
+    def _opponents(self, name: str) -> dict[int, PlayerRef]:
+        """Returns the matchmaker's opponents for a player by their numbers, with chances that sum to 1."""
         players = self.league.players
         chances = self._matchmaker.opponents(self.league, players[name])
         is_valid = isinstance(chances, Mapping) and chances.keys() <= players.keys()
@@ -217,9 +213,11 @@ class LeagueController(Controller):
                 f"{self._settings.matchmaker}'s opponents() returned {chances!r:.200}. It must map the names "
                 "of players to chances, of which at least one is above 0."
             )
-        return [
-            player_ref(players[other], float(chance / total)) for other, chance in chances.items() if chance
-        ]
+        return {
+            number: player_ref(other, float(chances[other.name] / total))
+            for number, other in enumerate(players.values())
+            if chances.get(other.name)
+        }
 
     def save(self) -> None:
         if self._owner and not self._is_saved:

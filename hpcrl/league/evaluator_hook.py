@@ -9,6 +9,7 @@ from hpcrl.comm.messages import ControllerEvent, Event, Orders
 from hpcrl.config import Config
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs
+from hpcrl.games.lineup import Contestant
 from hpcrl.league.game_tree import GameTree
 from hpcrl.league.match_env import MatchEnv
 from hpcrl.league.messages import LEAGUE, Duel, Played, PlayerRef
@@ -58,7 +59,7 @@ class DuelHook(EvaluatorHook):
         tables = [table for actor in (ours, theirs) if tree and (table := tree.table(actor)) is not None]
         if tree and len(tables) == 2:
             return tree.payoff(*tables)
-        self._envs.set_players(ours, lambda _: (other.name, theirs))
+        self._envs.set_players(ours, [Contestant(other.name, theirs, 1.0)])
         rng = stream(self._config.seed, f"{one.name} {other.name}")
         count, max_steps = self._config.league.duel_matches, self._config.eval.max_episode_steps
         episodes = play_episodes(ours, self._envs, rng, episodes=count, max_steps=max_steps)

@@ -5,10 +5,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hpcrl.comm.messages import ControllerEvent, Finished, Orders
+from hpcrl.comm.messages import ControllerEvent, Finished, Orders, Stats
 from hpcrl.config import Config
 from hpcrl.core.errors import InputError
-from hpcrl.league.messages import LEAGUE, PeriodEnded
+from hpcrl.league.fielding import payoffs_in
+from hpcrl.league.lineups import draw_lineup
+from hpcrl.league.messages import LEAGUE, Matchups, PeriodEnded, Played, Turn
 from hpcrl.league.state import Period
 from hpcrl.learning.loading import initial
 from hpcrl.learning.trainer import Trainer
@@ -18,9 +20,14 @@ from hpcrl.runtime.learner.snapshots import Snapshot
 from hpcrl.store import weights
 from hpcrl.store.record import PlayerState
 
+_STEPS_PER_DRAW = 2048  # the fewest env steps between two draws for the lineup, as each loads a snapshot
+
 
 class LeagueHook(Hook):
-    """Makes the ranks train the player in the controller's orders, one period at a time."""
+    """Makes the ranks train the player in the controller's orders, one period at a time.
+
+    It sends a lineup to whoever plays the matches, and their results to the controller.
+    """
 
     def __init__(self, config: Config) -> None:
         assert config.league
@@ -28,6 +35,23 @@ class LeagueHook(Hook):
         self._league = config.league
         self._period: Period | None = None  # None until the first order
         self._ended = 0  # the number of the last period that this process has ended
+        self._results = Stats()  # of this rank's matches, which the controller has not heard yet
+        # Only rank 0's orders count, as they reach each rank at another time.
+        self._order: object = None
+        self._turn: Turn | None = None  # the latest
+        self._drawn: tuple[tuple[Turn, int], str] | None = None  # what the lineup came from, and the lineup
+
+    def on_private_stats(self, stats: Stats) -> None:
+        self._results.merge(stats)
+
+    def on_report(self, learner: Learner, *, ends_row: bool) -> None:
+        # Ratings depend on how matches are grouped, and only the rows follow the steps and not the clock.
+        if ends_row or not self._config.deterministic:
+            self._tell_results(learner)
+
+    def steps_left(self, learner: Learner) -> float:
+        trainer = learner.trainer
+        return trainer.player_state.period_began + self._league.period_steps - trainer.env_steps
 
     def allows_evaluation(self, learner: Learner) -> bool:
         return learner.trainer.player_state.player == self._league.learners[0]
@@ -44,18 +68,45 @@ class LeagueHook(Hook):
             learner.coordinator.made_progress = True  # waiting for a period is no start without progress
             self._begin(learner, learner.ask(None, self._next_period, Period))
             self._end_if_due(learner)
+        learner.set_players(learner.ranks.broadcast("" if learner.ranks.rank else self._lineup(learner), str))
 
     def before_last_save(self, learner: Learner, finished: Finished) -> None:
+        self._tell_results(learner)
         if finished.cause == "budget":
             self._end_if_due(learner)
 
+    def _read(self, orders: Orders) -> None:
+        order = orders.controllers.get(LEAGUE)
+        if order and order is not self._order:
+            self._order = order
+            self._turn = msgspec.convert(order, Turn)
+
     def _next_period(self, orders: Orders) -> Period | None:
-        period = msgspec.convert(orders.controllers.get(LEAGUE), Period | None)
-        return period if period and period.number != self._ended else None
+        self._read(orders)
+        return self._turn.period if self._turn and self._turn.period.number != self._ended else None
 
     def _is_in_period(self, learner: Learner) -> bool:
-        steps = learner.trainer.env_steps - learner.trainer.player_state.period_began
-        return self._period is not None and steps < self._league.period_steps
+        return self._period is not None and self.steps_left(learner) > 0
+
+    def _lineup(self, learner: Learner) -> str:
+        """Returns the `Matchups` of the next iteration, as JSON."""
+        self._read(learner.coordinator.orders)
+        turn, trainer = self._turn, learner.trainer
+        assert turn
+        draws = trainer.env_steps // max(trainer.cadence.iteration_steps, _STEPS_PER_DRAW)
+        if not self._drawn or self._drawn[0] != (turn, draws):
+            player, size = turn.period.player, self._league.cache_size
+            lineup = draw_lineup(turn.opponents, player, size, self._config.seed, draws)
+            matchups = Matchups(player, turn.period.player_version, lineup)
+            self._drawn = (turn, draws), msgspec.json.encode(matchups).decode()
+        return self._drawn[1]
+
+    def _tell_results(self, learner: Learner) -> None:
+        payoffs = payoffs_in(learner.over_ranks(self._results))
+        self._results = Stats()
+        if payoffs:
+            state = learner.trainer.player_state
+            learner.tell(ControllerEvent(LEAGUE, Played(state.player, state.player_version, payoffs)))
 
     def _end_if_due(self, learner: Learner) -> None:
         """Stores the player, saves and tells the controller, if the period has had all its steps.

@@ -14,9 +14,8 @@ from hpcrl.envs.attributes import Attributes
 from hpcrl.envs.base import Match, render_frame
 from hpcrl.envs.info import step_numbers
 from hpcrl.games.base import Game, require_same_spaces, sides
+from hpcrl.games.lineup import Contestant, Lineup
 from hpcrl.rollout.actors import Acting, Actor, RandomActor
-
-OpponentSampler = Callable[[np.random.Generator], tuple[str, Actor]]  # draws an opponent's name and actor
 
 _MAX_IDLE_MATCHES = 1000  # matches in a row that may end before the agent's first move
 
@@ -65,11 +64,12 @@ class MatchEnv(Envs):
         # Called with each finished match, before its game is reset.
         self.on_end: Callable[[MatchState], None] = lambda _: None
         anyone = RandomActor(self.spec)
-        self.set_players(anyone, lambda _: ("random", anyone))
+        self.set_players(anyone, [Contestant("random", anyone, 1.0)])
 
-    def set_players(self, teammate: Actor, draw: OpponentSampler) -> None:
+    def set_players(self, teammate: Actor, lineup: Lineup) -> None:
         """Sets who plays the other seats. Matches that are under way keep their players."""
-        self._teammate, self._draw = teammate, draw
+        self._teammate, self._lineup = teammate, lineup
+        self._bounds = np.cumsum([contestant.share for contestant in lineup])
 
     def reset(self, seeds: Sequence[int]) -> Arrays:
         self._start_scores()
@@ -86,7 +86,8 @@ class MatchEnv(Envs):
                 self.keep_alive()
                 match.game.reset(seed)
                 match.seat = int(self._rng.integers(len(self._sides))) if self.seat is None else self.seat
-                match.opponent, opponent = self._draw(self._rng)
+                drawn = self._bounds.searchsorted(self._rng.random() * self._bounds[-1])
+                match.opponent, opponent, _ = self._lineup[drawn]
                 team = self._sides[match.seat]
                 match.actors = [
                     self._teammate if seat in team else opponent for seat in range(len(self._sides))

@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from hpcrl.league.state import Payoff
+from hpcrl.league.state import Payoff, Period
 
 LEAGUE = "league"  # the controller's name
 
 
-class PlayerRef(Struct, frozen=True):
+class PlayerRef(Struct, frozen=True, array_like=True, gc=False):
     """A player's name, its weights or script, and its probability of being drawn as an opponent."""
 
     name: str
@@ -16,8 +16,15 @@ class PlayerRef(Struct, frozen=True):
     chance: float = 1.0
 
 
+class Turn(Struct, frozen=True):
+    """The order for a learner group: its period, and the matchmaker's present chances."""
+
+    period: Period
+    opponents: dict[int, PlayerRef]  # by their numbers in the league, which never change
+
+
 class Matchups(Struct, frozen=True):
-    """The order for collectors: the player to collect for, and its opponents. Learners get a `Period`."""
+    """A rank's `Settings.players`: the player to make data for, and its lineup, with shares as chances."""
 
     player: str
     player_version: int

@@ -2,34 +2,43 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from hpcrl.config import Config
-from hpcrl.core.retry import Retry
 from hpcrl.envs import Envs, Spec
 from hpcrl.envs.base import Match
-from hpcrl.league.match_env import MatchEnv, OpponentSampler
-from hpcrl.league.messages import Matchups, PlayerRef
+from hpcrl.games.lineup import Contestant
+from hpcrl.league.match_env import MatchEnv
+from hpcrl.league.messages import PlayerRef
 from hpcrl.league.state import Payoff
 from hpcrl.learning.loading import actor_for, from_weights, initial, require_spaces
-from hpcrl.learning.network_actor import NetworkActor
+from hpcrl.learning.network_actor import CPU, NetworkActor
 from hpcrl.rollout.actors import Actor, script_actor
-
-_LOAD_SECONDS = 0.1  # least time between redraws, each of which may load a snapshot
 
 
 class Opponents:
     """A cache of league.cache_size actors. An evicted actor stays in memory only while a match uses it."""
 
-    def __init__(self, config: Config, spec: Spec, code: Path, fetch: Callable[[str], bytes]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        spec: Spec,
+        code: Path,
+        fetch: Callable[[str], bytes],
+        device: torch.device = CPU,
+    ) -> None:
         """Takes `fetch`, which returns the bytes of the weights file with a given name."""
         assert config.league
-        self._config, self._spec, self._code, self._fetch = config, spec, code, fetch
-        self._size = config.league.cache_size
-        self._cached = functools.lru_cache(self._size)(self._make)
+        self._config = config
+        self._spec = spec
+        self._code = code
+        self._fetch = fetch
+        self._device = device
+        self._cached = functools.lru_cache(config.league.cache_size)(self._make)
 
     def actor(self, player_ref: PlayerRef) -> Actor:
         return self._cached(player_ref.weights, player_ref.script)
@@ -44,33 +53,20 @@ class Opponents:
             algorithm = initial(self._config, self._spec, self._code)
         require_spaces(algorithm.spec, self._spec, str(weights))
         # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.
-        return NetworkActor(algorithm, greedy=not hasattr(algorithm.model, "distribution"))
+        return NetworkActor(
+            algorithm, greedy=not hasattr(algorithm.model, "distribution"), device=self._device
+        )
 
-    def sampler(self, matchups: Matchups, itself: Actor) -> OpponentSampler:
-        """Returns a function that draws each match's opponent. `itself` is the learning player's actor.
-
-        With more opponents than the cache holds, it draws from a slowly changing sample of them, so that
-        short matches do not each load a snapshot.
-        """
-        bounds = np.cumsum([one.chance for one in matchups.opponents])
-        is_large, loads = len(matchups.opponents) > self._size, Retry(_LOAD_SECONDS)
-        drawn: dict[int, PlayerRef] = {}
-
-        def draw(rng: np.random.Generator) -> tuple[str, Actor]:
-            place = int(rng.integers(self._size)) if is_large else 0
-            if not is_large or place not in drawn or loads.is_due():
-                drawn[place] = matchups.opponents[bounds.searchsorted(rng.random() * bounds[-1])]
-            one = drawn[place]
-            return one.name, itself if one.name == matchups.player else self.actor(one)
-
-        return draw
+    def lineup(self, players: Sequence[PlayerRef]) -> list[Contestant]:
+        """Returns the players with their actors, and their chances as shares."""
+        return [Contestant(player.name, self.actor(player), player.chance) for player in players]
 
 
 def set_eval_opponent(envs: Envs, config: Config, actor: Actor, code: Path) -> None:
     """Makes league.eval_opponent the actor's opponent in later matches. Does nothing outside a league."""
     if config.league and isinstance(envs, MatchEnv):
         opponent = actor_for(config.league.eval_opponent, "league.eval_opponent", envs.spec, code)
-        envs.set_players(actor, lambda _: ("", opponent))
+        envs.set_players(actor, [Contestant("", opponent, 1.0)])
 
 
 def payoffs(matches: Iterable[Match], *, settled: bool = False) -> dict[str, Payoff]:

@@ -10,13 +10,12 @@ from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import env_seeds, stream
 from hpcrl.envs import MASK
+from hpcrl.games.lineup import Contestant
 from hpcrl.league.match_env import MatchEnv
-from hpcrl.league.messages import Matchups
 from hpcrl.league.opponents import Opponents
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.results.standings import find_players, league_of
 from hpcrl.roles.envs import make_run_envs
-from hpcrl.rollout.actors import RandomActor
 from hpcrl.rollout.episodes import play_episodes, round_size
 from hpcrl.store.code import using_frozen
 from hpcrl.store.rundir import RunDir
@@ -44,14 +43,14 @@ def play_matches(
     rng, played, limit = stream(seed, "test"), [], run.config().eval.max_episode_steps
     with _open_matches(run, round_size(episodes)) as (match_env, opponents):
         members = find_players(run, player, "--player")
-        matchups = Matchups("", 0, find_players(run, opponent, "--opponent"))
+        lineup = opponents.lineup(find_players(run, opponent, "--opponent"))
         chances = np.array([one.chance for one in members])
         for member, count in zip(members, rng.multinomial(episodes, chances / chances.sum()), strict=True):
             ours = opponents.actor(member)
             # A mixture is defined over stochastic policies, so its members are never made greedy.
             if greedy and len(members) == 1 and isinstance(ours, NetworkActor):
                 ours = NetworkActor(ours.algorithm, greedy=True)
-            match_env.set_players(ours, opponents.sampler(matchups, ours))
+            match_env.set_players(ours, lineup)
             played += play_episodes(ours, match_env, rng, episodes=count, max_steps=limit)
         seats = match_env.matches[0].game.seats
     matches = [episode.match for episode in played if episode.match]
@@ -79,8 +78,9 @@ def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | 
     """Lets a person play one match in the terminal, until it ends or the person quits."""
     with _open_matches(run, 1) as (match_env, opponents):
         (table,), rng = match_env.matches, np.random.default_rng(seed)
-        game, matchups = table.game, Matchups("", 0, find_players(run, opponent, "--opponent"))
-        _, theirs = opponents.sampler(matchups, RandomActor(match_env.spec))(rng)
+        game, members = table.game, find_players(run, opponent, "--opponent")
+        chances = np.array([member.chance for member in members])
+        theirs = opponents.actor(members[rng.choice(len(members), p=chances / chances.sum())])
         if not (game.is_turn_based and match_env.spec.actions.is_discrete):
             raise InputError(
                 "A person can play only turn-based games with Discrete actions. Try `hpcrl eval --video`."
@@ -88,7 +88,7 @@ def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | 
         if seat is not None and seat >= len(game.seats):
             raise InputError(f"--seat must be from 0 to {len(game.seats) - 1}.")
         match_env.seat, match_env.on_end = seat, lambda _: print(f"\n{game.describe(table.seat)}")
-        match_env.set_players(theirs, lambda _: ("", theirs))
+        match_env.set_players(theirs, [Contestant("", theirs, 1.0)])
         observation = match_env.reset(env_seeds(rng, 1))
         print(f"You are {game.seats[table.seat]}. Type q to leave.")
         while True:

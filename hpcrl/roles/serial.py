@@ -94,7 +94,6 @@ class _InProcessSource:
     def wait(self, timeout: float) -> bool:
         for index, lease in list(self._leases.grants(0.0)):
             collector, client, generators = self._collectors[index]
-            collector.apply_orders(client.orders)
             if collector.needs_weights(lease):
                 collector.load(self._leases.weights(lease.version))
             with generators:

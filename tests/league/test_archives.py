@@ -47,7 +47,7 @@ def test_psro_keeps_every_payoff_through_restarts_and_solves_each_table_once(tmp
             margins[count - 1, row] = -margin
             tell(controller, Played(one.name, None, {other.name: Payoff(4, 4, 0.5, margin, True)}))
         for _ in range(3):
-            controller.order("main", "collector")
+            controller.order("main", "learner")
             mixture = matchmakers.PSRO().mixture(controller.league)
         chances = [mixture.get(one.name, 0) for one in controller.league.frozen]
         assert chances == pytest.approx(nash(margins[:count, :count]))

@@ -1,7 +1,6 @@
 """Games, and leagues that run."""
 
 import contextlib
-import gc
 import importlib.util
 import json
 import os
@@ -12,18 +11,15 @@ import numpy as np
 import pytest
 
 import hpcrl as library
-from builders import collector_for, lease_of
 from harness import DQN, KUHN, PPO, ROOT, configured, hpcrl, in_process, serial, toy
 from hpcrl import InputError
-from hpcrl.algos import Algorithm
 from hpcrl.checks import report
-from hpcrl.comm.messages import Orders
 from hpcrl.config.loading import load
 from hpcrl.games import doom
+from hpcrl.games.lineup import Contestant
 from hpcrl.games.pommerman import Teams
 from hpcrl.games.pong import TwoPlayerPong
 from hpcrl.league.game_tree import GameTree
-from hpcrl.league.messages import Matchups, PlayerRef
 from hpcrl.league.storage import read_league
 from hpcrl.results.matches import play_matches
 from hpcrl.results.standings import standings
@@ -41,7 +37,7 @@ def test_teammates_opponents_and_a_seat_that_leaves_early():
     match_env = make_run_envs(configured(KUHN, env=toy("Relay")), 32)
     ones, zeros = (script_actor("toys:always_one", match_env.spec, "") for _ in range(2))
     zeros._choose = lambda observation, action_mask: 0
-    match_env.set_players(ones, lambda _: ("zeros", zeros))
+    match_env.set_players(ones, [Contestant("zeros", zeros, 1.0)])
     played = play_episodes(ones, match_env, RNG, episodes=32, max_steps=9)
     # Team a leads by 2 in each round. Team b leads by 2, 1 and 1, and b2 is paid for the first round alone.
     expected = {0: (6, 3), 2: (6, 3), 1: (4, 3), 3: (2, 1)}
@@ -167,33 +163,6 @@ def test_a_teacher_draws_the_policy_to_its_own():
         **weighed,
     )
     assert library.load_policy("run")(0) == 1  # though the other action pays
-
-
-def test_a_collector_keeps_few_of_500_snapshots():
-    serial(KUHN, stop=dict(periods=1))
-    config, data = configured(KUHN, league=dict(cache_size=4)), locate("run", "").read_bytes()
-    collector, fetched = collector_for(config), []
-    collector.fetch, collector.version = lambda name: fetched.append(name) or data, 0
-    for _ in range(40):
-        collector.apply_orders(
-            Orders(
-                controllers={
-                    "league": Matchups(
-                        "main", 1, [PlayerRef(f"main-{n}", f"main-{n}", None) for n in range(500)]
-                    )
-                }
-            )
-        )
-        collector.fill(lease_of(4))
-    gc.collect()
-    alive = sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
-    del collector
-    gc.collect()
-    assert len(set(fetched)) > 100
-    assert (
-        alive - sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
-        <= 1 + 4 + config.collector.envs
-    )
 
 
 @pytest.mark.slow

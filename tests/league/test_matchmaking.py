@@ -1,7 +1,6 @@
 """The league's controller and its matchmakers, against formulas worked out by hand."""
 
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ from hpcrl.comm.messages import ControllerEvent, Finished
 from hpcrl.league import League, Player, Review
 from hpcrl.league.controller import LeagueController
 from hpcrl.league.matchmakers import PFSP, PSRO, Exploiters, Population, SelfPlay, make_matchmaker, nash
-from hpcrl.league.messages import Matchups, PeriodEnded, Played, PlayerRef
-from hpcrl.league.opponents import Opponents
+from hpcrl.league.messages import PeriodEnded, Played
 from hpcrl.league.state import Payoff
 from hpcrl.store.rundir import RunDir
 
@@ -77,14 +75,6 @@ def test_opponents_are_drawn_by_the_formulas(matchmaker, learner, rates, expecte
     league, player = league_with(learner, **rates)
     chances, total = matchmaker.opponents(league, player), sum(expected.values())
     assert chances == pytest.approx({name: weight / total for name, weight in expected.items()})
-    matchups = Matchups(
-        learner, 1, [PlayerRef(name, None, "random", chance) for name, chance in chances.items()]
-    )
-    opponents = Opponents(configured(KUHN), None, None, None)
-    opponents.actor = lambda player_ref: None
-    draw, rng = opponents.sampler(matchups, None), np.random.default_rng(0)
-    counts = Counter(draw(rng)[0] for _ in range(5000))
-    assert {name: count / 5000 for name, count in counts.items()} == pytest.approx(chances, abs=0.02)
 
 
 @pytest.mark.parametrize(

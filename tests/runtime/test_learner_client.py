@@ -67,13 +67,12 @@ def test_in_deterministic_order_a_lease_waits_for_its_turn():
     assert [delivery.lease for _, delivery in ranks.run(1, Delivery)] == [1, 3]
 
 
-def test_a_lease_is_filled_only_for_the_player_version_that_the_orders_name():
+def test_another_players_lease_waits_for_that_players_weights_even_at_the_same_version():
     ranks = Ranks()
-    ranks.collector.apply_orders = lambda orders: 2
-    ranks.inbox += [(0, lease_of(4, number=version, player_version=version)) for version in (1, 2, 3)]
-    assert [delivery.lease for _, delivery in ranks.run(1, Delivery)] == [2]
-    ranks.collector.apply_orders = lambda orders: 3
-    assert [delivery.lease for _, delivery in ranks.run(1, Delivery)] == [3]
+    ranks.inbox += [(0, lease_of(4, player_version=2)), (0, Weights(0, weights.encode({}), player_version=1))]
+    assert ranks.run(1, Delivery) == []
+    ranks.inbox.append((0, Weights(0, weights.encode({}), player_version=2)))
+    assert len(ranks.run(1, Delivery)) == 1
 
 
 def test_it_asks_its_own_rank_for_a_snapshot_until_that_comes_or_the_ranks_restart():

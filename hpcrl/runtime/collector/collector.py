@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpcrl.comm.messages import Event, Lease, Orders, Settings, Stats, Warned, Weights
+from hpcrl.comm.messages import Event, Lease, Settings, Stats, Warned, Weights
 from hpcrl.config import Config
 from hpcrl.config.settings import with_settings
 from hpcrl.envs import Envs, Step
@@ -34,14 +34,15 @@ class CollectorHook:
     """The part of a controller that runs in each collector."""
 
     def on_discard(self, collector: "Collector") -> None:
-        """Is called at the start, and whenever the collector has dropped its weights and unsent steps."""
+        """Is called at the start, and whenever the collector has dropped its unsent steps."""
 
-    def apply_orders(self, collector: "Collector", orders: Orders) -> None: ...
+    def on_settings(self, collector: "Collector", settings: Settings) -> None:
+        """Gets a lease's settings before it is filled, if they are newer than all earlier ones."""
 
     def on_step(self, result: Step) -> None: ...
 
-    def take_events(self) -> list[Event]:
-        return []
+    def add_stats(self, stats: Stats) -> None:
+        """Adds to the statistics that go to a rank with a lease's unrolls."""
 
 
 class Collector:
@@ -78,31 +79,31 @@ class Collector:
     def discard(self) -> None:
         """Drops the weights version and all unsent steps. Call it when the learners have restarted."""
         self.version = self._revision = -1
-        self.player_version = 0  # of the player that it collects for, if a controller has named one
+        self._player_version = 0  # of the weights
+        self.drop_steps()
+
+    def drop_steps(self) -> None:
+        """Drops all unsent steps, as they were made by weights that have been replaced."""
         self._outbox: list[PackedUnrolls] = []
         self.rollout.restart()
         for hook in self._hooks:
             hook.on_discard(self)
 
-    def apply_orders(self, orders: Orders) -> int:
-        """Applies the controllers' orders, and returns the player version that it can collect for."""
-        for hook in self._hooks:
-            hook.apply_orders(self, orders)
-        return self.player_version
-
     def take_events(self) -> list[Event]:
         """Returns the events for the coordinator that have built up since the last call."""
-        events: list[Event] = [Warned(text) for text in self._statistics.take_warnings()]
-        return events + [event for hook in self._hooks for event in hook.take_events()]
+        return [Warned(text) for text in self._statistics.take_warnings()]
 
     def needs_weights(self, lease: Lease) -> bool:
         """Returns whether newer weights must be loaded before the lease can be filled."""
-        is_stale = self.policy is self._network and self.version < lease.version
-        return is_stale and self._usable(lease) < lease.unrolls
+        if self.policy is not self._network:
+            return False
+        is_stale = self.version < lease.version and self._usable(lease) < lease.unrolls
+        return is_stale or self._player_version < lease.player_version
 
     def load(self, new: Weights) -> None:
-        if new.version > self.version:
+        if (new.player_version, new.version) > (self._player_version, self.version):
             self._network.load(new.data)
+            self._player_version = new.player_version
             self.version = new.version
 
     def _usable(self, lease: Lease) -> int:
@@ -119,7 +120,10 @@ class Collector:
             self.envs.set_attributes(json.loads(new.env))
             if self._revision < 0:  # the episodes began without settings, or with ones that were rolled back
                 self.rollout.restart(new_episodes=True)
-        self._settings, self._revision = new, new.revision
+        for hook in self._hooks:
+            hook.on_settings(self, new)
+        self._settings = new
+        self._revision = new.revision
 
     def fill(self, lease: Lease) -> tuple[PackedUnrolls, Stats]:
         """Collects enough for the lease, and returns its unrolls and the statistics since the last call."""
@@ -138,7 +142,10 @@ class Collector:
                 part = part.take(slice(wanted))
             parts.append(part)
             wanted -= len(part)
-        return PackedUnrolls.join(parts), self._statistics.take_stats()
+        stats = self._statistics.take_stats()
+        for hook in self._hooks:
+            hook.add_stats(stats)
+        return PackedUnrolls.join(parts), stats
 
     def _collect(self, env_steps: int, missing: int) -> PackedUnrolls:
         started, actor, envs = time.perf_counter(), self.policy, self.envs

@@ -65,12 +65,8 @@ class LearnerClient:
         if not due:
             self._listen(0.1)
             return
-        (rank, lease), player_version = self._leases[min(due)], self._collector.apply_orders(orders)
-        if lease.player_version < player_version:  # the rank has withdrawn it, or soon will
-            del self._leases[lease.number]
-        elif lease.player_version > player_version:  # the coordinator's orders are on their way
-            self._listen(0.02)
-        elif self._collector.needs_weights(lease):
+        rank, lease = self._leases[min(due)]
+        if self._collector.needs_weights(lease):
             if self._resends.is_due():
                 self._ranks.send(rank, WantWeights(lease.version if orders.in_order else None))
             self._listen(0.1)

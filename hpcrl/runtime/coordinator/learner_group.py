@@ -51,7 +51,7 @@ class LearnerGroup:
         self.learners.fault = f"Last, the run was {owner.record.state}: {owner.record.reason}"
         self._servers = [state for state in self._units() if state.unit.kind == "inference"]
         self._orders = Orders()
-        self._sent: dict[str, Orders] = {}  # by the kind of role
+        self._sent_to_evaluator = Orders()
         self._sent_to_ranks = Orders()
         self._handled = ""
         self._homes: dict[str, list[int]] | None = None  # by live collector; None while each feeds all ranks
@@ -121,7 +121,7 @@ class LearnerGroup:
     def update(self, common: Orders, transport: ServerTransport) -> None:
         """Rebuilds the group's orders, and sends them at once if they have changed.
 
-        A change for collectors alone goes out in the answers to their next heartbeats.
+        A change for the ranks alone goes only to them.
         """
         self.log.record.fruitless_starts = self.learners.restarts.starts
         self._orders = replace(
@@ -131,10 +131,10 @@ class LearnerGroup:
             evaluated_steps=self.log.evaluated_steps,
             inference=[address for state in self._servers for address in state.addresses],
         )
-        before, self._sent = self._sent, {kind: self._common_for(kind) for kind in ("learner", "evaluator")}
+        before, self._sent_to_evaluator = self._sent_to_evaluator, self._common_for("evaluator")
         ranks_had, self._sent_to_ranks = self._sent_to_ranks, self.orders_for(self.learners.unit)
         ranks = [self.learners] if ranks_had != self._sent_to_ranks else []
-        for state in self._units() if before != self._sent else ranks:
+        for state in self._units() if before != self._sent_to_evaluator else ranks:
             for contact in state.contacts.values():
                 transport.send(contact.peer, self.orders_for(state.unit))
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from hpcrl.comm.messages import (
     Event,
     Finished,
@@ -80,11 +82,21 @@ class Hook:
     def on_stats(self, stats: Stats) -> None:
         """Hears this rank's new statistics, such as returns and losses."""
 
+    def on_private_stats(self, stats: Stats) -> None:
+        """Hears the statistics that came with this rank's data, and are for hooks alone."""
+
+    def on_report(self, learner: "Learner", *, ends_row: bool) -> None:
+        """Is called about once a second, before each save, and when the training curve gets a row."""
+
     def after_iteration(self, learner: "Learner") -> None:
         """Is called at the start and after each iteration, before the stop rules are checked."""
 
     def before_iteration(self, learner: "Learner") -> None:
         """Is called once no stop rule has ended the run."""
+
+    def steps_left(self, learner: "Learner") -> float:
+        """Returns after how many env steps it may replace the player. No data is made for later ones."""
+        return math.inf
 
     def allows_evaluation(self, learner: "Learner") -> bool:
         """Returns whether the present weights belong on the evaluation curve."""
@@ -131,7 +143,8 @@ class Learner:
         self._stats = Stats()
         self._ordered = Settings()  # by the controllers
         self._overrides: Mapping[str, Any] = {}  # by a hook
-        self._settings = Settings()  # both together, as collectors get them
+        self._players = ""  # by a hook
+        self._settings = Settings()  # all together, as collectors get them
 
     def restore(self, run: RunDir, group: str, fence: Fence) -> None:
         """Loads the group's latest checkpoint, if it has one. A new run also calls this before `train`."""
@@ -234,16 +247,22 @@ class Learner:
         """Applies what the controllers have set, from the next iteration on."""
         self._ordered = ordered
         algo = json.loads(ordered.algo) | dict(self._overrides)
-        settings = Settings(self._settings.revision + 1, json.dumps(algo), ordered.env)
+        settings = Settings(self._settings.revision, json.dumps(algo), ordered.env, self._players)
         if settings.algo != self._settings.algo:
             self.trainer.set_config(with_settings(self._config, algo).algo)
-        if (settings.algo, settings.env) != (self._settings.algo, self._settings.env):
-            self._settings = settings
+        if settings != self._settings:
+            self._settings = replace(settings, revision=settings.revision + 1)
 
     def override_settings(self, algo: Mapping[str, Any]) -> None:
         """Gives keys of `algo` values that win over the controllers', until the next call."""
         self._overrides = algo
         self.take_settings(self._ordered)
+
+    def set_players(self, players: str) -> None:
+        """Sets `Settings.players` for the data that is asked for from now on."""
+        if players != self._players:
+            self._players = players
+            self.take_settings(self._ordered)
 
     def write_weights(self, path: Path) -> None:
         self._write(path, self._checkpointer.model_arrays())
@@ -340,7 +359,10 @@ class Learner:
         data = weights.encode(
             {name: array for name, array in arrays.items() if is_sent(self.algorithm, name)}
         )
-        published = Weights(trainer.updates, data, trainer.player_state.player_version, self._settings)
+        until_stop = (self._config.stop.env_steps or math.inf) - trainer.env_steps
+        steps_left = min([until_stop, *(hook.steps_left(self) for hook in self._hooks)])
+        player_version = trainer.player_state.player_version
+        published = Weights(trainer.updates, data, player_version, self._settings, steps_left)
         self._source.request(published, trainer.env_steps)
         if self.has_just_passed(self._config.eval.every_steps):
             self.request_evaluation()
@@ -360,6 +382,9 @@ class Learner:
                 break
         unrolls, stats = source.take()
         reclaim_signals()  # an env in this process may have taken them, in any reset or step
+        private = stats.take_private()
+        for hook in self._hooks:
+            hook.on_private_stats(private)
         self._add_stats(stats)
         return unrolls
 
@@ -424,6 +449,8 @@ class Learner:
         self.tell(
             Report(progress or self._progress, size, merged, self.trainer.player_state.player, ends_row)
         )
+        for hook in self._hooks:
+            hook.on_report(self, ends_row=ends_row)
 
     def _save(self) -> None:
         """Saves a checkpoint. If the file system fails, training goes on and the next try comes soon."""

@@ -1,6 +1,5 @@
 """Holds the table of one learner rank's leases."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -45,23 +44,18 @@ class LeaseTable:
         self._arrived: dict[int, tuple[PackedUnrolls, Stats]] = {}
         self._holders: dict[int, _Holder] = {}
         self._weights: dict[int, Weights] = {}
-        self._latest = self._player_version = 0
+        self._latest = 0
         self._patience = config.coordinator.hang_seconds
         self._turnaround: float | None = None
-        self._last_step = config.stop.env_steps or math.inf
 
     def request(self, weights: Weights, env_steps: int) -> None:
         """Publishes the weights, and opens the leases of the next iteration and of the lookahead."""
-        if weights.player_version != self._player_version:  # all open leases are for another player
-            self._player_version, self._taken = weights.player_version, self._requested
-            self._open, self._arrived, self._ungranted = {}, {}, set()
-            self._holders = {collector: _Holder() for collector in self._holders}
         pinned = {lease.version for lease in self._open.values()} if self.in_order else set()
         self._weights = {version: self._weights[version] for version in pinned} | {weights.version: weights}
         self._latest = weights.version
         while self._requested <= self._taken + min(self._cadence.max_lag, _MAX_LOOKAHEAD):
-            due = env_steps + (self._requested - self._taken) * self._cadence.iteration_steps
-            if due >= self._last_step and self._requested > self._taken:  # the run ends before that iteration
+            ahead = (self._requested - self._taken) * self._cadence.iteration_steps
+            if ahead and ahead >= weights.steps_left:
                 break
             for number, size in zip(self._numbers(self._requested), self._sizes, strict=True):
                 self._open[number] = Lease(
@@ -69,8 +63,8 @@ class LeaseTable:
                     unrolls=size,
                     oldest=weights.version,
                     version=weights.version,
-                    env_steps=due,
-                    player_version=self._player_version,
+                    env_steps=env_steps + ahead,
+                    player_version=weights.player_version,
                     turn=number // self._collectors,
                     settings=weights.settings,
                 )

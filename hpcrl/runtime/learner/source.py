@@ -17,7 +17,7 @@ class Source(Protocol[Form]):
     needs_weights: bool  # if not, `request` gets none, and the model is not copied from the device
 
     def request(self, weights: Weights, env_steps: int) -> None:
-        """Asks for the next iteration's data, given the weights to act with and the env steps so far."""
+        """Asks for the next iteration's data, given the weights to act with and their player's env steps."""
 
     def wait(self, timeout: float) -> bool:
         """Returns whether this rank's share of the iteration is ready, waiting up to `timeout` seconds."""
