@@ -39,7 +39,9 @@ class LeagueConfig(Section):
         0.99, description="In the payoff table, each match scales the weight of the pair's past ones by this."
     )
     duel_matches: Size = Field(1000, description="Matches to estimate two frozen players' payoff (PSRO).")
-    cache_size: Size = Field(16, description="Snapshots that a collector or a rank keeps in memory.")
+    cache_size: Size = Field(
+        16, description="The most opponents in a lineup, which a collector or a rank keeps in memory."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -51,6 +53,12 @@ class LeagueConfig(Section):
         if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"two players would be called {twice[0]}; rename one")
         return self
+
+    @property
+    def replaces_weights_each_period(self) -> bool:
+        """Returns whether a group's weights are replaced between periods, by turns or by PSRO."""
+        restarts = self.matchmaker == "psro" and bool(self.kwargs.get("restart", True))
+        return restarts or len(self.roles) > self.groups
 
     @property
     def learners(self) -> list[str]:

@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
-from hpcrl.config.algo_base import AlgoConfig, Cadence, OnPolicyConfig, ReplayConfig, UnresolvedAlgoConfig
-from hpcrl.config.algos.teams import TeamConfig
+from hpcrl.config.algo_base import AlgoConfig, Cadence, ReplayConfig, UnresolvedAlgoConfig
 from hpcrl.config.env import EnvConfig, EvalConfig
 from hpcrl.config.fields import (
     Call,
@@ -198,13 +197,6 @@ class Config(Section):
             hint = " (r2d2 is the recurrent dqn)" * (self.algo.name in ("dqn", "r2d2"))
             raise ValueError(f"algo.name={self.algo.name!r} {problem}{hint}")
         self.algo.require_model(self.model, self.learner.ranks)
-        if isinstance(self.algo, TeamConfig):
-            clashes = {
-                "model.critic_only": self.model.critic_only,
-                "model.shared": self.model.shared,
-            }
-            if key := next((key for key, is_set in clashes.items() if is_set), None):
-                raise ValueError(f"{self.algo.name} trains one team, which takes no {key}; leave that out")
         for_critic = ["critic_only"] if self.model.critic_only else self.model.critic_keys
         if for_critic and not self.algo.has_critic:
             raise ValueError(
@@ -227,31 +219,36 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _league_fits(self) -> Self:
-        if self.deterministic and (self.league or self.inference.count):
+        league = self.league
+        if not league:
+            if self.stop.periods:
+                raise ValueError("stop.periods is for leagues, and the config has no league section")
+            return self
+        if self.deterministic and league.groups > 1:
             raise ValueError(
-                "a league's matches and a server's batches depend on timing; set deterministic=False"
+                "which of a league's groups ends its period first depends on timing; set league.groups=1 or "
+                "deterministic=False"
             )
-        if not self.league and self.stop.periods:
-            raise ValueError("stop.periods is for leagues, and the config has no league section")
-        if self.league and not isinstance(self.algo, UnresolvedAlgoConfig | OnPolicyConfig):
+        if self.algo.is_offline:
             raise ValueError(
-                "players take turns on a group, so a league needs an on-policy algorithm such as ppo "
-                f"or impala, and not {self.algo.name}"
+                "a league's players learn from the matches that they play, and an offline run plays none; "
+                "leave out league, or add live data with algo.dataset_share"
             )
-        if self.league and self.checkpoint.keep_every_steps:
+        warmup = self.algo.warmup_steps if isinstance(self.algo, ReplayConfig) else 0
+        if league.replaces_weights_each_period and warmup >= league.period_steps:
             raise ValueError(
-                "a league keeps a snapshot of each period, for `hpcrl eval --player`; leave out "
-                "checkpoint.keep_every_steps"
-            )
-        if self.league and len(self.league.learners) > 1 and self.tune and self.tune.scheduler == "pbt":
-            raise ValueError(
-                'tune.scheduler="pbt" copies one player, and this league has several; use "asha", or '
-                'league.matchmaker="population"'
+                f"each period begins with an empty replay, and algo.warmup_steps ({warmup:,}) leaves no "
+                f"update in its {league.period_steps:,} steps; lower it, or raise league.period_steps"
             )
         return self
 
     @model_validator(mode="after")
     def _collectors_fit(self) -> Self:
+        if self.deterministic and self.inference.count:
+            raise ValueError(
+                "which requests share an inference server's batch depends on timing; set inference.count=0 "
+                "or deterministic=False"
+            )
         if self.inference.count and self.algo.is_offline:
             raise ValueError(
                 "an offline run has no collectors to serve; set inference.count=0, or add live data with "

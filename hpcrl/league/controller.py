@@ -50,6 +50,7 @@ class LeagueController(Controller):
         league.algo = resolved(config).algo.model_dump()
         self._add_players()
         league.periods = {group: period for group, period in league.periods.items() if group in config.groups}
+        self._count_missing_steps()
         self._turns: dict[str, Turn] = {}  # by group
         self._matchmaking = Retry(_MATCHMAKING_SECONDS, clock)
         self._retired: set[str] = set()
@@ -71,6 +72,15 @@ class LeagueController(Controller):
             newcomers.append(player)
         for player in newcomers:
             league.players.setdefault(player.name, player)
+
+    def _count_missing_steps(self) -> None:
+        """Works out the players' own steps in a league that was stored without them."""
+        league = self.league
+        for player in league.players.values():
+            player.steps = player.steps or player.age * self._settings.period_steps
+        for group, period in league.periods.items():
+            steps = league.players[period.player].steps
+            league.periods[group] = msgspec.structs.replace(period, earlier_steps=steps)
 
     def on_event(self, group: str, event: Event) -> None:
         if isinstance(event, ControllerEvent) and event.controller == LEAGUE:
@@ -105,7 +115,7 @@ class LeagueController(Controller):
             if (period := league.periods.get(group)) and period.number == event.number:
                 before = msgspec.json.encode(league)
                 try:
-                    self._end_period(league.periods.pop(group))
+                    self._end_period(league.periods.pop(group), event.steps)
                 except Exception:  # undo, so the period can end again once the matchmaker is fixed
                     self.league = msgspec.json.decode(before, type=League)
                     self.league.archived.update(league.archived)
@@ -140,11 +150,12 @@ class LeagueController(Controller):
         if self._config.stop.periods and self.league.periods.pop(group, None):
             self._assign()
 
-    def _end_period(self, period: Period) -> None:
+    def _end_period(self, period: Period, steps: int) -> None:
         """Ends a period, and freezes, restarts or reconfigures its player as the matchmaker decides."""
         league, player = self.league, self.league.players[period.player]
         league.finished += 1
         player.weights = period.snapshot
+        player.steps = steps
         player.periods, player.streak, player.age = player.periods + 1, player.streak + 1, player.age + 1
         review = self._matchmaker.review(league, player, stream(self._config.seed, "review", period.number))
         fate = ", is frozen" * review.freeze + ", and restarts" * review.restart
@@ -164,6 +175,7 @@ class LeagueController(Controller):
                 )
             league.inherit(player, source)
             player.weights = source.weights if source else None
+            player.steps = source.steps if source else 0
             player.parent = (source.name if source.frozen else source.parent) if source else None
             player.streak = player.age = player.player_version = 0
         if review.settings is not None:
@@ -196,6 +208,7 @@ class LeagueController(Controller):
                     weights=player.weights,
                     settings=player.settings,
                     snapshot=f"{player.name}-{player.periods + 1}",
+                    earlier_steps=player.steps,
                 )
         if league.finished >= goal and not self.duels:
             self.goal_met = f"reached stop.periods ({goal:,})"

@@ -7,7 +7,6 @@ import numpy as np
 
 from hpcrl.comm.messages import ControllerEvent, Finished, Orders, Stats
 from hpcrl.config import Config
-from hpcrl.core.errors import InputError
 from hpcrl.league.fielding import payoffs_in
 from hpcrl.league.lineups import draw_lineup
 from hpcrl.league.messages import LEAGUE, Matchups, PeriodEnded, Played, Turn
@@ -55,6 +54,11 @@ class LeagueHook(Hook):
 
     def allows_evaluation(self, learner: Learner) -> bool:
         return learner.trainer.player_state.player == self._league.learners[0]
+
+    def stored_player(self, learner: Learner) -> Path | None:
+        first = self._league.learners[0]
+        paths = learner.run.player_state(first).parent.glob(f"{first}-*.safetensors")
+        return max(paths, key=lambda path: int(path.stem.rpartition("-")[2]), default=None)
 
     def after_iteration(self, learner: Learner) -> None:
         if self._period is None:
@@ -124,26 +128,23 @@ class LeagueHook(Hook):
                 learner.fence.remove(_state_path(learner, period, 2))
         learner.request_evaluation()  # before another player or a restart replaces the weights
         learner.end_row_and_save()  # so that no row mixes two players
-        learner.tell(ControllerEvent(LEAGUE, PeriodEnded(period.number)))
+        learner.tell(ControllerEvent(LEAGUE, PeriodEnded(period.number, learner.trainer.own_steps)))
 
     def _begin(self, learner: Learner, period: Period) -> None:
         self._period = period
         trainer = learner.trainer
-        if trainer.replays and len(self._league.learners) > 1:
-            raise InputError(
-                "The algorithm has a replay, in which the league's players would learn from each other's "
-                "steps. Use one learning player, or an algorithm without a replay."
-            )
         state = trainer.player_state
         is_swap = period.player_version != state.player_version
         if is_swap:
             learner.load(self._player(learner, period))
+            learner.clear_replays()  # or these weights would learn from the steps of others
         trainer.player_state = PlayerState(
             player=period.player,
             period=period.number,
             player_version=period.player_version,
             period_began=state.period_began if period.number == state.period else trainer.env_steps,
             player_began=trainer.env_steps if is_swap else state.player_began,
+            earlier_steps=period.earlier_steps,
         )
         learner.override_settings(period.settings)
 

@@ -46,3 +46,4 @@ class PeriodEnded(Struct, frozen=True, tag=True):
     """The event that says that a group has written a period's snapshot and saved a checkpoint."""
 
     number: int
+    steps: int  # the player's own env steps by then

@@ -28,6 +28,7 @@ class Player(Struct, kw_only=True):
     periods: int = 0
     streak: int = 0  # periods since it was last frozen or restarted
     age: int = 0  # periods since it was last restarted
+    steps: int = 0  # the env steps that its weights have trained for in this league
     # The period in which a group last loaded its weights, or 0 if they have been replaced since.
     player_version: int = field(default=0, name="tenure")
     settings: dict[str, Any] = {}  # `algo` keys that differ from the config's
@@ -58,6 +59,7 @@ class Period(Struct, frozen=True, kw_only=True):
     weights: str | None
     settings: dict[str, Any]
     snapshot: str  # the name under which the weights are stored when the period ends
+    earlier_steps: int = 0  # the player's own env steps before this period
 
 
 class FrozenTable:

@@ -119,6 +119,15 @@ class DeviceStorage(Storage):
         if self.is_prioritized:
             self._add_priorities(numbers, priorities)
 
+    def clear(self) -> None:
+        if self._length and self.is_prioritized:
+            index = torch.arange(len(self), device=self._tree_device)
+            self._tree.set(index, self._top_priority.new_zeros(len(self)))
+            self._top_priority = self._tree.leaves.max().clamp(min=1)
+        self._batches.clear()
+        self._finals_added = self._pinned_finals
+        super().clear()
+
     def _allocate(self, unrolls: Unrolls, seen: Tensors) -> None:
         cells = self._all_slots * unrolls.length
         steps = {name: tensor.flatten(0, 1) for name, tensor in unrolls.steps.items()}

@@ -58,6 +58,11 @@ class Rank:
         return self.env_steps - self.player_state.player_began
 
     @property
+    def own_steps(self) -> int:
+        """Returns the env steps since the run began or, in a league, those of all the player's turns."""
+        return self.player_state.earlier_steps + self.env_steps - self.player_state.period_began
+
+    @property
     def learning_rate(self) -> float:
         return self.scheduled(self.algo.learning_rate)
 

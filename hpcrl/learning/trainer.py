@@ -277,9 +277,12 @@ class Trainer(Rank):
         return self.replays[0] if replay is None else replay
 
     def updates_due(self) -> int:
-        """Returns the number of updates that the replay ratio calls for in this iteration."""
+        """Returns the number of updates that the replay ratio calls for in this iteration.
+
+        When a league replaces the weights it empties the replays, so the warm-up then begins again.
+        """
         earned = self.replay_config.updates_earned
-        return earned(self.env_steps) - earned(self.env_steps - self.new_steps)
+        return earned(self.player_steps) - earned(self.player_steps - self.new_steps)
 
     def draw(self, batches: int = 1) -> Draw:
         """Samples this rank's share of one or more batches from the first replay. All ranks call it."""

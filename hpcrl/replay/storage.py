@@ -100,6 +100,10 @@ class Storage(ABC):
         self.pinned += count
         return self.pinned_numbers(range(self.pinned - count, self.pinned))
 
+    def clear(self) -> None:
+        """Empties the ring. The pinned unrolls stay."""
+        self.added = 0
+
     def _require_alike(self, stored: Set[str], new: Set[str]) -> None:
         """Takes the names of what each step records. A batch can hold only steps that agree on those."""
         if self.pinned and (names := ", ".join(map(repr, sorted(stored ^ new)))):
@@ -178,6 +182,12 @@ class HostStorage(Storage):
         kept = slice(-len(slots), None)
         self._ring.put(slots, unrolls.take(kept))
         self._tree.set(self._leaves(slots).reshape(-1), priorities[kept].reshape(-1))
+
+    def clear(self) -> None:
+        if self.added:
+            self._tree.set(np.arange(len(self)), np.zeros(len(self)))
+        self._top_priority = max(1.0, float(self._tree.leaves.max(initial=0)))
+        super().clear()
 
     def sample(
         self, count: int, rng: np.random.Generator, *, pinned: bool = False

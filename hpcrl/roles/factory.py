@@ -39,7 +39,7 @@ from hpcrl.runtime.evaluator import Evaluator
 from hpcrl.runtime.learner.device_source import DeviceSource
 from hpcrl.runtime.learner.learner import Hook, Learner
 from hpcrl.runtime.learner.source import Source, Unpacking
-from hpcrl.search.learner_hook import TrialHook
+from hpcrl.search.learner_hook import MemberHook, TrialHook
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
 
@@ -109,8 +109,8 @@ def _hooks(config: Config, group: str) -> list[Hook]:
         hooks.append(callback_hook(group))
     if config.league:
         hooks.append(LeagueHook(config))
-    if config.is_trial and config.tune and config.tune.scheduler and group == MAIN_GROUP:
-        hooks.append(TrialHook(config))
+    if config.is_trial and config.tune and config.tune.scheduler:
+        hooks.append(TrialHook(config) if group == MAIN_GROUP else MemberHook())
     return hooks
 
 

@@ -4,12 +4,19 @@ from pathlib import Path
 
 import msgspec
 
-from hpcrl.comm.messages import ControllerEvent, Orders, Stats
+from hpcrl.comm.messages import ControllerEvent, Orders, Settings, Stats
 from hpcrl.config import Config
 from hpcrl.runtime.learner.learner import Hook, Learner
 from hpcrl.search.messages import SEARCH, Reached, Verdict
 from hpcrl.search.schedulers import comparison_steps
 from hpcrl.store.searches import snapshot_path
+
+
+class MemberHook(Hook):
+    """Gives a league's other learner groups the values that their trial has taken from another."""
+
+    def before_iteration(self, learner: Learner) -> None:
+        learner.take_settings(learner.ranks.broadcast(learner.coordinator.orders.settings, Settings))
 
 
 class TrialHook(Hook):
@@ -39,9 +46,9 @@ class TrialHook(Hook):
 
         learner.end_row_and_save()
         if self._is_in_population:
-            learner.write_snapshot(snapshot_path(learner.run, comparison))
+            learner.export_player(snapshot_path(learner.run, comparison))
         reached = Reached(comparison, learner.trainer.env_steps, learner.request_evaluation())
         verdict = learner.ask(ControllerEvent(SEARCH, reached), verdict_in, Verdict)
         if verdict.snapshot:
-            learner.load(learner.read_snapshot(Path(verdict.snapshot)))
+            learner.import_player(Path(verdict.snapshot))
             learner.consult_controllers(Stats())

@@ -34,6 +34,7 @@ class PlayerState(Struct, frozen=True, kw_only=True):
     player_version: int = field(default=0, name="tenure")  # the period in which the group loaded its weights
     period_began: int = 0  # in env steps
     player_began: int = field(default=0, name="tenure_began")
+    earlier_steps: int = 0  # the player's own env steps before this period
 
 
 class GroupRecord(Struct, kw_only=True):

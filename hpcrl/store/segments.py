@@ -58,6 +58,11 @@ class ReplayArchive:
         file = self._store.write(self._fence, priorities_path, to_hdf5(priorities))
         return SavedReplay(list(self._pieces), file)
 
+    def clear(self) -> None:
+        """Forgets all segments. Call it when the replay has been emptied."""
+        self._saved = 0
+        self._forget_overwritten()
+
     def _unsaved(self) -> range:
         held = self._replay.held
         return range(max(self._saved, held.start), held.stop)

@@ -36,7 +36,7 @@ def test_psro_keeps_every_payoff_through_restarts_and_solves_each_table_once(tmp
         period = controller.league.periods["main"]
         earlier = {one.name: Payoff(9, 9, 1, 5) for one in controller.league.frozen}  # which duels replace
         tell(controller, Played("main", period.player_version, earlier))
-        tell(controller, PeriodEnded(period.number))
+        tell(controller, PeriodEnded(period.number, 256))
         if count % 3 == 0:
             controller = LeagueController(config, run.claim())
         assert [(one.name, other.name) for one, other in controller.duels] == [

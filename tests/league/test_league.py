@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hpcrl as library
-from harness import DQN, KUHN, PPO, ROOT, configured, hpcrl, in_process, serial, toy
+from harness import KUHN, PPO, ROOT, configured, hpcrl, in_process, serial, toy
 from hpcrl import InputError
 from hpcrl.checks import report
 from hpcrl.config.loading import load
@@ -93,7 +93,6 @@ def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
     [
         (PPO, dict(league={}), "CartPole-v1 is none"),
         (PPO, dict(env=dict(id="OpenSpiel/kuhn_poker")), "add a league section"),
-        (DQN, dict(env=dict(id="OpenSpiel/kuhn_poker"), league={}), "on-policy algorithm"),
         (KUHN, dict(env=dict(id="OpenSpiel/kuhn_pokr")), "Did you mean kuhn_poker"),
         (KUHN, dict(env=dict(id="OpenSpiel/catch")), "two sides or more"),
         (KUHN, dict(env=toy("Relay", odd_seat=True)), "all need the same spaces"),

@@ -168,7 +168,7 @@ def test_the_controller_deals_turns_ignores_stale_news_and_comes_back_whole(tmp_
             ),
         )
         for _ in range(2):
-            controller.on_event("main", ControllerEvent("league", PeriodEnded(period.number)))
+            controller.on_event("main", ControllerEvent("league", PeriodEnded(period.number, 256)))
     assert turns == [("main", None), ("main_exploiter", None), ("main", "main-1")]
     controller.on_event(
         "main", ControllerEvent("league", Played("main_exploiter", 2, {"main": Payoff(9, 9, 1, 1)}))
@@ -202,7 +202,7 @@ def test_a_group_that_has_spent_its_budget_hands_its_period_on():
     controller = LeagueController(configured(KUHN, league=settings, stop=dict(periods=3)))
     for group in "main", "group2":
         controller.on_event(
-            group, ControllerEvent("league", PeriodEnded(controller.league.periods[group].number))
+            group, ControllerEvent("league", PeriodEnded(controller.league.periods[group].number, 256))
         )
     assert list(controller.league.periods) == ["main"]
     controller.on_event("main", Finished("budget", ""))
@@ -214,7 +214,7 @@ def test_a_review_that_is_refused_leaves_the_period_open(monkeypatch):
     controller = LeagueController(configured(KUHN))
     monkeypatch.setattr(SelfPlay, "review", lambda *_: Review(settings=dict(discount=np.float64(7))))
     with pytest.raises(InputError, match=r"algo\.discount"):
-        controller.on_event("main", ControllerEvent("league", PeriodEnded(1)))
+        controller.on_event("main", ControllerEvent("league", PeriodEnded(1, 256)))
     assert (
         controller.league.finished,
         controller.league.frozen,

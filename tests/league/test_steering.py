@@ -90,7 +90,7 @@ def test_what_a_callback_sets_reaches_every_group(run):
         assert {row["learning_rate"] for row in read_rows(run.dir.metrics, group)} == {0.25}
 
 
-@pytest.mark.parametrize(("scheduler", "roles"), [("asha", ["main", "main"]), ("pbt", ["main"])])
+@pytest.mark.parametrize(("scheduler", "roles"), [("asha", ["main", "main"]), ("pbt", ["main", "main"])])
 def test_a_scheduler_compares_leagues_whoever_is_training(scheduler, roles):
     space = {"algo.learning_rate": dict(low=1e-4, high=1e-2, log=True)}
     config = KUHN | dict(
@@ -102,14 +102,3 @@ def test_a_scheduler_compares_leagues_whoever_is_training(scheduler, roles):
     statuses = library.tune(config, run_dir="search", serial=True, check=False)
     assert [status.state for status in statuses] == ["completed"] * 2
     assert all(status.trial.judged > 0 and None not in status.trial.scores for status in statuses)
-
-
-class Remembering(PPO):
-    def prepare(self, trainer):
-        super().prepare(trainer)
-        self.replay = trainer.make_replay(capacity=1000, by_uses=True)
-
-
-def test_players_cannot_share_a_replay():
-    with pytest.raises(library.HpcrlError, match="each other's steps"):
-        serial(KUHN, algo=dict(name=Remembering), league=dict(matchmaker=InTurn, roles=["main", "main"]))

@@ -92,3 +92,11 @@ def test_in_order_a_lease_waits_for_its_own_collector_and_keeps_its_weights():
     table.greet(1, is_new=True)
     assert [(who, lease.version) for who, lease in table.grants(1e9)] == [(1, 0), (1, 0)]
     assert table.weights(0).version == 0
+
+
+def test_no_lease_reaches_past_the_steps_that_are_left():
+    table = LeaseTable(configured(PPO, algo=dict(max_lag=3), collector=dict(envs=8)), 0, 1, in_order=False)
+    for collector in range(4):
+        table.greet(collector, is_new=True)
+    table.request(Weights(0, b"", steps_left=129), 1000)
+    assert [lease.env_steps for _, lease in table.grants(0.0)] == [1000, 1128]

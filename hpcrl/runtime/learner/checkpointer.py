@@ -192,6 +192,12 @@ class Checkpointer:
     def _own_replay_size(self) -> int | None:
         return sum(map(len, self._trainer.replays)) if self._trainer.replays else None
 
+    def clear_replays(self) -> None:
+        """Empties the replays of all but a pinned dataset. Earlier checkpoints keep their copies."""
+        for replay, archive in zip(self._trainer.replays, self._archives, strict=True):
+            replay.storage.clear()
+            archive.clear()
+
     def spill(self) -> None:
         """Writes replay to disk as it fills, so that little is left for a save. It uses no collective."""
         for archive in *self._archives, *self._dataset_archives:

@@ -102,6 +102,10 @@ class Hook:
         """Returns whether the present weights belong on the evaluation curve."""
         return True
 
+    def stored_player(self, learner: "Learner") -> Path | None:
+        """Returns the `Snapshot` file in which the evaluated player waits while another trains, if any."""
+        return None
+
     def before_last_save(self, learner: "Learner", finished: Finished) -> None: ...
 
     def states(self, learner: "Learner") -> dict[str, str]:
@@ -283,14 +287,39 @@ class Learner:
         load_arrays(self.algorithm.model, snapshot.model)
         self.trainer.load(snapshot.trainer)
 
+    def clear_replays(self) -> None:
+        self.trainer.transfers.finish()  # which may still set priorities
+        self._checkpointer.clear_replays()
+
+    def export_player(self, path: Path) -> None:
+        """Writes a `Snapshot` of the player that is evaluated, unless it has not trained yet."""
+        if self._has_evaluated_weights:
+            self.write_snapshot(path)
+        elif stored := self._stored_player():
+            self._copy(stored, path)
+
+    def import_player(self, path: Path) -> None:
+        """Replaces the player that is evaluated with a `Snapshot`, whether or not it is training now."""
+        if self._has_evaluated_weights:
+            self.load(self.read_snapshot(path))
+        elif stored := self._stored_player():
+            self._copy(path, stored)
+
+    def _stored_player(self) -> Path | None:
+        paths = (hook.stored_player(self) for hook in self._hooks)
+        return next(filter(None, paths), None)
+
+    def _copy(self, source: Path, target: Path) -> None:
+        if self.ranks.rank == 0:
+            self.fence.write(target, self.fence.do(source, await_path(source).read_bytes))
+
     def end_row_and_save(self) -> None:
         self._report(ends_row=True)
         self._save()
 
     def request_evaluation(self) -> int:
         """Has the present weights evaluated, if any are. Returns the env steps of the latest request."""
-        is_allowed = all(hook.allows_evaluation(self) for hook in self._hooks)
-        if is_allowed and self._config.eval.every_steps and self._group == MAIN_GROUP:
+        if self._has_evaluated_weights and self._config.eval.every_steps:
             self._evaluations.request(self._progress)
         return self._evaluations.latest
 
@@ -317,9 +346,18 @@ class Learner:
     def _progress(self) -> Progress:
         return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
 
+    @property
+    def _has_evaluated_weights(self) -> bool:
+        """Returns whether the present weights are the run's result, and not those of another player."""
+        return self._group == MAIN_GROUP and all(hook.allows_evaluation(self) for hook in self._hooks)
+
+    def _keep_if_due(self) -> None:
+        if self._has_evaluated_weights:
+            self._checkpointer.keep_if_due(self._progress)
+
     def _between_iterations(self) -> None:
         trainer = self.trainer
-        self._checkpointer.keep_if_due(self._progress)
+        self._keep_if_due()
         for hook in self._hooks:
             hook.after_iteration(self)
         if ends_row(trainer.env_steps // trainer.cadence.iteration_steps):
@@ -328,6 +366,7 @@ class Learner:
         self._stop_at("updates", trainer.updates)
         for hook in self._hooks:
             hook.before_iteration(self)
+        self._keep_if_due()  # what fell due while another player had its turn
 
     def _save_at_end(self, finished: Finished) -> None:
         for hook in self._hooks:
@@ -363,7 +402,7 @@ class Learner:
         steps_left = min([until_stop, *(hook.steps_left(self) for hook in self._hooks)])
         player_version = trainer.player_state.player_version
         published = Weights(trainer.updates, data, player_version, self._settings, steps_left)
-        self._source.request(published, trainer.env_steps)
+        self._source.request(published, trainer.own_steps)
         if self.has_just_passed(self._config.eval.every_steps):
             self.request_evaluation()
         with self._timing("saving"):
