@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import psutil
+import torch
 
 import hpcrl
 from common import ROOT, header, row
@@ -113,6 +114,7 @@ def measure_memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         hpcrl.run(CONFIG, run_dir=folder, serial=True)
         data = locate(folder, "").read_bytes()
+    torch.set_num_threads(1)  # as in a collector's process
     collector, met = make_collector(load(CONFIG), 0, np.random.default_rng(0), ROOT), set()
     collector.fetch, collector.version = lambda name: met.add(name) or data, 0
     names = [f"main-{number}" for number in range(SNAPSHOTS)]

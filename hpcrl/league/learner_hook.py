@@ -19,7 +19,7 @@ from hpcrl.runtime.learner.snapshots import Snapshot
 from hpcrl.store import weights
 from hpcrl.store.record import PlayerState
 
-_STEPS_PER_DRAW = 2048  # the fewest env steps between two draws for the lineup, as each loads a snapshot
+_STEPS_PER_DRAW = 4096  # the fewest env steps between two draws for the lineup, as each loads a snapshot
 
 
 class LeagueHook(Hook):

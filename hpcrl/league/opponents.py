@@ -1,6 +1,7 @@
 """This module turns a league's players into actors, and finished matches into payoffs."""
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -53,9 +54,11 @@ class Opponents:
             algorithm = initial(self._config, self._spec, self._code)
         require_spaces(algorithm.spec, self._spec, str(weights))
         # Sampling is part of a stochastic policy, but only exploration noise for a value-based one.
-        return NetworkActor(
-            algorithm, greedy=not hasattr(algorithm.model, "distribution"), device=self._device
-        )
+        is_greedy = not hasattr(algorithm.model, "distribution")
+        actor = NetworkActor(algorithm, greedy=is_greedy, device=self._device)
+        # A NumPy policy and its model refer to each other, so the weights would wait for a full collection.
+        weakref.finalize(actor, vars(algorithm.model).pop, "policy", None)
+        return actor
 
     def lineup(self, players: Sequence[PlayerRef]) -> list[Contestant]:
         """Returns the players with their actors, and their chances as shares."""

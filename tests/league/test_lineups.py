@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import weakref
 from collections import Counter
 
 import msgspec
@@ -11,13 +12,14 @@ import pytest
 import hpcrl as library
 from builders import collector_for, lease_of
 from harness import KUHN, configured, serial
-from hpcrl.algos import Algorithm
 from hpcrl.comm.messages import Settings
+from hpcrl.league import opponents
 from hpcrl.league.fielding import payoffs_in
 from hpcrl.league.lineups import draw_lineup
 from hpcrl.league.messages import Matchups, PlayerRef
 from hpcrl.league.storage import read_league
 from hpcrl.learning.factory import make_algorithm
+from hpcrl.learning.loading import from_weights
 from hpcrl.models import to_arrays
 from hpcrl.store import weights
 from hpcrl.store.record import Progress
@@ -66,21 +68,25 @@ def lease_with(revision, lineup, player_version=0):
     return lease_of(4, settings=Settings(revision, players=players))
 
 
-def test_a_collector_loads_only_newcomers_and_keeps_few_of_500_snapshots():
-    config, fetched = configured(KUHN, league=dict(cache_size=4)), []
+def test_a_collector_loads_only_newcomers_and_keeps_few_of_500_snapshots(monkeypatch, request):
+    def watched(*arguments):
+        algorithm = from_weights(*arguments)
+        models.append(weakref.ref(algorithm.model))
+        return algorithm
+
+    monkeypatch.setattr(opponents, "from_weights", watched)
+    gc.disable()  # a full collection may be a long way off
+    request.addfinalizer(gc.enable)
+    config, fetched, models = configured(KUHN, league=dict(cache_size=4), model=dict(hidden=[8])), [], []
     collector, many = collector_for(config), candidates([1] * 500)
     spec = collector.envs.spec
     arrays = to_arrays(make_algorithm(config, spec).model.state_dict())
     data = weights.encode(arrays, weights.Metadata(spec, config.model_dump(), Progress()))
     collector.fetch = lambda name: fetched.append(name) or data
-    for draws in range(30):
+    for draws in range(20):
         collector.fill(lease_with(draws, draw_lineup(many, "main", 4, 0, draws)))
-    assert 30 <= len(fetched) <= 4 + 29
-    gc.collect()
-    alive = sum(Algorithm in type(one).__mro__ for one in gc.get_objects())
-    del collector
-    gc.collect()
-    assert alive - sum(Algorithm in type(one).__mro__ for one in gc.get_objects()) <= 1 + 4 + 2
+    assert 20 <= len(fetched) <= 4 + 19
+    assert 4 <= sum(model() is not None for model in models) <= 4 + config.collector.envs
 
 
 def test_a_new_player_version_meets_none_of_the_earlier_opponents():
