@@ -297,7 +297,7 @@ class Act(Message, frozen=True):
 
     ticket: int  # numbers the collector's requests, so that it can ignore stale answers
     attempt: int  # of the learners
-    version: int  # the oldest weights version that the server may act with
+    version: tuple[int, int]  # the oldest player version and weights version that the server may act with
     env_steps: int
     arrays: Packed
 

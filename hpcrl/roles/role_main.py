@@ -183,7 +183,13 @@ class RoleProcess:
         collector.envs.keep_alive = coordinator.keep_alive  # not earlier: its first call ends the startup
         self._allow_for_compiling(collector.envs)
         keys = self._inference_keys
-        remote = RemoteActor(coordinator, keys, collector.index, collector.policy, lambda: collector.version)
+        remote = RemoteActor(
+            coordinator,
+            keys,
+            collector.index,
+            collector.policy,
+            lambda: (collector.player_version, collector.version),
+        )
         if config.inference.count:
             collector.policy = remote
         with contextlib.closing(collector.envs):

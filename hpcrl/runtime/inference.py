@@ -50,7 +50,8 @@ class InferenceServer:
 
     def discard(self) -> None:
         """Drops the weights version and the waiting requests. Call it when the learners have restarted."""
-        self._version, self._resends = -1, Retry(_REPEAT_SECONDS)
+        self._version = (0, -1)  # as in `Act`
+        self._resends = Retry(_REPEAT_SECONDS)
         self._waiting: dict[bytes, _Waiting] = {}  # a collector has one request at a time
 
     def step(self, rank: Clients, attempt: int) -> bool:
@@ -78,9 +79,9 @@ class InferenceServer:
         for _, new in rank.receive(0.005):
             if isinstance(new, Weights):
                 self._resends.reset()
-                if new.version > self._version:
+                if (version := (new.player_version, new.version)) > self._version:
                     self._actor.load(new.data)
-                    self._version = new.version
+                    self._version = version
                     if new.settings.algo != self._settings.algo:
                         self._actor.set_config(
                             with_settings(self._config, json.loads(new.settings.algo)).algo
@@ -115,7 +116,7 @@ class RemoteActor:
         keys: Keys,
         index: int,
         local: Actor,
-        version: Callable[[], int],
+        version: Callable[[], tuple[int, int]],
     ) -> None:
         """`index` selects the server, which acts in place of `local`, with weights of `version` or newer."""
         self.state_size = local.state_size

@@ -27,7 +27,8 @@ def test_one_collector_gets_the_outputs_of_local_inference_though_no_batch_ever_
     config, keys = configured(PPO, **sections), Keys(b"secret", "test")
     envs = make_envs(config.env, 4)
     local = NetworkActor(make_algorithm(configured(PPO, seed=5, **sections), envs.spec), greedy=False)
-    published = Weights(3, weights.encode(to_arrays(local.algorithm.model.state_dict())))
+    published = Weights(3, weights.encode(to_arrays(local.algorithm.model.state_dict())), player_version=2)
+    answers = [Weights(3, weights.encode({}), player_version=1)]  # another player's, after as many updates
     rank, door = (Server("127.0.0.1", "auto", keys, MAX_DATA_BYTES) for _ in range(2))
     server = InferenceServer(config, envs.spec, door, torch.device(device), np.random.default_rng(1))
     done = threading.Event()
@@ -42,12 +43,12 @@ def test_one_collector_gets_the_outputs_of_local_inference_though_no_batch_ever_
                 server.step(line, 0)
                 for peer, message in rank.receive(0):
                     assert isinstance(message, WantWeights)
-                    rank.send(peer, published)
+                    rank.send(peer, answers.pop() if answers else published)
 
     (thread := threading.Thread(target=serve)).start()
     link = CoordinatorClient(Slot(name="collector-0", kind="collector", host=None), 1, list)
     link.receive(Orders(inference=[door.address]))
-    remote, acting = RemoteActor(link, keys, 0, local, lambda: 3), Acting(np.random.default_rng(1))
+    remote, acting = RemoteActor(link, keys, 0, local, lambda: (2, 3)), Acting(np.random.default_rng(1))
     observation, ours, theirs = envs.reset(range(4)), initial_state(local, 4), initial_state(local, 4)
     try:
         for _ in range(20):

@@ -79,7 +79,7 @@ class Collector:
     def discard(self) -> None:
         """Drops the weights version and all unsent steps. Call it when the learners have restarted."""
         self.version = self._revision = -1
-        self._player_version = 0  # of the weights
+        self.player_version = 0  # of the weights
         self.drop_steps()
 
     def drop_steps(self) -> None:
@@ -98,12 +98,12 @@ class Collector:
         if self.policy is not self._network:
             return False
         is_stale = self.version < lease.version and self._usable(lease) < lease.unrolls
-        return is_stale or self._player_version < lease.player_version
+        return is_stale or self.player_version < lease.player_version
 
     def load(self, new: Weights) -> None:
-        if (new.player_version, new.version) > (self._player_version, self.version):
+        if (new.player_version, new.version) > (self.player_version, self.version):
             self._network.load(new.data)
-            self._player_version = new.player_version
+            self.player_version = new.player_version
             self.version = new.version
 
     def _usable(self, lease: Lease) -> int:
@@ -130,6 +130,7 @@ class Collector:
         self._apply(lease.settings)
         if self.policy is not self._network:
             self.version = max(self.version, lease.version)
+            self.player_version = max(self.player_version, lease.player_version)
         self._statistics.on_discarded(sum(map(len, self._outbox)) - self._usable(lease))
         self._outbox = [part for part in self._outbox if part.origin["version"][0] >= lease.oldest]
         while (missing := lease.unrolls - self._usable(lease)) > 0:
