@@ -88,6 +88,7 @@ class Envs(ABC):
     steps_per_second = 30.0  # the frame rate of videos
     # Batched simulators often start their envs' clocks at random, so that they do not all end together.
     may_start_midway = False
+    env_steps = 0  # as in `Acting`, for a game whose other seats explore as the policy does
     layers: Sequence[Any] = ()  # one env's wrappers, outermost first, and then the bare env
     parts: Sequence[
         Any
@@ -134,6 +135,10 @@ class Envs(ABC):
     def apply(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Returns `function(envs, *arguments)`, called in the process that holds the envs' `layers`."""
         return function(self, *arguments)
+
+    def summary(self) -> tuple[Any, ...]:
+        """Returns what a `JoinedEnvs` must know of a part, as plain data."""
+        return self.spec, self.count, self.unit, self.problems, self.may_start_midway
 
     def stagger(self) -> None:
         """Gives a tensor env's episodes random ages. Only training calls it, right after a reset."""

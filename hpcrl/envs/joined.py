@@ -16,7 +16,7 @@ class JoinedEnvs(Envs):
 
     def __init__(self, parts: Sequence[Envs], config: EnvConfig) -> None:
         self._parts = parts
-        self._join([summary(part) for part in parts], config)
+        self._join([part.summary() for part in parts], config)
 
     def _join(self, summaries: Sequence[tuple[Any, ...]], config: EnvConfig) -> None:
         specs, counts, units, problems, midway = zip(*summaries, strict=True)
@@ -76,8 +76,3 @@ class JoinedEnvs(Envs):
     def close(self) -> None:
         for part in self._parts:
             part.close()
-
-
-def summary(part: Envs) -> tuple[Any, ...]:
-    """Returns what a `JoinedEnvs` must know of a part, as plain data."""
-    return part.spec, part.count, part.unit, part.problems, part.may_start_midway

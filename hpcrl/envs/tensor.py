@@ -16,12 +16,11 @@ from hpcrl.envs.base import Envs, Step, render_frame
 from hpcrl.envs.info import step_numbers, value_at
 from hpcrl.envs.resets import ResetWatch
 from hpcrl.envs.scoring import problems_of, scored_layer
+from hpcrl.envs.tensor_fields import TensorFields, Tensors
 from hpcrl.envs.wrappers import layers, outermost
 from hpcrl.spaces import trees
 from hpcrl.spaces.masks import NEGATIVE_MASK, may_be_unused
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels
-
-Tensors = dict[str, Tensor]
 
 
 class TensorStep(NamedTuple):
@@ -54,25 +53,9 @@ class TensorEnvs(Envs):
         if outermost(env, "starts_whole_episodes"):
             self.may_start_midway = False
         self._resets = ResetWatch(self.count, self.device)
-        self._faults: dict[str, Tensor] = {}  # by message, whether it applies; read only by `check`
         self._ask_for_masks = outermost(env, "action_masks")
-        self.spec = spec = self._find_spec()
-        if MASK in spec.fields and spec.fields[MASK].path is None and not spec.has_outside_mask:
-            raise InputError(
-                f"A tensor env's {MASK} must be one tensor in the observation, with a flag per option."
-            )
-        if sequences := [found.name for found in spec.sets if found.path is not None]:
-            raise InputError(
-                f"A tensor env's {sequences[0]} cannot be a Sequence. Make it a padded table with a mask, "
-                "and declare both in env.entities."
-            )
-        self._scalings = [
-            torch.tensor(np.array(part.scaling(), np.float32), device=self.device)
-            for part in spec.actions.parts
-        ]
-        widths = spec.actions.widths
-        self._part_of_option = torch.tensor(np.arange(len(widths)).repeat(widths), device=self.device)
-        self._needs_option = torch.tensor(~may_be_unused(spec.actions), device=self.device)
+        self.spec = self._find_spec()
+        self._fields = TensorFields(self.spec, self.count, self.device)
 
     def _find_spec(self) -> Spec:
         spaces = [outermost(self._env, f"single_{kind}_space") for kind in ("observation", "action")]
@@ -89,7 +72,7 @@ class TensorEnvs(Envs):
     def reset_tensors(self, seed: int) -> Tensors:
         tree, extras = self._reset(seed)
         self._resets.restart()
-        self._observation = self._fields(tree, self._outside_mask(extras))
+        self._observation = self._fields.read(tree, self._outside_mask(extras))
         return self._observation
 
     @torch.no_grad()
@@ -109,12 +92,12 @@ class TensorEnvs(Envs):
         return result
 
     def _reward(self, reward: Any) -> Tensor:
-        return self._shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
+        return self._fields.shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
 
     def step_tensors(self, action: Tensor) -> TensorStep:
         """Steps all envs with the policy's actions. It never waits for a GPU, so the caller must `check`."""
         self._paid.clear()
-        result = self._env.step(self._for_env(action))
+        result = self._env.step(self._fields.for_env(action))
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
             came = ", ".join(
                 type(one).__name__ for one in (result if isinstance(result, tuple) else [result])
@@ -126,12 +109,12 @@ class TensorEnvs(Envs):
         tree, reward, terminated, truncated, extras = result
         reward = self._reward(reward)
         own = torch.stack(self._paid).sum(0) if self._paid else reward
-        terminated = self._shaped("terminated", terminated, ()).to(torch.bool, copy=True)
-        truncated = self._shaped("truncated", truncated, ()).to(torch.bool, copy=True)
+        terminated = self._fields.shaped("terminated", terminated, ()).to(torch.bool, copy=True)
+        truncated = self._fields.shaped("truncated", truncated, ()).to(torch.bool, copy=True)
         final = self._observation
         if (given := extras.get("final_obs", extras.get("final_observation"))) is not None:
-            final = self._fields(given, value_at(extras, f"final_info.{MASK}"), terminated | truncated)
-        self._observation = self._fields(tree, self._outside_mask(extras))
+            final = self._fields.read(given, value_at(extras, f"final_info.{MASK}"), terminated | truncated)
+        self._observation = self._fields.read(tree, self._outside_mask(extras))
         return TensorStep(self._observation, reward, terminated, truncated, final, extras, own)
 
     def check(self, flags: Tensor | np.ndarray) -> None:
@@ -139,19 +122,8 @@ class TensorEnvs(Envs):
 
         `flags` has `terminated` and `truncated` of the steps since the last call, [2, steps, envs].
         """
-        for message, applies in self._faults.items():
-            if applies.item():
-                raise SpaceError(message)
+        self._fields.check()
         self._resets.add(torch.as_tensor(flags, device=self.device))
-
-    def _for_env(self, action: Tensor) -> Any:
-        actions, table, leaves = self.spec.actions, action.reshape(self.count, -1), []
-        for part, at, (scale, offset, low, high) in zip(
-            actions.parts, actions.columns, self._scalings, strict=True
-        ):
-            values = (table[:, at] * scale + offset).clamp(low, high).to(getattr(torch, part.dtype))
-            leaves.append((part.path, values.reshape(self.count, *part.shape)))
-        return trees.nest(leaves)
 
     def _outside_mask(self, extras: Mapping[str, Any]) -> Any:
         if self._config.masks is False:
@@ -160,61 +132,6 @@ class TensorEnvs(Envs):
             return self._ask_for_masks()
         self.spec.require_expected([extras.get(MASK)])
         return extras.get(MASK)
-
-    def _fields(self, tree: Any, mask: Any, rows: Tensor | None = None) -> Tensors:
-        """Copies an observation and any separate mask. With `rows`, only the rows that it flags count."""
-        found = {}
-        for name, field in self.spec.fields.items():
-            try:
-                value = mask if field.path is None else trees.pick(tree, field.path)
-            except (LookupError, TypeError):
-                raise self.spec.mismatch(name, tree) from None
-            if field.path is None and mask is None:
-                value = torch.ones(self.count, *field.shape, dtype=torch.bool, device=self.device)
-            value = self._shaped(name, value, field.shape)
-            found[name] = self._allowed(value, rows) if name == MASK else self._cast(name, value, rows)
-        return found
-
-    def _allowed(self, mask: Tensor, rows: Tensor | None) -> Tensor:
-        """Does on the device what `flat_masks` does: a part of the action with no option gets them all."""
-        if mask.dtype.is_signed:
-            self._note_fault(NEGATIVE_MASK, ~(mask >= 0), rows)
-        allowed = mask != 0
-        options = torch.zeros(self.count, len(self.spec.actions.choices), device=self.device)
-        options.index_add_(1, self._part_of_option, allowed.float())
-        return (allowed | ((options == 0) & self._needs_option)[:, self._part_of_option]).to(torch.uint8)
-
-    def _cast(self, name: str, value: Tensor, rows: Tensor | None) -> Tensor:
-        """Returns a copy in the field's type, by the rules of `Spec.checked`."""
-        field = self.spec.fields[name]
-        cast = value.to(getattr(torch, field.dtype), copy=True)
-        if value.dtype != cast.dtype and not cast.is_floating_point():
-            given = value.float()
-            slack = torch.where((given > 1).any(), 1, 1e-6) if field.is_image else 1e-6
-            message = (
-                f"The env gave an {name} of {value.dtype}, with values that the type {field.dtype} of "
-                "its space cannot hold. Correct one of them."
-            )
-            self._note_fault(message, ~((given - cast).abs() < slack), rows)
-        return cast
-
-    def _note_fault(self, message: str, is_wrong: Tensor, rows: Tensor | None) -> None:
-        by_env = is_wrong.reshape(self.count, -1).any(1)
-        applies = (by_env if rows is None else by_env & rows).any()
-        self._faults[message] = applies | self._faults.get(message, False)
-
-    def _shaped(self, name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
-        wanted = (self.count, *shape)
-        if not isinstance(value, Tensor) or value.squeeze().shape != tuple(
-            size for size in wanted if size != 1
-        ):
-            came = f"one of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
-            plain = (self.count,) if shape == (1,) else wanted
-            raise SpaceError(
-                f"With num_envs={self.count}, the env's {name} must be a torch tensor of shape {plain}, but "
-                f"it gave {came}."
-            )
-        return value.detach().to(self.device).reshape(wanted)
 
     @torch.no_grad()
     def reset(self, seeds: Sequence[int]) -> Arrays:
@@ -228,7 +145,7 @@ class TensorEnvs(Envs):
         reward, terminated, truncated = (one.numpy(force=True) for one in result[1:4])
         require_finite("reward", reward)
         self.check(np.stack([terminated, truncated])[:, None])
-        ended, extras = terminated | truncated, _on_host(result.extras)
+        ended, extras = terminated | truncated, on_host(result.extras)
         last = extras.get("final_info", extras)
         own = result.task_reward.numpy(force=True)
         episodes = self._score(own, ended.nonzero()[0].tolist(), lambda env: self._row(last, env))
@@ -254,7 +171,7 @@ class TensorEnvs(Envs):
         self._attributes.set(values)
 
     def render(self) -> np.ndarray:
-        return render_frame(lambda: _on_host(self._env.render()) if hasattr(self._env, "render") else None)
+        return render_frame(lambda: on_host(self._env.render()) if hasattr(self._env, "render") else None)
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
@@ -272,9 +189,9 @@ def _require_same_step_resets(env: Any) -> None:
         )
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {
-            key: _on_host(one) for key, one in value.items() if key not in ("final_obs", "final_observation")
+            key: on_host(one) for key, one in value.items() if key not in ("final_obs", "final_observation")
         }
     return value.numpy(force=True) if isinstance(value, Tensor) else value

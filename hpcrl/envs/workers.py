@@ -1,4 +1,4 @@
-"""Implements `Envs` with subprocesses that step in parallel."""
+"""Runs envs in subprocesses that step in parallel."""
 
 import contextlib
 import functools
@@ -17,13 +17,14 @@ from hpcrl.core.errors import Crashed, HpcrlError, RunError, SiteError, explain
 from hpcrl.core.failures import cause_of, first_line
 from hpcrl.core.seeds import seed_globals
 from hpcrl.envs.base import Envs
-from hpcrl.envs.joined import JoinedEnvs, summary
+from hpcrl.envs.joined import JoinedEnvs
 
 
-class EnvWorkers(JoinedEnvs):
-    """A vector env whose parts step in subprocesses. Each is built by `make(envs, envs before it)`."""
+class Workers:
+    """Subprocesses that each hold a share of some envs or games, and call its methods on request."""
 
-    def __init__(self, make: Callable[[int, int], Envs], count: int, workers: int, config: EnvConfig) -> None:
+    def _start_workers(self, make: Callable[[int, int], Any], count: int, workers: int) -> list[Any]:
+        """Builds each share by `make(its size, the sizes before it)`, and returns their summaries."""
         # Forked, so that a worker has the run's frozen modules, and need not import anything again.
         context = multiprocessing.get_context("fork")
         self._pipes: list[Connection] = []
@@ -36,8 +37,8 @@ class EnvWorkers(JoinedEnvs):
             self._processes.append(context.Process(target=serve, args=arguments, daemon=False))
             self._processes[-1].start()
             theirs.close()
-        self.keep_alive = lambda: None
-        self._join(self._answers(range(len(self._pipes))), config)
+        self.keep_alive: Callable[[], None] = lambda: None
+        return self._answers(range(len(self._pipes)))
 
     def _call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
         for part, its in arguments.items():
@@ -69,6 +70,13 @@ class EnvWorkers(JoinedEnvs):
             process.kill()
 
 
+class EnvWorkers(Workers, JoinedEnvs):
+    """A vector env whose parts step in subprocesses. Each is built by `make(envs, envs before it)`."""
+
+    def __init__(self, make: Callable[[int, int], Envs], count: int, workers: int, config: EnvConfig) -> None:
+        self._join(self._start_workers(make, count, workers), config)
+
+
 def _for_parent(error: Exception) -> Exception:
     """Returns an error of the same cause that can be sent through a pipe. The user's keeps its traceback."""
     kinds = {"site": SiteError, "gpu": RuntimeError}
@@ -76,7 +84,7 @@ def _for_parent(error: Exception) -> Exception:
     return kinds[cause](first_line(error)) if cause in kinds else RunError(explain(error))
 
 
-def serve(make: Callable[[], Envs], seed: int, pipe: Connection, parents: Sequence[Connection] = ()) -> None:
+def serve(make: Callable[[], Any], seed: int, pipe: Connection, parents: Sequence[Connection] = ()) -> None:
     """Runs in a worker: builds its envs and answers the parent's calls until the pipe closes."""
     for end in parents:  # so that the parent's death closes the pipe
         end.close()
@@ -86,7 +94,7 @@ def serve(make: Callable[[], Envs], seed: int, pipe: Connection, parents: Sequen
         seed_globals(seed)  # or all workers would continue their parent's streams
         envs = make()
         seed_globals(seed + 1)  # again, as a module that was imported meanwhile may have set a fixed seed
-        pipe.send(summary(envs))
+        pipe.send(envs.summary())
         if envs.count > 1:
             envs.keep_alive = lambda: pipe.send(None)
         while True:

@@ -1,8 +1,8 @@
-"""This module holds the `Game` interface, through which a league plays any multi-player env."""
+"""`Game`, the interface for a multi-player env that runs one match at a time, in Python."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -18,6 +18,8 @@ class Game(ABC):
     spec: Spec  # of the first seat
     teams: list[list[str]] | None = None
     is_turn_based = False
+    shows_all_seats = True  # whether `observe` also works out of a seat's turn, and after the end
+    bots: ClassVar[tuple[str, ...]] = ()  # the names of the players that come with the game
     has_info = False  # whether `info` gives anything
 
     to_move: Sequence[int] = ()  # the seats that must act next; empty once the match is over
@@ -39,6 +41,10 @@ class Game(ABC):
     @abstractmethod
     def play(self, moves: Mapping[int, Any]) -> None:
         """Advances the match by one step. `moves` has an action for each seat in `to_move`."""
+
+    def bot_move(self, name: str, seat: int) -> Any:
+        """Returns the action of one of `bots`, for a seat that is to move."""
+        raise NotImplementedError
 
     def is_truncated(self, seat: int) -> bool:
         """Returns whether a time limit, rather than the rules, ended the seat's episode."""
@@ -87,27 +93,3 @@ class Game(ABC):
 def require_option(key: str, value: Any, options: Sequence[Any]) -> None:
     if value not in options:
         raise InputError(f"env.kwargs.{key} is {value!r}. It must be {' or '.join(map(repr, options))}.")
-
-
-def require_same_spaces(game: Game) -> None:
-    for seat, spec in zip(game.seats, game.specs, strict=True):
-        if spec != game.spec:
-            raise InputError(
-                f"A league's players take any seat, so all need the same spaces. {game.seats[0]} has "
-                f"{game.spec}, but {seat} has {spec}. Pad them in a wrapper. If the agents cooperate, use "
-                'algo.name="mappo" and no league.'
-            )
-
-
-def sides(game: Game, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
-    """Returns, for each seat, the seats of its team. The default is the game's teams, or each seat alone."""
-    teams = teams or game.teams or [[seat] for seat in game.seats]
-    if sorted(seat for team in teams for seat in team) != sorted(game.seats) or sum(map(bool, teams)) < 2:
-        raise InputError(
-            f"A league needs two sides or more, and each of the game's seats ({', '.join(game.seats)}) on "
-            f"one of them, but the teams are {teams}. Correct league.teams, or choose another env."
-        )
-    return [
-        next([game.seats.index(mate) for mate in team] for team in teams if seat in team)
-        for seat in game.seats
-    ]

@@ -28,6 +28,8 @@ def load(name: str, parameters: Mapping[str, Any]) -> Any:
 class SpielGame(Game):
     """An OpenSpiel game. A seat sees its information state if information is hidden, or else the position."""
 
+    shows_all_seats = False  # some games have no tensors for their terminal states
+
     def __init__(self, game: Any) -> None:
         self.game, kind = game, game.get_type()
         hides = kind.information != kind.Information.PERFECT_INFORMATION

@@ -216,6 +216,10 @@ class TurnBasedGame(_ZooGame):
         self._last_infos: dict[int, Mapping[str, Any]] = {}
         self._skip_finished()
 
+    def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
+        """Takes it that the turn would have gone to the next seat in order."""
+        return sorted(self._cut_short, key=lambda seat: (seat - max(acted, default=-1) - 1) % len(self.seats))[:1]
+
     def observe(self, seat: int) -> tuple[Any, Any]:
         agent = self._agents[seat]
         if seat in self._last:

@@ -32,7 +32,7 @@ class NetworkActor:
         self.recorded_size = self._layout.size  # the part of the state that a learner needs
         self.state_size = self.recorded_size + (0 if greedy else algorithm.exploration_size)
         self.last_steps = tuple(filter(None, [self._layout.last_step]))
-        self._device = device
+        self.device = device
         self._scheduled_for = -1  # the env steps to which the algorithm's schedules have been advanced
         algorithm.model.eval()
         algorithm.model.to(device)
@@ -57,13 +57,13 @@ class NetworkActor:
     def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
         """Does what `act` does, for tensors on the actor's device. It can be compiled, so `advance` first."""
         decision, following = self._decide(observation, state.clone(), acting)
-        return {name: to_device(values, self._device) for name, values in decision.items()}, following
+        return {name: to_device(values, self.device) for name, values in decision.items()}, following
 
     @torch.inference_mode()
     def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
         self.advance(acting.env_steps)
-        tensors = {name: to_device(array, self._device) for name, array in observation.items()}
-        decision, following = self._decide(tensors, to_device(state.copy(), self._device), acting)
+        tensors = {name: to_device(array, self.device) for name, array in observation.items()}
+        decision, following = self._decide(tensors, to_device(state.copy(), self.device), acting)
         arrays = {name: _as_array(values) for name, values in decision.items()}
         return arrays, following.numpy(force=True) if self.state_size else state
 

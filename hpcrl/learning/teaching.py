@@ -86,10 +86,10 @@ class TeacherStudentActor:
     def decide(self, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
         """Does what `act` does, for tensors on the device. It can be compiled, so `advance` first."""
         students_state, teachers_state = state.tensor_split([self._student.state_size], 1)
-        advice, teachers_state = _decide(self._teacher, observation, teachers_state, acting)
+        advice, teachers_state = decide(self._teacher, observation, teachers_state, acting)
         decision = advice
         if self._needs_student:
-            decision, students_state = _decide(self._student, observation, students_state, acting)
+            decision, students_state = decide(self._student, observation, students_state, acting)
         if self._is_mixed:  # the student's other records, such as log-probabilities, then do not hold
             is_taken = uniform_noise(acting.rng, (len(state),), state.device) < self._share
             decision = {"action": where_rows(is_taken, advice["action"], decision["action"])}
@@ -102,12 +102,13 @@ class TeacherStudentActor:
         return to_arrays(decision), following.numpy()
 
 
-def _decide(actor: Actor, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
-    if isinstance(actor, NetworkActor):
+def decide(actor: Actor, observation: Tensors, state: Tensor, acting: Acting) -> tuple[Tensors, Tensor]:
+    """Lets any actor choose for a batch of tensors."""
+    if isinstance(actor, NetworkActor) and actor.device.type == state.device.type:
         return actor.decide(observation, state, acting)
     if torch.compiler.is_compiling():
-        return outside_graph(_decide, actor, observation, state, acting)
-    # A script, or the client of an inference server, works on the host.
+        return outside_graph(decide, actor, observation, state, acting)
+    # A script, the client of an inference server and a network on the CPU work on the host.
     decision, following = actor.act(to_arrays(observation), state.numpy(force=True), acting)
     return _tensors(decision, state.device), to_device(following, state.device)
 

@@ -112,6 +112,19 @@ def evaluated(actor: Actor, spec: Spec, config: Config) -> Actor:
     return EpsilonActor(actor, spec, epsilon) if epsilon else actor
 
 
+class Bot:
+    """Names a player that comes with a game, and reads the game itself in place of an observation."""
+
+    state_size = 0
+    last_steps: tuple[LastStep, ...] = ()
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def act(self, observation: Arrays, state: np.ndarray, acting: Acting) -> tuple[Arrays, np.ndarray]:
+        raise InputError(f"The game's own bot {self.name!r} can only be an opponent. Name another player.")
+
+
 class ScriptedActor:
     """An actor that calls a user's function on each observation, all in the env's own formats.
 
@@ -165,4 +178,6 @@ class ScriptedActor:
 
 
 def script_actor(script: str, spec: Spec, key: str) -> Actor:
-    return RandomActor(spec) if script == RANDOM else ScriptedActor(spec, script, key)
+    if script == RANDOM:
+        return RandomActor(spec)
+    return found if isinstance(found := resolve(script, key), Bot) else ScriptedActor(spec, script, key)

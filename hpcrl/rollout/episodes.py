@@ -70,6 +70,7 @@ def play_episodes(
 
 def play_round(actor: Actor, envs: Envs, acting: Acting, max_steps: int | None, count: int) -> Iterator[Turn]:
     """Plays until each of the first `count` envs has had an episode that is sure to be whole."""
+    envs.env_steps = acting.env_steps
     observation, state = envs.reset(env_seeds(acting.rng, envs.count)), initial_state(actor, envs.count)
     reclaim_signals()
     limit = max_steps or max(GIVE_UP_STEPS, envs.step_limit)

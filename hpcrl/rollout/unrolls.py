@@ -89,6 +89,7 @@ class Rollout:
     ) -> None:
         """Steps those units of envs, and records their steps."""
         envs = self._envs
+        envs.env_steps = acting.env_steps
         all_seen = self._observation or self._start()
         all_before = self._before or Before.episodes(envs.spec, envs.count, actor.state_size)
         self._observation = self._before = None  # an exception may leave a step half done

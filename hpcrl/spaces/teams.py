@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from msgspec.structs import replace
 
-from hpcrl.core.errors import HpcrlError, SpaceError
+from hpcrl.core.errors import SpaceError
 from hpcrl.spaces.actions import Actions, Link
 from hpcrl.spaces.fields import Field
 from hpcrl.spaces.spec import MASK, AgentGroup, Arrays, Spec
@@ -103,20 +103,31 @@ def by_group(spec: Spec, observation: Mapping[str, Any]) -> list[dict[str, Any]]
     return groups
 
 
+def own_columns(spec: Spec, agent: str) -> list[int]:
+    """Returns the columns of a team's action that are one agent's, in the order of that agent's own."""
+    parts = zip(spec.actions.parts, spec.actions.columns, strict=True)
+    return sorted(column for part, at in parts if str(part.path[0]) == agent for column in range(at.start, at.stop))
+
+
+def blank_observation(spec: Spec) -> Arrays:
+    """Returns what agents that are not active see: zeros, as far as the bounds allow, and a full mask."""
+    state = state_spec(spec)
+    return {
+        name: (np.ones(field.shape) if name == MASK else field.blank()).astype(field.dtype)
+        for name, field in spec.fields.items()
+        if not (state and name in state.fields)
+    }
+
+
 class Team:
     """The conversions between a team's arrays and its agents' own observations and actions."""
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._state = spec, state_spec(spec)
-        # What an agent that is not active sees: zeros, as far as the bounds allow. Its mask allows all.
-        self._blank = {
-            name: (np.ones(field.shape) if name == MASK else field.blank()).astype(field.dtype)
-            for name, field in spec.fields.items()
-            if not (self._state and name in self._state.fields)
-        }
+        self._spec = spec
+        self._blank = blank_observation(spec)
 
-    def batch(self, views: Sequence[Views], states: Sequence[Any] = ()) -> Arrays:
-        """Copies the active agents' observations in several envs, and any states, into one checked batch."""
+    def batch(self, views: Sequence[Views]) -> Arrays:
+        """Copies the active agents' observations in several envs into one checked batch, without a state."""
         batch = {name: blank[None].repeat(len(views), 0) for name, blank in self._blank.items()}
         batch[ACTIVE][:] = [[name in one for name in self._spec.agents] for one in views]
         for group, arrays in zip(self._spec.groups, by_group(self._spec, batch), strict=True):
@@ -130,13 +141,7 @@ class Team:
                 rows, columns, observations, masks = zip(*found, strict=True)
                 for name, values in _checked(group, columns, observations, masks).items():
                     arrays[name][rows, columns] = values  # a view of the batch
-        try:
-            return batch | (self._state.batch([{STATE: one} for one in states]) if self._state else {})
-        except HpcrlError as error:
-            raise SpaceError(
-                f"{error} That is the env's state(), which must keep the shape of its state_space, or else "
-                "of its first result. To do without it, set algo.global_state=False."
-            ) from None
+        return batch
 
     def views(self, batch: Arrays, row: int) -> Views:
         """Returns what `batch` was given for one env."""
