@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from hpcrl.checks.actions import first_spread
 from hpcrl.checks.parts import describe_parts
@@ -20,7 +21,6 @@ from hpcrl.config.validation import resolved
 from hpcrl.core.errors import RunError
 from hpcrl.envs import Envs, Spec
 from hpcrl.envs.state import EnvState
-from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.factory import state_size
 from hpcrl.learning.loading import actor_for, initial, training_actor
@@ -35,7 +35,7 @@ from hpcrl.models.teams import TeamEncoder
 from hpcrl.offline.source import open_shard
 from hpcrl.replay import PackedUnrolls
 from hpcrl.roles.envs import make_run_envs
-from hpcrl.roles.factory import as_rank_envs, make_collector
+from hpcrl.roles.factory import as_rank_envs, make_collector, make_stepping
 from hpcrl.rollout.actors import Acting, initial_state
 from hpcrl.runtime.learner.checkpointer import Checkpointer
 from hpcrl.runtime.learner.device_source import DeviceSource
@@ -145,10 +145,10 @@ def _small(config: Config) -> Config:
 
 
 def _learner(
-    config: Config, spec: Spec, code: Path, folder: Path, envs: TensorEnvs | None
+    config: Config, spec: Spec, code: Path, folder: Path, envs: Envs | None
 ) -> tuple[Algorithm, Trainer, Checkpointer]:
     """Builds an algorithm, a trainer and a checkpointer, and restores any checkpoint in `folder`."""
-    device, env_state = (envs.device, EnvState(envs)) if envs else (CPU, None)
+    device, env_state = (torch.device(envs.device), EnvState(envs)) if envs else (CPU, None)
     algorithm, trainer = initial(config, spec, code), Trainer(config, Collective(), device, envs=envs)
     trainer.prepare(algorithm)
     store = Checkpoints(folder / "checkpoints")
@@ -164,13 +164,14 @@ def _recorded(config: Config, algorithm: Algorithm) -> PackedUnrolls:
         return shard.draw(0, state_size(algorithm), 2)
 
 
-def _collect(config: Config, algorithm: Algorithm, code: Path, envs: TensorEnvs | None) -> Unrolls:
+def _collect(config: Config, algorithm: Algorithm, code: Path, envs: Envs | None) -> Unrolls:
     """Returns a few unrolls, drawn from the dataset or made with the algorithm's weights."""
     if config.algo.is_offline:
         return Unrolls.from_packed(_recorded(config, algorithm), CPU)
     rng = np.random.default_rng(0)
     if envs:
-        return DeviceSource(config, envs, algorithm, 0, rng, code, rounds=1).take()[0]
+        stepping = make_stepping(config, envs, torch.device(envs.device), rng, code)
+        return DeviceSource(config, stepping, algorithm, 0, rng, code, rounds=1).take()[0]
     collector = make_collector(config, 0, rng, code)
     with contextlib.closing(collector.envs):
         collector.load(Weights(0, weights.encode(to_arrays(algorithm.model.state_dict()))))

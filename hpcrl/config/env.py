@@ -21,7 +21,7 @@ class EnvConfig(Section):
         None,
         description="A Gymnasium id, where `module:Id` imports the module first; `OpenSpiel/NAME`; "
         "`PettingZoo/ID`; or a simulator's `SUITE/TASK`, where the suite is EnvPool, gymnax, IsaacLab, "
-        "ManiSkill, mjlab or Playground.",
+        "JaxMARL, ManiSkill, mjlab, pgx or Playground.",
     )
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns an env."

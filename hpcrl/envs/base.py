@@ -85,6 +85,7 @@ class Envs(ABC):
     """A vector env: `count` envs that are stepped together and reset themselves when an episode ends."""
 
     spec: Spec
+    device: Any = "cpu"  # of a tensor env or game
     steps_per_second = 30.0  # the frame rate of videos
     # Batched simulators often start their envs' clocks at random, so that they do not all end together.
     may_start_midway = False

@@ -21,7 +21,8 @@ class EnvState:
     """The state of one rank's env. It is false if neither the env nor a wrapper has any."""
 
     def __init__(self, envs: Envs) -> None:
-        self._count, self._device = envs.count, getattr(envs, "device", "cpu")
+        self._envs = envs
+        self._count, self._device = envs.count, envs.device
         self._owners: dict[str, Any] = {}  # innermost first
         for part in envs.parts:
             # A wrapper may pass on the method of what it wraps.
@@ -40,6 +41,12 @@ class EnvState:
 
     def __bool__(self) -> bool:
         return bool(self._owners)
+
+    def restore_at_resets(self) -> None:
+        """Makes each reset put back the present state, or a curriculum would move on from score to score."""
+        if self:
+            fresh = self.save()
+            self._envs.before_reset = lambda: self.load(lambda _: fresh, 1, 0)
 
     def save(self) -> bytes:
         """Returns the state as an .npz file. Raises InputError if that cannot hold it."""

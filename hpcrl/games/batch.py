@@ -31,6 +31,8 @@ class Move(NamedTuple):
 class Place:
     """The host's memory, as the place of observations and actions. `DevicePlace` is its twin in torch."""
 
+    device: Any = "cpu"
+
     def put(self, array: np.ndarray) -> Any:
         return array
 

@@ -25,6 +25,7 @@ class MatchEnv(Envs):
         self.games = games
         self.matches = Matches(games, sides, config.max_episode_steps)
         self.spec = self.matches.spec
+        self.device = games.place.device
         self.parts = games.parts
         self.layers = games.parts[-1:]
         # Called with the row of each finished match, before its game is reset.

@@ -11,14 +11,16 @@ from hpcrl.core.processes import reclaim_signals
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Envs, Spec, make_envs
 from hpcrl.envs.factory import IsAGame
-from hpcrl.envs.workers import EnvWorkers
-from hpcrl.games.factory import make_game
-from hpcrl.games.team_envs import TeamEnvs
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.factory import make_games
+from hpcrl.games.batch import sides
+from hpcrl.games.teams import TeamGames
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.roles.env_host import HostedEnvs
 from hpcrl.rollout.episodes import MAX_ENVS, round_size
 from hpcrl.spaces.privileged import with_privileged_hidden
 from hpcrl.store.code import run_frozen_config
+
+_GAME_OPTIONS = {"first_index", "seed", "workers", "rendering", "device"}
 
 
 class NeedsGpu(InputError):
@@ -73,8 +75,8 @@ def gpu_for(env: EnvConfig) -> str:
 def make_run_envs(config: Config, count: int, *, seed: int = 0, here: bool = False, **options: Any) -> Envs:
     """Returns a vector env of `count` envs for the run. The options are those of `make_envs`.
 
-    `seed` also seeds the global generators meanwhile. A game becomes `TeamEnvs` for a team's
-    algorithm, and otherwise a `MatchEnv`, whose other seats play at random until they are given players.
+    `seed` also seeds the global generators meanwhile. A game becomes a `MatchEnv`, whose other
+    seats play at random until they are given players.
     An env that must be alone gets a process of its own, unless it is wanted `here`.
     """
     if config.env.is_on_gpu and options.get("device", "cpu") == "cpu":
@@ -120,22 +122,32 @@ def _as_configured(spec: Spec, config: Config) -> Spec:
 
 
 def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
-    first, rendering = options.get("first_index", 0), options.get("rendering", False)
-    env = resolved(config).scored_env
-    game = functools.partial(make_game, env, seed=options["seed"], rendering=rendering)
-    if isinstance(algo := resolved(config).algo, TeamConfig):
-
-        def teams(size: int, before: int) -> Envs:
-            games = [game(first + before + i) for i in range(size)]
-            return TeamEnvs(games, env, global_state=algo.global_state)
-
-        workers = options.get("workers", 0)
-        return EnvWorkers(teams, count, workers, env) if workers else teams(count, 0)
-    if not config.league:
+    config = resolved(config)
+    if not (config.league or isinstance(config.algo, TeamConfig)):
         try:
-            return make_envs(env, count, **options)
+            return make_envs(config.scored_env, count, **options)
         except IsAGame:
-            if not algo.takes_any_game:
+            if not config.algo.takes_any_game:
                 raise
-    games = [game(first + i) for i in range(count)]
-    return MatchEnv(games, config.league.teams if config.league else None, config.env)
+    envs = _match_env(config, count, {key: options[key] for key in options.keys() & _GAME_OPTIONS})
+    if envs.parts and not options.get("training", True):
+        from hpcrl.envs.state import EnvState  # which imports torch
+
+        EnvState(envs).restore_at_resets()
+    return envs
+
+
+def _match_env(config: Config, count: int, options: dict[str, Any]) -> MatchEnv:
+    """Puts the layers over a game: teams, for a team's algorithm, and then matches."""
+    algo, league = config.algo, config.league
+    env = config.env if league or not isinstance(algo, TeamConfig) else config.scored_env
+    games = make_games(env, count, global_state=isinstance(algo, TeamConfig) and algo.global_state, **options)
+    try:
+        if not isinstance(algo, TeamConfig):
+            return MatchEnv(games, sides(games.rules, league and league.teams), env)
+        has_rivals = league or (algo.takes_any_game and len(games.rules.teams or ()) > 1)
+        teams = sides(games.rules, league and league.teams) if has_rivals else [list(range(len(games.rules.seats)))]
+        return MatchEnv(TeamGames(games, teams, env.max_entities), [[side] for side in range(len(teams))], env)
+    except InputError:
+        games.close()
+        raise

@@ -18,7 +18,7 @@ from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.league.collector_hook import MatchHook
 from hpcrl.league.evaluator_hook import DuelHook
 from hpcrl.league.learner_hook import LeagueHook
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.learning.factory import state_size
 from hpcrl.learning.loading import initial
 from hpcrl.learning.trainer import Trainer
@@ -36,10 +36,14 @@ from hpcrl.roles.limits import (
 from hpcrl.runtime.collector.collector import Collector, stepping_unit
 from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
-from hpcrl.runtime.learner.device_source import DeviceSource
+from hpcrl.runtime.learner.device_source import DeviceSource, Stepping
+from hpcrl.runtime.learner.env_stepping import EnvStepping
+from hpcrl.league.rank_matches import RankMatches
+from hpcrl.league.fielding import Fielding
+from hpcrl.learning.compiler import Compiler
 from hpcrl.runtime.learner.learner import Hook, Learner
 from hpcrl.runtime.learner.source import Source, Unpacking
-from hpcrl.search.learner_hook import TrialHook
+from hpcrl.search.learner_hook import MemberHook, TrialHook
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
 
@@ -97,7 +101,7 @@ def make_learner(
             source, dataset, dataset_unrolls = dataset, None, shard.replay_unrolls
     trainer = Trainer(config, ranks, device, dataset_unrolls, envs)
     if envs:
-        source = DeviceSource(config, envs, algorithm, ranks.rank, rng, code, compiler=trainer.compiler)
+        source = DeviceSource(config, make_stepping(config, envs, device, rng, code, trainer.compiler), algorithm, ranks.rank, rng, code)
         envs.keep_alive = coordinator.keep_alive
     hooks, env_state = _hooks(config, slot.group), EnvState(envs) if envs else None
     return Learner(config, algorithm, trainer, coordinator, source, hooks, signals, env_state, dataset)
@@ -109,12 +113,12 @@ def _hooks(config: Config, group: str) -> list[Hook]:
         hooks.append(callback_hook(group))
     if config.league:
         hooks.append(LeagueHook(config))
-    if config.is_trial and config.tune and config.tune.scheduler and group == MAIN_GROUP:
-        hooks.append(TrialHook(config))
+    if config.is_trial and config.tune and config.tune.scheduler:
+        hooks.append(TrialHook(config) if group == MAIN_GROUP else MemberHook())
     return hooks
 
 
-def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> TensorEnvs:
+def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> Envs:
     count, first = config.learner.envs, first_env_index(config, "collector", rank)
     seed = child_seed(rng)
     return as_rank_envs(
@@ -122,15 +126,30 @@ def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.rand
     )
 
 
-def as_rank_envs(config: Config, envs: Envs) -> TensorEnvs:
+def as_rank_envs(config: Config, envs: Envs) -> Envs:
     count = config.learner.envs
-    assert isinstance(envs, TensorEnvs)
     if envs.count != count:
         raise InputError(
             f"{config.env.label} was asked for {count:,} envs, but made {envs.count:,}. Give it a parameter "
             "num_envs, leave that out of env.kwargs, and set the number with learner.envs."
         )
     return envs
+
+
+def make_stepping(
+    config: Config,
+    envs: Envs,
+    device: torch.device,
+    rng: np.random.Generator,
+    code: Path,
+    compiler: Compiler | None = None,
+) -> Stepping:
+    """Returns the way in which a rank on that device steps its envs."""
+    if isinstance(envs, TensorEnvs):
+        return EnvStepping(config, envs, rng, compiler)
+    assert isinstance(envs, MatchEnv)
+    fetch = RunDir(code.parent).read_weights
+    return RankMatches(config, envs, device, rng, config.league and Fielding(config, envs, code, fetch, device))
 
 
 def make_collector(

@@ -163,9 +163,7 @@ class RoleProcess:
 
     def _allow_for_compiling(self, envs: "Envs") -> None:
         """Gives a tensor env the time of a start for its first work, in which a simulator compiles."""
-        from hpcrl.envs.tensor import TensorEnvs
-
-        if isinstance(envs, TensorEnvs) or self._config.learner.envs:  # which may be in another process
+        if envs.parts or self._config.learner.envs:  # which may be in another process
             self._coordinator.is_busy = lambda: not self._coordinator.made_progress
 
     def _collect(self) -> None:
