@@ -66,6 +66,8 @@ ALGORITHMS = {
     "iql": _PENDULUM | dict(algo=dict(name="iql", **_REPLAY)),
     "mappo": _TEAM | dict(algo=PPO["algo"] | dict(name="mappo")),
     "qmix": _TEAM | dict(algo=dict(name="qmix", **_REPLAY)),
+    "team_bc": _TEAM
+    | dict(algo=dict(name="team_bc", expert="random", batch_steps=128, batch_size=64, epochs=2)),
     "rainbow with hindsight": DQN
     | dict(
         env=dict(factory="hpcrl.games.bit_flipping:BitFlipping", kwargs=dict(bits=4)),

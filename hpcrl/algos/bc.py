@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -28,16 +28,24 @@ from hpcrl.config.algos import BCConfig
 from hpcrl.models.modes import evaluating
 
 
+class Mismatch(NamedTuple):
+    """How a policy differs from the expert at each of N steps."""
+
+    loss: Tensor
+    correct: Tensor  # how many of the `graded` discrete actions it predicts
+    graded: Tensor
+
+
 class BC(Algorithm):
     """Behaviour cloning with PPO's network, so that PPO can start from the cloned weights.
 
     The critic and the standard deviations of continuous actions stay untrained.
     """
 
-    Config = BCConfig
+    Config: ClassVar[type[BCConfig]] = BCConfig
     config: BCConfig
     model: ActorCritic
-    learner_only = ("critic", "critic_encoder")
+    learner_only: ClassVar[tuple[str, ...]] = ("critic", "critic_encoder")
 
     def build(self, model: ModelConfig) -> ActorCritic:
         return ActorCritic(self.spec, model, normalize_observations=self.config.normalize_observations)
@@ -74,7 +82,7 @@ class BC(Algorithm):
         if not batch.size:
             return {"grad_norm": self.optimizer.step(None, 0, rate)}
         (outputs, _), features = self._extras.forward(self.model.policy, batch.observation, batch.memory)
-        metrics = self._losses(outputs, batch.targets)
+        metrics, _ = self._losses(outputs, batch)
         extra = LossBatch(batch.transitions, features, outputs)
         metrics["loss"] = self._extras.added_to(metrics["loss"], extra, metrics)
         return metrics | {"grad_norm": self.optimizer.step(metrics["loss"], batch.size, rate)}
@@ -85,25 +93,30 @@ class BC(Algorithm):
         totals: dict[str, tuple[Any, Any]] = {}
         count = math.ceil(samples.size / max(1, trainer.share(self.config.batch_size)))  # so that each fits
         for batch in filter(lambda batch: batch.size, samples.minibatches(_labels(unrolls), count)):
-            # The loss is a mean over all steps, and the accuracy one over those that have a weight.
-            weights: dict[str, Any] = {"loss": batch.size, "accuracy": batch.targets["weight"].sum()}
             with evaluating(self.model):
                 outputs, _ = trainer.forward(self.model.policy, batch.observation, batch.memory)
-            for name, value in self._losses(outputs, batch.targets).items():
+            metrics, graded = self._losses(outputs, batch)
+            # The loss is a mean over all steps, and the accuracy one over the actions that have a weight.
+            weights: dict[str, Any] = {"loss": batch.size, "accuracy": graded}
+            for name, value in metrics.items():
                 total, weight = totals.get(name, (0, 1e-9))
                 totals[name] = total + value * weights[name], weight + weights[name]
         return {f"validation_{name}": total / weight for name, (total, weight) in totals.items()}
 
-    def _losses(self, outputs: Tensor, labels: Tensors) -> Metrics:
-        """Returns the loss and, for discrete actions, the accuracy."""
-        losses, agreement = self.model.distribution.mismatch(outputs, labels["teacher_action"])
-        if self.config.fit == "logits":
-            losses = (outputs - labels["teacher_outputs"]).square().mean(1)
-        weight = labels.get("weight", torch.ones_like(losses))
-        metrics = {"loss": (losses * weight).mean()}
+    def _losses(self, outputs: Tensor, batch: Minibatch) -> tuple[Metrics, Tensor]:
+        """Returns the loss and, for discrete actions, the accuracy. Then the weight of the actions graded."""
+        found = self._mismatch(outputs, batch)
+        weight = batch.targets.get("weight", 1.0)
+        metrics, graded = {"loss": (found.loss * weight).mean()}, (found.graded * weight).sum()
         if self.spec.actions.choices:
-            metrics["accuracy"] = (agreement * weight).sum() / weight.sum().clamp(min=1e-9)
-        return metrics
+            metrics["accuracy"] = (found.correct * weight).sum() / graded.clamp(min=1e-9)
+        return metrics, graded
+
+    def _mismatch(self, outputs: Tensor, batch: Minibatch) -> Mismatch:
+        losses, agreement = self.model.distribution.mismatch(outputs, batch.targets["teacher_action"])
+        if self.config.fit == "logits":
+            losses = (outputs - batch.targets["teacher_outputs"]).square().mean(1)
+        return Mismatch(losses, agreement, torch.ones_like(agreement))
 
 
 def _labels(unrolls: Unrolls) -> Tensors:

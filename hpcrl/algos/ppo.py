@@ -31,7 +31,7 @@ from hpcrl.algos.adaptive_rate import AdaptiveRate
 from hpcrl.algos.estimates import estimate
 from hpcrl.algos.losses import clipped_surrogate, clipped_value_error, generalized_advantages, policy_change
 from hpcrl.config.algos import PPOConfig
-from hpcrl.models.networks import critic_parameters
+from hpcrl.models.networks import critic_parameters, observe_for_critic
 
 _MAX_IMPORTANCE = 100.0  # bounds the say of a step whose action was very unlikely when it was taken
 
@@ -92,7 +92,9 @@ class PPO(Algorithm):
         """Returns the shuffled minibatches of all epochs."""
         samples = Samples(unrolls, trainer)
         samples.observation = self.model.encoder.arrange(samples.observation)
-        if not self._is_warming_up(trainer):  # new statistics would change the policy
+        if self._is_warming_up(trainer):  # new statistics would change the policy
+            observe_for_critic(self.model, samples.observation, trainer.ranks.sum)
+        else:
             self.model.observe(samples.observation, trainer.ranks.sum)
         return samples.minibatches(self._targets(samples, trainer), self._minibatch_count, self.config.epochs)
 
@@ -181,7 +183,7 @@ class PPO(Algorithm):
             loss = loss + metrics["policy_loss"] - entropy_weight * metrics["entropy"]
             if config.teacher:
                 divergence = model.distribution.divergence(outputs, targets["teacher_outputs"])
-                metrics["teacher_kl"] = divergence.mean()
+                metrics["teacher_kl"] = weighted(divergence).sum() / len(divergence)  # of a joint action
                 loss = loss + config.teacher_weight * metrics["teacher_kl"]
             loss = self._extras.added_to(loss, LossBatch(batch.transitions, features, outputs), metrics)
             if self.adaptive_rate:

@@ -46,7 +46,7 @@ class Algorithm(ABC):
     def __init__(self, config: Any, model: ModelConfig, spec: Spec) -> None:
         self.config = config
         self.spec = spec
-        if spec.critic_only:
+        if spec.critic_only and not spec.groups:  # in a team, the config's keys are those of each agent
             model = model.model_copy(update={"critic_only": [*model.critic_only, *spec.critic_only]})
         self.actor_spec = spec.for_actor(model.critic_only)
         self.model = self.build(model)

@@ -59,7 +59,7 @@ def make_algorithm(config: Config, spec: Spec) -> Algorithm:
 
 def built_in(name: str) -> type:
     members = vars(importlib.import_module(f"hpcrl.algos.{name}"))
-    return next(member for key, member in members.items() if key.lower() == name)
+    return next(member for key, member in members.items() if key.lower() == name.replace("_", ""))
 
 
 @contextlib.contextmanager

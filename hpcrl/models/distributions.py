@@ -167,17 +167,19 @@ class Distribution(nn.Module):
         The loss is the discrete parts' cross-entropy plus the continuous parts' squared error. Each part is
         judged after the earlier choices of `action`, and not at all if they leave it unused.
         """
-        actions, rows = self._actions, self._rows(action)
-        weights = _reach(outputs, actions, rows) if actions.is_dependent else torch.ones_like(rows)
-        loss = agreement = outputs.new_zeros(len(outputs))
+        actions, rows, losses, hits, graded = self._actions, self._rows(action), [], [], []
         if actions.choices:
             logits = logit_table(outputs, actions)
-            chosen, counted = rows[:, : logits.shape[1]].long(), weights[:, : logits.shape[1]]
-            loss = -(logits.log_softmax(2).gather(2, chosen[..., None]).squeeze(2) * counted).sum(1)
-            agreement = ((logits.argmax(2) == chosen) * counted).sum(1) / counted.sum(1)
+            chosen = rows[:, : logits.shape[1]].long()
+            losses.append(-logits.log_softmax(2).gather(2, chosen[..., None]).squeeze(2))
+            hits.append((logits.argmax(2) == chosen).float())
+            graded.append(torch.ones_like(hits[0]))
         if means := actions.means:
-            loss = loss + ((outputs[:, -means:] - rows[:, -means:]).square() * weights[:, -means:]).sum(1)
-        return loss, agreement
+            losses.append((outputs[:, -means:] - rows[:, -means:]).square())
+            hits.append(torch.zeros_like(losses[-1]))
+            graded.append(hits[-1])
+        loss, correct, count = (self._total(terms, outputs, rows) for terms in (losses, hits, graded))
+        return loss, correct / count.clamp(min=1)
 
     def divergence(self, outputs: Tensor, other: Tensor) -> Tensor:
         """Returns KL(outputs || other), [N]. Both sides use this module's standard deviations."""
@@ -188,7 +190,7 @@ class Distribution(nn.Module):
         if means := actions.means:
             distance = (outputs - other)[:, -means:] * (-self._of_means(self.log_std.detach())).exp()
             terms.append(0.5 * distance.square())
-        return self._total(terms, outputs).reshape(len(outputs), -1).sum(1)
+        return self._total(terms, outputs)
 
     @torch.no_grad()
     def snapshot(self, outputs: Tensor) -> Tensor:
@@ -216,9 +218,11 @@ class Distribution(nn.Module):
 
 
 class TeamDistribution(Distribution):
-    """The distribution of a team's joint action. Its log-probabilities and entropies are [N, agents]."""
+    """The distribution of a team's joint action. What is [N] for one agent is here [N, agents]."""
 
     owners: Tensor  # [K + D, agents]: 1 where a part of the action is that agent's
+    has_choices: Tensor  # [agents]: 1 for those whose action has a discrete part
+    output_owners: Tensor  # [outputs]: the number of the agent that each output belongs to
 
     def __init__(self, spec: Spec, initial_std: float | None = None) -> None:
         super().__init__(spec.actions, initial_std)
@@ -226,6 +230,10 @@ class TeamDistribution(Distribution):
         for part, columns in zip(spec.actions.parts, spec.actions.columns, strict=True):
             owners[columns, spec.agents.index(str(part.path[0]))] = 1
         self.register_buffer("owners", owners, persistent=False)
+        choices = len(spec.actions.choices)
+        self.register_buffer("has_choices", owners[:choices].sum(0).clamp(max=1), persistent=False)
+        widths = torch.tensor([*spec.actions.widths, *spec.actions.contexts[choices:]])
+        self.register_buffer("output_owners", owners.argmax(1).repeat_interleave(widths), persistent=False)
 
     def _summed(self, parts: Tensor) -> Tensor:
         return (parts[..., None] * self.owners).sum(1)  # a product of matrices would be less exact on a GPU

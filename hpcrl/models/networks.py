@@ -211,6 +211,13 @@ def critic_parameters(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for name, parameter in model.named_parameters() if name.startswith(CRITIC_PREFIXES)]
 
 
+def observe_for_critic(model: nn.Module, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+    """Adds a batch to the statistics of the encoders that an actor-critic's policy does not use."""
+    for name, part in model.named_children():
+        if name.startswith(CRITIC_PREFIXES) and callable(observe := getattr(part, "observe", None)):
+            observe(observation, sum_over_ranks)
+
+
 class ActorCritic(nn.Module):
     """A policy and a value function on one encoder, with a shared trunk or one each.
 

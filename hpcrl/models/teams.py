@@ -16,7 +16,7 @@ from hpcrl.models.distributions import TeamDistribution
 from hpcrl.models.encoder import Encoder, Tensors, encoded, make_encoder
 from hpcrl.models.linked_head import head_outputs, policy_head
 from hpcrl.models.memory import Memory
-from hpcrl.models.networks import Prediction, init_orthogonally, masked
+from hpcrl.models.networks import Prediction, init_orthogonally, masked, observe_for_critic
 from hpcrl.models.normalizer import Normalizer, SumOverRanks
 from hpcrl.models.norms import held
 from hpcrl.models.trunk import Trunk
@@ -38,6 +38,7 @@ class TeamEncoder(nn.Module):
         self._encoders = [make_encoder(group.spec, config, normalize=normalize) for group in spec.groups]
         self.groups = nn.ModuleList(self._encoders)
         self.sizes = [one.size + agents + 1 for one, agents in zip(self._encoders, self.agents, strict=True)]
+        self.joined_size = int(np.dot(self.sizes, self.agents))
 
     def _parts(self, observation: Tensors) -> list[tuple[Encoder, Tensors, Tensor]]:
         """Returns each group's encoder, its fields, [N * agents, ...], and its flags, [N, agents]."""
@@ -79,11 +80,11 @@ class TeamEncoder(nn.Module):
     def trunks(self, config: ModelConfig, activation: str, for_critic: Sequence[int] = ()) -> list[Trunk]:
         """Returns a new trunk for each group's features. A CNN is followed by ReLUs.
 
-        `for_critic` makes them a critic's, and has the number of each group's further inputs.
+        `for_critic` makes them a critic's, and has the number of each one's inputs.
         """
         trunks = []
         for index, (group, encoder) in enumerate(zip(self._spec.groups, self._encoders, strict=True)):
-            inputs = self.sizes[index] + (for_critic[index] if for_critic else 0)
+            inputs = (for_critic or self.sizes)[index]
             hidden, own = encoder.default_hidden or _HIDDEN, "relu" if encoder.is_learned else activation
             last_step = LastStep.of(self._spec, config.memory_inputs)
             if last_step and last_step.actions:  # an agent sees its own action, and the team's reward
@@ -154,10 +155,14 @@ class TeamTrunk(nn.Module):
 
 
 class TeamNetwork(nn.Module):
-    """A network in which each agent maps its own observation to its part of the masked outputs."""
+    """A network in which each agent maps its own observation to its part of the masked outputs.
+
+    It reads neither the global state nor the fields of model.critic_only.
+    """
 
     def __init__(self, spec: Spec, config: ModelConfig, activation: str, *, normalize: bool = False) -> None:
         super().__init__()
+        spec = spec.for_actor(config.critic_only)
         self._actions = spec.actions
         self._options = [group.spec.actions.options for group in spec.groups]
         self.encoder = TeamEncoder(spec, config, normalize=normalize)
@@ -189,41 +194,66 @@ class TeamNetwork(nn.Module):
         return masked(torch.cat(options + numbers, 1), observation, self._actions)
 
 
-class StateEncoder(nn.Module):
-    """An encoder of the env's global state and the active flags, or else of all agents' observations."""
+def _has_privileged(spec: Spec, config: ModelConfig) -> bool:
+    """Returns whether the agents observe anything that they may not act on."""
+    return bool(config.critic_only) or any(group.spec.critic_only for group in spec.groups)
 
-    def __init__(self, spec: Spec, config: ModelConfig, *, normalize: bool = False) -> None:
+
+class StateEncoder(nn.Module):
+    """An encoder of the env's global state and the active flags, or else of all agents' observations.
+
+    With `always_agents`, it reads their observations even if there is a state.
+    """
+
+    def __init__(
+        self, spec: Spec, config: ModelConfig, *, normalize: bool, always_agents: bool = False
+    ) -> None:
         super().__init__()
         self.encoder: Encoder | TeamEncoder
+        self.agents: TeamEncoder | None = None
         if state := state_spec(spec):  # model.factory is for an agent's observation
             self.encoder = make_encoder(
                 state, config.model_copy(update={"factory": None}), normalize=normalize
             )
             self.size = self.encoder.size + len(spec.agents)
+            if always_agents:
+                self.agents = TeamEncoder(spec, config, normalize=normalize)
+                self.size += self.agents.joined_size
         else:
             self.encoder = TeamEncoder(spec, config, normalize=normalize)
-            self.size = int(np.dot(self.encoder.sizes, self.encoder.agents))
+            self.size = self.encoder.joined_size
+
+    def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
+        for encoder in filter(None, [self.encoder, self.agents]):
+            encoder.observe(observation, sum_over_ranks)
 
     def forward(self, observation: Tensors) -> Tensor:
-        features = self.encoder(observation)
-        if isinstance(features, Tensor):
-            return torch.cat([features, observation[ACTIVE]], 1)
-        return torch.cat([group.flatten(1) for group in features], 1)
+        parts = self.encoder(observation)
+        if isinstance(parts, Tensor):
+            parts = [parts, observation[ACTIVE], *(self.agents(observation) if self.agents else ())]
+        return torch.cat([part.flatten(1) for part in parts], 1)
 
 
 class TeamActorCritic(TeamNetwork):
     """A team's policy, and a critic that values the team's return once for each agent, [N, agents].
 
-    The critic reads the agent's observation and the output of its memory. A `central` one adds the state.
+    The critic reads the agent's whole observation and the output of its memory, or with model.shared the
+    policy's features alone. A `central` one adds the state.
     """
 
     def __init__(self, spec: Spec, config: ModelConfig, *, central: bool, normalize: bool) -> None:
         super().__init__(spec, config, "tanh", normalize=normalize)
-        self.critic_encoder = TeamEncoder(spec, config, normalize=normalize)
+        is_shared = bool(config.shared) and not _has_privileged(spec, config)
+        self._values_features = is_shared or config.recurrent  # whether the critic reads the policy's
+        self.critic_encoder = None if is_shared else TeamEncoder(spec, config, normalize=normalize)
         self.critic_state = StateEncoder(spec, config, normalize=normalize) if central else None
-        shared = self.critic_state.size if self.critic_state else 0
-        more = [shared + trunk.size * config.recurrent for trunk in self.trunk.trunks]
-        trunks = self.critic_encoder.trunks(config, "tanh", more)
+        own = self.critic_encoder.sizes if self.critic_encoder else [0] * len(spec.groups)
+        of_state = self.critic_state.size if self.critic_state else 0
+        inputs = [
+            size + of_state + trunk.size * self._values_features
+            for size, trunk in zip(own, self.trunk.trunks, strict=True)
+        ]
+        trunks = (self.critic_encoder or self.encoder).trunks(config, "tanh", inputs)
         self.critic = nn.ModuleList(nn.Sequential(*one.layers, *one.head(1, of_value=True)) for one in trunks)
         self.distribution = TeamDistribution(spec, config.initial_std)
         self.value_scale = Normalizer(len(spec.agents))
@@ -233,9 +263,8 @@ class TeamActorCritic(TeamNetwork):
 
     def observe(self, observation: Tensors, sum_over_ranks: SumOverRanks) -> None:
         """Adds a batch to the statistics that normalise observations. All ranks call it together."""
-        for encoder in self.encoder, self.critic_encoder, self.critic_state and self.critic_state.encoder:
-            if encoder:
-                encoder.observe(observation, sum_over_ranks)
+        self.encoder.observe(observation, sum_over_ranks)
+        observe_for_critic(self, observation, sum_over_ranks)
 
     def forward(
         self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
@@ -245,24 +274,32 @@ class TeamActorCritic(TeamNetwork):
             groups, entities = self.encoder.encode(observation)
             features, state = self.trunk(groups, memory)
             outputs = self._outputs(features, entities, observation)
-        shared, values = [self.critic_state(observation)[:, None]] if self.critic_state else [], []
-        for critic, own, remembered in zip(
-            self.critic, self.critic_encoder(observation), self.trunk.split(features), strict=True
-        ):
-            inputs = [own, *(one.expand(-1, own.shape[1], -1) for one in shared)]
-            inputs += [remembered] if self.state_size else []
-            values.append(critic(torch.cat(inputs, 2).flatten(0, 1)).view(-1, own.shape[1]))
+        sources = [self.critic_encoder(observation)] if self.critic_encoder else []  # each by group
+        if self.critic_state:
+            whole = self.critic_state(observation)[:, None]
+            sources.append([whole.expand(-1, agents, -1) for agents in self.encoder.agents])
+        if self._values_features:
+            sources.append(self.trunk.split(features))
+        values = [
+            critic(torch.cat(inputs, 2).flatten(0, 1)).view(-1, agents)
+            for critic, agents, *inputs in zip(self.critic, self.encoder.agents, *sources, strict=True)
+        ]
         return Prediction(outputs, torch.cat(values, 1), state)
 
 
 class Mixer(nn.Module):
-    """QMIX's mixing network, whose weights come from the state and are never negative."""
+    """QMIX's mixing network, whose weights come from the state and are never negative.
+
+    If the agents' observations have privileged fields, it reads those observations too.
+    """
 
     def __init__(
         self, spec: Spec, config: ModelConfig, width: int, hypernet_width: int, *, normalize: bool = False
     ) -> None:
         super().__init__()
-        self.state, self._shape = StateEncoder(spec, config, normalize=normalize), (len(spec.agents), width)
+        is_privileged = _has_privileged(spec, config)
+        self.state = StateEncoder(spec, config, normalize=normalize, always_agents=is_privileged)
+        self._shape = len(spec.agents), width
 
         def hypernet(outputs: int) -> nn.Module:
             first = nn.Linear(self.state.size, hypernet_width)

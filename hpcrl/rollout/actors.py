@@ -124,7 +124,7 @@ class ScriptedActor:
 
     def __init__(self, spec: Spec, reference: str, key: str) -> None:
         self._spec, self._name = spec, f"{key} ({reference})"
-        self._team = Team(spec.for_actor(())) if spec.groups else None
+        self._team = Team(spec) if spec.groups else None
         self._choose: Callable[..., Any] = resolve(reference, key)
         if not callable(self._choose):
             raise InputError(f"{self._name} must be a function from an observation to an action.")

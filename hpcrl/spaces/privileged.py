@@ -42,18 +42,19 @@ def with_privileged_hidden(spec: Spec, actor_sees: Sequence[str], critic_only: S
             )
         if any(is_within(key, other) for key in named for other in critic_only):
             raise InputError(f"model.actor_sees and model.critic_only both name {asked!r}. Keep one of them.")
+    if not spec.groups:
+        return _hiding(spec, actor_sees)
+    groups = tuple(replace(group, spec=_hiding(group.spec, actor_sees)) for group in spec.groups)
+    return replace(spec, groups=groups)
+
+
+def _hiding(spec: Spec, actor_sees: Sequence[str]) -> Spec:
     hidden = [key for key in privileged_keys(spec) if not any(is_within(key, asked) for asked in actor_sees)]
     if not hidden:
         return spec
-    if spec.groups:
+    if hidden == spec.input_keys:
         raise InputError(
-            f"The name of {hidden[0]!r} in the agents' observations marks it as privileged, but a team's "
-            "agents act on all that they observe. Move it to the env's state(), which only training reads, "
-            f"or set model.actor_sees={hidden}."
-        )
-    if hidden == keys:
-        raise InputError(
-            f"The names of all the observation's keys ({', '.join(keys)}) mark them as privileged, which "
+            f"The names of all the observation's keys ({', '.join(hidden)}) mark them as privileged, which "
             "leaves the actor nothing to see. List those that it may read in model.actor_sees."
         )
     return replace(spec, critic_only=(*spec.critic_only, *hidden))

@@ -131,17 +131,33 @@ class Spec(Struct, frozen=True):
         return replace(self, fields={name: one.basic() for name, one in self.fields.items()}, groups=groups)
 
     def for_actor(self, critic_only: Sequence[str]) -> "Spec":
-        """Returns the spec without the fields that model.critic_only names, and those nested in them."""
-        names = dict(zip(self.inputs, self.input_keys, strict=True))
-        hidden: set[str] = set()
-        for key in *critic_only, *self.critic_only:
-            found = {name for name, short in names.items() if is_within(name, key) or is_within(short, key)}
-            if not found:
+        """Returns the spec without the fields that model.critic_only names, and those nested in them.
+
+        In a team, the keys are those of the agents' own observations.
+        """
+        agents = [group.spec for group in self.groups] or [self]
+        for key in critic_only:
+            if not any(agent._named([key]) for agent in agents):
+                known = dict.fromkeys(short for agent in agents for short in agent.input_keys)
                 raise InputError(
                     f"model.critic_only names {key!r}, but the observation has only: "
-                    f"{', '.join(names.values())}. It must be a Dict, with a key for the critic alone."
+                    f"{', '.join(known)}. It must be a Dict, with a key for the critic alone."
                 )
-            hidden |= found
+        if not self.groups:
+            return self._without(self._named([*critic_only, *self.critic_only]))
+        groups, hidden = [], self._named(self.critic_only)
+        for group in self.groups:
+            seen = group.spec._without(group.spec._named([*critic_only, *group.spec.critic_only]))
+            groups.append(replace(group, spec=seen))
+            hidden |= set(map(group.field_name, group.spec.inputs.keys() - seen.inputs.keys()))
+        return replace(self._without(hidden), groups=tuple(groups))
+
+    def _named(self, keys: Sequence[str]) -> set[str]:
+        """Returns the names of the inputs that lie within any of the dotted keys."""
+        names = zip(self.inputs, self.input_keys, strict=True)
+        return {name for name, short in names if is_within(name, *keys) or is_within(short, *keys)}
+
+    def _without(self, hidden: set[str]) -> "Spec":
         sets = []
         for entities in self.sets:
             columns = tuple(name for name in entities.columns if name not in hidden)
@@ -154,7 +170,7 @@ class Spec(Struct, frozen=True):
                 sets.append(replace(entities, columns=columns))
             else:
                 hidden.add(entities.present)
-        if hidden == names.keys():
+        if hidden == self.inputs.keys():
             raise InputError("model.critic_only leaves the actor nothing to see. Take a key out of it.")
         fields = {name: one for name, one in self.fields.items() if name not in hidden}
         return replace(self, fields=fields, critic_only=(), sets=tuple(sets))

@@ -51,7 +51,7 @@ def counting(name, **algo):
     env = toy("Counting", length=50) | (
         dict(factory=CountingBox) if name in ("sac", "flashsac", "td3", "iql") else {}
     )
-    env |= dict(factory="toy_teams:CountingPair") if name in ("mappo", "qmix") else {}
+    env |= dict(factory="toy_teams:CountingPair") if name in ("mappo", "qmix", "team_bc") else {}
     return configured(ALGORITHMS[name], env=env, algo=algo | (dict(expert="random") if name == "bc" else {}))
 
 
@@ -173,6 +173,7 @@ DIAGNOSTICS = dict(
     flashsac={"q", "td_error", "clipped_mass", "actor_grad_norm"},
     pqn={"q", "td_error"},
     bc=set(),
+    team_bc={"accuracy"},
     mappo={"approx_kl", "entropy", "explained_variance"},
     qmix={"action_value", "td_error"},
     a2c={"entropy", "explained_variance"},

@@ -64,7 +64,7 @@ def source_sections(source, name, run):
 
 CASES = [
     *((name, "collectors") for name in ALGO_CONFIGS),
-    *((name, "tensor env") for name in ALGO_CONFIGS if name not in ("mappo", "qmix")),
+    *((name, "tensor env") for name in ALGO_CONFIGS if name not in ("mappo", "qmix", "team_bc")),
     *((name, "dataset") for name in ("bc", "dqn", "r2d2", "sac", "td3", "iql", "qmix")),
 ]
 

@@ -5,7 +5,7 @@ from hpcrl.config.algos.continuous import FlashSACConfig, IQLConfig, SACConfig, 
 from hpcrl.config.algos.imitation import BCConfig
 from hpcrl.config.algos.on_policy import A2CConfig, IMPALAConfig, PPOConfig, RNDConfig
 from hpcrl.config.algos.q_learning import DQNConfig, EpsilonConfig, PQNConfig, R2D2Config
-from hpcrl.config.algos.teams import MAPPOConfig, QMIXConfig
+from hpcrl.config.algos.teams import MAPPOConfig, QMIXConfig, TeamBCConfig
 
 __all__ = [
     "ALGO_CONFIGS",
@@ -24,9 +24,10 @@ __all__ = [
     "RNDConfig",
     "SACConfig",
     "TD3Config",
+    "TeamBCConfig",
 ]
 
-# The names also locate the algorithms: "ppo" is the class of that name, in any case, in hpcrl.algos.ppo.
+# The names also locate the algorithms: "team_bc" is the class TeamBC in hpcrl.algos.team_bc.
 ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
     "a2c": A2CConfig,
     "bc": BCConfig,
@@ -42,4 +43,5 @@ ALGO_CONFIGS: dict[str, type[AlgoConfig]] = {
     "rnd": RNDConfig,
     "sac": SACConfig,
     "td3": TD3Config,
+    "team_bc": TeamBCConfig,
 }

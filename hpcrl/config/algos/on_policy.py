@@ -96,7 +96,8 @@ class PPOConfig(OnPolicyConfig):
     def _has_logits(cls, teacher: str | None) -> str | None:
         if teacher and is_script(teacher):
             raise ValueError(
-                'a teacher must have logits, which a script has not; clone it first with algo.name="bc"'
+                'a teacher must have logits, which a script has not; clone it first with algo.name="bc", or '
+                'a team with "team_bc"'
             )
         return teacher
 

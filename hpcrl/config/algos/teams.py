@@ -1,15 +1,17 @@
-"""The settings of MAPPO and QMIX, which train teams."""
+"""The settings of the algorithms that train teams."""
 
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from hpcrl.config.algo_base import AlgoConfig
+from hpcrl.config.algos.imitation import BCConfig
 from hpcrl.config.algos.on_policy import PPOConfig
 from hpcrl.config.algos.q_learning import R2D2Config
 from hpcrl.config.fields import Count, Fixed, Size, Weight
 
 if TYPE_CHECKING:
+    from hpcrl.config.model import ModelConfig
     from hpcrl.spaces.spec import Spec
 
 
@@ -35,9 +37,14 @@ class MAPPOConfig(PPOConfig, TeamConfig):
     value_per_channel: Literal[False] = Field(False, description="A team's critic values the weighted sum.")
 
 
+class TeamBCConfig(BCConfig, TeamConfig):
+    factory_defaults = MAPPOConfig.factory_defaults
+
+
 class QMIXConfig(R2D2Config, TeamConfig):
     dependent_keys = dict.fromkeys(["mixer_width", "hypernet_width"], ("mixer", "qmix"))
     atari_defaults = {}  # noqa: RUF012
+    has_critic = True  # its mixer
     recurrence = (False, True)
 
     mixer: Fixed[Literal["qmix", "vdn"]] = Field(
@@ -52,6 +59,17 @@ class QMIXConfig(R2D2Config, TeamConfig):
     prioritized: bool = False
     rescale_values: bool = False
     dueling: Literal[False] = Field(False, description="A team's network has no dueling heads.")
+
+    def require_model(self, model: "ModelConfig", ranks: int) -> None:
+        if model.critic_only and self.mixer == "vdn":
+            raise ValueError(
+                'VDN only adds up the agents\' values, so nothing reads model.critic_only; set algo.mixer="qmix"'
+            )
+        if keys := ["shared"] if model.shared else model.critic_keys:
+            raise ValueError(
+                f"QMIX's only critic is its mixer, which takes no model.{keys[0]}; size it with "
+                "algo.mixer_width and algo.hypernet_width"
+            )
 
     def unsupported(self, spec: "Spec") -> str | None:
         for group in spec.groups:
