@@ -21,7 +21,9 @@ class _Layer(nn.Module):
         )
 
     def forward(self, tokens: Tensor, is_present: Tensor) -> Tensor:
-        query, key, value = self.project(tokens).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        # Split before the axes are swapped, their gradients are joined in one plain copy.
+        parts = self.project(tokens).unflatten(2, (3, self._heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
         seen = nn.functional.scaled_dot_product_attention(query, key, value, is_present[:, None, None])
         tokens = tokens + self.merge(seen.transpose(1, 2).flatten(2))
         return tokens + self.dense(tokens)

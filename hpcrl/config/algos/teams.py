@@ -63,7 +63,8 @@ class QMIXConfig(R2D2Config, TeamConfig):
     def require_model(self, model: "ModelConfig", ranks: int) -> None:
         if model.critic_only and self.mixer == "vdn":
             raise ValueError(
-                'VDN only adds up the agents\' values, so nothing reads model.critic_only; set algo.mixer="qmix"'
+                'VDN only adds up the agents\' values, so nothing reads model.critic_only; set '
+                'algo.mixer="qmix"'
             )
         if keys := ["shared"] if model.shared else model.critic_keys:
             raise ValueError(
