@@ -88,6 +88,7 @@ class TwoSides(ParallelEnv):
     possible_agents: ClassVar = ["a", "b"]
     metadata: ClassVar = {}
     pay = 1.0
+    compute_reward = Sides.compute_reward
 
     def __init__(self, continuous=False, hides=False):
         self.envs = {agent: Sides(continuous, hides) for agent in self.possible_agents}

@@ -11,6 +11,7 @@ from hpcrl.algos import (
     Algorithm,
     Batch,
     Decision,
+    Draw,
     Extras,
     LossBatch,
     Memory,
@@ -68,25 +69,27 @@ class R2D2(Algorithm):
         for _ in range(trainer.updates_due()):
             if trainer.updates % config.target_every_updates == 0:
                 trainer.move_target(self.target, self.model, config.target_step)
-            draw = trainer.draw()
-            drawn = self.replay.unrolls_at(draw.place)
-            # The steps that are learned from: those after the burn-in, and before the overlap.
-            learned = torch.arange(len(drawn) * config.unroll_steps, device=trainer.device)
-            rows = learned // config.unroll_steps
-            times = learned % config.unroll_steps + config.burn_in_steps
-            reward, discount, last = drawn.n_step_returns(rows, times, config.n_step, config.discount)
-            metrics, priority = trainer.compiled(
-                self.update,
-                Sequences(drawn, trainer, config.burn_in_steps),
-                (rows, times, last),
-                trainer.weigh(reward),
-                discount,
-                draw.weight,
-                trainer,
-                rate,
-            )
-            self.replay.reprioritize_unrolls(draw.place, priority)
-            yield metrics
+            yield self._learn_from(trainer.draw(), trainer, rate)
+
+    def _learn_from(self, draw: Draw, trainer: Trainer, rate: float) -> Metrics:
+        config, drawn = self.config, self.replay.unrolls_at(draw.place)
+        # The steps that are learned from: those after the burn-in, and before the overlap.
+        learned = torch.arange(len(drawn) * config.unroll_steps, device=trainer.device)
+        rows = learned // config.unroll_steps
+        times = learned % config.unroll_steps + config.burn_in_steps
+        reward, discount, last = drawn.n_step_returns(rows, times, config.n_step, config.discount)
+        metrics, priority = trainer.compiled(
+            self.update,
+            Sequences(drawn, trainer, config.burn_in_steps),
+            (rows, times, last),
+            trainer.weigh(reward),
+            discount,
+            draw.weight,
+            trainer,
+            rate,
+        )
+        self.replay.reprioritize_unrolls(draw.place, priority)
+        return metrics
 
     def update(
         self,
@@ -125,7 +128,7 @@ class R2D2(Algorithm):
             discount=discount,
             next_value=next_value,
             rescale=config.rescale_values,
-        ).view(-1, config.unroll_steps)
+        ).view(batch.index.shape[0], -1)
         losses = (huber(error) if config.loss == "huber" else error.square()).mean(1)
         sizes = error.detach().abs()
         metrics = dict(q=q.detach().amax(1).mean(), td_error=sizes.mean(), action_value=value.detach().mean())

@@ -226,7 +226,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     warnings = [] if is_seeded(envs, seed) else [_UNSEEDED]
     observation = _seeded_reset(envs, seed)
     episodes: list[Episode] = []
-    rules = GoalRules(config.env, envs) if with_hindsight(config.algo) else None
+    rules = GoalRules(config, envs) if with_hindsight(config.algo) else None
     returns = GameReturns(envs)
     played: list[PackedUnrolls] = []
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}

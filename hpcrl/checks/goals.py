@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from hpcrl.config import Config
-from hpcrl.config.algos.transitions import ACHIEVED, DESIRED, with_hindsight
+from hpcrl.config.algos.transitions import with_hindsight
 from hpcrl.config.validation import resolved
 from hpcrl.core.errors import InputError
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import Envs
+from hpcrl.envs.goal_fields import Goals
 from hpcrl.envs.goals import GoalRules, nudged
 from hpcrl.replay import PackedUnrolls
 from hpcrl.roles.envs import make_run_envs
@@ -35,7 +36,7 @@ def _horizon_of(envs: Envs, config: Config) -> int:
     assert algo
     with GlobalGenerators(0):
         algo.require_support(envs.spec)
-        if declared := GoalRules(config.env, envs).step_limit:
+        if declared := GoalRules(config, envs).step_limit:
             if declared > MAX_MEASURED_STEPS:
                 raise InputError(
                     f"algo.hindsight takes goals from whole episodes, of up to {MAX_MEASURED_STEPS:,} steps, "
@@ -86,26 +87,27 @@ def broken_rules(rules: GoalRules, played: Sequence[PackedUnrolls]) -> list[str]
     """Returns a problem if relabelled steps would be rewarded in another way than the real ones."""
     unrolls = PackedUnrolls.join(played)
     rows, times = np.divmod(np.arange(len(unrolls) * unrolls.length), unrolls.length)
-    before, after = (unrolls.observations(rows, times, after=side) for side in (False, True))
-    achieved, real = after[ACHIEVED], unrolls.steps["reward"][rows, times]
-    computed = rules.rewards(achieved, after[DESIRED])
+    before, after = (Goals.of(unrolls.observations(rows, times, after=side)) for side in (False, True))
+    judged, real = after._replace(active=before.active), unrolls.steps["reward"][rows, times]
+    computed = rules.rewards(judged)
     if computed.shape != real.shape:
         raise InputError(
             f"The env's compute_reward gives {computed.shape[1]} numbers for a step, and its step() "
             f"{real.shape[1]}. Make them agree."
         )
-    if _ignores_goal(rules, achieved, after[DESIRED]):
+    if _ignores_goal(rules, judged):
         return [
             "The env's compute_reward gives the same for a goal that was reached as for any other, so "
             "hindsight would teach nothing. If it reads the env's own goal, make it use its argument. If "
             "reaching a goal only ends the episode, add compute_terminated, with the same arguments."
         ]
     # An env that sets a new goal on success pays for the one before.
-    wrong = np.flatnonzero(~rules.lacks_outcome(before[ACHIEVED], achieved, unrolls.ends.ended.ravel()))
+    wrong = np.flatnonzero(~rules.lacks_outcome(before, after, unrolls.ends.ended.ravel()))
     for away, seen in itertools.product([0, 1, -1], [after, before]):
         if not len(wrong):
             return []
-        rewards = rules.rewards(achieved[wrong], nudged(seen[DESIRED][wrong], achieved[wrong], away))
+        doubted = judged.take(wrong)
+        rewards = rules.rewards(doubted._replace(desired=nudged(seen.desired[wrong], doubted.achieved, away)))
         if not len(wrong := wrong[~np.isclose(rewards, real[wrong], 1e-3, 1e-4).all(1)]):
             return []
     return [
@@ -115,10 +117,12 @@ def broken_rules(rules: GoalRules, played: Sequence[PackedUnrolls]) -> list[str]
     ]
 
 
-def _ignores_goal(rules: GoalRules, achieved: np.ndarray, desired: np.ndarray) -> bool:
-    def verdicts(goals: np.ndarray) -> np.ndarray:
-        return np.column_stack([rules.rewards(achieved, goals), rules.terminated(achieved, goals)])
+def _ignores_goal(rules: GoalRules, goals: Goals) -> bool:
+    def verdicts(desired: np.ndarray) -> np.ndarray:
+        other = goals._replace(desired=desired)
+        return np.column_stack([rules.rewards(other), rules.terminated(other)])
 
+    achieved, desired, _ = goals
     reached = verdicts(achieved)
     if (achieved == desired).all() or (verdicts(desired) != reached).any():
         return False

@@ -8,11 +8,12 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
-from hpcrl.config import EnvConfig
+from hpcrl.config import Config
 from hpcrl.core.errors import InputError, user_traceback
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs.base import Envs
 from hpcrl.envs.factory import make_one, missing_for_tensors
+from hpcrl.envs.goal_fields import Goals, library_of
 from hpcrl.envs.wrappers import layers, outermost, wrapped
 from hpcrl.spaces.spec import require_finite
 
@@ -23,20 +24,27 @@ ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 class GoalRules:
-    """An env's `compute_reward` and, if it has one, its `compute_terminated`."""
+    """An env's `compute_reward` and, if it has one, its `compute_terminated`. A game's judge one agent."""
 
-    def __init__(self, config: EnvConfig, envs: Envs | None = None) -> None:
+    def __init__(self, run: Config, envs: Envs | None = None) -> None:
         """If `envs` are a tensor env, it asks that, as a process may allow only one. Else it makes an env."""
+        config = run.env
         if envs and envs.layers and not missing_for_tensors(envs.layers[0]):
             env = envs.layers[0]
+        elif (config.id or "").startswith(("PettingZoo/", "OpenSpiel/")):
+            raise InputError(
+                f"algo.hindsight needs a goal env, and {config.label} is none. If a wrapper gives it goals, "
+                "make the wrapped game in env.factory."
+            )
         else:
             with GlobalGenerators(0):
                 env = wrapped(make_one(config), config.wrappers, "env.wrappers")
         bare = layers(env)[-1]
         owners = [env, *bare.envs[:1]] if isinstance(bare, SyncVectorEnv) else [env]
         rule: Any = _Rule
-        self._may_lack_finals = not missing_for_tensors(env)
-        if self._may_lack_finals:
+        is_tensor_env = not missing_for_tensors(env)
+        self._may_lack_finals = is_tensor_env or run.league is not None
+        if is_tensor_env:
             from hpcrl.envs.tensor_goals import TensorRule  # which imports torch
 
             rule = functools.partial(TensorRule, device=outermost(env, "device"))
@@ -55,37 +63,42 @@ class GoalRules:
                 f"{config.label} does not have. Add it to the env or to a wrapper in env.wrappers."
             )
 
-    def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        """Returns the rewards, [N, channels], for N pairs of goals."""
-        assert self._reward
-        require_finite("result of compute_reward", rewards := self._reward(achieved, desired))
-        return rewards
+    def rewards(self, goals: Goals) -> Any:
+        """Returns the rewards, [N, channels], for the pairs of goals, in arrays or tensors as those are.
 
-    def terminated(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        """Returns whether each pair of goals ends an episode, [N]."""
-        return (
-            self._terminated(achieved, desired)[:, 0] != 0
-            if self._terminated
-            else np.zeros(len(achieved), bool)
-        )
-
-    def lacks_outcome(self, before: Any, after: Any, ended: Any) -> Any:
-        """Returns which of N steps may not show what they achieved. It takes arrays or tensors.
-
-        If a tensor env gives no final observation, an episode's last step ends on the one that it began with.
+        A team's is the mean over all its agents, of which only the active ones are paid.
         """
-        return ended & (before == after).reshape(len(ended), -1).all(1) & self._may_lack_finals
-
-    def tensor_rewards(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
-        """Is `rewards` for a tensor env, on its device."""
         assert self._reward
-        return self._reward.on_device(achieved, desired)
+        rewards = _ask(self._reward, goals)
+        if isinstance(rewards, np.ndarray):
+            require_finite("result of compute_reward", rewards)
+        return rewards if goals.active is None else rewards.mean(1)
 
-    def tensor_terminated(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
-        """Is `terminated` for a tensor env, on its device."""
-        if not self._terminated:
-            return achieved.new_zeros(len(achieved)).bool()
-        return self._terminated.on_device(achieved, desired)[:, 0] != 0
+    def terminated(self, goals: Goals) -> Any:
+        """Returns whether each pair of goals ends an episode, [N], or in a team an agent's, [N, agents]."""
+        if self._terminated:
+            return _ask(self._terminated, goals)[..., 0] != 0
+        like = goals.achieved.reshape(len(goals.achieved), -1)[:, 0] if goals.active is None else goals.active
+        return library_of(like).zeros_like(like) != 0
+
+    def lacks_outcome(self, before: Goals, after: Goals, ended: Any) -> Any:
+        """Returns which of N steps may not show what they achieved.
+
+        If a tensor env or a league's game gives no final observation, an episode's last step ends on the one
+        that it began with. And an agent that leaves its team is not seen again.
+        """
+        is_same = (before.achieved == after.achieved).reshape(len(ended), -1).all(1)
+        lacks = ended & is_same & self._may_lack_finals
+        return lacks if before.active is None else lacks | (before.active & ~after.active).any(1)
+
+
+def _ask(rule: Any, goals: Goals) -> Any:
+    """Returns the rule's results, [N, numbers], or a team's, [N, agents, numbers], which are 0 if absent."""
+    call = rule if isinstance(goals.achieved, np.ndarray) else rule.on_device
+    if goals.active is None:
+        return call(goals.achieved, goals.desired)
+    results = call(*(side.reshape(-1, *side.shape[2:]) for side in (goals.achieved, goals.desired)))
+    return library_of(results).where(goals.active[..., None], results.reshape(*goals.active.shape, -1), 0)
 
 
 def nudged(desired: np.ndarray, achieved: np.ndarray, away: int | np.ndarray) -> np.ndarray:
@@ -124,3 +137,8 @@ class _Rule:
                 "an empty info, on an env that was never reset, so put all that it needs into the goals."
             ) from None
         return np.array(each, np.float32).reshape(count, -1)
+
+    def on_device(self, achieved: "Tensor", desired: "Tensor") -> "Tensor":
+        """Serves a rank that steps a game on the host, and so waits for its device anyway."""
+        results = self(achieved.numpy(force=True), desired.numpy(force=True))
+        return library_of(achieved).from_numpy(results).to(achieved.device)

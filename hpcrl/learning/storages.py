@@ -27,7 +27,9 @@ def make_storage(
     if algo:
         run_frozen_config()
     if envs is None:
-        on_host = Hindsight(algo, GoalRules(config.env), config.seed) if algo else None
+        on_host = Hindsight(algo, GoalRules(config), config.seed) if algo else None
         return HostStorage(slots * steps, steps, alpha, on_host)
-    on_device = DeviceHindsight(algo, GoalRules(config.env, envs), config.seed, device) if algo else None
+    on_device = (
+        DeviceHindsight(algo, GoalRules(config, envs), envs.spec, config.seed, device) if algo else None
+    )
     return DeviceStorage(slots * steps, steps, alpha, on_device, envs.spec, device, by_uses=by_uses)

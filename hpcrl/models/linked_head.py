@@ -75,6 +75,8 @@ class LinkedHead(nn.Module):
     def _scores(self, hidden: Tensor, options: Tensor) -> Tensor:
         """Returns [N, series, options, atoms], in float32 as `OutputLinear` does."""
         hidden = hidden.unflatten(2, (-1, self._width))
+        if hidden.shape[1:3] == (1, 1):  # three times as fast as so many products of tiny matrices
+            return (options * hidden[:, 0]).sum(2)[:, None, :, None] / math.sqrt(self._width)
         if not torch.is_autocast_enabled(hidden.device.type):
             return options[:, None] @ hidden.mT / math.sqrt(self._width)
         with torch.autocast(hidden.device.type, enabled=False):

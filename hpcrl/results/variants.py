@@ -132,7 +132,7 @@ def _traits(config: Config) -> list[_Trait]:
         case "rnd":
             return [_Trait("one value head", "", True)]
         case "qmix":
-            return [_Trait("VDN", "mixer", algo["mixer"] == "vdn"), memoryless, steps, prioritized]
+            return [_Trait("VDN", "mixer", algo["mixer"] == "vdn"), memoryless, steps, prioritized, hindsight]
         case "mappo":
             return [_Trait("IPPO", "critic", algo["critic"] == "independent", "ippo"), memoryless]
     return []

@@ -28,6 +28,10 @@ CASES = {name: (name, EPOCHS if name == "impala" else {}) for name in ALGO_CONFI
     "ppo on images": ("ppo", FEED_FORWARD | PONG),
     "recurrent impala": ("impala", RECURRENT | EPOCHS),
     "recurrent mappo": ("mappo", RECURRENT | dict(env=dict(kwargs=dict(steers=True, has_state=False)))),
+    "qmix with hindsight": (
+        "qmix",
+        dict(env=dict(factory="toy_sides:TwoSides"), algo=dict(hindsight="future", hindsight_steps=2)),
+    ),
     "recurrent bc": ("bc", RECURRENT),
     "dqn on a tree": ("dqn", dict(env=toy("Mixed"))),
     "dqn on images": ("dqn", PONG | dict(algo=dict(replay_capacity=1024, warmup_steps=0))),

@@ -69,8 +69,7 @@ def test_the_divergence_from_a_teacher_is_that_of_the_active_agents():
 
 @pytest.mark.parametrize("shared", [None, True])
 def test_a_warm_up_trains_all_of_the_critic_and_nothing_of_the_policy(shared):
-    config = configured(MAPPO, **SKIRMISH, algo=dict(value_warmup_steps=128))
-    config = config.model_copy(update={"model": config.model.model_copy(update={"shared": shared})})
+    config = configured(MAPPO | SKIRMISH, algo=dict(value_warmup_steps=128), model=dict(shared=shared))
     mappo, trainer = learner_for(config)
     before = {name: tensor.clone() for name, tensor in mappo.model.state_dict().items()}
     list(trainer.iterate(mappo, collected(config, 8)))

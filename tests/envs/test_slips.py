@@ -150,7 +150,7 @@ def test_the_actor_reads_privileged_groups_only_if_asked(name, base, keys, hidde
         (PPO, env("Groups", keys=["critic"]), {}, "nothing to see.*model.actor_sees"),
         (PPO, env("Groups", keys=["a", "critic"]), dict(actor_sees=["critc"]), "has only: a, critic"),
         (PPO, env("Groups", keys=["a", "b"]), dict(actor_sees=["b"], critic_only=["b"]), "both name 'b'"),
-        (ALGORITHMS["mappo"], env("PairGroups", keys=["a", "critic"]), {}, r"actor_sees=\['critic'\]"),
+        (ALGORITHMS["mappo"], env("PairGroups", keys=["critic"]), {}, "nothing to see"),
     ],
 )
 def test_unclear_privileges_are_refused(base, section, model, message):

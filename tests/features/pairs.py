@@ -23,7 +23,7 @@ FEATURES = {
     ),
     "tensor env": Feature("[`learner.envs`](tensor-envs.md)", dict(learner=dict(envs=8))),
     "league": Feature("[A `league` section](league.md)", dict(league=dict(period_steps=1024))),
-    "team": Feature("[MAPPO or QMIX](teams.md)", {}),
+    "team": Feature("[MAPPO, QMIX or `team_bc`](teams.md)", {}),
     "recurrent": Feature(
         "[`model.recurrent`](networks.md#memory)",
         dict(model=dict(recurrent=True), env=dict(kwargs=dict(hides=True))),
@@ -82,7 +82,10 @@ def refusal(config):
 
 
 def choice(pair):
-    """Returns the config with the first algorithm that takes both features, or else why none does."""
+    """Returns the config with the first algorithm that takes both features, or else why none does.
+
+    The reason comes from an algorithm that takes each feature alone.
+    """
     names = TEAM if "team" in pair else SINGLE_AGENT
     configs = [config_for(pair, name) for name in names]
     if working := [config for config in configs if not refusal(config)]:
@@ -90,7 +93,7 @@ def choice(pair):
     for name, config in zip(names, configs, strict=True):
         if not any(refusal(config_for([feature], name)) for feature in pair):
             return config, refusal(config)
-    return configs[0], "no algorithm has both"
+    return configs[0], refusal(configs[0])
 
 
 def page():

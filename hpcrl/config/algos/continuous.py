@@ -110,14 +110,10 @@ class OnlineConfig(ContinuousConfig):
         return super().idle_keys() | ({"max_value": "algo.atoms"} if is_idle else {})
 
     def require_model(self, model: "ModelConfig", ranks: int) -> None:
+        super().require_model(model, ranks)
         if not model.recurrent:
             if self.burn_in_steps:
                 raise ValueError("algo.burn_in_steps warms up a memory; set model.memory, or leave it out")
-        elif self.hindsight:
-            raise ValueError(
-                "a memory holds the goal that its episode had, so algo.hindsight cannot give a step "
-                "another; leave out one of them"
-            )
         elif self.batch_size % self.unroll_steps or self.batch_size < ranks * self.unroll_steps:
             unrolls = max(ranks, math.ceil(self.batch_size / self.unroll_steps))
             raise ValueError(
