@@ -55,7 +55,14 @@ def device_source(config, device="cpu", compiler=None):
     rng = np.random.default_rng(0)
     envs = make_rank_envs(config, 0, torch.device(device), rng)
     algorithm = make_algorithm(config, envs.spec)
-    return DeviceSource(config, make_stepping(config, envs, torch.device(device), rng, Path("code"), compiler), algorithm, 0, rng, Path("code")), algorithm
+    return DeviceSource(
+        config,
+        make_stepping(config, envs, torch.device(device), rng, Path("code"), compiler),
+        algorithm,
+        0,
+        rng,
+        Path("code"),
+    ), algorithm
 
 
 def experience(rng, *, stack, image, end_chance):

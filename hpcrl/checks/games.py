@@ -3,8 +3,8 @@
 import numpy as np
 
 from hpcrl.envs import Envs
-from hpcrl.games.teams import TeamGames
 from hpcrl.games.match_env import MatchEnv
+from hpcrl.games.teams import TeamGames
 
 _SAME = 0.1  # returns count as the same if they differ by less than this share of their size
 

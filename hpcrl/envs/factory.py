@@ -135,7 +135,7 @@ def _tensor_envs(env: Any, config: EnvConfig, device: str, *, training: bool) ->
 
 
 def wrapped_parts(env: Any, config: EnvConfig) -> list[Any]:
-    """Wraps a tensor env or game, and returns it and then each wrapper, even those that hide what they wrap."""
+    """Returns a tensor env or game and then each of its wrappers, even those that hide what they wrap."""
     made = [env]
     for wrapper in config.wrappers:
         made.append(wrapped(made[-1], [wrapper], "env.wrappers"))

@@ -18,8 +18,6 @@ from hpcrl.envs.resets import ResetWatch
 from hpcrl.envs.scoring import problems_of, scored_layer
 from hpcrl.envs.tensor_fields import TensorFields, Tensors
 from hpcrl.envs.wrappers import layers, outermost
-from hpcrl.spaces import trees
-from hpcrl.spaces.masks import NEGATIVE_MASK, may_be_unused
 from hpcrl.spaces.spec import MASK, Arrays, Spec, require_finite, reward_channels
 
 
@@ -92,7 +90,9 @@ class TensorEnvs(Envs):
         return result
 
     def _reward(self, reward: Any) -> Tensor:
-        return self._fields.shaped("reward", reward, (self.spec.reward_channels,)).to(torch.float32, copy=True)
+        return self._fields.shaped("reward", reward, (self.spec.reward_channels,)).to(
+            torch.float32, copy=True
+        )
 
     def step_tensors(self, action: Tensor) -> TensorStep:
         """Steps all envs with the policy's actions. It never waits for a GPU, so the caller must `check`."""

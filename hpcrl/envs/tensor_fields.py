@@ -108,4 +108,3 @@ class TensorFields:
                 f"it gave {came}."
             )
         return value.detach().to(self.device).reshape(wanted)
-

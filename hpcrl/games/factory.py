@@ -40,7 +40,9 @@ def make_games(
     if workers:
 
         def share(size: int, before: int) -> Games:
-            games = make_games(config, size, first_index=first_index + before, seed=seed, global_state=global_state)
+            games = make_games(
+                config, size, first_index=first_index + before, seed=seed, global_state=global_state
+            )
             if not isinstance(games, HostGames):
                 raise InputError(
                     f"{config.label} is a tensor game, which plays all its matches at once. Leave out "

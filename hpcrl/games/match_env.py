@@ -54,7 +54,9 @@ class MatchEnv(Envs):
             self._await_turn(rows)
             rows, seeds = rows[matches.are_over(rows)], None
             scores = self.games.standing.returns[rows, matches.seat[rows]].dot(self.return_weights)
-            self._unplayed += map(Episode, rows.tolist(), scores.tolist(), [0] * len(rows), matches.results(rows))
+            self._unplayed += map(
+                Episode, rows.tolist(), scores.tolist(), [0] * len(rows), matches.results(rows)
+            )
 
     def _await_turn(self, rows: np.ndarray) -> None:
         """Plays the other seats, until each match is over or needs the agent's action."""
@@ -80,7 +82,9 @@ class MatchEnv(Envs):
             truncated[ended], is_visible = matches.endings(finished, seats[ended])
             final = self._final(finished, is_visible)
             results = matches.results(finished) or [None] * len(scored)
-            episodes += [episode._replace(match=result) for episode, result in zip(scored, results, strict=True)]
+            episodes += [
+                episode._replace(match=result) for episode, result in zip(scored, results, strict=True)
+            ]
             for row in finished.tolist():
                 self.on_end(row)
                 self.on_frame()
@@ -95,7 +99,7 @@ class MatchEnv(Envs):
         return [(key, value) for key, values in found.items() for value in values[~np.isnan(values)].tolist()]
 
     def _final(self, rows: np.ndarray, is_visible: np.ndarray) -> Arrays:
-        """Returns the last observations of finished matches. Where a game shows none, it is the one before."""
+        """Returns the last observations of finished matches. A game that shows none repeats one."""
         final = {name: array[rows] for name, array in self._seen.items()}
         if is_visible.any():
             for name, array in self._observe(rows[is_visible]).items():

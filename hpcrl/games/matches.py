@@ -48,7 +48,9 @@ class Matches:
         self.moves = np.zeros((games.count, seats), np.int64)  # that each seat has made in its match
         self._opponent = np.full(games.count, "", object)
         self._player = np.full((games.count, seats), _CALLER)  # the number of each seat's actor
-        self._paid = np.zeros_like(games.standing.returns)  # the part of the returns that was taken as rewards
+        self._paid = np.zeros_like(
+            games.standing.returns
+        )  # the part of the returns that was taken as rewards
         self._idle_matches = np.zeros(games.count, np.int64)
         self._actors: dict[int, Actor] = {}
         self._numbers = itertools.count()
@@ -63,7 +65,9 @@ class Matches:
             if isinstance(actor, Bot) and actor.name not in self.games.rules.bots:
                 raise InputError(f"The bot {actor.name!r} belongs to another game. Choose another opponent.")
         numbers = {id(actor): number for number, actor in self._actors.items()}
-        self._actors = {number: self._actors[number] for number in np.unique(self._player) if number != _CALLER}
+        self._actors = {
+            number: self._actors[number] for number in np.unique(self._player) if number != _CALLER
+        }
         for actor in wanted:
             self._actors[numbers.setdefault(id(actor), next(self._numbers))] = actor
         self._teammate = numbers[id(teammate)]
@@ -163,13 +167,15 @@ class Matches:
         return is_late | standing.truncated[rows, seats], is_next | self.games.rules.shows_all_seats
 
     def results(self, rows: np.ndarray) -> list[Match]:
-        """Returns the results of matches that are over. The side with the higher mean return per seat wins."""
+        """Returns the results of finished matches. The side with the higher mean return per seat wins."""
         if self.side_count == 1:
             return []
         returns, own = self.games.standing.returns[rows, :, 0], self._are_mates[self.seat[rows]]
         margin = ((returns * own).sum(1) / own.sum(1) - (returns * ~own).sum(1) / (~own).sum(1)) / 2
         outcome = (margin > 1e-9).astype(int) - (margin < -1e-9)
-        return list(map(Match, self._opponent[rows], self.seat[rows].tolist(), outcome.tolist(), margin.tolist()))
+        return list(
+            map(Match, self._opponent[rows], self.seat[rows].tolist(), outcome.tolist(), margin.tolist())
+        )
 
 
 def _require_same_spaces(rules: Rules) -> None:

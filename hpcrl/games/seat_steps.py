@@ -20,7 +20,7 @@ class _Table:
         self._tensors: Tensors = {}
 
     def write(self, envs: np.ndarray, places: np.ndarray, values: Tensors) -> None:
-        """Writes a row of the values for each of `envs`. Places past the width are all written to the last."""
+        """Writes a row of the values for each of `envs`. Places past the width all go to the last."""
         count, width = self._shape
         index = to_device(envs * width + places.clip(max=width - 1), self._device)
         for name, rows in values.items():
@@ -57,7 +57,9 @@ class SeatSteps:
         self._seen, self._following, self._decisions = (_Table(envs, width, device) for _ in range(3))
         self._origins = _Table(envs, self._room // cadence.unroll_steps + 2, device)
         self._reward = np.zeros((envs, width, spec.reward_channels), np.float32)
-        self._flags = np.zeros((3, envs, width), bool)  # terminated, truncated, and whether `following` is set
+        self._flags = np.zeros(
+            (3, envs, width), bool
+        )  # terminated, truncated, and whether `following` is set
         self.ended_steps = np.zeros(envs, np.int64)
         self.is_open = np.zeros(envs, bool)  # whether the env has begun a step that has not ended
         self._is_dropped = np.zeros(envs, bool)  # whether that step is not wanted
@@ -85,7 +87,11 @@ class SeatSteps:
         self._flags[2, envs, places] = True
 
     def end(
-        self, envs: np.ndarray, reward: np.ndarray, terminated: np.ndarray | bool, truncated: np.ndarray | bool
+        self,
+        envs: np.ndarray,
+        reward: np.ndarray,
+        terminated: np.ndarray | bool,
+        truncated: np.ndarray | bool,
     ) -> None:
         places = self._open_places(envs)
         self._reward[envs, places] = reward
@@ -95,16 +101,18 @@ class SeatSteps:
         self.is_open[envs] = self._is_dropped[envs] = False
 
     def _open_places(self, envs: np.ndarray) -> np.ndarray:
-        return np.where(self._is_dropped[envs] | ~self.is_open[envs], self._room, self.ended_steps[envs]).clip(
-            max=self._room
-        )
+        return np.where(
+            self._is_dropped[envs] | ~self.is_open[envs], self._room, self.ended_steps[envs]
+        ).clip(max=self._room)
 
     def cut(self, version: int, *, with_task_reward: bool) -> tuple[Unrolls, int]:
         """Returns each env's unrolls, one after another, and the number of steps that were dropped."""
         stride, length = self._cadence.unroll_steps, self._cadence.unroll_steps + self._cadence.overlap
 
         def windows(table: Tensor) -> Tensor:
-            return table[:, : self._needed].unfold(1, length, stride).movedim(-1, 2).flatten(0, 1).contiguous()
+            return (
+                table[:, : self._needed].unfold(1, length, stride).movedim(-1, 2).flatten(0, 1).contiguous()
+            )
 
         terminated, truncated, is_shown = (windows(to_device(flags, self._device)) for flags in self._flags)
         columns = {name: windows(table) for name, table in self._decisions.by_env().items()}
@@ -117,14 +125,16 @@ class SeatSteps:
             name: where_rows(is_shown, windows(table), seen[name])
             for name, table in self._following.by_env().items()
         }
-        origin = {name: table[:, : self._rounds].flatten(0, 1) for name, table in self._origins.by_env().items()}
+        origin = {
+            name: table[:, : self._rounds].flatten(0, 1) for name, table in self._origins.by_env().items()
+        }
         origin["version"] = torch.full_like(origin["first"], version, dtype=torch.int64)
         origin["env"] = torch.arange(len(terminated), device=self._device) // self._rounds
         observations = DeviceObservations(self._spec, seen, following, torch.stack([terminated, truncated]))
         return Unrolls(columns, origin, observations), self._shift()
 
     def _shift(self) -> int:
-        """Makes room for the next iteration. An env that overflowed starts a new unroll with its next move."""
+        """Makes room for the next iteration. An env that overflowed starts anew with its next move."""
         begun = self.ended_steps + (self.is_open & ~self._is_dropped)
         overflowed = begun > self._room
         for table in self._seen, self._following, self._decisions:

@@ -1,5 +1,6 @@
 """`TeamGames`, the layer that makes each side of a game one seat, whose observation has an agent axis."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,9 @@ class TeamGames(Games):
         # [sides, seats]
         self._is_member = np.array([np.isin(range(len(inner.seats)), side) for side in sides])
         names = ["+".join(inner.seats[seat] for seat in side) for side in sides]
-        rules = Rules(names, [spec] * len(sides), None, None, inner.is_turn_based, inner.shows_all_seats, inner.bots)
+        rules = Rules(
+            names, [spec] * len(sides), None, None, inner.is_turn_based, inner.shows_all_seats, inner.bots
+        )
         super().__init__(games.count, rules)
         self.games = games
         self.place = games.place
@@ -46,8 +49,10 @@ class TeamGames(Games):
         self._state_spec = state_spec(spec)
         self._blank = {name: self.place.put(array[None]) for name, array in blank_observation(spec).items()}
         bounds = np.cumsum([0, *(len(group.agents) for group in spec.groups)])
-        self._groups = [slice(start, stop) for start, stop in zip(bounds, bounds[1:], strict=False)]
-        self._columns = [np.array([own_columns(spec, agent) for agent in group.agents]) for group in spec.groups]
+        self._groups = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        self._columns = [
+            np.array([own_columns(spec, agent) for agent in group.agents]) for group in spec.groups
+        ]
         self._acted = np.zeros((games.count, len(inner.seats)), bool)  # in their side's latest move
         self._took_part = np.zeros_like(self._acted)  # in the match
 
@@ -59,10 +64,12 @@ class TeamGames(Games):
     def _read_standing(self, rows: np.ndarray) -> None:
         inner, own, members = self.games.standing, self.standing, self._is_member
         own.to_move[rows] = inner.to_move[rows] @ members.T
-        own.returns[rows] = (members / members.sum(1, keepdims=True)) @ inner.returns[rows]
+        own.returns[rows] = members @ inner.returns[rows] / members.sum(1, keepdims=True)
         own.interrupted[rows] = inner.interrupted[rows] @ members.T
         # In a game of turns, a side that waits is cut short too.
-        own.truncated[rows] = (inner.truncated if self.rules.is_turn_based else inner.interrupted)[rows] @ members.T
+        own.truncated[rows] = (inner.truncated if self.rules.is_turn_based else inner.interrupted)[
+            rows
+        ] @ members.T
 
     def reset(self, rows: np.ndarray, seeds: Sequence[int] | None = None) -> None:
         self.games.reset(rows, seeds)
@@ -77,7 +84,11 @@ class TeamGames(Games):
             for agents, columns in zip(self._groups, self._columns, strict=True):
                 at, agent = active[:, agents].nonzero()
                 if len(at):
-                    action = None if move.bot else move.action.reshape(len(active), -1)[at[:, None], columns[agent]]
+                    action = (
+                        None
+                        if move.bot
+                        else move.action.reshape(len(active), -1)[at[:, None], columns[agent]]
+                    )
                     seats = self._seats[move.seats[at], agents.start + agent]
                     members_moves.append(Move(move.rows[at], seats, action, move.bot))
         side_moves = self.standing.to_move[rows] @ self._is_member

@@ -92,7 +92,10 @@ class TensorGames(Games):
         self._kinds = list(kinds.values())
         self._kind_of = [kinds[first] for first in firsts]
         self._first_row = np.array(
-            [kind.seats.index(seat) * self.count if seat in shown else 0 for seat, kind in enumerate(self._kind_of)]
+            [
+                kind.seats.index(seat) * self.count if seat in shown else 0
+                for seat, kind in enumerate(self._kind_of)
+            ]
         )
         self._extras: Mapping[str, Any] = {}
         self._states: dict[str, Tensor] = {}  # each [E, ...] or [seats * E, ...]; read when first needed
@@ -121,7 +124,9 @@ class TensorGames(Games):
 
     def _by_seat(self, value: Any) -> list[Any]:
         """Returns each seat's value, from a dict by seat or from one value for all."""
-        return [value[seat] for seat in self._seats] if self._is_by_seat(value) else [value] * len(self._seats)
+        return (
+            [value[seat] for seat in self._seats] if self._is_by_seat(value) else [value] * len(self._seats)
+        )
 
     def _flags(self, rows: np.ndarray) -> Tensor:
         flags = np.zeros(self.count, bool)
@@ -149,7 +154,9 @@ class TensorGames(Games):
             for kind in self._kinds
             for seat, action in zip(kind.seats, kind.actions.split(self.count), strict=True)
         }
-        result = self._env.step(actions[self._seats[0]] if self.rules.is_turn_based else actions, self._flags(rows))
+        result = self._env.step(
+            actions[self._seats[0]] if self.rules.is_turn_based else actions, self._flags(rows)
+        )
         observation, to_move, reward, truncated, extras = _named(
             result, "step", "observation, to_move, reward, truncated, extras"
         )
@@ -159,7 +166,9 @@ class TensorGames(Games):
         standing.returns[rows] += self._array("reward", reward, seats, channels)[rows]
         standing.to_move[rows] = to_move & ~is_cut
         standing.interrupted[rows] = to_move & is_cut
-        standing.truncated[rows] = (to_move.any(1, keepdims=True) if self.rules.is_turn_based else to_move) & is_cut
+        standing.truncated[rows] = (
+            to_move.any(1, keepdims=True) if self.rules.is_turn_based else to_move
+        ) & is_cut
         self._read(observation, extras)
         self._read_numbers(rows)
 
@@ -241,6 +250,8 @@ def _stacked(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _named(result: Any, method: str, names: str) -> Any:
-    if not (isinstance(result, tuple) and len(result) == len(names.split(",")) and isinstance(result[-1], Mapping)):
+    if not (
+        isinstance(result, tuple) and len(result) == len(names.split(",")) and isinstance(result[-1], Mapping)
+    ):
         raise SpaceError(f"A tensor game's {method}() must return ({names}), with a dict of extras.")
     return result

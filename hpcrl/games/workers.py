@@ -53,7 +53,11 @@ class GameWorkers(Workers, Games):
         firsts = self._firsts
         self._change(
             {
-                worker: ("reset", rows[at] - firsts[worker], None if seeds is None else seeds[firsts[worker] :])
+                worker: (
+                    "reset",
+                    rows[at] - firsts[worker],
+                    None if seeds is None else seeds[firsts[worker] :],
+                )
                 for worker, at in self._shares(rows).items()
             }
         )
@@ -64,7 +68,9 @@ class GameWorkers(Workers, Games):
         for move in moves:
             for worker, at in self._shares(move.rows).items():
                 action = None if move.bot else move.action[at]
-                own[worker].append(Move(move.rows[at] - self._firsts[worker], move.seats[at], action, move.bot))
+                own[worker].append(
+                    Move(move.rows[at] - self._firsts[worker], move.seats[at], action, move.bot)
+                )
         self._change(
             {worker: ("play", rows[at] - self._firsts[worker], own[worker]) for worker, at in shares.items()}
         )
@@ -72,7 +78,9 @@ class GameWorkers(Workers, Games):
     def _ask(self, method: str, rows: np.ndarray, seats: np.ndarray, *more: Any) -> dict[str, np.ndarray]:
         """Returns the workers' answers about some seats, in the order in which those were given."""
         shares = self._shares(rows)
-        arguments = {worker: (rows[at] - self._firsts[worker], seats[at], *more) for worker, at in shares.items()}
+        arguments = {
+            worker: (rows[at] - self._firsts[worker], seats[at], *more) for worker, at in shares.items()
+        }
         answers = self._call(method, arguments)
         keys = dict.fromkeys(key for answer in answers for key in answer)
         parts = [

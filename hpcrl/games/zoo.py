@@ -218,7 +218,9 @@ class TurnBasedGame(_ZooGame):
 
     def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
         """Takes it that the turn would have gone to the next seat in order."""
-        return sorted(self._cut_short, key=lambda seat: (seat - max(acted, default=-1) - 1) % len(self.seats))[:1]
+        return sorted(
+            self._cut_short, key=lambda seat: (seat - max(acted, default=-1) - 1) % len(self.seats)
+        )[:1]
 
     def observe(self, seat: int) -> tuple[Any, Any]:
         agent = self._agents[seat]

@@ -6,8 +6,8 @@ from hpcrl.comm.messages import Settings, Stats
 from hpcrl.config import Config
 from hpcrl.envs import Step
 from hpcrl.envs.base import Match
-from hpcrl.league.fielding import Fielding
 from hpcrl.games.match_env import MatchEnv
+from hpcrl.league.fielding import Fielding
 from hpcrl.runtime.collector.collector import Collector, CollectorHook
 
 

@@ -10,8 +10,8 @@ from hpcrl.config import Config
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs
 from hpcrl.games.lineup import Contestant
-from hpcrl.league.game_tree import GameTree
 from hpcrl.games.match_env import MatchEnv
+from hpcrl.league.game_tree import GameTree
 from hpcrl.league.messages import LEAGUE, Duel, Played, PlayerRef
 from hpcrl.league.opponents import Opponents, payoffs, set_eval_opponent
 from hpcrl.league.state import Payoff

@@ -60,7 +60,9 @@ class RankMatches:
             self._move(rows, actors, acting)
         sees_reward = any(last_step.channels for last_step in actors.policy.last_steps)
         unrolls, dropped = self._steps.cut(version, with_task_reward=sees_reward)
-        self._stats.add("discarded_share", dropped, dropped + len(unrolls) * self._config.cadence.unroll_steps)
+        self._stats.add(
+            "discarded_share", dropped, dropped + len(unrolls) * self._config.cadence.unroll_steps
+        )
         if self._fielding:
             self._fielding.add_results(self._stats, self._results)
         return unrolls, self._stats
@@ -74,7 +76,8 @@ class RankMatches:
         self._state = torch.zeros(count, actors.decider.state_size, device=self.device)
         actions = self.envs.spec.actions
         self._action = to_device(
-            actions.joined(np.zeros((count, len(actions.choices))), np.zeros((count, actions.numbers))), self.device
+            actions.joined(np.zeros((count, len(actions.choices))), np.zeros((count, actions.numbers))),
+            self.device,
         )
         matches.acting = Acting(np.random.default_rng(child_seed(self._rng)))
         self._games.reset(np.arange(count), env_seeds(self._rng, count))  # only to seed every row
@@ -108,7 +111,7 @@ class RankMatches:
             self._finish(rows[matches.are_over(rows)])
 
     def _move(self, wanted: np.ndarray, actors: RankActors, acting: Acting) -> None:
-        """Ends the steps of the envs whose turn has come, and makes one move in the matches that need more."""
+        """Ends the steps of the envs whose turn has come, and moves in the matches that need more."""
         at, seats = self._matches.waiting(wanted).nonzero()
         rows, given = wanted[at], None
         if len(rows):
@@ -126,7 +129,9 @@ class RankMatches:
             self._seat_free_envs()
 
     def _observe(self, rows: np.ndarray, seats: np.ndarray) -> Tensors:
-        return {name: to_device(field, self.device) for name, field in self._games.observe(rows, seats).items()}
+        return {
+            name: to_device(field, self.device) for name, field in self._games.observe(rows, seats).items()
+        }
 
     def _picked(self, tensors: Tensors, flags: np.ndarray) -> Tensors:
         index = to_device(np.flatnonzero(flags), self.device)
@@ -155,7 +160,9 @@ class RankMatches:
                 self._add("info/", self._games.step_numbers(rows, seats))
         return reward.astype(np.float32)
 
-    def _act(self, rows: np.ndarray, seats: np.ndarray, seen: Tensors, actors: RankActors, acting: Acting) -> object:
+    def _act(
+        self, rows: np.ndarray, seats: np.ndarray, seen: Tensors, actors: RankActors, acting: Acting
+    ) -> object:
         """Begins a step of each seat, and returns the actions in the games' own place."""
         envs = self._env_at[rows, seats]
         index = to_device(envs, self.device)
@@ -196,7 +203,10 @@ class RankMatches:
     def _score(self, rows: np.ndarray) -> None:
         seats = self._matches.seat[rows]
         returns = self._games.standing.returns[rows, seats]
-        found = {"return": returns.dot(self.envs.return_weights), "episode_steps": self._matches.moves[rows, seats]}
+        found = {
+            "return": returns.dot(self.envs.return_weights),
+            "episode_steps": self._matches.moves[rows, seats],
+        }
         if returns.shape[1] > 1:
             found |= {f"episode/return_{channel}": total for channel, total in enumerate(returns.T)}
         self._add("", found)

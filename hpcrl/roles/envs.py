@@ -11,10 +11,10 @@ from hpcrl.core.processes import reclaim_signals
 from hpcrl.core.seeds import GlobalGenerators
 from hpcrl.envs import MASK, Envs, Spec, make_envs
 from hpcrl.envs.factory import IsAGame
-from hpcrl.games.factory import make_games
 from hpcrl.games.batch import sides
-from hpcrl.games.teams import TeamGames
+from hpcrl.games.factory import make_games
 from hpcrl.games.match_env import MatchEnv
+from hpcrl.games.teams import TeamGames
 from hpcrl.roles.env_host import HostedEnvs
 from hpcrl.rollout.episodes import MAX_ENVS, round_size
 from hpcrl.spaces.privileged import with_privileged_hidden
@@ -146,8 +146,14 @@ def _match_env(config: Config, count: int, options: dict[str, Any]) -> MatchEnv:
         if not isinstance(algo, TeamConfig):
             return MatchEnv(games, sides(games.rules, league and league.teams), env)
         has_rivals = league or (algo.takes_any_game and len(games.rules.teams or ()) > 1)
-        teams = sides(games.rules, league and league.teams) if has_rivals else [list(range(len(games.rules.seats)))]
-        return MatchEnv(TeamGames(games, teams, env.max_entities), [[side] for side in range(len(teams))], env)
+        teams = (
+            sides(games.rules, league and league.teams)
+            if has_rivals
+            else [list(range(len(games.rules.seats)))]
+        )
+        return MatchEnv(
+            TeamGames(games, teams, env.max_entities), [[side] for side in range(len(teams))], env
+        )
     except InputError:
         games.close()
         raise

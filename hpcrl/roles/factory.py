@@ -15,10 +15,13 @@ from hpcrl.core.seeds import child_seed, seed_globals, stream
 from hpcrl.envs import Envs, Spec
 from hpcrl.envs.state import EnvState
 from hpcrl.envs.tensor import TensorEnvs
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.league.collector_hook import MatchHook
 from hpcrl.league.evaluator_hook import DuelHook
+from hpcrl.league.fielding import Fielding
 from hpcrl.league.learner_hook import LeagueHook
-from hpcrl.games.match_env import MatchEnv
+from hpcrl.league.rank_matches import RankMatches
+from hpcrl.learning.compiler import Compiler
 from hpcrl.learning.factory import state_size
 from hpcrl.learning.loading import initial
 from hpcrl.learning.trainer import Trainer
@@ -38,9 +41,6 @@ from hpcrl.runtime.coordinator_client import CoordinatorClient
 from hpcrl.runtime.evaluator import Evaluator
 from hpcrl.runtime.learner.device_source import DeviceSource, Stepping
 from hpcrl.runtime.learner.env_stepping import EnvStepping
-from hpcrl.league.rank_matches import RankMatches
-from hpcrl.league.fielding import Fielding
-from hpcrl.learning.compiler import Compiler
 from hpcrl.runtime.learner.learner import Hook, Learner
 from hpcrl.runtime.learner.source import Source, Unpacking
 from hpcrl.search.learner_hook import MemberHook, TrialHook
@@ -101,7 +101,14 @@ def make_learner(
             source, dataset, dataset_unrolls = dataset, None, shard.replay_unrolls
     trainer = Trainer(config, ranks, device, dataset_unrolls, envs)
     if envs:
-        source = DeviceSource(config, make_stepping(config, envs, device, rng, code, trainer.compiler), algorithm, ranks.rank, rng, code)
+        source = DeviceSource(
+            config,
+            make_stepping(config, envs, device, rng, code, trainer.compiler),
+            algorithm,
+            ranks.rank,
+            rng,
+            code,
+        )
         envs.keep_alive = coordinator.keep_alive
     hooks, env_state = _hooks(config, slot.group), EnvState(envs) if envs else None
     return Learner(config, algorithm, trainer, coordinator, source, hooks, signals, env_state, dataset)
@@ -149,7 +156,9 @@ def make_stepping(
         return EnvStepping(config, envs, rng, compiler)
     assert isinstance(envs, MatchEnv)
     fetch = RunDir(code.parent).read_weights
-    return RankMatches(config, envs, device, rng, config.league and Fielding(config, envs, code, fetch, device))
+    return RankMatches(
+        config, envs, device, rng, config.league and Fielding(config, envs, code, fetch, device)
+    )
 
 
 def make_collector(

@@ -106,7 +106,9 @@ def by_group(spec: Spec, observation: Mapping[str, Any]) -> list[dict[str, Any]]
 def own_columns(spec: Spec, agent: str) -> list[int]:
     """Returns the columns of a team's action that are one agent's, in the order of that agent's own."""
     parts = zip(spec.actions.parts, spec.actions.columns, strict=True)
-    return sorted(column for part, at in parts if str(part.path[0]) == agent for column in range(at.start, at.stop))
+    return sorted(
+        column for part, at in parts if str(part.path[0]) == agent for column in range(at.start, at.stop)
+    )
 
 
 def blank_observation(spec: Spec) -> Arrays:

@@ -10,11 +10,11 @@ from pettingzoo import ParallelEnv
 
 from hpcrl import InputError
 from hpcrl.config import EnvConfig
-from hpcrl.games.teams import TeamGames
 from hpcrl.games.host import HostGames
+from hpcrl.games.match_env import MatchEnv
+from hpcrl.games.teams import TeamGames
 from hpcrl.games.tuples import TupleGame
 from hpcrl.games.zoo import ParallelGame
-from hpcrl.games.match_env import MatchEnv
 from hpcrl.spaces.teams import ACTIVE
 
 SEEN, OPTIONS = spaces.Box(0, 99, (1,)), spaces.Discrete(2)

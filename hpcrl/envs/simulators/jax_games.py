@@ -98,5 +98,7 @@ class JaxGames:
         state = jax.tree.map(functools.partial(where_rows, rows), state, carry.state)
         # The state keeps the types that a reset gives it, or each function would be compiled twice.
         state = jax.tree.map(lambda new, old: typed(new, old.dtype), state, carry.state)
-        view = jax.tree.map(lambda new, old: typed(new, old.dtype), jax.vmap(self._game.observe)(state), carry.view)
+        view = jax.tree.map(
+            lambda new, old: typed(new, old.dtype), jax.vmap(self._game.observe)(state), carry.view
+        )
         return _Carry(key, state, view), (reward.astype(jnp.float32), truncated.astype(bool))

@@ -47,7 +47,8 @@ class _Game:
             return table.observation, table.to_move, {}
         masks = self._env.get_legal_moves(table.state)
         seen = {
-            agent: {"observation": table.observation[agent], MASK: masks[agent].astype(bool)} for agent in self.seats
+            agent: {"observation": table.observation[agent], MASK: masks[agent].astype(bool)}
+            for agent in self.seats
         }
         return seen, table.to_move, {}
 
@@ -79,4 +80,6 @@ def make(
         if task not in known:
             raise InputError(f"hpcrl has no JaxMARL env {task!r}. It has: {', '.join(known)}.")
         env = jaxmarl.make(task, **kwargs)
-        return JaxGames(_Game(env, ends_by_time=task.startswith(("MPE_", "overcooked"))), num_envs, device, seed)
+        return JaxGames(
+            _Game(env, ends_by_time=task.startswith(("MPE_", "overcooked"))), num_envs, device, seed
+        )

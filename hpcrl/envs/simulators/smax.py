@@ -35,7 +35,9 @@ class _Battle:
         self.action_space = {agent: spaces.Discrete(int(env.action_space(agent).n)) for agent in self.seats}
         seen, _, extras = jax.eval_shape(lambda: self.observe(self.reset(jax.random.key(0))))
         self.observation_space = {agent: unbounded_space(seen[agent]) for agent in self.seats}
-        self.state_space = unbounded_space(extras["state"][self.seats[0]] if has_two_armies else extras["state"])
+        self.state_space = unbounded_space(
+            extras["state"][self.seats[0]] if has_two_armies else extras["state"]
+        )
 
     def reset(self, key: Any) -> Any:
         return self._env.reset(key)[1]
@@ -87,7 +89,8 @@ class _Battle:
         before = self._units(state)
         stop = self._env.num_movement_actions - 1  # the only action that a dead unit is allowed
         actions = {
-            agent: jnp.where(before.unit_alive[seat], actions[agent], stop) for seat, agent in enumerate(self.seats)
+            agent: jnp.where(before.unit_alive[seat], actions[agent], stop)
+            for seat, agent in enumerate(self.seats)
         }
         _, state, rewards, dones, _ = self._env.step_env(key, state, actions)
         after = self._units(state)
@@ -110,7 +113,9 @@ def make(jaxmarl: Any, task: str, kwargs: Mapping[str, Any]) -> _Battle:
     fixed |= {"observation_type": "unit_list"} if observation == "entities" else {}
     for name, value in fixed.items():
         if options.get(name, value) != value:
-            raise InputError(f"hpcrl plays this SMAX only with {name}={value!r}. Leave out env.kwargs.{name}.")
+            raise InputError(
+                f"hpcrl plays this SMAX only with {name}={value!r}. Leave out env.kwargs.{name}."
+            )
     if (name := options.get("scenario")) is not None:
         scenarios = importlib.import_module("jaxmarl.environments.smax.smax_env").MAP_NAME_TO_SCENARIO
         if str(name) not in scenarios:

@@ -116,10 +116,9 @@ class EnvStepping:
             name: where_rows(ended, final[name], field)
             for name, field in windows([step.following for step in steps], length, stride).items()
         }
-        origins = [step.origin for step in steps[::stride][: rounds]]
+        origins = [step.origin for step in steps[::stride][:rounds]]
         origin = {name: torch.stack([part[name] for part in origins], 1).flatten(0, 1) for name in origins[0]}
         origin["version"] = torch.full_like(origin["first"], version, dtype=torch.int64)
         origin["env"] = torch.arange(len(origin["first"]), device=ended.device) // rounds
         flags = torch.stack([columns["terminated"], columns["truncated"]])
         return Unrolls(columns, origin, DeviceObservations(self.envs.spec, seen, following, flags))
-
