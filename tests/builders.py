@@ -12,7 +12,7 @@ from hpcrl.comm.messages import Lease, pack, unpack
 from hpcrl.envs import Spec, Step
 from hpcrl.learning.factory import make_algorithm
 from hpcrl.replay import PackedUnrolls
-from hpcrl.roles.factory import make_collector, make_rank_envs
+from hpcrl.roles.factory import make_collector, make_rank_envs, make_stepping
 from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.runtime.learner.device_source import DeviceSource
 
@@ -55,7 +55,14 @@ def device_source(config, device="cpu", compiler=None):
     rng = np.random.default_rng(0)
     envs = make_rank_envs(config, 0, torch.device(device), rng)
     algorithm = make_algorithm(config, envs.spec)
-    return DeviceSource(config, envs, algorithm, 0, rng, Path("code"), compiler=compiler), algorithm
+    return DeviceSource(
+        config,
+        make_stepping(config, envs, torch.device(device), rng, Path("code"), compiler),
+        algorithm,
+        0,
+        rng,
+        Path("code"),
+    ), algorithm
 
 
 def experience(rng, *, stack, image, end_chance):

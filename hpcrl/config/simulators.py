@@ -16,8 +16,10 @@ SUITES = {
     "EnvPool": Suite("envpool", is_tensor_env=False),
     "gymnax": Suite("gymnax"),
     "IsaacLab": Suite("isaac_lab", needs_gpu=True, allows_one_env=True),
+    "JaxMARL": Suite("jaxmarl"),
     "ManiSkill": Suite("mani_skill"),
     "mjlab": Suite("mjlab"),
+    "pgx": Suite("pgx"),
     "Playground": Suite("playground"),
 }
 

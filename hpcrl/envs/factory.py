@@ -81,6 +81,10 @@ def make_envs(
             ]
             return JoinedEnvs(parts, config) if parts[1:] else parts[0]
     bare = make_one(config, count, first_index, seed=seed, rendering=rendering, device=device)
+    if _is_game(bare):
+        with contextlib.suppress(AttributeError):
+            bare.close()  # it may hold a port, which the game that is made next needs
+        raise IsAGame(config.label)
     bare = envpool.adopted(bare, stream(seed, "env", first_index), threads=threads, training=training)
     if device or not (missing_for_tensors(bare) or isinstance(bare, VectorEnv)):
         return _tensor_envs(bare, config, device or "cpu", training=training)
@@ -93,6 +97,13 @@ def make_envs(
     ]
     envs, levels = zip((first, scored), *others, strict=True)
     return SyncVectorEnvs(envs, levels, config, atari.stack_of(config) if is_atari(config.id) else 1)
+
+
+def _is_game(env: Any) -> bool:
+    if not missing_for_tensors(env):
+        return isinstance(outermost(env, "seats"), list | tuple)
+    has_seats = any(hasattr(env, name) for name in ("possible_agents", "seats", "num_players"))
+    return has_seats and not isinstance(env, gymnasium.Env | VectorEnv)
 
 
 def missing_for_tensors(env: Any) -> list[str]:
@@ -115,24 +126,25 @@ def _tensor_envs(env: Any, config: EnvConfig, device: str, *, training: bool) ->
     from hpcrl.envs.state import EnvState  # both import torch
     from hpcrl.envs.tensor import TensorEnvs
 
+    parts = wrapped_parts(env, config)
+    envs = TensorEnvs(parts[-1], config, device)
+    envs.parts = parts
+    if not training:
+        EnvState(envs).restore_at_resets()
+    return envs
+
+
+def wrapped_parts(env: Any, config: EnvConfig) -> list[Any]:
+    """Returns a tensor env or game and then each of its wrappers, even those that hide what they wrap."""
     made = [env]
     for wrapper in config.wrappers:
         made.append(wrapped(made[-1], [wrapper], "env.wrappers"))
-    envs = TensorEnvs(made[-1], config, device)
-    envs.parts = list({id(layer): layer for one in made for layer in layers(one)[::-1]}.values())
-    if not training and (state := EnvState(envs)):  # or a curriculum would move on from score to score
-        fresh = state.save()
-        envs.before_reset = lambda: state.load(lambda _: fresh, 1, 0)
-    return envs
+    return list({id(layer): layer for outer in made for layer in layers(outer)[::-1]}.values())
 
 
 def _wrapped(env: Any, config: EnvConfig, *, training: bool) -> tuple[Any, Any]:
     """Returns an env or a vector env in all its wrappers, and the level whose rewards are reported."""
     if not isinstance(env, gymnasium.Env | VectorEnv):
-        if any(hasattr(env, name) for name in ("possible_agents", "seats", "num_players")):
-            with contextlib.suppress(AttributeError):
-                env.close()  # it may hold a port, which the game that is made next needs
-            raise IsAGame(config.label)
         raise InputError(
             f"env.factory {config.factory} returned {env!r:.60}; it must return a gymnasium.Env, a "
             "Gymnasium vector env, an env of the old gym package, or a tensor env with "

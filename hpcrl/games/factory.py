@@ -1,4 +1,4 @@
-"""This module builds a game from the config's `env` section."""
+"""Builds games from the config's `env` section."""
 
 import contextlib
 import functools
@@ -9,19 +9,59 @@ from hpcrl.config import EnvConfig
 from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.core.errors import InputError, require
-from hpcrl.envs.factory import for_rendering, make_one
-from hpcrl.envs.wrappers import wrapped
+from hpcrl.envs.factory import for_rendering, make_one, missing_for_tensors, wrapped_parts
+from hpcrl.envs.wrappers import outermost, wrapped
 from hpcrl.games import spiel
 from hpcrl.games.base import Game
+from hpcrl.games.batch import Games
+from hpcrl.games.host import HostGames
 from hpcrl.games.tuples import TupleGame, has_agent_tuples
+from hpcrl.games.workers import GameWorkers
 from hpcrl.games.zoo import ParallelGame, TurnBasedGame
 
 
-def make_game(config: EnvConfig, env_index: int = 0, *, seed: int = 0, rendering: bool = False) -> Game:
-    """Returns the configured env as a `Game`. Raises InputError if it is not a multi-player env."""
+def make_games(
+    config: EnvConfig,
+    count: int,
+    *,
+    first_index: int = 0,
+    seed: int = 0,
+    workers: int = 0,
+    rendering: bool = False,
+    device: str | None = None,
+    global_state: bool = False,
+) -> Games:
+    """Returns `count` matches of the configured game. Raises InputError if it is not a multi-player env.
+
+    The options are those of `make_envs`. With `global_state`, the game's state is read if it has one.
+    """
     if config.train_wrappers:
         raise InputError("A game of several players takes no env.train_wrappers. Use env.wrappers.")
-    built = _built(config, env_index, seed, rendering)
+    if workers:
+
+        def share(size: int, before: int) -> Games:
+            games = make_games(
+                config, size, first_index=first_index + before, seed=seed, global_state=global_state
+            )
+            if not isinstance(games, HostGames):
+                raise InputError(
+                    f"{config.label} is a tensor game, which plays all its matches at once. Leave out "
+                    "collector.workers, and set learner.envs or collector.count."
+                )
+            return games
+
+        return GameWorkers(share, count, workers)
+    build = functools.partial(_built, config, count, seed=seed, rendering=rendering, device=device)
+    first = build(first_index)
+    if not missing_for_tensors(first) and outermost(first, "seats"):
+        from hpcrl.games.tensor import TensorGames  # which imports torch
+
+        return TensorGames(wrapped_parts(first, config), config, device or "cpu", global_state=global_state)
+    games = [_single(first, config), *(_single(build(first_index + row), config) for row in range(1, count))]
+    return HostGames(games, config, global_state=global_state)
+
+
+def _single(built: Any, config: EnvConfig) -> Game:
     game = _adapted(wrapped(built, config.wrappers, "env.wrappers"), config)
     if (config.log_info or config.log_episode) and not game.has_info:
         game.close()
@@ -29,13 +69,17 @@ def make_game(config: EnvConfig, env_index: int = 0, *, seed: int = 0, rendering
     return game
 
 
-def _built(config: EnvConfig, env_index: int, seed: int, rendering: bool) -> Any:
+def _built(
+    config: EnvConfig, count: int, env_index: int, *, seed: int, rendering: bool, device: str | None
+) -> Any:
+    if is_atari(config.id):
+        return None
     library, _, name = (config.id or "").partition("/")
     kwargs = restored(config.kwargs, "env.kwargs")
     if library == "OpenSpiel":
         return spiel.load(name, kwargs)
     if library != "PettingZoo":
-        return None if is_atari(config.id) else make_one(config, 1, env_index, seed=seed, rendering=rendering)
+        return make_one(config, count, env_index, seed=seed, rendering=rendering, device=device)
     zoo = require("pettingzoo", "games", config.label)
     if name.startswith("mpe/"):
         require("mpe2", "teams", config.label)  # which registers its envs

@@ -10,8 +10,8 @@ from hpcrl.config import Config
 from hpcrl.core.seeds import stream
 from hpcrl.envs import Envs
 from hpcrl.games.lineup import Contestant
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.league.game_tree import GameTree
-from hpcrl.league.match_env import MatchEnv
 from hpcrl.league.messages import LEAGUE, Duel, Played, PlayerRef
 from hpcrl.league.opponents import Opponents, payoffs, set_eval_opponent
 from hpcrl.league.state import Payoff
@@ -44,7 +44,7 @@ class DuelHook(EvaluatorHook):
     @functools.cached_property
     def _for_duels(self) -> tuple[Opponents, GameTree | None]:
         opponents = Opponents(self._config, self._envs.spec, self._run.code, self._run.read_weights)
-        return opponents, GameTree.of(self._envs.matches[0].game)
+        return opponents, GameTree.of(self._envs.games)
 
     def _duel(self, one: PlayerRef, other: PlayerRef) -> Payoff:
         """Returns the payoff of `one` against `other`.

@@ -10,7 +10,7 @@ from hpcrl.comm.messages import PRIVATE, Settings, Stats
 from hpcrl.config import Config
 from hpcrl.envs.base import Match
 from hpcrl.games.lineup import Contestant
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.league.messages import Matchups
 from hpcrl.league.opponents import Opponents
 from hpcrl.league.state import Payoff

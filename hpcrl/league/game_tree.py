@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from hpcrl.envs import MASK
-from hpcrl.games.base import Game
+from hpcrl.games.batch import Games
+from hpcrl.games.host import HostGames
 from hpcrl.games.spiel import SpielGame
 from hpcrl.league.state import Payoff
 from hpcrl.learning.network_actor import NetworkActor
@@ -34,8 +35,9 @@ class GameTree:
         self._walk(game.game.new_initial_state(), 1.0, ([], []))
 
     @classmethod
-    def of(cls, game: Game) -> "GameTree | None":
+    def of(cls, games: Games) -> "GameTree | None":
         """Returns the game's tree, or None if the game is of another kind or too large."""
+        game = games.games[0] if isinstance(games, HostGames) else None
         if not (isinstance(game, SpielGame) and game.is_turn_based and len(game.seats) == 2):
             return None
         kind = game.game.get_type()

@@ -13,7 +13,7 @@ from hpcrl.config import Config
 from hpcrl.envs import Envs, Spec
 from hpcrl.envs.base import Match
 from hpcrl.games.lineup import Contestant
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.state import Payoff
 from hpcrl.learning.loading import actor_for, from_weights, initial, require_spaces
