@@ -7,7 +7,7 @@ from hpcrl.config import Config
 from hpcrl.envs import Step
 from hpcrl.envs.base import Match
 from hpcrl.league.fielding import Fielding
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.runtime.collector.collector import Collector, CollectorHook
 
 

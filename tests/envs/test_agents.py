@@ -10,10 +10,11 @@ from pettingzoo import ParallelEnv
 
 from hpcrl import InputError
 from hpcrl.config import EnvConfig
-from hpcrl.games.team_envs import TeamEnvs
+from hpcrl.games.teams import TeamGames
+from hpcrl.games.host import HostGames
 from hpcrl.games.tuples import TupleGame
 from hpcrl.games.zoo import ParallelGame
-from hpcrl.league.match_env import MatchEnv
+from hpcrl.games.match_env import MatchEnv
 from hpcrl.spaces.teams import ACTIVE
 
 SEEN, OPTIONS = spaces.Box(0, 99, (1,)), spaces.Discrete(2)
@@ -98,7 +99,8 @@ class Tuples(gymnasium.Env):
 
 def team(env, masks=True):
     game = (ParallelGame if isinstance(env, ParallelEnv) else TupleGame)(env, masks)
-    return TeamEnvs([game], EnvConfig(id="scripted"), global_state=False)
+    config = EnvConfig(id="scripted")
+    return MatchEnv(TeamGames(HostGames([game], config), [range(len(game.seats))], 32), [[0]], config)
 
 
 def play(envs, observation):
@@ -210,8 +212,9 @@ def test_what_cannot_be_read_is_refused(env, message):
 
 
 def seat_of_a_league(masks, drawn):
-    envs = MatchEnv([ParallelGame(Parallel(drawn), masks)], None, EnvConfig(id="scripted"))
-    envs.seat = 0
+    config = EnvConfig(id="scripted")
+    envs = MatchEnv(HostGames([ParallelGame(Parallel(drawn), masks)], config), [[0], [1]], config)
+    envs.matches.fixed_seat = 0
     return envs, lambda: envs.step(np.ones(1, int))
 
 

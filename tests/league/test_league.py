@@ -43,10 +43,10 @@ def test_teammates_opponents_and_a_seat_that_leaves_early():
     expected = {0: (6, 3), 2: (6, 3), 1: (4, 3), 3: (2, 1)}
     assert {episode.match.seat: (episode.score, episode.steps) for episode in played} == expected
     assert {episode.match.outcome for episode in played} == {1}
-    match_env.seat = 3
+    match_env.matches.fixed_seat = 3
     match_env.reset([0] * 32)
     assert match_env.step(np.ones(32, int)).terminated.all()  # though the others were then cut short
-    match_env.seat = 0
+    match_env.matches.fixed_seat = 0
     match_env.reset([0] * 32)
     *_, last = (match_env.step(np.ones(32, int)) for _ in range(3))
     assert (last.truncated.all(), last.final["observation"][0], last.observation["observation"][0]) == (
@@ -74,7 +74,7 @@ def test_a_match_that_ends_before_the_agents_first_move_counts():
 
 def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
     match_env = make_run_envs(configured(KUHN), 64)
-    tree, uniform = GameTree.of(match_env.matches[0].game), np.full((12, 2), 0.5)
+    tree, uniform = GameTree.of(match_env.games), np.full((12, 2), 0.5)
     assert tree.exploitability([uniform], [1]) == pytest.approx(11 / 24)
     exact = tree.payoff(np.tile([0.0, 1.0], (12, 1)), uniform)
     played = play_episodes(
@@ -95,7 +95,7 @@ def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
         (PPO, dict(env=dict(id="OpenSpiel/kuhn_poker")), "add a league section"),
         (KUHN, dict(env=dict(id="OpenSpiel/kuhn_pokr")), "Did you mean kuhn_poker"),
         (KUHN, dict(env=dict(id="OpenSpiel/catch")), "two sides or more"),
-        (KUHN, dict(env=toy("Relay", odd_seat=True)), "all need the same spaces"),
+        (KUHN, dict(env=toy("Relay", odd_seat=True)), "only if all have the same spaces"),
         (
             KUHN,
             dict(league=dict(opponents=dict(old="nowhere"))),
