@@ -186,6 +186,20 @@ def test_qmix_learns_from_the_relabelled_steps():
     assert next(vdn.learn(collected(config, 4), trainer))["loss"].item() == pytest.approx((errors**2).mean())
 
 
+@pytest.mark.parametrize("name", ["dqn", "qmix"])
+def test_a_leagues_last_step_aims_at_the_side_that_the_player_chose(name):
+    config = configured(
+        ALGORITHMS[name] | dict(env=dict(factory="toy_sides:TwoSides")), algo=HINDSIGHT, league={}
+    )
+    algorithm, _ = learner_for(config)
+    algorithm.replay.add(collected(config, 8))
+    batch = algorithm.replay.read(algorithm.replay.draw(size=32))
+    is_last = batch.discount == 0
+    goals = Goals.of(batch.observation).desired.flatten()[is_last]
+    assert goals.tolist() == (2 * batch.action.flatten()[is_last] - 1).tolist()
+    assert batch.reward[is_last].tolist() == [1] * 16
+
+
 def test_the_check_measures_a_teams_episodes_and_compares_its_rewards():
     assert measure_horizon(walkers(QMIX, algo=dict(hindsight="final"))) == 4
     assert try_env(walkers(QMIX, algo=HINDSIGHT), 16, forgiving=False).goal_problems == []
