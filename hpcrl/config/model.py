@@ -84,7 +84,8 @@ class ModelConfig(Section):
     )
     shared: bool | None = Field(
         None,
-        description="Actor and critic share dense layers. Default: on with images, a memory or a factory.",
+        description="Actor and critic share dense layers. Default: on with images, a memory or a factory, "
+        "except in a team.",
     )
     critic_only: list[str] = Field(
         [], description="Keys of a dict observation that the critic reads and the actor never sees."
