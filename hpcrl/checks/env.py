@@ -190,7 +190,7 @@ def _require_small_unrolls(config: Config, envs: Envs) -> None:
 def try_controllers(config: Config) -> None:
     """Asks each controller for its first orders. In a league, that adds the players and picks opponents."""
     for controller in make_controllers(config):
-        controller.order(MAIN_GROUP, "collector")
+        controller.order(MAIN_GROUP, "learner")
 
 
 def try_dataset(config: Config, spec: Spec, *, is_new: bool = True) -> tuple[str | None, int]:

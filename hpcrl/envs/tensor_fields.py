@@ -72,7 +72,9 @@ class TensorFields:
         """Does on the device what `flat_masks` does: a part of the action with no option gets them all."""
         if mask.dtype.is_signed:
             self._note_fault(NEGATIVE_MASK, ~(mask >= 0), rows)
-        allowed = mask != 0
+        allowed = mask.bool()
+        if len(self.spec.actions.choices) == 1:
+            return (allowed | ~allowed.any(1, keepdim=True)).to(torch.uint8)
         options = torch.zeros(self.count, len(self.spec.actions.choices), device=self.device)
         options.index_add_(1, self._part_of_option, allowed.float())
         return (allowed | ((options == 0) & self._needs_option)[:, self._part_of_option]).to(torch.uint8)

@@ -54,7 +54,7 @@ class _Kind:
     def __init__(self, seats: list[int], fields: TensorFields) -> None:
         self.seats = seats
         self.fields = fields
-        self.seen: dict[str, Tensor] = {}  # each [seats * E, ...]
+        self.seen: dict[str, Tensor] = {}  # each [seats * E, ...]; read when first needed
         actions = fields.spec.actions
         shape = len(seats) * fields.count, len(actions.choices) + actions.numbers
         self.actions = torch.zeros(shape, device=fields.device)
@@ -181,11 +181,11 @@ class TensorGames(Games):
                 f"The game's observation must be a dict with an entry for each of its seats, {self._seats}. "
                 "If it is that of the one seat that is to move, give the game is_turn_based = True."
             )
-        trees = self._by_seat(observation)
+        self._observations = self._by_seat(observation)
+        self._extras = extras
+        self._states = {}
         for kind in self._kinds:
-            kind.seen = _stacked([kind.fields.read(trees[seat]) for seat in kind.seats])
-            kind.fields.check()
-        self._extras, self._states = extras, {}
+            kind.seen = {}
 
     def _read_numbers(self, rows: np.ndarray) -> None:
         """Keeps the extras' numbers of these rows, as the game's next call may not give them again."""
@@ -205,8 +205,12 @@ class TensorGames(Games):
                 self._numbers[key][rows] = np.nan
 
     def observe(self, rows: np.ndarray, seats: np.ndarray) -> Fields:
+        kind = self._kind_of[seats[0]]
+        if not kind.seen:
+            kind.seen = _stacked([kind.fields.read(self._observations[seat]) for seat in kind.seats])
+            kind.fields.check()
         index = self.place.put(self._first_row[seats] + rows)
-        return {name: field.index_select(0, index) for name, field in self._kind_of[seats[0]].seen.items()}
+        return {name: field.index_select(0, index) for name, field in kind.seen.items()}
 
     def state(self, rows: np.ndarray, seats: np.ndarray, spec: Spec) -> Fields:
         if STATE not in self._extras:

@@ -1,5 +1,6 @@
 """Puts a lineup on the field and returns its results, in a collector or in a rank that steps its games."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -62,9 +63,9 @@ class Fielding:
 
     def add_results(self, stats: Stats, matches: Sequence[Match]) -> None:
         """Adds finished matches to the statistics that go with the data. Only the league's hook sees them."""
-        for match in matches:
-            stats.add(_OUTCOME + match.opponent, float(match.outcome))
-            stats.add(_MARGIN + match.opponent, float(match.margin))
+        for (opponent, _, outcome, margin), count in Counter(matches).items():
+            stats.add(_OUTCOME + opponent, float(outcome * count), count)
+            stats.add(_MARGIN + opponent, float(margin * count), count)
 
 
 def payoffs_in(stats: Stats) -> dict[str, Payoff]:

@@ -22,7 +22,7 @@ class Acting(NamedTuple):
     """What an actor needs besides the observations in order to explore."""
 
     rng: np.random.Generator
-    env_steps: int = 0  # the run's env step count at which these steps will be learned from
+    env_steps: int = 0  # the count at which these steps will be learned from; in a league, the player's own
     # Each env's position among the envs of all collectors, from 0 to 1. It lets envs explore at different
     # rates, as in Ape-X's ladder of epsilons (`algo.epsilon.ladder`).
     rung: np.ndarray | float = 0.0

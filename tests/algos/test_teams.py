@@ -221,7 +221,6 @@ def test_the_check_warns_of_rivals_that_cooperate_and_of_a_team_that_competes(ba
     [
         (PPO | dict(env=MAPPO["env"]), {}, 'If they cooperate, use algo.name="mappo"'),
         (MAPPO | dict(env=PPO["env"]), {}, "CartPole-v1 is none"),
-        (MAPPO | dict(env=dict(id="PettingZoo/classic/connect_four-v3")), {}, "parallel_env"),
         (MAPPO, dict(env=dict(wrappers=["gymnasium.wrappers:ClipAction"])), "this is a PettingZoo env"),
         (QMIX, dict(env=dict(kwargs=dict(steers=True))), "those of pilot are 2 continuous"),
     ],

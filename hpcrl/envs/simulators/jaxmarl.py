@@ -1,9 +1,10 @@
 """Adapts JaxMARL's envs: env.id="JaxMARL/MPE_simple_spread_v3", or one of SMAX's."""
 
-import contextlib
 import io
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from gymnasium import spaces
@@ -72,7 +73,9 @@ def make(
 ) -> JaxGames:
     """Returns a tensor game. `kwargs` are the arguments of the env's class."""
     with jax.default_device(jax_device(device)):
-        with contextlib.redirect_stdout(io.StringIO()):  # it tells of its imports
+        # Its import prints, which would spoil --json, and puts the original streams in place of any others.
+        sink = io.StringIO()
+        with mock.patch.multiple(sys, stdout=sink, __stdout__=sink, stderr=sys.stderr):
             jaxmarl = require("jaxmarl", "jaxmarl", f"JaxMARL/{task}")
         if task in smax.TASKS:
             return JaxGames(smax.make(jaxmarl, task, kwargs), num_envs, device, seed)
