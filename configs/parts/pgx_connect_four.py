@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-
 from parts import connect_four
+from torch import Tensor, nn
 
 _ROWS, _COLUMNS = 6, 7
 _OUTSIDE = _ROWS * _COLUMNS  # stands for every cell that is off the board
@@ -25,7 +24,9 @@ def _cells_in_line(height: int, column: int) -> list[int]:
         for distance in (-3, -2, -1, 1, 2, 3)
     ]
     places = [(_ROWS - 1 - height - up, column + right) for up, right in steps]
-    return [row * _COLUMNS + at if 0 <= row < _ROWS and 0 <= at < _COLUMNS else _OUTSIDE for row, at in places]
+    return [
+        row * _COLUMNS + at if 0 <= row < _ROWS and 0 <= at < _COLUMNS else _OUTSIDE for row, at in places
+    ]
 
 
 class Lines(nn.Module):

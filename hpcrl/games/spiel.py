@@ -29,6 +29,7 @@ class SpielGame(Game):
     """An OpenSpiel game. A seat sees its information state if information is hidden, or else the position."""
 
     shows_all_seats = False  # some games have no tensors for their terminal states
+    policy_options: tuple[int, ...] = ()  # a policy's number for each action, if not OpenSpiel's own
 
     def __init__(self, game: Any) -> None:
         self.game, kind = game, game.get_type()

@@ -44,7 +44,7 @@ class DuelHook(EvaluatorHook):
     @functools.cached_property
     def _for_duels(self) -> tuple[Opponents, GameTree | None]:
         opponents = Opponents(self._config, self._envs.spec, self._run.code, self._run.read_weights)
-        return opponents, GameTree.of(self._envs.games)
+        return opponents, GameTree.of(self._envs.games, self._config.env)
 
     def _duel(self, one: PlayerRef, other: PlayerRef) -> Payoff:
         """Returns the payoff of `one` against `other`.

@@ -1,15 +1,19 @@
 """This module computes exact payoffs and exploitability for OpenSpiel games whose whole tree is small."""
 
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from hpcrl.config import EnvConfig
 from hpcrl.envs import MASK
+from hpcrl.games import pgx_leduc
 from hpcrl.games.batch import Games
 from hpcrl.games.host import HostGames
 from hpcrl.games.spiel import SpielGame
+from hpcrl.games.tensor import TensorGames
 from hpcrl.league.state import Payoff
 from hpcrl.learning.network_actor import NetworkActor
 from hpcrl.models import Memory
@@ -35,9 +39,12 @@ class GameTree:
         self._walk(game.game.new_initial_state(), 1.0, ([], []))
 
     @classmethod
-    def of(cls, games: Games) -> "GameTree | None":
+    def of(cls, games: Games, config: EnvConfig) -> "GameTree | None":
         """Returns the game's tree, or None if the game is of another kind or too large."""
         game = games.games[0] if isinstance(games, HostGames) else None
+        is_plain = isinstance(games, TensorGames) and not config.wrappers
+        if is_plain and config.id == pgx_leduc.ENV_ID and importlib.util.find_spec("pyspiel"):
+            game = pgx_leduc.PgxLeduc(games.rules.specs[0])
         if not (isinstance(game, SpielGame) and game.is_turn_based and len(game.seats) == 2):
             return None
         kind = game.game.get_type()
@@ -75,12 +82,15 @@ class GameTree:
         Returns None for a script or a recurrent network, which cannot be tabulated.
         """
         observation = self._game.spec.batch(self._observations)
+        order = list(self._game.policy_options) or slice(None)
         if isinstance(actor, RandomActor):
-            return observation[MASK] / observation[MASK].sum(1, keepdims=True)
+            return observation[MASK][:, order] / observation[MASK].sum(1, keepdims=True)
         if not isinstance(actor, NetworkActor) or actor.state_size:
             return None
         tensors = {name: torch.from_numpy(array) for name, array in observation.items()}
-        outputs = actor.algorithm.outputs(tensors, Memory(torch.zeros(len(self._rows), 0)))[0].double()
+        outputs = actor.algorithm.outputs(tensors, Memory(torch.zeros(len(self._rows), 0)))[0][
+            :, order
+        ].double()
         return np.eye(outputs.shape[1])[outputs.argmax(1)] if actor.greedy else outputs.softmax(1).numpy()
 
     def payoff(self, ours: np.ndarray, theirs: np.ndarray) -> Payoff:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcrl.config.fields import is_script
 from hpcrl.core.errors import InputError, require
+from hpcrl.games import pgx_leduc
 from hpcrl.league.controller import player_ref
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.league.messages import PlayerRef
@@ -72,9 +73,8 @@ def standings(run: RunDir) -> dict[str, Any]:
     players = list(league.players.values())
     with using_frozen(run.code):
         mixture = make_matchmaker(config.league).mixture(league)
-        exploitability = (
-            _exploitability(run, league, mixture) if config.env.label.startswith("OpenSpiel/") else None
-        )
+        has_tree = config.env.label.startswith(("OpenSpiel/", pgx_leduc.ENV_ID))
+        exploitability = _exploitability(run, league, mixture) if has_tree else None
     payoffs = [
         {
             "player": one.name,
@@ -109,7 +109,7 @@ def _exploitability(run: RunDir, league: League, mixture: dict[str, float]) -> f
     config = run.config()
     with contextlib.closing(make_run_envs(config, 1)) as envs:
         assert isinstance(envs, MatchEnv)
-        if not (tree := GameTree.of(envs.games)):
+        if not (tree := GameTree.of(envs.games, config.env)):
             return None
     opponents = Opponents(config, envs.spec, run.code, run.read_weights)
     tables = [tree.table(opponents.actor(player_ref(league.players[name]))) for name in mixture]

@@ -74,7 +74,7 @@ def test_a_match_that_ends_before_the_agents_first_move_counts():
 
 def test_exact_payoffs_and_exploitability_agree_with_play_and_theory():
     match_env = make_run_envs(configured(KUHN), 64)
-    tree, uniform = GameTree.of(match_env.games), np.full((12, 2), 0.5)
+    tree, uniform = GameTree.of(match_env.games, configured(KUHN).env), np.full((12, 2), 0.5)
     assert tree.exploitability([uniform], [1]) == pytest.approx(11 / 24)
     exact = tree.payoff(np.tile([0.0, 1.0], (12, 1)), uniform)
     played = play_episodes(
