@@ -13,7 +13,7 @@ config = dict(
         learning_rate=2e-3,
         learning_rate_schedule="linear",
         discount=1.0,
-        entropy_weight=0.08,
+        entropy_weight=dict(start=0.08, end=0.02, steps=4_000_000),
         unroll_steps=8,
         batch_steps=2048 * 8,
         minibatch_size=2048,

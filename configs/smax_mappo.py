@@ -16,5 +16,5 @@ config = dict(
     ),
     learner=dict(envs=256),
     eval=dict(every_steps=200_000, episodes=256),
-    stop=dict(env_steps=2_000_000),
+    stop=dict(env_steps=1_000_000),
 )

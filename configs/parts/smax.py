@@ -32,7 +32,7 @@ algo = dict(
 
 
 def army(units: dict[str, dict[str, np.ndarray]]) -> dict[str, int]:
-    """Each unit shoots the nearest enemy in range, or else walks to the nearest in sight, or to the centre."""
+    """Each unit shoots the nearest enemy in range, or walks to the nearest in sight, or to the centre."""
     return {name: _order(seen) for name, seen in units.items()}
 
 

@@ -75,20 +75,38 @@ class Matches:
         self._names = np.array([contestant.name for contestant in lineup], object)
         self._shares = np.array([contestant.share for contestant in lineup])
 
-    def draw(self, count: int, *, holds_all: bool = False) -> Seating:
-        """Draws the players of new matches. With `holds_all`, the caller also holds its teammate's seats.
+    @property
+    def own_share(self) -> float:
+        """Returns the share of the lineup that is the caller's own actor."""
+        is_itself = self._lineup == self._teammate
+        return 1.0 if is_itself.all() else float(self._shares[is_itself].sum())
 
-        It then holds every side of a match against itself. Such matches are drawn that much less often, so
-        that each opponent keeps its share of the caller's steps.
+    def draw(self, count: int) -> Seating:
+        """Draws the players of new matches, in each of which the caller holds one seat."""
+        seat, opponent = self._draw(count, self._shares)
+        return Seating(seat, opponent, np.arange(len(self._are_mates)) == seat[:, None])
+
+    def draw_seats(self, count: int, *, against_itself: bool) -> Seating:
+        """Draws as few matches as give the caller `count` seats. It holds all that its own actor would play.
+
+        If the last match has too many of those, the actor plays the rest as a teammate or an opponent.
         """
+        seat, opponent = self._draw(
+            count, self._shares * ((self._lineup == self._teammate) == against_itself)
+        )
+        held = self._are_mates[seat] | against_itself
+        matches = int(held.sum(1).cumsum().searchsorted(count)) + 1
+        seat, opponent, held = seat[:matches], opponent[:matches], held[:matches]
+        others = np.flatnonzero(held[-1] & (np.arange(held.shape[1]) != seat[-1]))
+        held[-1, others[: held.sum() - count]] = False
+        return Seating(seat, opponent, held)
+
+    def _draw(self, count: int, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a seat for the caller, and an index into the lineup, for each of so many matches."""
         rng, seats = self.acting.rng, len(self._are_mates)
-        is_itself = (self._lineup == self._teammate) & holds_all
-        bounds = np.cumsum(self._shares / np.where(is_itself, self.side_count, 1))
         seat = rng.integers(seats, size=count) if self.fixed_seat is None else np.full(count, self.fixed_seat)
-        opponent = bounds.searchsorted(rng.random(count) * bounds[-1], "right")
-        if holds_all:
-            return Seating(seat, opponent, self._are_mates[seat] | is_itself[opponent, None])
-        return Seating(seat, opponent, np.arange(seats) == seat[:, None])
+        bounds = shares.cumsum()
+        return seat, bounds.searchsorted(rng.random(count) * bounds[-1], "right")
 
     def start(self, rows: np.ndarray, seating: Seating, seeds: Sequence[int] | None = None) -> None:
         has_moved = (self.moves[rows] * (self._player[rows] == _CALLER)).any(1) | (seeds is not None)

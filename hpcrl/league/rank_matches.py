@@ -1,5 +1,7 @@
 """Plays a game's matches in a learner rank, where every seat that the learner holds yields data."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -52,6 +54,7 @@ class RankMatches:
     def collect(self, actors: RankActors, acting: Acting, rounds: int, version: int) -> tuple[Unrolls, Stats]:
         self._stats = Stats()
         self._results: list[Match] = []
+        self._share_out_envs()
         if not self._is_started:
             self._restart(actors, rounds)
         self._matches.acting = self._matches.acting._replace(env_steps=acting.env_steps)
@@ -91,18 +94,24 @@ class RankMatches:
         is_wanted[self._row[self._steps.lacking]] = True
         return np.flatnonzero(is_wanted)
 
+    def _share_out_envs(self) -> None:
+        """Gives self-play its share of the envs, on average: the first ones, so that they stay together."""
+        seats = len(self._games.rules.seats)
+        matches = math.ceil(self.envs.count / seats)
+        own_matches = int(self._matches.own_share * matches + self._rng.random())
+        self._plays_itself = np.arange(self.envs.count) < seats * own_matches
+
     def _seat_free_envs(self) -> None:
         """Starts matches until every env has a seat. Envs that are about as far on share a match."""
         matches = self._matches
-        while len(envs := np.flatnonzero(self._row == _FREE)):
-            envs = envs[self._steps.ended_steps[envs].argsort(kind="stable")]
-            seating = matches.draw(len(envs), holds_all=True)
-            count = int(seating.held.sum(1).cumsum().searchsorted(len(envs))) + 1
-            seating = Seating._make(part[:count] for part in seating)
-            # The last match may have more of the learner's seats than there are envs left.
-            last, surplus = seating.held[-1], int(seating.held.sum()) - len(envs)
-            last[np.flatnonzero(last & (np.arange(len(last)) != seating.seat[-1]))[:surplus]] = False
-            rows = np.flatnonzero((self._env_at == _FREE).all(1))[:count]
+        while len(free := np.flatnonzero(self._row == _FREE)):
+            free = free[self._steps.ended_steps[free].argsort(kind="stable")]
+            is_own = self._plays_itself[free]
+            envs = np.concatenate([free[is_own], free[~is_own]])
+            counts = {True: int(is_own.sum()), False: int((~is_own).sum())}
+            parts = [matches.draw_seats(count, against_itself=own) for own, count in counts.items() if count]
+            seating = Seating._make(map(np.concatenate, zip(*parts, strict=True)))
+            rows = np.flatnonzero((self._env_at == _FREE).all(1))[: len(seating.seat)]
             matches.start(rows, seating)
             at, seats = seating.held.nonzero()
             self._row[envs] = rows[at]

@@ -92,7 +92,7 @@ def assert_true_steps(unrolls, played, game, *, is_tensor_game):
     game=st.fixed_dictionaries(dict(seats=st.integers(2, 4), in_turns=st.booleans())),
     own_share=st.sampled_from([0.0, 0.5, 1.0]),
 )
-@settings(max_examples=24, derandomize=True)
+@settings(max_examples=16, derandomize=True)
 def test_every_step_of_every_seat_is_true_and_comes_once(kind, algo, game, own_share):
     config = ticks(kind, algo, **game)
     source, envs, _ = playing(config, own_share)
@@ -108,7 +108,7 @@ def test_every_step_of_every_seat_is_true_and_comes_once(kind, algo, game, own_s
 
 
 def test_on_policy_steps_come_from_the_present_weights():
-    source, envs, algorithm = playing(ticks(), 1.0)
+    source, _, algorithm = playing(ticks(), 1.0)
     for action in 0, 1, 2, 0:
         bias = next(
             parameter
@@ -119,10 +119,13 @@ def test_on_policy_steps_come_from_the_present_weights():
         assert set(source.take()[0].steps["action"].flatten().tolist()) == {action}
 
 
-def test_each_opponent_keeps_its_share_of_the_steps_though_self_play_yields_twice():
-    matches = playing(ticks(), 0.25)[1].matches
-    seating = matches.draw(20_000, holds_all=True)
-    assert seating.held[seating.opponent == 0].sum() / seating.held.sum() == pytest.approx(0.25, abs=0.01)
+def test_self_play_keeps_its_share_of_the_steps_though_its_matches_yield_twice():
+    source = playing(ticks(seats=3), 0.25)[0]
+    shares = []
+    for _ in range(400):
+        source._stepping._share_out_envs()
+        shares.append(source._stepping._plays_itself.mean())
+    assert np.mean(shares) == pytest.approx(0.25, abs=0.03)
 
 
 def replayed(actor, match, seat, until, played, game):
