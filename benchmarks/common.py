@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+from scipy.stats import binomtest
 
 from hpcrl.core.processes import cpu_count
 
@@ -70,3 +71,16 @@ def machine() -> str:
         (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
     )
     return f"{cpu_count()} cores of an {name}, {'with' if has_bf16() else 'without'} BF16 instructions"
+
+
+def score(wins: int, draws: int, losses: int) -> str:
+    """Returns a score in which a draw is half a win, its 95% interval (Wilson's) and the three counts."""
+    matches = wins + draws + losses
+    # Half of the draws count as wins. That widens the interval, as real draws vary less.
+    low, high = binomtest(wins + draws // 2, matches).proportion_ci(method="wilson")
+    return f"{(wins + draws / 2) / matches:.3f} ({low:.3f} to {high:.3f}); {wins}, {draws}, {losses}"
+
+
+def counts(result: dict[str, Any]) -> list[int]:
+    """Returns the wins, draws and losses in a result of `play_matches`, or in one seat's part of it."""
+    return [round(result[key] * result["matches"]) for key in ("wins", "draws", "losses")]

@@ -7,10 +7,8 @@ player. A score counts a win as 1 and a draw as 1/2, and is shown with its 95% i
 import sys
 from pathlib import Path
 
-from scipy.stats import binomtest
-
 import hpcrl
-from common import ROOT, header, row
+from common import ROOT, counts, header, row, score
 from hpcrl.results.matches import play_matches
 from hpcrl.store.rundir import RunDir
 
@@ -22,13 +20,9 @@ GAMES = {
 }
 
 
-def score(run: RunDir, player: str, opponent: str, matches: int) -> str:
+def played(run: RunDir, player: str, opponent: str, matches: int) -> str:
     result = play_matches(run, player, opponent, matches, seed=0, greedy=False)
-    wins, draws, losses = (round(result[key] * matches) for key in ("wins", "draws", "losses"))
-    # Half of the draws count as wins. That widens the interval, as real draws vary less.
-    low, high = binomtest(wins + draws // 2, matches).proportion_ci(method="wilson")
-    record = f"{wins}-{draws}-{losses}, return {result['mean_return']:.2f}"
-    return f"{(wins + draws / 2) / matches:.2f} ({low:.2f} to {high:.2f}); {record}"
+    return f"{score(*counts(result))}; return {result['mean_return']:.2f}"
 
 
 def main(folder: str, *chosen: str) -> None:
@@ -40,8 +34,8 @@ def main(folder: str, *chosen: str) -> None:
         last = config.stop.periods
         for period in 1, last // 2, last:
             count = matches if period == last else matches // 4
-            against_first = score(run, f"main-{period}", "main-1", count) if period > 1 else ""
-            against_random = score(run, f"main-{period}", "random", count)
+            against_first = played(run, f"main-{period}", "main-1", count) if period > 1 else ""
+            against_random = played(run, f"main-{period}", "random", count)
             row(game, period, f"{period * config.league.period_steps:,}", against_first, against_random)
 
 

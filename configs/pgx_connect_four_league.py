@@ -27,5 +27,5 @@ config = dict(
     ),
     learner=dict(envs=4096),
     eval=dict(every_steps=2_000_000, episodes=400),
-    stop=dict(env_steps=30_000_000),
+    stop=dict(env_steps=8_000_000),
 )

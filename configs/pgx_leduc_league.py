@@ -10,10 +10,10 @@ config = dict(
     model=dict(hidden=[64, 64], activation="relu"),
     algo=dict(
         name="ppo",
-        learning_rate=2e-3,
+        learning_rate=1e-3,
         learning_rate_schedule="linear",
         discount=1.0,
-        entropy_weight=dict(start=0.08, end=0.02, steps=4_000_000),
+        entropy_weight=dict(start=0.25, end=0.1, steps=3_000_000),
         unroll_steps=8,
         batch_steps=2048 * 8,
         minibatch_size=2048,
@@ -23,5 +23,5 @@ config = dict(
     league=dict(matchmaker="self_play", kwargs=dict(window=1), period_steps=32 * 16_384),
     learner=dict(envs=2048),
     eval=dict(every_steps=None),
-    stop=dict(env_steps=8 * 32 * 16_384),
+    stop=dict(env_steps=6 * 32 * 16_384),
 )

@@ -28,5 +28,5 @@ config = dict(
     learner=dict(envs=512, cpus=1),
     eval=dict(every_steps=262_144, episodes=128),
     checkpoint=dict(every_seconds=60),
-    stop=dict(env_steps=12 * 131_072),  # of each group
+    stop=dict(env_steps=9 * 131_072),  # of each group
 )

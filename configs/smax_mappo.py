@@ -15,6 +15,6 @@ config = dict(
         epochs=3,
     ),
     learner=dict(envs=256),
-    eval=dict(every_steps=200_000, episodes=256),
-    stop=dict(env_steps=1_000_000),
+    eval=dict(every_steps=300_000, episodes=256),
+    stop=dict(env_steps=1_500_000),
 )

@@ -27,7 +27,7 @@ def is_cut(match):
 
 def movers(match, time, seats, in_turns):
     """The seats that are to move, or would be but for the end. Any may move twice in a row, or never."""
-    first = (match * match + time * time // 2) % seats
+    first = (match * match + time * (time + 1) // 2) % seats
     return [first] if in_turns or (match + time) % 3 == 0 else sorted({first, (first + 1) % seats})
 
 
