@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import hpcrl as library
 import toy_games
 from builders import device_source
-from harness import configured, serial
+from harness import ROOT, configured, serial
 from hpcrl import InputError
 from hpcrl.checks.env import try_env
 from hpcrl.comm.messages import Weights
@@ -280,3 +280,11 @@ def test_what_does_not_suit_a_game_in_a_rank(sections, message):
 def test_a_bot_of_another_game_is_refused():
     with pytest.raises(InputError, match="belongs to another game"):
         playing(ticks(), 0.5, "toy_games:always_two")
+
+
+def test_the_manuals_nim_learns_to_leave_a_multiple_of_four():
+    library.run(ROOT / "examples/nim_league.py", run_dir="run", serial=True, check=False)
+    policy = library.load_policy("run")
+    winning = [stones for stones in range(1, 16) if stones % 4]
+    taken = [policy(dict(stones=stones, action_mask=np.arange(1, 4) <= stones)) for stones in winning]
+    assert taken == [stones % 4 for stones in winning]
