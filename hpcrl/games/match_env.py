@@ -81,10 +81,9 @@ class MatchEnv(Envs):
             finished = stepped[ended]
             truncated[ended], is_visible = matches.endings(finished, seats[ended])
             final = self._final(finished, is_visible)
-            results = matches.results(finished) or [None] * len(scored)
-            episodes += [
-                episode._replace(match=result) for episode, result in zip(scored, results, strict=True)
-            ]
+            for place, result in enumerate(matches.results(finished)):
+                scored[place] = scored[place]._replace(match=result)
+            episodes += scored
             for row in finished.tolist():
                 self.on_end(row)
                 self.on_frame()

@@ -139,21 +139,20 @@ def _make(config: Config, count: int, options: dict[str, Any]) -> Envs:
 
 def _match_env(config: Config, count: int, options: dict[str, Any]) -> MatchEnv:
     """Puts the layers over a game: teams, for a team's algorithm, and then matches."""
-    algo, league = config.algo, config.league
-    env = config.env if league or not isinstance(algo, TeamConfig) else config.scored_env
+    algo = config.algo
+    is_team = isinstance(algo, TeamConfig)
+    env = config.scored_env if is_team else config.env
     games = make_games(env, count, global_state=isinstance(algo, TeamConfig) and algo.global_state, **options)
+    rules = games.rules
+    has_rivals = config.league or not is_team or (algo.takes_any_game and len(rules.teams or ()) > 1)
     try:
-        if not isinstance(algo, TeamConfig):
-            return MatchEnv(games, sides(games.rules, league and league.teams), env)
-        has_rivals = league or (algo.takes_any_game and len(games.rules.teams or ()) > 1)
-        teams = (
-            sides(games.rules, league and league.teams)
-            if has_rivals
-            else [list(range(len(games.rules.seats)))]
-        )
-        return MatchEnv(
-            TeamGames(games, teams, env.max_entities), [[side] for side in range(len(teams))], env
-        )
+        teams = [list(range(len(rules.seats)))]
+        if has_rivals:
+            teams = sides(rules, config.league.teams if config.league else None)
+        if not is_team:
+            return MatchEnv(games, teams, env)
+        each_alone = [[side] for side in range(len(teams))]
+        return MatchEnv(TeamGames(games, teams, env.max_entities), each_alone, env)
     except InputError:
         games.close()
         raise

@@ -156,9 +156,8 @@ def make_stepping(
         return EnvStepping(config, envs, rng, compiler)
     assert isinstance(envs, MatchEnv)
     fetch = RunDir(code.parent).read_weights
-    return RankMatches(
-        config, envs, device, rng, config.league and Fielding(config, envs, code, fetch, device)
-    )
+    fielding = Fielding(config, envs, code, fetch, device) if config.league else None
+    return RankMatches(config, envs, device, rng, fielding)
 
 
 def make_collector(

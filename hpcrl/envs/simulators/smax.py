@@ -116,11 +116,11 @@ def make(jaxmarl: Any, task: str, kwargs: Mapping[str, Any]) -> _Battle:
             raise InputError(
                 f"hpcrl plays this SMAX only with {name}={value!r}. Leave out env.kwargs.{name}."
             )
-    if (name := options.get("scenario")) is not None:
+    if (scenario := options.get("scenario")) is not None:
         scenarios = importlib.import_module("jaxmarl.environments.smax.smax_env").MAP_NAME_TO_SCENARIO
-        if str(name) not in scenarios:
-            raise InputError(f"SMAX has no scenario {name!r}. It has: {', '.join(scenarios)}.")
-        options["scenario"] = scenarios[name]
+        if str(scenario) not in scenarios:
+            raise InputError(f"SMAX has no scenario {scenario!r}. It has: {', '.join(scenarios)}.")
+        options["scenario"] = scenarios[scenario]
     for name, value in options.items():
         if name.startswith("unit_type_") and not isinstance(value[0], str):
             options[name] = jnp.asarray(value, jnp.float32)  # which JaxMARL indexes with traced numbers
