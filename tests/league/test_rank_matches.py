@@ -27,7 +27,9 @@ from hpcrl.store.rundir import RunDir
 
 ENVS = 6
 ON_POLICY = dict(name="ppo", unroll_steps=3, batch_steps=2 * 3 * ENVS, minibatch_size=3 * ENVS)
-WITH_REPLAY = dict(name="dqn", unroll_steps=2, n_step=3, warmup_steps=0, steps_per_update=ENVS)
+WITH_REPLAY = dict(
+    name="dqn", unroll_steps=2, n_step=3, warmup_steps=0, steps_per_update=ENVS, publish_every_steps=4 * ENVS
+)
 MEMORY = dict(hidden=[4], memory="gru", lstm_size=4, memory_inputs=["action", "reward"])
 
 
