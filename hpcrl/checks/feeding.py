@@ -15,7 +15,6 @@ from hpcrl.config.algos.continuous import OnlineConfig
 from hpcrl.config.schema import MAX_COLLECTORS
 from hpcrl.config.simulators import suite_of
 from hpcrl.envs import Envs, Spec
-from hpcrl.envs.tensor import TensorEnvs
 from hpcrl.learning.loading import training_actor
 from hpcrl.models import to_arrays
 from hpcrl.models.encoder import example_observation
@@ -43,7 +42,7 @@ def feeding(config: Config) -> Iterator[tuple[str, str]]:
         yield STEP, _ON_THE_RANK
         return
     with contextlib.closing(make_run_envs(config, min(config.collector.envs, _MAX_ENVS))) as envs:
-        if isinstance(envs, TensorEnvs):
+        if envs.parts:  # which only tensor envs and games have
             yield STEP, _ON_THE_RANK
             return
         spec, speed = envs.spec, _collector_speed(config, envs)

@@ -28,6 +28,9 @@ def load(name: str, parameters: Mapping[str, Any]) -> Any:
 class SpielGame(Game):
     """An OpenSpiel game. A seat sees its information state if information is hidden, or else the position."""
 
+    shows_all_seats = False  # some games have no tensors for their terminal states
+    policy_options: tuple[int, ...] = ()  # a policy's number for each action, if not OpenSpiel's own
+
     def __init__(self, game: Any) -> None:
         self.game, kind = game, game.get_type()
         hides = kind.information != kind.Information.PERFECT_INFORMATION

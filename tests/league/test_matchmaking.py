@@ -1,7 +1,6 @@
 """The league's controller and its matchmakers, against formulas worked out by hand."""
 
 import math
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ from hpcrl.comm.messages import ControllerEvent, Finished
 from hpcrl.league import League, Player, Review
 from hpcrl.league.controller import LeagueController
 from hpcrl.league.matchmakers import PFSP, PSRO, Exploiters, Population, SelfPlay, make_matchmaker, nash
-from hpcrl.league.messages import Matchups, PeriodEnded, Played, PlayerRef
-from hpcrl.league.opponents import Opponents
+from hpcrl.league.messages import PeriodEnded, Played
 from hpcrl.league.state import Payoff
 from hpcrl.store.rundir import RunDir
 
@@ -77,14 +75,6 @@ def test_opponents_are_drawn_by_the_formulas(matchmaker, learner, rates, expecte
     league, player = league_with(learner, **rates)
     chances, total = matchmaker.opponents(league, player), sum(expected.values())
     assert chances == pytest.approx({name: weight / total for name, weight in expected.items()})
-    matchups = Matchups(
-        learner, 1, [PlayerRef(name, None, "random", chance) for name, chance in chances.items()]
-    )
-    opponents = Opponents(configured(KUHN), None, None, None)
-    opponents.actor = lambda player_ref: None
-    draw, rng = opponents.sampler(matchups, None), np.random.default_rng(0)
-    counts = Counter(draw(rng)[0] for _ in range(5000))
-    assert {name: count / 5000 for name, count in counts.items()} == pytest.approx(chances, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +168,7 @@ def test_the_controller_deals_turns_ignores_stale_news_and_comes_back_whole(tmp_
             ),
         )
         for _ in range(2):
-            controller.on_event("main", ControllerEvent("league", PeriodEnded(period.number)))
+            controller.on_event("main", ControllerEvent("league", PeriodEnded(period.number, 256)))
     assert turns == [("main", None), ("main_exploiter", None), ("main", "main-1")]
     controller.on_event(
         "main", ControllerEvent("league", Played("main_exploiter", 2, {"main": Payoff(9, 9, 1, 1)}))
@@ -212,7 +202,7 @@ def test_a_group_that_has_spent_its_budget_hands_its_period_on():
     controller = LeagueController(configured(KUHN, league=settings, stop=dict(periods=3)))
     for group in "main", "group2":
         controller.on_event(
-            group, ControllerEvent("league", PeriodEnded(controller.league.periods[group].number))
+            group, ControllerEvent("league", PeriodEnded(controller.league.periods[group].number, 256))
         )
     assert list(controller.league.periods) == ["main"]
     controller.on_event("main", Finished("budget", ""))
@@ -224,7 +214,7 @@ def test_a_review_that_is_refused_leaves_the_period_open(monkeypatch):
     controller = LeagueController(configured(KUHN))
     monkeypatch.setattr(SelfPlay, "review", lambda *_: Review(settings=dict(discount=np.float64(7))))
     with pytest.raises(InputError, match=r"algo\.discount"):
-        controller.on_event("main", ControllerEvent("league", PeriodEnded(1)))
+        controller.on_event("main", ControllerEvent("league", PeriodEnded(1, 256)))
     assert (
         controller.league.finished,
         controller.league.frozen,

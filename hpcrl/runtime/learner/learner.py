@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from hpcrl.comm.messages import (
     Event,
     Finished,
@@ -80,15 +82,29 @@ class Hook:
     def on_stats(self, stats: Stats) -> None:
         """Hears this rank's new statistics, such as returns and losses."""
 
+    def on_private_stats(self, stats: Stats) -> None:
+        """Hears the statistics that came with this rank's data, and are for hooks alone."""
+
+    def on_report(self, learner: "Learner", *, ends_row: bool) -> None:
+        """Is called about once a second, before each save, and when the training curve gets a row."""
+
     def after_iteration(self, learner: "Learner") -> None:
         """Is called at the start and after each iteration, before the stop rules are checked."""
 
     def before_iteration(self, learner: "Learner") -> None:
         """Is called once no stop rule has ended the run."""
 
+    def steps_left(self, learner: "Learner") -> float:
+        """Returns after how many env steps it may replace the player. No data is made for later ones."""
+        return math.inf
+
     def allows_evaluation(self, learner: "Learner") -> bool:
         """Returns whether the present weights belong on the evaluation curve."""
         return True
+
+    def stored_player(self, learner: "Learner") -> Path | None:
+        """Returns the `Snapshot` file in which the evaluated player waits while another trains, if any."""
+        return None
 
     def before_last_save(self, learner: "Learner", finished: Finished) -> None: ...
 
@@ -131,7 +147,8 @@ class Learner:
         self._stats = Stats()
         self._ordered = Settings()  # by the controllers
         self._overrides: Mapping[str, Any] = {}  # by a hook
-        self._settings = Settings()  # both together, as collectors get them
+        self._players = ""  # by a hook
+        self._settings = Settings()  # all together, as collectors get them
 
     def restore(self, run: RunDir, group: str, fence: Fence) -> None:
         """Loads the group's latest checkpoint, if it has one. A new run also calls this before `train`."""
@@ -234,16 +251,22 @@ class Learner:
         """Applies what the controllers have set, from the next iteration on."""
         self._ordered = ordered
         algo = json.loads(ordered.algo) | dict(self._overrides)
-        settings = Settings(self._settings.revision + 1, json.dumps(algo), ordered.env)
+        settings = Settings(self._settings.revision, json.dumps(algo), ordered.env, self._players)
         if settings.algo != self._settings.algo:
             self.trainer.set_config(with_settings(self._config, algo).algo)
-        if (settings.algo, settings.env) != (self._settings.algo, self._settings.env):
-            self._settings = settings
+        if settings != self._settings:
+            self._settings = replace(settings, revision=settings.revision + 1)
 
     def override_settings(self, algo: Mapping[str, Any]) -> None:
         """Gives keys of `algo` values that win over the controllers', until the next call."""
         self._overrides = algo
         self.take_settings(self._ordered)
+
+    def set_players(self, players: str) -> None:
+        """Sets `Settings.players` for the data that is asked for from now on."""
+        if players != self._players:
+            self._players = players
+            self.take_settings(self._ordered)
 
     def write_weights(self, path: Path) -> None:
         self._write(path, self._checkpointer.model_arrays())
@@ -264,14 +287,39 @@ class Learner:
         load_arrays(self.algorithm.model, snapshot.model)
         self.trainer.load(snapshot.trainer)
 
+    def clear_replays(self) -> None:
+        self.trainer.transfers.finish()  # which may still set priorities
+        self._checkpointer.clear_replays()
+
+    def export_player(self, path: Path) -> None:
+        """Writes a `Snapshot` of the player that is evaluated, unless it has not trained yet."""
+        if self._has_evaluated_weights:
+            self.write_snapshot(path)
+        elif stored := self._stored_player():
+            self._copy(stored, path)
+
+    def import_player(self, path: Path) -> None:
+        """Replaces the player that is evaluated with a `Snapshot`, whether or not it is training now."""
+        if self._has_evaluated_weights:
+            self.load(self.read_snapshot(path))
+        elif stored := self._stored_player():
+            self._copy(path, stored)
+
+    def _stored_player(self) -> Path | None:
+        paths = (hook.stored_player(self) for hook in self._hooks)
+        return next(filter(None, paths), None)
+
+    def _copy(self, source: Path, target: Path) -> None:
+        if self.ranks.rank == 0:
+            self.fence.write(target, self.fence.do(source, await_path(source).read_bytes))
+
     def end_row_and_save(self) -> None:
         self._report(ends_row=True)
         self._save()
 
     def request_evaluation(self) -> int:
         """Has the present weights evaluated, if any are. Returns the env steps of the latest request."""
-        is_allowed = all(hook.allows_evaluation(self) for hook in self._hooks)
-        if is_allowed and self._config.eval.every_steps and self._group == MAIN_GROUP:
+        if self._has_evaluated_weights and self._config.eval.every_steps:
             self._evaluations.request(self._progress)
         return self._evaluations.latest
 
@@ -298,9 +346,18 @@ class Learner:
     def _progress(self) -> Progress:
         return Progress(self.trainer.env_steps, self.trainer.updates, self._aggregator.seconds)
 
+    @property
+    def _has_evaluated_weights(self) -> bool:
+        """Returns whether the present weights are the run's result, and not those of another player."""
+        return self._group == MAIN_GROUP and all(hook.allows_evaluation(self) for hook in self._hooks)
+
+    def _keep_if_due(self) -> None:
+        if self._has_evaluated_weights:
+            self._checkpointer.keep_if_due(self._progress)
+
     def _between_iterations(self) -> None:
         trainer = self.trainer
-        self._checkpointer.keep_if_due(self._progress)
+        self._keep_if_due()
         for hook in self._hooks:
             hook.after_iteration(self)
         if ends_row(trainer.env_steps // trainer.cadence.iteration_steps):
@@ -309,6 +366,7 @@ class Learner:
         self._stop_at("updates", trainer.updates)
         for hook in self._hooks:
             hook.before_iteration(self)
+        self._keep_if_due()  # what fell due while another player had its turn
 
     def _save_at_end(self, finished: Finished) -> None:
         for hook in self._hooks:
@@ -340,8 +398,11 @@ class Learner:
         data = weights.encode(
             {name: array for name, array in arrays.items() if is_sent(self.algorithm, name)}
         )
-        published = Weights(trainer.updates, data, trainer.player_state.player_version, self._settings)
-        self._source.request(published, trainer.env_steps)
+        until_stop = (self._config.stop.env_steps or math.inf) - trainer.env_steps
+        steps_left = min([until_stop, *(hook.steps_left(self) for hook in self._hooks)])
+        player_version = trainer.player_state.player_version
+        published = Weights(trainer.updates, data, player_version, self._settings, steps_left)
+        self._source.request(published, trainer.own_steps)
         if self.has_just_passed(self._config.eval.every_steps):
             self.request_evaluation()
         with self._timing("saving"):
@@ -360,6 +421,9 @@ class Learner:
                 break
         unrolls, stats = source.take()
         reclaim_signals()  # an env in this process may have taken them, in any reset or step
+        private = stats.take_private()
+        for hook in self._hooks:
+            hook.on_private_stats(private)
         self._add_stats(stats)
         return unrolls
 
@@ -424,6 +488,8 @@ class Learner:
         self.tell(
             Report(progress or self._progress, size, merged, self.trainer.player_state.player, ends_row)
         )
+        for hook in self._hooks:
+            hook.on_report(self, ends_row=ends_row)
 
     def _save(self) -> None:
         """Saves a checkpoint. If the file system fails, training goes on and the next try comes soon."""
