@@ -22,7 +22,7 @@ LOSSES = (
 )
 GAMES = (
     "doom:Navigation doom:Deathmatch football:make football:run_and_shoot pommerman:Teams pong:TwoPlayerPong "
-    "bit_flipping:BitFlipping"
+    "bit_flipping:BitFlipping doom:BotMatch"
 )
 MEMBERS = {
     "hpcrl:Policy": "__call__ reset evaluate film export",
