@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpcrl.checks.games import GameReturns
+from hpcrl.checks import games
 from hpcrl.checks.goals import broken_rules
 from hpcrl.checks.levels import is_seeded, require_varied_levels
 from hpcrl.checks.statistics import may_keep_statistics, require_no_statistics
@@ -54,6 +54,7 @@ class EnvReport(NamedTuple):
     longest_episode: int = 0  # in steps, whether it ended or not
     goal_problems: Sequence[str] = ()  # of hindsight's rules, which are also among the warnings
     may_keep_statistics: bool = False
+    may_ignore_rows: bool = False
 
 
 class Hurry(NamedTuple):
@@ -86,6 +87,9 @@ def try_env(
         with _playing(forgiving=forgiving):
             if report.may_keep_statistics:
                 require_no_statistics(config)
+            if report.may_ignore_rows:
+                with contextlib.closing(make_run_envs(config, games.MATCHES_TO_COMPARE)) as envs:
+                    envs.apply(games.require_matches_to_wait)
             if config.eval.every_steps and _UNSEEDED in warnings:
                 require_varied_levels(config)
             for name, env in config.eval_envs.items():
@@ -126,12 +130,17 @@ def _try_training_env(
     report = EnvReport(envs.spec, 0, 0, envs.spec.frame_bytes, [])
     with _playing(forgiving=forgiving):
         _require_small_unrolls(config, envs)
+        games.require_sound_game(config, envs)
         report = _play(config, envs, steps, hurry)
         if config.learner.envs:
             from hpcrl.envs.state import EnvState  # which imports torch
 
             EnvState(envs).save()
-    return report._replace(warnings=warnings + report.warnings, may_keep_statistics=may_keep_statistics(envs))
+    return report._replace(
+        warnings=warnings + report.warnings,
+        may_keep_statistics=may_keep_statistics(envs),
+        may_ignore_rows=games.may_ignore_rows(envs),
+    )
 
 
 @contextlib.contextmanager
@@ -227,7 +236,7 @@ def _play(config: Config, envs: Envs, steps: int, hurry: Hurry) -> EnvReport:
     observation = _seeded_reset(envs, seed)
     episodes: list[Episode] = []
     rules = GoalRules(config, envs) if with_hindsight(config.algo) else None
-    returns = GameReturns(envs)
+    returns = games.GameReturns(envs)
     played: list[PackedUnrolls] = []
     brightest = {name: 0.0 for name, field in spec.inputs.items() if field.is_image}
     deadline, taken = time.monotonic() + hurry.seconds, 0

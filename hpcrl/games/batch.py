@@ -139,10 +139,13 @@ class Games(ABC):
 
 def sides(rules: Rules, teams: Sequence[Sequence[str]] | None) -> list[list[int]]:
     """Returns the seats of each side. The default is the game's teams, or each seat alone."""
+    source = (
+        "the env's `teams`, a list of lists of those names" if rules.teams and not teams else "league.teams"
+    )
     teams = teams or rules.teams or [[seat] for seat in rules.seats]
     if sorted(seat for team in teams for seat in team) != sorted(rules.seats) or sum(map(bool, teams)) < 2:
         raise InputError(
             f"A league needs two sides or more, and each of the game's seats ({', '.join(rules.seats)}) on "
-            f"one of them, but the teams are {teams}. Correct league.teams, or choose another env."
+            f"one of them, but the teams are {teams}. Correct {source}, or choose another env."
         )
     return [[rules.seats.index(seat) for seat in team] for team in teams if team]

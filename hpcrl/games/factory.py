@@ -5,6 +5,8 @@ import functools
 import sys
 from typing import Any
 
+from gymnasium.vector import VectorEnv
+
 from hpcrl.config import EnvConfig
 from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
@@ -18,6 +20,16 @@ from hpcrl.games.host import HostGames
 from hpcrl.games.tuples import TupleGame, has_agent_tuples
 from hpcrl.games.workers import GameWorkers
 from hpcrl.games.zoo import ParallelGame, TurnBasedGame
+
+
+class TakesNoWorkers(InputError):
+    """The error for a tensor game that is to be spread over subprocesses."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(
+            f"{label} is a tensor game, which plays all its matches at once. Leave out collector.workers, "
+            "and set learner.envs or collector.count."
+        )
 
 
 def make_games(
@@ -44,10 +56,7 @@ def make_games(
                 config, size, first_index=first_index + before, seed=seed, global_state=global_state
             )
             if not isinstance(games, HostGames):
-                raise InputError(
-                    f"{config.label} is a tensor game, which plays all its matches at once. Leave out "
-                    "collector.workers, and set learner.envs or collector.count."
-                )
+                raise TakesNoWorkers(config.label)
             return games
 
         return GameWorkers(share, count, workers)
@@ -107,6 +116,17 @@ def _adapted(made: Any, config: EnvConfig) -> Game:
         return TupleGame(made, config.masks, config.structure)
     with contextlib.suppress(AttributeError):
         made.close()
+    if all(hasattr(made, name) for name in ("seats", "observe", "step")):
+        raise InputError(
+            f"{config.label} is one match of a game in JAX. Name a factory that returns "
+            "JaxGames(game, num_envs, device, seed), from hpcrl.envs.simulators.jax_games."
+        )
+    missing = [*missing_for_tensors(made), *["seats"] * (not outermost(made, "seats"))]
+    if "seats" not in missing or ("num_envs" not in missing and not isinstance(made, VectorEnv)):
+        raise InputError(
+            f"A league or a team needs a game of several players. To be a tensor game, {config.label} lacks "
+            f"{', '.join(missing)}."
+        )
     raise InputError(
         "A league or a team needs a game of several players, such as a subclass of PettingZoo's "
         f"ParallelEnv, but {config.label} is none. Choose one, or train a single agent, with "

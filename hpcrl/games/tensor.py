@@ -1,5 +1,6 @@
 """Adapts a tensor game: one object that plays a batch of matches in torch tensors."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from hpcrl.games.batch import Fields, Games, Move, Numbers, Place, Rules
 from hpcrl.learning.teaching import decide
 from hpcrl.models import to_arrays, to_device
 from hpcrl.rollout.actors import Acting, Actor
-from hpcrl.spaces.spec import Arrays, Spec, is_within, require_finite, reward_channels
+from hpcrl.spaces.spec import MASK, Arrays, Spec, is_within, require_finite, reward_channels
 from hpcrl.spaces.teams import STATE
 
 
@@ -72,7 +73,10 @@ class TensorGames(Games):
         self.parts = parts
         self.place = DevicePlace(torch.device(device))
         self._env = parts[-1]
+        _require_parameters(self._env, "reset", "rows", seed=None)
+        _require_parameters(self._env, "step", "actions", "rows")
         self._config = config
+        self._wants_state = global_state
         self._attributes = Attributes([self._env])
         self._seats = list(outermost(self._env, "seats"))
         super().__init__(int(outermost(self._env, "num_envs")), self._find_rules(global_state))
@@ -163,7 +167,7 @@ class TensorGames(Games):
         standing, (seats, channels) = self.standing, self.standing.returns.shape[1:]
         to_move = self._array("to_move", to_move, seats)[rows] != 0
         is_cut = self._array("truncated", truncated, 1)[rows] != 0
-        standing.returns[rows] += self._array("reward", reward, seats, channels)[rows]
+        standing.returns[rows] += self._rewards(reward, seats, channels)[rows]
         standing.to_move[rows] = to_move & ~is_cut
         standing.interrupted[rows] = to_move & is_cut
         standing.truncated[rows] = (
@@ -175,6 +179,10 @@ class TensorGames(Games):
     def _array(self, name: str, value: Any, *shape: int) -> np.ndarray:
         return self._kinds[0].fields.shaped(name, value, shape).numpy(force=True)
 
+    def _rewards(self, reward: Any, seats: int, channels: int) -> np.ndarray:
+        shape = (seats, channels) if channels > 1 else (seats,)
+        return self._array("reward", reward, *shape).reshape(self.count, seats, channels)
+
     def _read(self, observation: Any, extras: Mapping[str, Any]) -> None:
         if not (self.rules.is_turn_based or self._is_by_seat(observation)):
             raise SpaceError(
@@ -182,10 +190,26 @@ class TensorGames(Games):
                 "If it is that of the one seat that is to move, give the game is_turn_based = True."
             )
         self._observations = self._by_seat(observation)
+        self._require_declared(extras)
         self._extras = extras
         self._states = {}
         for kind in self._kinds:
             kind.seen = {}
+
+    def _require_declared(self, extras: Mapping[str, Any]) -> None:
+        """Refuses a mask or a state that the game gives, but that would never be read."""
+        for seen, spec in zip(self._observations, self.rules.specs, strict=True):
+            is_beside = MASK in extras and self._config.masks is not False
+            if MASK not in spec.fields and (is_beside or (isinstance(seen, Mapping) and MASK in seen)):
+                raise SpaceError(
+                    f"The game gives an {MASK} that its single_observation_space lacks. Put the mask in the "
+                    f"observation, and add {MASK}=MultiBinary(number of actions) to that Dict."
+                )
+        if self._wants_state and STATE in extras and self.rules.state_space is None:
+            raise SpaceError(
+                f'The game gives extras["{STATE}"], but has no state_space. Add that or, to do without the '
+                "state, set algo.global_state=False."
+            )
 
     def _read_numbers(self, rows: np.ndarray) -> None:
         """Keeps the extras' numbers of these rows, as the game's next call may not give them again."""
@@ -251,6 +275,17 @@ class TensorGames(Games):
 
 def _stacked(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
+
+
+def _require_parameters(game: Any, method: str, *names: str, **keywords: None) -> None:
+    try:
+        inspect.signature(getattr(game, method)).bind(*names, **keywords)
+    except (AttributeError, TypeError):
+        form = ", ".join([*names, *(f"{name}=None" for name in keywords)])
+        raise InputError(
+            f"A tensor game needs the method {method}({form}), which leaves the matches outside `rows` as "
+            "they are."
+        ) from None
 
 
 def _named(result: Any, method: str, names: str) -> Any:
