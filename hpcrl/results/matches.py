@@ -92,7 +92,7 @@ def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | 
         match_env.on_end = lambda _: print(f"\n{games.describe(0, own)}")
         match_env.set_players(theirs, [Contestant("", theirs, 1.0)])
         observation = match_env.reset(env_seeds(rng, 1))
-        own = int(matches.seat[0])
+        own, first = int(matches.seat[0]), sum(match_env.spec.actions.parts[0].start)
         print(f"You are {seats[own]}. Type q to leave.")
         while True:
             allowed = (
@@ -100,13 +100,16 @@ def play_human(run: RunDir, opponent: str | None, seat: int | None, seed: int | 
                 if MASK in observation
                 else range(match_env.spec.actions.outputs)
             )
-            names = ", ".join(f"{one} {games.action_name(0, own, one)}".strip() for one in allowed)
+            options = {str(first + one): one for one in allowed}
+            names = ", ".join(
+                f"{text} {games.action_name(0, own, one)}".strip() for text, one in options.items()
+            )
             print(f"\n{games.describe(0, own)}")
-            while (answer := _ask(f"Your move ({names}): ")) not in map(str, allowed):
+            while (answer := _ask(f"Your move ({names}): ")) not in options:
                 if answer in ("q", "quit"):
                     return
                 print(f"{answer!r} is not among them.")
-            step = match_env.step(np.array([int(answer)]))
+            step = match_env.step(np.array([options[answer]]))
             if step.starting[0] and (match := step.episodes[-1].match):
                 print(
                     f"{('A draw', 'You win', 'You lose')[match.outcome]}, with a return of "

@@ -1,5 +1,6 @@
 """The slips of people who write a tensor game or a scripted opponent are refused before training."""
 
+import io
 import re
 from typing import ClassVar
 
@@ -7,9 +8,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from harness import serial
 from hpcrl.checks.env import try_env
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
+from hpcrl.results.matches import play_human
+from hpcrl.store.rundir import RunDir
 
 
 class Race:
@@ -140,3 +144,34 @@ def test_a_sound_game_passes(game, algo, settings):
 def test_a_slip_is_refused_with_its_fix(game, algo, settings, message):
     with pytest.raises(InputError, match=re.escape(message)):
         tried(game, algo, settings)
+
+
+class Dice(Race):
+    """The first seat names a number from 1 to 3, and is paid it."""
+
+    is_turn_based = True
+    single_action_space = spaces.Discrete(3, start=1)
+
+    def step(self, actions, rows):
+        self.moves += rows[:, None]
+        return *self._view(), actions[:, None] * torch.tensor([1, -1]), torch.zeros_like(rows), {}
+
+    def _view(self):
+        return dict(count=self.moves), (self.moves == 0) & torch.tensor([True, False])
+
+
+def test_a_person_moves_in_the_games_own_numbers(monkeypatch, capsys):
+    config = dict(
+        env=dict(factory=f"{__name__}:Dice"),
+        algo=dict(name="ppo", unroll_steps=2, batch_steps=8, minibatch_size=8, epochs=1),
+        league=dict(period_steps=8),
+        learner=dict(envs=4),
+        eval=dict(every_steps=None),
+        stop=dict(periods=1),
+    )
+    serial(config, "run")
+    monkeypatch.setattr("sys.stdin", io.StringIO("0\n3\n"))
+    play_human(RunDir.open("run"), "random", 0, 0)
+    shown = capsys.readouterr().out
+    assert "Your move (1, 2, 3): '0' is not among them" in shown
+    assert "You win, with a return of 3." in shown
