@@ -10,16 +10,17 @@ class Suite(NamedTuple):
     is_tensor_env: bool = True
     needs_gpu: bool = False
     allows_one_env: bool = False  # in each process
+    jax_extra: str | None = None  # of hpcrl, for an adapter that cannot be imported without JAX
 
 
 SUITES = {
     "EnvPool": Suite("envpool", is_tensor_env=False),
     "gymnax": Suite("gymnax"),
     "IsaacLab": Suite("isaac_lab", needs_gpu=True, allows_one_env=True),
-    "JaxMARL": Suite("jaxmarl"),
+    "JaxMARL": Suite("jaxmarl", jax_extra="jaxmarl"),
     "ManiSkill": Suite("mani_skill"),
     "mjlab": Suite("mjlab"),
-    "pgx": Suite("pgx"),
+    "pgx": Suite("pgx", jax_extra="pgx"),
     "Playground": Suite("playground"),
 }
 

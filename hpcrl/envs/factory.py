@@ -18,7 +18,7 @@ from hpcrl.config.arguments import restored
 from hpcrl.config.env import is_atari
 from hpcrl.config.references import resolve
 from hpcrl.config.simulators import SUITES, suite_of
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, require
 from hpcrl.core.seeds import env_seeds, stream
 from hpcrl.envs import atari, legacy
 from hpcrl.envs.base import Envs
@@ -184,6 +184,8 @@ def make_one(
         build: Callable[..., Any]
         own: Any
         if suite := suite_of(config.id):
+            if suite.jax_extra:
+                require("jax", suite.jax_extra, config.label)
             adapter = importlib.import_module(f"hpcrl.envs.simulators.{suite.adapter}")
             build = own = functools.partial(adapter.make, config.label.partition("/")[2])
         elif config.id:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from typing import ClassVar
 
 import pytest
@@ -10,8 +11,10 @@ from gymnasium import spaces
 
 from harness import serial
 from hpcrl.checks.env import try_env
+from hpcrl.config import EnvConfig
 from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError
+from hpcrl.envs.factory import make_one
 from hpcrl.results.matches import play_human
 from hpcrl.store.rundir import RunDir
 
@@ -175,3 +178,9 @@ def test_a_person_moves_in_the_games_own_numbers(monkeypatch, capsys):
     shown = capsys.readouterr().out
     assert "Your move (1, 2, 3): '0' is not among them" in shown
     assert "You win, with a return of 3." in shown
+
+
+def test_without_jax_a_game_names_its_own_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(InputError, match=r"\[pgx\]"):
+        make_one(EnvConfig(id="pgx/connect_four"))
