@@ -81,9 +81,10 @@ def make_learner(
 
     Given the env's `spec`, it need not make an env to read that.
     """
-    rng = stream(config.seed, "learner envs", ranks.rank, restarts)
+    number = config.groups.index(slot.group) * ranks.size + ranks.rank  # among the ranks of all groups
+    rng = stream(config.seed, "learner envs", number, restarts)
     # A simulator may allow a process only one env, so the rank's own also gives the spaces.
-    envs = make_rank_envs(config, ranks.rank, device, rng) if config.learner.envs else None
+    envs = make_rank_envs(config, number, device, rng) if config.learner.envs else None
     spec = envs.spec if envs else spec or shared_spec(config, ranks, slot)
     seed_role(config, slot, restarts)
     require_room_for_batches(config, spec)
@@ -125,8 +126,8 @@ def _hooks(config: Config, group: str) -> list[Hook]:
     return hooks
 
 
-def make_rank_envs(config: Config, rank: int, device: torch.device, rng: np.random.Generator) -> Envs:
-    count, first = config.learner.envs, first_env_index(config, "collector", rank)
+def make_rank_envs(config: Config, number: int, device: torch.device, rng: np.random.Generator) -> Envs:
+    count, first = config.learner.envs, first_env_index(config, "collector", number)
     seed = child_seed(rng)
     return as_rank_envs(
         config, make_run_envs(config, count, seed=seed, here=True, first_index=first, device=str(device))
