@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 from hpcrl.games.base import Game
 from hpcrl.rollout.actors import Bot
@@ -121,6 +122,53 @@ always_two = Bot("two")
 
 def always_zero(observation):
     return 0
+
+
+class Leaving:
+    """A tensor game without an end, which the last of three seats leaves with its first move.
+
+    A seat sees its number. `slip` names a way to break the rules of a game of turns.
+    """
+
+    seats: ClassVar = ["seat_0", "seat_1", "seat_2"]
+    single_observation_space = spaces.Box(0, 2, (1,))
+    single_action_space = ACTIONS
+
+    def __init__(self, num_envs, device, slip=None):
+        self.num_envs, self.device, self.slip, self.is_turn_based = num_envs, device, slip, bool(slip)
+        self.to_move = torch.zeros(num_envs, 3, dtype=torch.bool)
+
+    def reset(self, rows, seed=None):
+        self.to_move[rows] = torch.tensor([True, self.slip != "by seat", not self.slip])
+        return self._view(), self.to_move, {}
+
+    def step(self, actions, rows):
+        self.to_move[rows, 2] = False
+        return self._view(), self.to_move, torch.zeros(self.num_envs, 3), torch.zeros_like(rows), {}
+
+    def _view(self):
+        seen = {name: torch.full((self.num_envs, 1), seat) for seat, name in enumerate(self.seats)}
+        return seen["seat_0"] if self.slip == "two movers" else seen
+
+
+class HostLeaving(ParallelEnv):
+    """The same in Python, except that the middle seat stays and waits after its first move."""
+
+    possible_agents = Leaving.seats
+
+    def observation_space(self, agent):
+        return Leaving.single_observation_space
+
+    def action_space(self, agent):
+        return ACTIONS
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return {name: [seat] for seat, name in enumerate(self.agents)}, {}
+
+    def step(self, actions):
+        self.agents = self.possible_agents[:2]
+        return {"seat_0": [0]}, {}, {"seat_2": True}, {}, {}
 
 
 class Unequal:

@@ -50,6 +50,10 @@ class Game(ABC):
         """Returns whether a time limit, rather than the rules, ended the seat's episode."""
         return self.truncated
 
+    def has_left(self, seat: int) -> bool:
+        """Returns whether the rules have ended the seat's episode, in a match that goes on."""
+        return not (self.is_turn_based or seat in self.to_move or self.is_truncated(seat))
+
     def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
         """Returns the seats that a finished match bootstraps from, which are none unless a limit ended it.
 

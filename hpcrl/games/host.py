@@ -66,7 +66,9 @@ class HostGames(Games):
             standing.returns[row] = game.returns
             for seat in game.to_move:
                 standing.to_move[row, seat] = True
-            if not game.to_move:
+            if game.to_move:
+                standing.truncated[row] = [not game.has_left(seat) for seat in seats]
+            else:
                 interrupted = game.interrupted(movers)
                 standing.truncated[row] = [game.is_truncated(seat) for seat in seats]
                 standing.interrupted[row] = [seat in interrupted for seat in seats]

@@ -182,7 +182,7 @@ class Matches:
         standing = self.games.standing
         is_late = standing.to_move[rows].any(1)
         is_next = np.where(is_late, standing.to_move[rows, seats], standing.interrupted[rows, seats])
-        return is_late | standing.truncated[rows, seats], is_next | self.games.rules.shows_all_seats
+        return standing.truncated[rows, seats], is_next | self.games.rules.shows_all_seats
 
     def results(self, rows: np.ndarray) -> list[Match]:
         """Returns the results of finished matches. The side with the higher mean return per seat wins."""

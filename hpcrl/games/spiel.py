@@ -83,6 +83,9 @@ class SpielGame(Game):
             self._state.apply_action(moves[self.to_move[0]])
         self._resolve_chance()
 
+    def has_left(self, seat: int) -> bool:
+        return False
+
     def _resolve_chance(self) -> None:
         """Samples outcomes until the state is not a chance node, then updates `returns` and `to_move`."""
         state = self._state

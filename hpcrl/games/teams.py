@@ -66,10 +66,9 @@ class TeamGames(Games):
         own.to_move[rows] = inner.to_move[rows] @ members.T
         own.returns[rows] = members @ inner.returns[rows] / members.sum(1, keepdims=True)
         own.interrupted[rows] = inner.interrupted[rows] @ members.T
-        # In a game of turns, a side that waits is cut short too.
-        own.truncated[rows] = (inner.truncated if self.rules.is_turn_based else inner.interrupted)[
-            rows
-        ] @ members.T
+        # In a game of turns, and in a match that goes on, a side that waits is cut short too.
+        may_wait = inner.to_move[rows].any(1, keepdims=True) | self.rules.is_turn_based
+        own.truncated[rows] = np.where(may_wait, inner.truncated[rows], inner.interrupted[rows]) @ members.T
 
     def reset(self, rows: np.ndarray, seeds: Sequence[int] | None = None) -> None:
         self.games.reset(rows, seeds)

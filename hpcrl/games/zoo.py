@@ -164,6 +164,9 @@ class ParallelGame(_ZooGame):
             "among its `agents`. Observe an agent that is to act, and end one that is not."
         )
 
+    def has_left(self, seat: int) -> bool:
+        return self._agents[seat] not in self._live and not self.is_truncated(seat)
+
     def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
         if not self._last_cut:
             return []
@@ -215,6 +218,9 @@ class TurnBasedGame(_ZooGame):
         self._last: dict[int, tuple[Any, Any]] = {}  # the last observation of each finished seat
         self._last_infos: dict[int, Mapping[str, Any]] = {}
         self._skip_finished()
+
+    def has_left(self, seat: int) -> bool:
+        return seat in self._last and not self.is_truncated(seat)
 
     def interrupted(self, acted: Sequence[int]) -> Sequence[int]:
         """Takes it that the turn would have gone to the next seat in order."""

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,12 +17,16 @@ from builders import device_source
 from harness import ROOT, configured, serial
 from hpcrl import InputError
 from hpcrl.checks.env import try_env
+from hpcrl.comm.collective import Collective
 from hpcrl.comm.messages import Weights
+from hpcrl.core.errors import SpaceError
 from hpcrl.games.lineup import Contestant
 from hpcrl.learning.factory import make_algorithm
-from hpcrl.learning.network_actor import NetworkActor
+from hpcrl.learning.network_actor import CPU, NetworkActor
+from hpcrl.placement.plan import Slot
 from hpcrl.results.matches import play_matches
 from hpcrl.roles.envs import make_run_envs
+from hpcrl.roles.factory import make_learner
 from hpcrl.rollout.actors import Acting, RandomActor, initial_state, next_state, script_actor
 from hpcrl.rollout.episodes import play_episodes
 from hpcrl.store.rundir import RunDir
@@ -244,6 +250,36 @@ def test_a_time_limit_truncates_at_the_seats_own_move():
     unrolls = playing(config, 1.0)[0].take()[0]
     ended = unrolls.steps["terminated"] | unrolls.steps["truncated"]
     assert (unrolls.first | ended).all()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "mappo"])
+@pytest.mark.parametrize("kind", ["Leaving", "HostLeaving"])
+def test_a_time_limit_does_not_truncate_a_seat_that_has_left(kind, algo):
+    config = configured(ticks(kind, ON_POLICY | dict(name=algo)).model_dump(), env=dict(max_episode_steps=2))
+    unrolls = playing(config, 1.0)[0].take()[0]
+    seats = next(iter(unrolls.observations.every().values())).flatten()
+    ending = {
+        name: set(seats[unrolls.steps[name].flatten()].tolist()) for name in ("terminated", "truncated")
+    }
+    assert ending == dict(terminated={2}, truncated={0, 1})
+
+
+@pytest.mark.parametrize("slip", ["by seat", "two movers"])
+def test_a_game_of_turns_cannot_show_one_seats_observation_to_another(slip):
+    with pytest.raises(SpaceError, match="Leave that attribute out"):
+        make_run_envs(ticks("Leaving", slip=slip), 1).games.reset(np.arange(1))
+
+
+def test_the_ranks_of_two_groups_share_no_env_index_and_no_random_numbers():
+    config = configured(ticks("HostTicks").model_dump(), league=dict(roles=["main", "main"], groups=2))
+    indices, draws = [], set()
+    for group in config.groups:
+        slot = Slot(name=group, kind="learner", host=None, group=group)
+        learner = make_learner(config, slot, 0, Path("code"), Collective(), CPU, mock.Mock(), mock.Mock())
+        source = learner._source
+        indices += [game.match // 1000 for game in source._stepping.envs.games.games]
+        draws.add(source._rng.random())
+    assert (len(set(indices)), len(draws)) == (2 * ENVS, 2)
 
 
 def test_a_player_learns_seats_with_different_spaces():
