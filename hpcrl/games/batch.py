@@ -68,9 +68,9 @@ class Standing(NamedTuple):
 
     to_move: np.ndarray  # [E, S]
     returns: np.ndarray  # [E, S, channels]: the sum of the match's rewards so far
-    # These two count only in a match that is over.
-    truncated: np.ndarray  # [E, S]: whether a limit, and not the rules, ended the seat's episode
-    interrupted: np.ndarray  # [E, S]: whether the seat would have moved next, but for that limit
+    # [E, S]: whether a limit, and not the rules, ended the seat's episode, or would if it ended the match now
+    truncated: np.ndarray
+    interrupted: np.ndarray  # [E, S]: in a match that is over, whether the seat was next, but for that limit
 
     @classmethod
     def empty(cls, count: int, rules: Rules) -> "Standing":

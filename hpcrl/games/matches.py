@@ -15,6 +15,7 @@ from hpcrl.spaces.spec import require_finite
 
 _CALLER = -1  # in place of an actor's number
 _MAX_IDLE_MATCHES = 1000  # in a row in one game, that may end before the caller's first move
+_MAX_MOVES_OF_OTHERS = 100_000  # in a row, without a turn for the caller
 
 
 class Seating(NamedTuple):
@@ -52,6 +53,7 @@ class Matches:
             games.standing.returns
         )  # the part of the returns that was taken as rewards
         self._idle_matches = np.zeros(games.count, np.int64)
+        self._moves_of_others = np.zeros(games.count, np.int64)
         self._actors: dict[int, Actor] = {}
         self._numbers = itertools.count()
         self._states: dict[int, Any] = {}  # by size: the other seats' recurrent states, [E * seats, size]
@@ -122,7 +124,7 @@ class Matches:
         self._player[rows] = np.where(seating.held, _CALLER, others)
         self.seat[rows] = seating.seat
         self._opponent[rows] = self._names[seating.opponent]
-        self.moves[rows] = self._paid[rows] = 0
+        self.moves[rows] = self._paid[rows] = self._moves_of_others[rows] = 0
         for size, states in self._states.items():
             states.reshape(self.games.count, -1, size)[rows] = 0
 
@@ -133,6 +135,14 @@ class Matches:
     def play(self, rows: np.ndarray, given: Move | None = None) -> None:
         """Makes one move in each of the matches. `given` has the actions of all seats that are `waiting`."""
         to_move, players = self.games.standing.to_move[rows], self._player[rows]
+        self._moves_of_others[rows] += 1
+        if given:
+            self._moves_of_others[given.rows] = 0
+        if self._moves_of_others.max() > _MAX_MOVES_OF_OTHERS:
+            raise SpaceError(
+                f"A match went on for {_MAX_MOVES_OF_OTHERS:,} moves without a turn for the learner's seat. "
+                "Give the game a time limit of its own."
+            )
         moves = [given] if given else []
         for number in np.unique(players[to_move]).tolist():
             if number != _CALLER:

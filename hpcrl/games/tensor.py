@@ -170,9 +170,7 @@ class TensorGames(Games):
         standing.returns[rows] += self._rewards(reward, seats, channels)[rows]
         standing.to_move[rows] = to_move & ~is_cut
         standing.interrupted[rows] = to_move & is_cut
-        standing.truncated[rows] = (
-            to_move.any(1, keepdims=True) if self.rules.is_turn_based else to_move
-        ) & is_cut
+        standing.truncated[rows] = to_move.any(1, keepdims=True) if self.rules.is_turn_based else to_move
         self._read(observation, extras)
         self._read_numbers(rows)
 
@@ -188,6 +186,13 @@ class TensorGames(Games):
             raise SpaceError(
                 f"The game's observation must be a dict with an entry for each of its seats, {self._seats}. "
                 "If it is that of the one seat that is to move, give the game is_turn_based = True."
+            )
+        if self.rules.is_turn_based and (
+            self._is_by_seat(observation) or self.standing.to_move.sum(1).max() > 1
+        ):
+            raise SpaceError(
+                "With is_turn_based, one seat at most is to move in a match, and the observation is that "
+                "seat's alone. Leave that attribute out to give observations, and take actions, by seat."
             )
         self._observations = self._by_seat(observation)
         self._require_declared(extras)

@@ -326,3 +326,13 @@ def test_the_manuals_nim_learns_to_leave_a_multiple_of_four():
     winning = [stones for stones in range(1, 16) if stones % 4]
     taken = [policy(dict(stones=stones, action_mask=np.arange(1, 4) <= stones)) for stones in winning]
     assert taken == [stones % 4 for stones in winning]
+
+
+def test_a_match_that_never_ends_and_never_gives_the_learner_a_turn_is_refused(monkeypatch):
+    monkeypatch.setattr("hpcrl.games.matches._MAX_MOVES_OF_OTHERS", 50)
+    monkeypatch.setattr(toy_games, "length", lambda match: 10**9)
+    monkeypatch.setattr(toy_games, "movers", lambda *_: [0])
+    envs = make_run_envs(ticks(), 1)
+    envs.matches.fixed_seat = 1
+    with pytest.raises(InputError, match="50 moves without a turn"):
+        envs.reset([0])
