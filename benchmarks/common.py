@@ -30,6 +30,13 @@ def hpcrl(*arguments: object) -> None:
     subprocess.run([*HPCRL, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
 
 
+def completed(status: Any) -> Any:
+    """Ends the benchmark unless the run has done all its training, as it has not after a Ctrl-C."""
+    if status.state != "completed":
+        sys.exit(f"{status.run_dir} is {status.state}: {status.reason}")
+    return status
+
+
 def until(condition: Callable[[], T], seconds: float, what: str) -> T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):

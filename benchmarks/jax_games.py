@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import hpcrl
-from common import ROOT, counts, header, row, score, spread
+from common import ROOT, completed, counts, header, row, score, spread
 from hpcrl.results.matches import play_matches
 from hpcrl.results.policy import Variant
 from hpcrl.results.standings import standings
@@ -28,7 +28,7 @@ def train(config: str, folder: Path, seed: int) -> tuple[RunDir, float]:
     status = hpcrl.run(
         ROOT / f"configs/{config}.py", run_dir=folder, overrides=overrides, serial=True, check=False
     )
-    return RunDir.open(folder), status.seconds / 60
+    return RunDir.open(folder), completed(status).seconds / 60
 
 
 def steps_per_second(config: str, steps: int, overrides: dict[str, object]) -> float:

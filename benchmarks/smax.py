@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import hpcrl
-from common import ROOT, counts, header, row, score, until
+from common import ROOT, completed, counts, header, row, score, until
 from common import hpcrl as command
 from hpcrl.platforms.run_status import read_status
 from hpcrl.results.matches import play_matches
@@ -24,7 +24,7 @@ TARGETS = {"league": "runs/smax-league", "self-play": "runs/smax-self-play"}
 
 def train(config: str, run_dir: str, **overrides: object) -> None:
     overrides |= {"learner.cpus": 1}
-    hpcrl.run(CONFIGS / config, run_dir=run_dir, overrides=overrides, serial=True, check=False)
+    completed(hpcrl.run(CONFIGS / config, run_dir=run_dir, overrides=overrides, serial=True, check=False))
 
 
 def clone() -> None:
@@ -52,7 +52,7 @@ def league() -> None:
     subprocess.run(["sbatch", *intruder], check=True)
     until(lambda: read_status(run).state == "pending", 300, "the preemption")
     until(lambda: read_status(run).state in ("completed", "failed"), 7200, "the league's end")
-    status = read_status(run)
+    status = completed(read_status(run))
     print(status.state, [(group.env_steps, group.restarts) for group in status.groups])
 
 
