@@ -17,16 +17,19 @@ from gymnasium import spaces
 
 from hpcrl.core.errors import InputError
 from hpcrl.games.base import Game, require_option
+from hpcrl.games.pommerman_sight import FEATURES, VIEW, WIDTH, Bomb, Scene, Sight, cell
 from hpcrl.spaces.spec import Spec
 
 _ALIAS = "_pommerman_rules"
 _INSTALL = (
     "pip install jsonmerge gym, and pip install --no-deps a clone of github.com/MultiAgentLearning/playground"
 )
-_VIEW, _KINDS, _FIRST_AGENT = 4, 9, 10  # view radius, cell kinds, agent 0's code
+_KINDS, _FIRST_AGENT = 9, 10  # the number of kinds of cell, and agent 0's code
 _RIGID, _WOOD, _BOMB, _FLAMES, _FIRST_POWER_UP = 1, 2, 3, 4, 6  # kinds of cell
 _BOARDS = {11: (36, 36, 20), 8: (8, 8, 6)}  # by side: the numbers of rigid walls, wooden walls and power-ups
 _NEAR, _NEAR_PLANES = 3, 8  # the radius and the planes of a centred view
+# For the floor, wood and power-ups: whether each code on the board is one.
+_IS_KIND = np.array([np.arange(14) != _RIGID, np.arange(14) == _WOOD, np.isin(np.arange(14), (6, 7, 8))])
 
 
 class _SetRandom(random.Random):
@@ -55,24 +58,40 @@ class Teams(Game):
     """Pommerman for two teams of two, in which each agent sees only the cells near it.
 
     The reward's channels are the result (1, 0 or -1), power-ups, dead enemies and the agent's own death.
-    `observation` is the "board", or the cells around the agent, "centred" on it, with the bombs' blasts.
+    docs/pommerman.md describes the arguments.
     """
 
     seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012
     teams = [seats[::2], seats[1::2]]  # noqa: RUF012
 
-    def __init__(self, max_steps: int = 800, side: int = 11, observation: str = "board") -> None:
+    def __init__(
+        self,
+        max_steps: int = 800,
+        side: int = 11,
+        observation: str = "board",
+        mask_suicide: bool = False,
+        sudden_death: bool = False,
+    ) -> None:
         require_option("side", side, list(_BOARDS))
-        require_option("observation", observation, ("board", "centred"))
-        self._side, self._is_centred = side, observation == "centred"
+        require_option("observation", observation, ("board", "centred", "features"))
+        require_option("mask_suicide", mask_suicide, (False, True))
+        require_option("sudden_death", sudden_death, (False, True))
+        self._side, self._observation = side, observation
+        self._masks_suicide, self._is_sudden_death = mask_suicide, sudden_death
         self._constants, self._utility = _rules("constants"), _rules("utility")
         self._model, self._bomber = _rules("forward_model").ForwardModel, _rules("characters").Bomber
         self._max_steps, self._dice = max_steps, _SetRandom(0)
-        near = spaces.Box(0, 1, (2 * _NEAR + 1, 2 * _NEAR + 1, _NEAR_PLANES))
-        space: dict[str, spaces.Space] = {
-            "board": near if self._is_centred else spaces.Box(0, 255, (side, side, _KINDS + 6), np.uint8),
-            "abilities": spaces.Box(0, np.inf, (4,)),
+        boards = {
+            "board": spaces.Box(0, 255, (side, side, _KINDS + 6), np.uint8),
+            "centred": spaces.Box(0, 1, (2 * _NEAR + 1, 2 * _NEAR + 1, _NEAR_PLANES)),
+            "features": spaces.Box(0, 1, (FEATURES,)),
         }
+        space: dict[str, spaces.Space] = {
+            "board": boards[observation],
+            "abilities": spaces.Box(0, np.inf, (8 if observation == "features" else 4,)),
+        }
+        if mask_suicide:
+            space["action_mask"] = spaces.MultiBinary(6)
         self.spec = Spec.of(spaces.Dict(space), spaces.Discrete(6), reward_channels=4)
 
     def reset(self, seed: int | None) -> None:
@@ -84,20 +103,48 @@ class Teams(Game):
         self._items = utility.make_items(self._board, items)
         self._agents = [self._bomber(seat, constants.GameType.Team) for seat in range(4)]
         for seat, agent in enumerate(self._agents):
-            agent.set_start_position(tuple(np.argwhere(self._board == _FIRST_AGENT + seat)[0]))
+            agent.set_start_position(tuple(np.argwhere(self._board == _FIRST_AGENT + seat)[0].tolist()))
             agent.reset()
         self._bombs: list[Any] = []
         self._flames: list[Any] = []
         self._steps, self.to_move = 0, [0, 1, 2, 3]
         self._start_returns()
         self._padded: np.ndarray | None = None
+        self._scene: Scene | None = None
+        self._headings = [0] * 4  # each agent's latest action that was a step
 
     def observe(self, seat: int) -> tuple[Any, Any]:
         agent, mate = self._agents[seat], self._agents[(seat + 2) % 4]
-        return {
-            "board": self._around(seat) if self._is_centred else self._whole_board(seat),
-            "abilities": [agent.ammo / 4, agent.blast_strength / 4, agent.can_kick, mate.is_alive],
-        }, None
+        seen: dict[str, Any] = {"abilities": [agent.ammo / 4, agent.blast_strength / 4]}
+        if self._masks_suicide or self._observation == "features":
+            self._scene = self._scene or self._as_scene()
+            sight = Sight(self._scene, seat, cell(*agent.position), agent.blast_strength, agent.ammo > 0)
+        if self._masks_suicide:
+            seen["action_mask"] = sight.safe_actions()
+        if self._observation == "features":
+            (row, column), heading = agent.position, self._headings[seat]
+            seen["board"] = sight.features()
+            seen["abilities"] += [row / self._side, column / self._side]
+            seen["abilities"] += [heading == 1, heading == 2, heading == 3, heading == 4]
+        else:
+            seen["board"] = self._around(seat) if self._observation == "centred" else self._whole_board(seat)
+            seen["abilities"] += [agent.can_kick, mate.is_alive]
+        return seen, None
+
+    def _as_scene(self) -> Scene:
+        kinds = np.zeros((len(_IS_KIND), self._side, WIDTH), bool)
+        kinds[..., : self._side] = _IS_KIND.take(self._board, 1)
+        floor, wood, power_ups = (
+            int.from_bytes(bits.tobytes(), "little") * cell(0, 0)
+            for bits in np.packbits(kinds, -1, bitorder="little")
+        )
+        flames = [0, 0]
+        for flame in self._flames:
+            for step in range(flame.life):
+                flames[step] |= cell(*map(int, flame.position))
+        bombs = [Bomb(bomb.life, cell(*bomb.position), bomb.blast_strength) for bomb in self._bombs]
+        agents = [cell(*agent.position) * agent.is_alive for agent in self._agents]
+        return Scene(floor, wood, power_ups, flames, bombs, agents)
 
     def _whole_board(self, seat: int) -> np.ndarray:
         planes = np.zeros((self._side, self._side, _KINDS + 6), np.uint8)
@@ -109,7 +156,7 @@ class Teams(Game):
             planes[bomb.position][_KINDS + 3 : _KINDS + 5] = 25 * bomb.life, 25 * min(bomb.blast_strength, 10)
         for flame in self._flames:
             planes[(*flame.position, _KINDS + 5)] = 80 * (flame.life + 1)
-        far = [np.abs(np.arange(self._side) - centre) > _VIEW for centre in self._agents[seat].position]
+        far = [np.abs(np.arange(self._side) - centre) > VIEW for centre in self._agents[seat].position]
         planes[far[0][:, None] | far[1]] = 255 * (np.arange(_KINDS + 6) == self._constants.Item.Fog.value)
         return planes
 
@@ -141,15 +188,25 @@ class Teams(Game):
         before = self._board.copy()
         self._board, self._agents, self._bombs, self._items, self._flames = self._model.step(
             [moves.get(seat, 0) for seat in range(4)],
-            self._board, self._agents, self._bombs, self._items, self._flames, max_blast_strength=_VIEW,
+            self._board, self._agents, self._bombs, self._items, self._flames, max_blast_strength=VIEW,
         )  # fmt: skip
-        self._steps, self._padded = self._steps + 1, None
+        self._steps, self._padded, self._scene = self._steps + 1, None, None
+        living = [seat for seat in self.to_move if self._agents[seat].is_alive]
+        for seat in living:
+            if _FIRST_POWER_UP <= before.item(self._agents[seat].position) < _KINDS:
+                self.returns[seat, 1] += 1
+            if 1 <= moves[seat] <= 4:
+                self._headings[seat] = int(moves[seat])
+        is_decided = len(living) < len(self.to_move) and self._score_deaths()
+        # By the rules, a timeout is a tie.
+        self.to_move = [] if is_decided or self._steps >= self._max_steps else living
+
+    def _score_deaths(self) -> bool:
+        """Brings the returns up to date after a death, and returns whether that ends the match."""
         alive = np.array([agent.is_alive for agent in self._agents])
-        stands = alive | np.roll(alive, 2)  # whether each seat's team has a living agent
-        self.returns[:, 0] = stands.astype(int) - np.roll(stands, 1)
-        self.returns[:, 1] += [
-            one.is_alive and self._utility.position_is_powerup(before, one.position) for one in self._agents
-        ]
-        self.returns[:, 2], self.returns[:, 3] = 2 - np.roll(alive, 1) - np.roll(alive, 3), ~alive
-        is_over = not stands.all() or self._steps >= self._max_steps  # by the rules, a timeout is a tie
-        self.to_move = [] if is_over else np.flatnonzero(alive).tolist()
+        own = alive.astype(int) + np.roll(alive, 2)  # the living agents of each seat's team
+        self.returns[:, 2], self.returns[:, 3] = 2 - np.roll(own, 1), ~alive
+        if own.all() and not self._is_sudden_death:
+            return False
+        self.returns[:, 0] = np.sign(own - np.roll(own, 1))
+        return True
