@@ -1,7 +1,7 @@
 """This module adapts Pommerman's team game: env=dict(factory="hpcrl.games.pommerman:Teams").
 
 The pommerman package was written for gym 0.10 and imports Docker, Flask and a window library. Only its rules
-are needed, so only those modules are loaded.
+and its rule-based agent are needed, so only those modules are loaded.
 """
 
 import importlib
@@ -10,7 +10,7 @@ import random
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -41,17 +41,24 @@ class _SetRandom(random.Random):
 
 
 def _rules(name: str) -> Any:
-    """Imports one module of the pommerman package without running the package's `__init__`."""
+    """Imports one module of the pommerman package without running any `__init__`."""
     if _ALIAS not in sys.modules:
         found = importlib.util.find_spec("pommerman")
         if not found or not found.submodule_search_locations:
             raise InputError(f"Pommerman is not installed, and is not on PyPI. Run {_INSTALL}.")
-        sys.modules[_ALIAS] = package = types.ModuleType(_ALIAS)
-        package.__path__ = list(found.submodule_search_locations)
+        for part in "", ".agents":
+            sys.modules[_ALIAS + part] = package = types.ModuleType(_ALIAS + part)
+            package.__path__ = [path + part.replace(".", "/") for path in found.submodule_search_locations]
     try:
         return importlib.import_module(f"{_ALIAS}.{name}")
     except ModuleNotFoundError as error:
         raise InputError(f"Pommerman needs {error.name}. Run {_INSTALL}.") from None
+
+
+def _simple_agents() -> Any:
+    """Imports the module of SimpleAgent, which expects its package to hold its base class."""
+    _rules("agents").BaseAgent = _rules("agents.base_agent").BaseAgent
+    return _rules("agents.simple_agent")
 
 
 class Teams(Game):
@@ -63,6 +70,7 @@ class Teams(Game):
 
     seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012
     teams = [seats[::2], seats[1::2]]  # noqa: RUF012
+    bots: ClassVar[tuple[str, ...]] = ("simple",)
 
     def __init__(
         self,
@@ -80,7 +88,9 @@ class Teams(Game):
         self._masks_suicide, self._is_sudden_death = mask_suicide, sudden_death
         self._constants, self._utility = _rules("constants"), _rules("utility")
         self._model, self._bomber = _rules("forward_model").ForwardModel, _rules("characters").Bomber
-        self._max_steps, self._dice = max_steps, _SetRandom(0)
+        self._max_steps, self._simple_agents = max_steps, _simple_agents()
+        # The bots have their own dice, so that a seed gives the same boards whoever plays.
+        self._dice, self._bots_dice = _SetRandom(0), random.Random("bots 0")
         boards = {
             "board": spaces.Box(0, 255, (side, side, _KINDS + 6), np.uint8),
             "centred": spaces.Box(0, 1, (2 * _NEAR + 1, 2 * _NEAR + 1, _NEAR_PLANES)),
@@ -98,6 +108,7 @@ class Teams(Game):
         constants, utility, (rigid, wood, items) = self._constants, self._utility, _BOARDS[self._side]
         if seed is not None:
             self._dice.seed(seed)
+            self._bots_dice.seed(f"bots {seed}")
         utility.random = self._dice
         self._board = utility.make_board(self._side, rigid, wood, 4)
         self._items = utility.make_items(self._board, items)
@@ -105,6 +116,7 @@ class Teams(Game):
         for seat, agent in enumerate(self._agents):
             agent.set_start_position(tuple(np.argwhere(self._board == _FIRST_AGENT + seat)[0].tolist()))
             agent.reset()
+        self._bots = [self._simple_agents.SimpleAgent() for _ in range(4)]
         self._bombs: list[Any] = []
         self._flames: list[Any] = []
         self._steps, self.to_move = 0, [0, 1, 2, 3]
@@ -165,7 +177,17 @@ class Teams(Game):
         self._padded = self._padded_planes() if self._padded is None else self._padded
         row, column = self._agents[seat].position
         near = self._padded[row : row + 2 * _NEAR + 1, column : column + 2 * _NEAR + 1]
-        return near[..., [0, 1, 2, 3, 4, 5, 6 + seat % 2, 7 - seat % 2]]
+        planes = near[..., [0, 1, 2, 3, 4, 5, 6 + seat % 2, 7 - seat % 2]]
+        for bomb in sorted(self._bombs, key=lambda bomb: -bomb.life):  # the soonest blast is written last
+            if max(abs(bomb.position[0] - row), abs(bomb.position[1] - column)) > VIEW:
+                continue  # its blast may reach these cells, but the fog hides it
+            for ray in bomb.explode().values():
+                for hit_row, hit_column in ray:
+                    if max(abs(hit_row - row), abs(hit_column - column)) <= _NEAR:
+                        planes[hit_row - row + _NEAR, hit_column - column + _NEAR, 5] = 1 - bomb.life / 12
+                    if self._padded[hit_row + _NEAR, hit_column + _NEAR, :2].any():  # a wall of either kind
+                        break
+        return planes
 
     def _padded_planes(self) -> np.ndarray:
         board = np.full((self._side + 2 * _NEAR,) * 2, _RIGID)
@@ -173,16 +195,22 @@ class Teams(Game):
         planes = np.zeros((*board.shape, _NEAR_PLANES), np.float32)
         planes[..., :4] = board[..., None] == [_RIGID, _WOOD, _BOMB, _FLAMES]
         planes[..., 4] = (board >= _FIRST_POWER_UP) & (board < _KINDS)
-        for bomb in sorted(self._bombs, key=lambda bomb: -bomb.life):  # the soonest blast is written last
+        for bomb in self._bombs:
             planes[bomb.position[0] + _NEAR, bomb.position[1] + _NEAR, 2] = 1  # an agent may stand on it
-            for ray in bomb.explode().values():
-                for row, column in ray:
-                    planes[row + _NEAR, column + _NEAR, 5] = 1 - bomb.life / 12
-                    if board[row + _NEAR, column + _NEAR] in (_RIGID, _WOOD):
-                        break
         for seat, agent in enumerate(self._agents):
             planes[agent.position[0] + _NEAR, agent.position[1] + _NEAR, 6 + seat % 2] += agent.is_alive
         return planes
+
+    def bot_move(self, name: str, seat: int) -> Any:
+        """Returns the action of the package's SimpleAgent, given what the package's team env shows it."""
+        # Making all four agents' observations would take longer than the bot does.
+        (seen,) = self._model().get_observations(
+            self._board, [self._agents[seat]], self._bombs, self._flames,
+            True, VIEW, self._constants.GameType.Team, "",
+        )  # fmt: skip
+        seen["alive"] = [_FIRST_AGENT + agent.agent_id for agent in self._agents if agent.is_alive]
+        self._simple_agents.random = self._bots_dice
+        return self._bots[seat].act(seen, None)
 
     def play(self, moves: Mapping[int, Any]) -> None:
         before = self._board.copy()
