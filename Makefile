@@ -84,7 +84,7 @@ $(READY): .venv/.base
 
 .venv-jax/.installed: tests/jax_envs/requirements.txt pyproject.toml
 	test -x .venv-jax/bin/pip || $(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/pip install --quiet --no-compile -r $< -e ".[gymnax,playground]"
+	.venv-jax/bin/pip install --quiet --no-compile -r $< -e ".[gymnax,playground,pgx,jaxmarl]"
 	touch $@
 
 .venv-%/.installed: benchmarks/peers/%.txt

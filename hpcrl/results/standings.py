@@ -9,6 +9,7 @@ import numpy as np
 
 from hpcrl.config.fields import is_script
 from hpcrl.core.errors import InputError, require
+from hpcrl.games import pgx_leduc
 from hpcrl.league.controller import player_ref
 from hpcrl.league.matchmakers import make_matchmaker
 from hpcrl.league.messages import PlayerRef
@@ -72,9 +73,8 @@ def standings(run: RunDir) -> dict[str, Any]:
     players = list(league.players.values())
     with using_frozen(run.code):
         mixture = make_matchmaker(config.league).mixture(league)
-        exploitability = (
-            _exploitability(run, league, mixture) if config.env.label.startswith("OpenSpiel/") else None
-        )
+        has_tree = config.env.label.startswith(("OpenSpiel/", pgx_leduc.ENV_ID))
+        exploitability = _exploitability(run, league, mixture) if has_tree else None
     payoffs = [
         {
             "player": one.name,
@@ -101,15 +101,17 @@ def standings(run: RunDir) -> dict[str, Any]:
 
 def _exploitability(run: RunDir, league: League, mixture: dict[str, float]) -> float | None:
     """Returns the mixture's exact exploitability, or None if the game or a player cannot be tabulated."""
-    from hpcrl.games.factory import make_game
+    from hpcrl.games.match_env import MatchEnv
     from hpcrl.league.game_tree import GameTree
     from hpcrl.league.opponents import Opponents
+    from hpcrl.roles.envs import make_run_envs
 
     config = run.config()
-    with contextlib.closing(make_game(config.env)) as game:
-        if not (tree := GameTree.of(game)):
+    with contextlib.closing(make_run_envs(config, 1)) as envs:
+        assert isinstance(envs, MatchEnv)
+        if not (tree := GameTree.of(envs.games, config.env)):
             return None
-    opponents = Opponents(config, game.spec, run.code, run.read_weights)
+    opponents = Opponents(config, envs.spec, run.code, run.read_weights)
     tables = [tree.table(opponents.actor(player_ref(league.players[name]))) for name in mixture]
     known = [table for table in tables if table is not None]
     return tree.exploitability(known, list(mixture.values())) if len(known) == len(tables) else None

@@ -101,7 +101,7 @@ class JaxEnvs:
         return jax.tree.map(torch.from_dlpack, observation), {}
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        action = jax.tree.map(_for_jax, action)
+        action = jax.tree.map(for_jax, action)
         vars(self)["_carry"], result = self._compiled_step(self._carry, action, self._changed)
         return jax.tree.map(torch.from_dlpack, result)
 
@@ -130,7 +130,7 @@ class JaxEnvs:
         # The state takes the types that a step gives it, or the second step would be compiled anew.
         action = jax.tree.map(np.asarray, batch_space(self.single_action_space, self.num_envs).sample())
         later = jax.eval_shape(self._step, carry, action, changed)[0]
-        return jax.tree.map(lambda one, like: _typed(one, like.dtype), carry, later), observation
+        return jax.tree.map(lambda one, like: typed(one, like.dtype), carry, later), observation
 
     def _step(self, carry: _Carry, action: Any, changed: dict[str, Any]) -> tuple[_Carry, tuple[Any, ...]]:
         key, for_step, for_reset = jax.random.split(carry.key, 3)
@@ -149,10 +149,10 @@ class JaxEnvs:
             lambda: (self._reset_all(for_reset, params), ended),
             lambda: (carry.spare, carry.is_spent | ended),
         )
-        observation, state = jax.tree.map(functools.partial(_where, ended), spare, (final, state))
+        observation, state = jax.tree.map(functools.partial(where_rows, ended), spare, (final, state))
         result = observation, reward.astype(jnp.float32), terminated, truncated, {**info, "final_obs": final}
         carry = _Carry(key, state, jnp.where(ended, 0, age), spare, is_spent)
-        return jax.tree.map(lambda one: _typed(one, one.dtype), carry), result
+        return jax.tree.map(lambda one: typed(one, one.dtype), carry), result
 
 
 def unbounded_space(observation: Any) -> gymnasium.Space:
@@ -167,16 +167,16 @@ def unbounded_space(observation: Any) -> gymnasium.Space:
     return spaces.Box(-np.inf, np.inf, shape, np.float32)
 
 
-def _for_jax(tensor: torch.Tensor) -> Any:
+def for_jax(tensor: torch.Tensor) -> Any:
     # On a CPU, a NumPy view of the tensor reaches JAX five times sooner than DLPack's.
     return tensor.numpy() if tensor.is_cpu else jax.dlpack.from_dlpack(tensor.contiguous())
 
 
-def _where(ended: Any, fresh: Any, old: Any) -> Any:
-    return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), fresh, old)
+def where_rows(flags: Any, new: Any, old: Any) -> Any:
+    return jnp.where(flags.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
 
-def _typed(array: Any, dtype: Any) -> Any:
+def typed(array: Any, dtype: Any) -> Any:
     """Returns the array with a firm type. One that began as a Python number has a weak one."""
     return array if jnp.issubdtype(dtype, jax.dtypes.prng_key) else jnp.asarray(array, dtype)
 
