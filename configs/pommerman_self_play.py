@@ -16,7 +16,6 @@ config = EasyDict(
     algo=dict(
         name="ppo",
         learning_rate=1e-3,
-        learning_rate_schedule="constant",
         discount=0.98,
         gae_lambda=0.85,
         entropy_weight=0.01,
@@ -28,8 +27,13 @@ config = EasyDict(
         minibatch_size=1024,
         epochs=3,
     ),
-    league=dict(matchmaker="self_play", kwargs=dict(window=4), period_steps=250_000),
+    league=dict(
+        matchmaker="self_play",
+        kwargs=dict(window=4),
+        period_steps=250_000,
+        eval_opponent="hpcrl.games.pommerman:simple_agent",
+    ),
     collector=dict(envs=256),
-    eval=dict(every_steps=None),
-    stop=dict(periods=40),
+    eval=dict(every_steps=None, envs=dict(whole=dict(kwargs=dict(sudden_death=False, max_steps=800)))),
+    stop=dict(periods=16),
 )

@@ -18,6 +18,7 @@ from gymnasium import spaces
 from hpcrl.core.errors import InputError
 from hpcrl.games.base import Game, require_option
 from hpcrl.games.pommerman_sight import FEATURES, VIEW, WIDTH, Bomb, Scene, Sight, cell
+from hpcrl.rollout.actors import Bot
 from hpcrl.spaces.spec import Spec
 
 _ALIAS = "_pommerman_rules"
@@ -30,6 +31,8 @@ _BOARDS = {11: (36, 36, 20), 8: (8, 8, 6)}  # by side: the numbers of rigid wall
 _NEAR, _NEAR_PLANES = 3, 8  # the radius and the planes of a centred view
 # For the floor, wood and power-ups: whether each code on the board is one.
 _IS_KIND = np.array([np.arange(14) != _RIGID, np.arange(14) == _WOOD, np.isin(np.arange(14), (6, 7, 8))])
+
+simple_agent = Bot("simple")  # the package's rule-based agent, to be named as an opponent
 
 
 class _SetRandom(random.Random):
@@ -44,8 +47,10 @@ def _rules(name: str) -> Any:
     """Imports one module of the pommerman package without running any `__init__`."""
     if _ALIAS not in sys.modules:
         found = importlib.util.find_spec("pommerman")
-        if not found or not found.submodule_search_locations:
+        if not found:
             raise InputError(f"Pommerman is not installed, and is not on PyPI. Run {_INSTALL}.")
+        if not found.submodule_search_locations:
+            raise InputError(f"{found.origin} hides the pommerman package. Give that file another name.")
         for part in "", ".agents":
             sys.modules[_ALIAS + part] = package = types.ModuleType(_ALIAS + part)
             package.__path__ = [path + part.replace(".", "/") for path in found.submodule_search_locations]

@@ -8,10 +8,15 @@ import types
 import numpy as np
 import pytest
 
+from harness import ROOT
 from hpcrl import InputError
+from hpcrl.config.loading import load
 from hpcrl.games import pommerman
 from hpcrl.games.pommerman import Teams
 from hpcrl.games.pommerman_sight import Bomb, Scene, Sight, cell
+from hpcrl.league.opponents import set_eval_opponent
+from hpcrl.roles.envs import make_run_envs
+from hpcrl.rollout.actors import script_actor
 
 needs_pommerman = pytest.mark.skipif(not importlib.util.find_spec("pommerman"), reason="no registry has it")
 ACTIONS = np.array(["stop", "up", "down", "left", "right", "bomb"])
@@ -62,6 +67,32 @@ def test_the_features_show_the_ways_to_things_and_what_a_bomb_would_do():
 def test_a_switch_must_be_true_or_false(key):
     with pytest.raises(InputError, match=f"{key} is 'no'"):
         Teams(**{key: "no"})
+
+
+def test_a_script_that_hides_the_package_is_named(monkeypatch, tmp_path):
+    (tmp_path / "pommerman.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, pommerman._ALIAS, raising=False)
+    with pytest.raises(InputError, match=r"pommerman\.py hides the pommerman package"):
+        Teams()
+
+
+@needs_pommerman
+def test_the_configs_eval_opponent_is_the_bot():
+    config = load(ROOT / "configs/pommerman_self_play.py")
+    envs, by_hand = make_run_envs(config, 1), Teams()
+    set_eval_opponent(envs, config, script_actor("test_pommerman:stop", envs.spec, ""), ROOT)
+    envs.reset([0])
+    by_hand.reset(0)
+    theirs = [seat for seat in range(4) if (seat - envs.matches.seat[0]) % 2]
+    for _ in range(20):
+        envs.step(np.array([0]))
+        by_hand.play(dict.fromkeys(range(4), 0) | {seat: by_hand.bot_move("simple", seat) for seat in theirs})
+        assert np.array_equal(envs.games.games[0]._board, by_hand._board)
+
+
+def stop(observation):
+    return 0
 
 
 def bots_moves(game):

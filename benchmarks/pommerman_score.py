@@ -1,4 +1,4 @@
-"""pommerman.py FOLDER: how well self-play on the full board does against the package's SimpleAgent.
+"""pommerman_score.py FOLDER: how well self-play on the full board does against the package's SimpleAgent.
 
 It trains configs/pommerman_self_play.py in FOLDER, or resumes it. The untrained policy and some snapshots
 then play the whole game. It prints their scores, and writes FOLDER/pommerman.csv and FOLDER/pommerman.png.
@@ -17,7 +17,6 @@ from scipy.stats import binomtest
 
 import hpcrl
 from common import ROOT, header, row
-from hpcrl.config.loading import load
 from hpcrl.config.validation import resolved
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.opponents import Opponents, set_eval_opponent
@@ -26,7 +25,6 @@ from hpcrl.rollout.episodes import play_episodes
 from hpcrl.store import weights
 from hpcrl.store.rundir import RunDir
 
-WHOLE_GAME = {"env.kwargs.sudden_death": False, "env.kwargs.max_steps": 800}
 MATCHES, CURVE_MATCHES = 400, 100  # of the untrained and the last policy, and of each of the others
 
 
@@ -49,7 +47,7 @@ class Result(NamedTuple):
 
 def play(run: RunDir, snapshot: str | None, matches: int) -> list[int]:
     """Returns the wins, draws and losses of a snapshot, or of the untrained policy."""
-    config = resolved(load(run.config().model_dump(), WHOLE_GAME | {"league.eval_opponent": "bot:simple"}))
+    config = resolved(run.config().with_env(run.config().eval_envs["whole"]))
     # With more envs, those that end early would go on playing matches that do not count, and the bot is slow.
     with contextlib.closing(make_run_envs(config, 1)) as envs:
         actor = Opponents(config, envs.spec, run.code, run.read_weights).actor(PlayerRef("", snapshot, None))
