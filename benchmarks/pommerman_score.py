@@ -17,6 +17,7 @@ from scipy.stats import binomtest
 
 import hpcrl
 from common import ROOT, header, row
+from hpcrl.config.loading import load
 from hpcrl.config.validation import resolved
 from hpcrl.league.messages import PlayerRef
 from hpcrl.league.opponents import Opponents, set_eval_opponent
@@ -25,6 +26,7 @@ from hpcrl.rollout.episodes import play_episodes
 from hpcrl.store import weights
 from hpcrl.store.rundir import RunDir
 
+CONFIG = ROOT / "configs/pommerman_self_play.py"
 MATCHES, CURVE_MATCHES = 400, 100  # of the untrained and the last policy, and of each of the others
 
 
@@ -47,7 +49,8 @@ class Result(NamedTuple):
 
 def play(run: RunDir, snapshot: str | None, matches: int) -> list[int]:
     """Returns the wins, draws and losses of a snapshot, or of the untrained policy."""
-    config = resolved(run.config().with_env(run.config().eval_envs["whole"]))
+    config = load(CONFIG)
+    config = resolved(config.with_env(config.eval_envs["whole"]))
     # With more envs, those that end early would go on playing matches that do not count, and the bot is slow.
     with contextlib.closing(make_run_envs(config, 1)) as envs:
         actor = Opponents(config, envs.spec, run.code, run.read_weights).actor(PlayerRef("", snapshot, None))
@@ -70,11 +73,12 @@ def draw(results: list[Result], path: Path) -> None:
 
 
 def main(folder: str) -> None:
-    hpcrl.run(ROOT / "configs/pommerman_self_play.py", run_dir=Path(folder, "run"), serial=True)
-    run, table = RunDir.open(Path(folder, "run")), Path(folder, "pommerman.csv")
+    run, table, last = RunDir(Path(folder, "run")), Path(folder, "pommerman.csv"), load(CONFIG).stop.periods
+    if not run.snapshot(f"main-{last}").exists():
+        hpcrl.run(CONFIG, run_dir=run.path, serial=True)
     rows = list(csv.reader(table.read_text().splitlines()))[1:] if table.exists() else []
     known = {int(cells[0]): Result(*map(int, cells)) for cells in rows}
-    last, results = run.config().stop.periods, []
+    results = []
     header("Snapshot", "Env steps", "Wins", "Draws", "Losses", "Score")
     for period in sorted({0, 1, 2, *range(4, last, 4), last}):
         snapshot = f"main-{period}" if period else None
