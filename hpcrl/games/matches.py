@@ -85,7 +85,9 @@ class Matches:
 
     def draw(self, count: int) -> Seating:
         """Draws the players of new matches, in each of which the caller holds one seat."""
-        seat, opponent = self._draw(count, self._shares)
+        seat = self._draw_seat(count)
+        # A lone opponent takes no random numbers, so that a seed keeps giving an evaluation the same matches.
+        opponent = self._draw_opponent(count, self._shares) if len(self._shares) > 1 else np.zeros(count, int)
         return Seating(seat, opponent, np.arange(len(self._are_mates)) == seat[:, None])
 
     def draw_seats(self, count: int, *, against_itself: bool) -> Seating:
@@ -93,9 +95,9 @@ class Matches:
 
         If the last match has too many of those, the actor plays the rest as a teammate or an opponent.
         """
-        seat, opponent = self._draw(
-            count, self._shares * ((self._lineup == self._teammate) == against_itself)
-        )
+        seat = self._draw_seat(count)
+        is_candidate = (self._lineup == self._teammate) == against_itself
+        opponent = self._draw_opponent(count, self._shares * is_candidate)
         held = self._are_mates[seat] | against_itself
         matches = int(held.sum(1).cumsum().searchsorted(count)) + 1
         seat, opponent, held = seat[:matches], opponent[:matches], held[:matches]
@@ -103,12 +105,14 @@ class Matches:
         held[-1, others[: held.sum() - count]] = False
         return Seating(seat, opponent, held)
 
-    def _draw(self, count: int, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a seat for the caller, and an index into the lineup, for each of so many matches."""
-        rng, seats = self.acting.rng, len(self._are_mates)
-        seat = rng.integers(seats, size=count) if self.fixed_seat is None else np.full(count, self.fixed_seat)
+    def _draw_seat(self, count: int) -> np.ndarray:
+        if self.fixed_seat is not None:
+            return np.full(count, self.fixed_seat)
+        return self.acting.rng.integers(len(self._are_mates), size=count)
+
+    def _draw_opponent(self, count: int, shares: np.ndarray) -> np.ndarray:
         bounds = shares.cumsum()
-        return seat, bounds.searchsorted(rng.random(count) * bounds[-1], "right")
+        return bounds.searchsorted(self.acting.rng.random(count) * bounds[-1], "right")
 
     def start(self, rows: np.ndarray, seating: Seating, seeds: Sequence[int] | None = None) -> None:
         has_moved = (self.moves[rows] * (self._player[rows] == _CALLER)).any(1) | (seeds is not None)

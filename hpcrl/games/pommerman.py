@@ -96,7 +96,7 @@ class Teams(Game):
         self._max_steps, self._simple_agents = max_steps, _simple_agents()
         # The bots have their own dice, so that a seed gives the same boards whoever plays.
         self._dice, self._bots_dice = _SetRandom(0), random.Random("bots 0")
-        boards = {
+        boards: dict[str, spaces.Space] = {
             "board": spaces.Box(0, 255, (side, side, _KINDS + 6), np.uint8),
             "centred": spaces.Box(0, 1, (2 * _NEAR + 1, 2 * _NEAR + 1, _NEAR_PLANES)),
             "features": spaces.Box(0, 1, (FEATURES,)),

@@ -90,27 +90,26 @@ class Sight:
         fires, laid, enemies, bombs = self._fires, self._fires_if_laid, self._enemies, self._bombs
         free, others = self._ground & ~bombs, enemies | self._mate
         crowd = _spread(enemies) | self._mate
-        ways, nearness = zip(
+        ways = [
             _way_to(self._power_ups, free & ~others),
             _way_to(self._wood, free & ~others),
             _way_to(enemies, free & ~self._mate),
             _way_to(enemies, self._floor),
-            strict=True,
-        )
+        ]
         sets = [
             *(free, self._wood, bombs, enemies, self._mate, self._power_ups),
             *(_union(fires[:2]), _union(fires[:5]), _union(fires)),
             self._safe,
             self._survivable(fires, bombs | others) & ~others if others else self._safe,
             self._survivable(fires, bombs | crowd) & ~crowd if others else self._safe,
-            *ways,
+            *(cells for cells, _ in ways),
         ]
         blast = self._blast(_HERE, self._strength, self._wood) if laid else 0
         joined = b"".join([(cells & _SEEN).to_bytes(_BYTES, "little") for cells in sets])
         features = np.empty(FEATURES, np.float32)
         features[: len(_PICKED)] = np.unpackbits(np.frombuffer(joined, np.uint8), bitorder="little")[_PICKED]
         features[len(_PICKED) :] = (
-            *nearness,
+            *(nearness for _, nearness in ways),
             bool(laid),
             bool(laid and (not others or self._survivable(laid, bombs | crowd | _HERE) & _HERE)),
             bool(blast & self._wood),

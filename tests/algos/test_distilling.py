@@ -95,7 +95,7 @@ def test_no_step_goes_to_the_host(recurrent, share, monkeypatch):
             source, algorithm = device_source(
                 configured(STUDENT, algo=algo, model=dict(recurrent=recurrent)), META
             )
-            trainer = Trainer(source._config, Collective(), META, envs=source._envs)
+            trainer = Trainer(source._config, Collective(), META, envs=source._stepping.envs)
             trainer.prepare(algorithm)
             for _ in range(2):
                 gpu.waits, gpu.copied = [], 0

@@ -117,7 +117,7 @@ def traffic_of_an_iteration(name, env, sections, *, envs, steps, updates):
     config = configured(base, env=env, algo=sizes | dict(unroll_steps=steps), **small)
     with FakeGpu() as gpu:
         source, _ = device_source(config, META)
-        algorithm, trainer = on_fake_gpu(config, source._envs.spec, source._envs)
+        algorithm, trainer = on_fake_gpu(config, source._stepping.envs.spec, source._stepping.envs)
         source._learners_model = algorithm.model
         for _ in range(2):
             gpu.waits, gpu.copied = [], 0

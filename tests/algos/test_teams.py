@@ -253,7 +253,7 @@ def test_an_agent_comes_back_and_one_flag_can_end_all(monkeypatch):
     step = changed(monkeypatch, change)
     _, dead, back, last = (step() for _ in range(4))
     assert [one.observation[ACTIVE][0, 0] for one in (dead, back)] == [0, 1]
-    assert (last.reward[0, 0], last.truncated[0]) == (2, True)
+    assert (last.reward[0, 0], last.truncated[0]) == (pytest.approx(2), True)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_unrolls_hold_what_happened_though_the_env_reuses_its_tensors(shows_fina
     assert unrolls.observations.every(after=True)["observation"][:, 0].view(2, 6).tolist() == following
     assert unrolls.steps["terminated"].tolist() == [[0, 1] * 3, [0] * 6]
     assert unrolls.steps["truncated"].tolist() == [[0] * 6, [0, 0, 1] * 2]
-    assert source._envs._env.action.tolist() == (unrolls.steps["action"][:, -1] + 5).tolist()
+    assert source._stepping.envs._env.action.tolist() == (unrolls.steps["action"][:, -1] + 5).tolist()
     assert (stats["return"], stats["episode/success"], stats["info/log.pay"]) == ((7, 3), (2, 3), (12, 12))
 
 

@@ -199,7 +199,7 @@ def relabelled(shows_final=True, **algo):
     """Every stored step as it was and as the replay gives it, and the storage."""
     config, made = bits_config(algo=algo, env=dict(kwargs=dict(shows_final=shows_final))), Bits.made
     source, algorithm = device_source(config)
-    Trainer(config, Collective(), CPU, envs=source._envs).prepare(algorithm)
+    Trainer(config, Collective(), CPU, envs=source._stepping.envs).prepare(algorithm)
     assert Bits.made == made + 1
     for _ in range(8):
         algorithm.replay.add(source.take()[0])
