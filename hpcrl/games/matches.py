@@ -67,15 +67,20 @@ class Matches:
             if isinstance(actor, Bot) and actor.name not in self.games.rules.bots:
                 raise InputError(f"The bot {actor.name!r} belongs to another game. Choose another opponent.")
         numbers = {id(actor): number for number, actor in self._actors.items()}
-        self._actors = {
-            number: self._actors[number] for number in np.unique(self._player) if number != _CALLER
-        }
         for actor in wanted:
             self._actors[numbers.setdefault(id(actor), next(self._numbers))] = actor
         self._teammate = numbers[id(teammate)]
         self._lineup = np.array([numbers[id(contestant.actor)] for contestant in lineup])
         self._names = np.array([contestant.name for contestant in lineup], object)
         self._shares = np.array([contestant.share for contestant in lineup])
+        self._former = self._actors.keys() - {self._teammate, *self._lineup.tolist()}
+        self._release_former()
+
+    def _release_former(self) -> None:
+        """Frees the actors that have left the lineup, once their last matches are over."""
+        for number in [number for number in self._former if not (self._player == number).any()]:
+            self._former.remove(number)
+            del self._actors[number]
 
     @property
     def own_share(self) -> float:
@@ -126,6 +131,7 @@ class Matches:
             raise SpaceError("The env has no agents after reset(). List the active ones in its `agents`.")
         others = np.where(self._are_mates[seating.seat], self._teammate, self._lineup[seating.opponent, None])
         self._player[rows] = np.where(seating.held, _CALLER, others)
+        self._release_former()
         self.seat[rows] = seating.seat
         self._opponent[rows] = self._names[seating.opponent]
         self.moves[rows] = self._paid[rows] = self._moves_of_others[rows] = 0
