@@ -26,6 +26,6 @@ config = dict(
         eval_opponent="parts.pgx_connect_four:careful",
     ),
     learner=dict(envs=4096),
-    eval=dict(every_steps=2_000_000, episodes=400),
-    stop=dict(env_steps=8_000_000),
+    eval=dict(every_steps=4_000_000, episodes=400),
+    stop=dict(env_steps=20_000_000),
 )
