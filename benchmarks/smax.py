@@ -1,4 +1,4 @@
-"""smax.py FOLDER [STEP]...: the recipe of docs/smax.md, with the league on the Slurm testbed.
+"""smax.py FOLDER [STEP]...: the recipe of docs/tutorials/smax.md, with the league on the Slurm testbed.
 
 The steps are clone, league, self-play, exploiters and table, and all run by default. Each resumes its runs in
 FOLDER. The league is preempted once, so that step needs root and a testbed that is up.

@@ -1,7 +1,7 @@
 """Trains two-against-two Pommerman on the full board by self-play, in under an hour on one core.
 
 The policy gets hand-made features and a mask of suicidal moves, and its matches end at the first death.
-docs/pommerman.md has the details, and its scores in the whole game.
+docs/tutorials/pommerman.md has the details, and its scores in the whole game.
 """
 
 from easydict import EasyDict

@@ -1,4 +1,4 @@
-"""Clones the scripted army from its recorded battles. It is the second step of docs/smax.md."""
+"""Clones the scripted army from its recorded battles. It is the second step of docs/tutorials/smax.md."""
 
 from parts import smax
 

@@ -1,4 +1,4 @@
-"""The battle in which `hpcrl record` plays the scripted army against itself. See docs/smax.md."""
+"""The battle in which `hpcrl record` plays the scripted army against itself. See docs/tutorials/smax.md."""
 
 from parts import smax
 

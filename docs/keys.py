@@ -11,11 +11,11 @@ from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.changes import flat
 from hpcrl.config.validation import ATARI_DEFAULTS, section_type
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference/keys.md"
 INTRODUCTION = """# Config keys
 
 Use this page to look up any config key, with its default and its meaning. The first table holds the keys
-that all runs share, and each algorithm's `algo` keys follow. [The config](config.md) says how to write one.
+that all runs share, and each algorithm's `algo` keys follow. [The config](../how-to/config.md) says how to write one.
 
 A dotted key names a section and a key in it. This config sets `algo.learning_rate`, among others:
 
@@ -29,7 +29,7 @@ On the command line, `--set` overrides the config's value:
 hpcrl run config.py --set algo.learning_rate=1e-4 --set stop.env_steps=100_000
 ```
 
-A float in `algo` may also be a [schedule](research.md#optimisers-and-schedules).
+A float in `algo` may also be a [schedule](../how-to/research.md#optimisers-and-schedules).
 The first rule in `stop` that is met ends the run. With no rule, the run trains until you stop it.
 `python docs/keys.py` generates this page from the schema, so edit the descriptions in `hpcrl/config/`.
 """

@@ -1,4 +1,4 @@
-"""hpcrl runs distributed reinforcement learning on HPC clusters. docs/commands.md lists its public names."""
+"""hpcrl runs distributed reinforcement learning on HPC clusters. docs/reference/commands.md lists its public names."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

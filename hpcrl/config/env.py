@@ -55,7 +55,7 @@ class EnvConfig(Section):
     action_parts: dict[SpaceKey, ActionPartConfig] = Field(
         {},
         description="By the key of a part of the action: `points_at`, `plain_options`, `after` and "
-        "`used_for`. See [entities](entities.md).",
+        "`used_for`. See [entities](../how-to/entities.md).",
     )
     log_episode: list[str] = Field(
         [], description="Keys of the env's `info` that are logged at the last step of each episode."

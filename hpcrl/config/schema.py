@@ -153,7 +153,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
-    """The validated settings of one run. docs/keys.md lists all keys."""
+    """The validated settings of one run. docs/reference/keys.md lists all keys."""
 
     name: str = Field(
         "run",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from hpcrl.core.errors import InputError
 
-LEFT_OUT = ("h5py", "lz4", "mpi4py", "scipy", "torch")  # by the install of docs/containers.md
+LEFT_OUT = ("h5py", "lz4", "mpi4py", "scipy", "torch")  # by the install of docs/how-to/containers.md
 
 
 def has_torch() -> bool:
@@ -16,7 +16,7 @@ def has_torch() -> bool:
 def missing(purpose: str, package: str) -> InputError:
     return InputError(
         f"{purpose} needs {package}, which this install of hpcrl lacks. Run it inside your image, or install "
-        "hpcrl with its dependencies. See docs/containers.md."
+        "hpcrl with its dependencies. See docs/how-to/containers.md."
     )
 
 

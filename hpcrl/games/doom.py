@@ -191,7 +191,7 @@ class BotMatch(gymnasium.Env):
     """A deathmatch of one player against Doom's built-in bots, all in one process.
 
     The defaults are the match that TLeague's report scores. `rewards` names the reward's channels, which
-    docs/doom.md explains. Unless the player is `armed`, the action that fires walks forward.
+    docs/tutorials/doom.md explains. Unless the player is `armed`, the action that fires walks forward.
     """
 
     observation_space, action_space = _SCREEN, spaces.Discrete(len(_MOVES))

@@ -70,7 +70,7 @@ class Teams(Game):
     """Pommerman for two teams of two, in which each agent sees only the cells near it.
 
     The reward's channels are the result (1, 0 or -1), power-ups, dead enemies and the agent's own death.
-    docs/pommerman.md describes the arguments.
+    docs/tutorials/pommerman.md describes the arguments.
     """
 
     seats = ["agent_0", "agent_1", "agent_2", "agent_3"]  # noqa: RUF012

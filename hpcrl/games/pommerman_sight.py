@@ -86,7 +86,7 @@ class Sight:
         return [*safe, bool(self._fires_if_laid)] if any(safe) else [True] * 6
 
     def features(self) -> np.ndarray:
-        """Returns `FEATURES` numbers from 0 to 1, which docs/pommerman.md lists."""
+        """Returns `FEATURES` numbers from 0 to 1, which docs/tutorials/pommerman.md lists."""
         fires, laid, enemies, bombs = self._fires, self._fires_if_laid, self._enemies, self._bombs
         free, others = self._ground & ~bombs, enemies | self._mate
         crowd = _spread(enemies) | self._mate

@@ -46,7 +46,7 @@ def test_sac_learns_from_a_delayed_reward():
 
 def test_the_manual_shows_the_example_as_it_is():
     source = (ROOT / "examples/a2c.py").read_text()
-    assert source in (ROOT / "docs/extending.md").read_text()
+    assert source in (ROOT / "docs/how-to/extending.md").read_text()
 
 
 def test_a_learner_repeats_what_a_recurrent_collector_computed():

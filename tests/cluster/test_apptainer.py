@@ -1,4 +1,4 @@
-"""Runs that train inside real Apptainer, from the install without torch that docs/containers.md describes."""
+"""Runs that train inside real Apptainer, from the install without torch that docs/how-to/containers.md describes."""
 
 import json
 import os
@@ -50,7 +50,7 @@ class Watch(hpcrl.Callback):
 def small_install(tmp_path_factory):
     """The venv that the manual's commands make."""
     home = tmp_path_factory.mktemp("home")
-    manual = (ROOT / "docs/containers.md").read_text()
+    manual = (ROOT / "docs/how-to/containers.md").read_text()
     commands = re.search(r"```bash\n(python3 -m venv.*?)```", manual, re.DOTALL)[1]
     commands = commands.replace("~/", f"{home}/").replace("python3", sys.executable)
     shell("bash", "-ec", commands, cwd=ROOT, env=os.environ | {"PYTHONPATH": ""})

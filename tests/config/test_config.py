@@ -125,7 +125,7 @@ def test_any_override_gives_a_storable_config_or_an_input_error(key, text):
 
 def test_the_page_of_keys_is_the_schemas():
     page = runpy.run_path(str(ROOT / "docs/keys.py"))["page"]()
-    assert page == (ROOT / "docs/keys.md").read_text(), "run: python docs/keys.py"
+    assert page == (ROOT / "docs/reference/keys.md").read_text(), "run: python docs/keys.py"
     assert "| None |" not in page  # every key has a description
 
 
@@ -158,7 +158,7 @@ def test_ranks_are_not_given_an_envpool():
 
 def test_every_suggested_key_exists_and_is_in_the_manual():
     keys = {key for section in ALGO_CONFIGS.values() for key in known_keys(Config, section)}
-    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("from-sb3-and-cleanrl", "robots"))
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("how-to/from-sb3-and-cleanrl", "tutorials/robots"))
     for name, meant in PEER_KEYS.items():
         assert keys.issuperset(meant)
         assert f"`{name}`" in page

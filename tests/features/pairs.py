@@ -8,7 +8,7 @@ from hpcrl import InputError
 from hpcrl.config.fields import merged
 from hpcrl.config.loading import load
 
-PAGE = Path(__file__).parents[2] / "docs/features.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/features.md"
 
 
 class Feature(NamedTuple):
@@ -18,34 +18,34 @@ class Feature(NamedTuple):
 
 FEATURES = {
     "dataset": Feature(
-        "[`algo.dataset`](algorithms.md#offline-rl) without `algo.dataset_share`",
+        "[`algo.dataset`](../algorithms/index.md#offline-rl) without `algo.dataset_share`",
         dict(algo=dict(dataset="data.h5")),
     ),
-    "tensor env": Feature("[`learner.envs`](tensor-envs.md)", dict(learner=dict(envs=8))),
-    "league": Feature("[A `league` section](league.md)", dict(league=dict(period_steps=1024))),
-    "team": Feature("[MAPPO, QMIX or `team_bc`](teams.md)", {}),
+    "tensor env": Feature("[`learner.envs`](../how-to/tensor-envs.md)", dict(learner=dict(envs=8))),
+    "league": Feature("[A `league` section](../how-to/league.md)", dict(league=dict(period_steps=1024))),
+    "team": Feature("[MAPPO, QMIX or `team_bc`](../how-to/teams.md)", {}),
     "recurrent": Feature(
-        "[`model.recurrent`](networks.md#memory)",
+        "[`model.recurrent`](../how-to/networks.md#memory)",
         dict(model=dict(recurrent=True), env=dict(kwargs=dict(hides=True))),
     ),
-    "compile": Feature("[`learner.compile=True`](compiling.md)", dict(learner=dict(compile=True))),
+    "compile": Feature("[`learner.compile=True`](../how-to/compiling.md)", dict(learner=dict(compile=True))),
     "hindsight": Feature(
-        "[`algo.hindsight`](algorithms.md)",
+        "[`algo.hindsight`](../algorithms/index.md)",
         dict(algo=dict(hindsight="future", hindsight_steps=2, hindsight_share=0.5)),
     ),
     "privileged critic": Feature(
-        "[`model.critic_only`](research.md#a-privileged-critic)", dict(model=dict(critic_only=["secret"]))
+        "[`model.critic_only`](../how-to/research.md#a-privileged-critic)", dict(model=dict(critic_only=["secret"]))
     ),
     "callbacks": Feature(
-        "[`callbacks`](research.md#callbacks) that use `run.set` and `run.set_env`",
+        "[`callbacks`](../how-to/research.md#callbacks) that use `run.set` and `run.set_env`",
         dict(callbacks=["toy_sides:Enabling"], algo=dict(learning_rate=1e-12)),
     ),
-    "inference server": Feature("[`inference.count`](league.md)", dict(inference=dict(count=1))),
-    "env workers": Feature("[`collector.workers`](envs.md)", dict(collector=dict(workers=2))),
+    "inference server": Feature("[`inference.count`](../how-to/league.md)", dict(inference=dict(count=1))),
+    "env workers": Feature("[`collector.workers`](../how-to/envs.md)", dict(collector=dict(workers=2))),
     "deterministic": Feature("[`deterministic=True`](keys.md)", dict(deterministic=True)),
-    "ranks": Feature("[Two or more learner ranks](design.md)", dict(learner=dict(ranks_per_node=2))),
+    "ranks": Feature("[Two or more learner ranks](../explanations/design.md)", dict(learner=dict(ranks_per_node=2))),
     "scheduler": Feature(
-        "[`tune.scheduler`](tuning.md)",
+        "[`tune.scheduler`](../how-to/tuning.md)",
         dict(tune=dict(space={"algo.discount": [0.9, 0.95]}, trials=2, scheduler="asha", every_steps=256)),
     ),
 }

@@ -185,7 +185,7 @@ def test_every_profile_loads_as_it_is_and_says_what_it_rests_on(monkeypatch):
         monkeypatch.setenv("HPCRL_PROFILE", str(path))
         assert load_profile().account is None
         assert re.match(r"# .*not yet been tried there.\n# Source: (.*\n# )+Fill in: ", path.read_text())
-        assert f"`{path.name}`" in (ROOT / "docs/centres.md").read_text()
+        assert f"`{path.name}`" in (ROOT / "docs/how-to/centres.md").read_text()
 
 
 @pytest.mark.parametrize("kind", ["one GPU", "two nodes", "packed"])

@@ -23,7 +23,7 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 class JaxEnv(Protocol):
-    """One env, as pure functions. It may also have the members that docs/jax-envs.md lists."""
+    """One env, as pure functions. It may also have the members that docs/how-to/jax-envs.md lists."""
 
     action_space: gymnasium.Space
 
