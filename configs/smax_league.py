@@ -1,6 +1,7 @@
 """Trains a main agent and both kinds of exploiter from the clone, with the clone as their teacher.
 
-It is the third step of docs/tutorials/smax.md. The scripted army is the opponent in evaluations, and never in training.
+It is the third step of docs/tutorials/smax.md. The scripted army is the opponent in evaluations, and never
+in training.
 """
 
 from parts import smax

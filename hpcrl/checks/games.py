@@ -81,9 +81,10 @@ def _try_script(envs: MatchEnv, source: str, key: str) -> None:
 
 
 def may_ignore_rows(envs: Envs) -> bool:
-    """Returns whether the env is a tensor game with code of the user's, which must keep to `rows` itself."""
-    return isinstance(envs, MatchEnv) and any(
-        not type(part).__module__.startswith("hpcrl.") for part in envs.parts
+    """Returns whether the env is a tensor game with a part that is not sure to keep to `rows`."""
+    # The class is asked, as a wrapper may pass on the attributes of what it wraps.
+    return isinstance(envs, MatchEnv) and not all(
+        getattr(type(part), "keeps_to_rows", False) for part in envs.parts
     )
 
 

@@ -37,7 +37,8 @@ class SiteChecks:
             if (set_up or check) and not has_torch() and not site.job_python:
                 raise InputError(
                     "This install of hpcrl has no torch, and the profile names no Python that has. Set its "
-                    "wrapper and python, as docs/how-to/containers.md shows, or install hpcrl with its dependencies."
+                    "wrapper and python, as docs/how-to/containers.md shows, or install hpcrl with its "
+                    "dependencies."
                 )
             return {} if has_torch() else None
         datasets = [path for path in dataset_paths(config.algo.datasets(), Path(cwd)) if path.exists()]

@@ -12,7 +12,7 @@ from hpcrl.envs.info import episode_numbers, step_numbers
 from hpcrl.games.base import Game
 from hpcrl.games.batch import Fields, Games, Move, Numbers, Rules
 from hpcrl.spaces.spec import Spec
-from hpcrl.spaces.teams import STATE
+from hpcrl.spaces.teams import STATE, batch_agents
 
 
 class HostGames(Games):
@@ -76,14 +76,8 @@ class HostGames(Games):
     def observe(self, rows: np.ndarray, seats: np.ndarray) -> Fields:
         places = zip(rows.tolist(), seats.tolist(), strict=True)
         observations, masks = zip(*(self.games[row].observe(seat) for row, seat in places), strict=True)
-        spec = self.rules.specs[seats[0]]
-        try:
-            spec.require_expected(masks)
-            return spec.batch(observations, masks)
-        except SpaceError:
-            for seat, observation, mask in zip(seats, observations, masks, strict=True):
-                _require_fit(spec, self.rules.seats[seat], observation, mask)
-            raise
+        agents = (self.rules.seats[seat] for seat in seats)
+        return batch_agents(self.rules.specs[seats[0]], agents, observations, masks)
 
     def state(self, rows: np.ndarray, seats: np.ndarray, spec: Spec) -> Fields:
         states = [{STATE: self.games[row].state()} for row in rows.tolist()]
@@ -121,15 +115,6 @@ class HostGames(Games):
     def close(self) -> None:
         for game in self.games:
             game.close()
-
-
-def _require_fit(spec: Spec, agent: str, observation: Any, mask: Any) -> None:
-    """Raises an error that names the agent, unless its observation suits the spec."""
-    spec.require_expected([mask], f"Agent {agent}")
-    try:
-        spec.batch([observation], [mask])
-    except SpaceError as error:
-        raise SpaceError(f"Agent {agent}: {error}") from None
 
 
 def _columns(rows: Sequence[Mapping[str, float]]) -> Numbers:

@@ -1,6 +1,5 @@
 """Who plays against the learning player, and how often."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpcrl.rollout.actors import Actor
@@ -12,6 +11,3 @@ class Contestant(NamedTuple):
     name: str
     actor: Actor
     share: float  # of the matches; a lineup's shares sum to 1
-
-
-Lineup = Sequence[Contestant]

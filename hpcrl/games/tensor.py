@@ -224,7 +224,9 @@ class TensorGames(Games):
             value = np.asarray(on_host(value_at(self._extras, key)))
             if value.dtype.kind in "biuf" and value.size in (1, self.count, self.count * seats):
                 table = value.reshape(self.count, -1)[rows] if value.size > 1 else value.item()
-                self._numbers.setdefault(key, np.full((self.count, seats), np.nan))[rows] = table
+                if key not in self._numbers:
+                    self._numbers[key] = np.full((self.count, seats), np.nan)
+                self._numbers[key][rows] = table
             elif value.ndim and key in asked:
                 raise InputError(
                     f"The config asks to log {key!r}, which has the shape {value.shape}. It must be one "

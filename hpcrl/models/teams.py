@@ -21,7 +21,7 @@ from hpcrl.models.normalizer import Normalizer, SumOverRanks
 from hpcrl.models.norms import held
 from hpcrl.models.trunk import Trunk
 from hpcrl.spaces.last_step import LastStep
-from hpcrl.spaces.teams import ACTIVE, by_group, state_spec
+from hpcrl.spaces.teams import ACTIVE, by_group, own_columns, state_spec
 
 _HIDDEN = [64]  # after a user's encoder, so that an agent's identity can do more than shift its outputs
 
@@ -93,12 +93,11 @@ class TeamEncoder(nn.Module):
         return trunks
 
 
-def _own_columns(spec: Spec, last_step: LastStep, agent: str) -> list[int]:
+def _last_step_columns(spec: Spec, last_step: LastStep, agent: str) -> list[int]:
     """Returns the columns of the team's last step that make up one agent's."""
     columns = range(last_step.size)
     actions = columns[last_step.action_columns]
-    parts = zip(spec.actions.parts, spec.actions.columns, strict=True)
-    own = sorted(column for part, at in parts if str(part.path[0]) == agent for column in actions[at])
+    own = [actions[column] for column in own_columns(spec, agent)]
     return [0, *own, *columns[last_step.reward_columns]]
 
 
@@ -115,7 +114,7 @@ class TeamTrunk(nn.Module):
         agents = [len(group.agents) for group in spec.groups]
         self.last_step = last_step
         self._last_columns = [
-            [column for agent in group.agents for column in _own_columns(spec, last_step, agent)]
+            [column for agent in group.agents for column in _last_step_columns(spec, last_step, agent)]
             if last_step
             else []
             for group in spec.groups

@@ -5,7 +5,7 @@ global state. Its action is a Dict of the agents' actions, and its mask is their
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,8 @@ class Team:
             ]
             if found:
                 rows, columns, observations, masks = zip(*found, strict=True)
-                for name, values in _checked(group, columns, observations, masks).items():
+                agents = (group.agents[column] for column in columns)
+                for name, values in batch_agents(group.spec, agents, observations, masks).items():
                     arrays[name][rows, columns] = values  # a view of the batch
         return batch
 
@@ -164,20 +165,18 @@ class Team:
         }
 
 
-def _checked(
-    group: AgentGroup, columns: Sequence[int], observations: Sequence[Any], masks: Sequence[Any]
+def batch_agents(
+    spec: Spec, agents: Iterable[str], observations: Sequence[Any], masks: Sequence[Any]
 ) -> Arrays:
-    """Batches observations of the group's agents at `columns`. An error names the agent."""
-    spec = group.spec
-    for column, mask in zip(columns, masks, strict=True):
-        if mask is not None:
-            spec.require_expected([mask], f"Agent {group.agents[column]}")
+    """Batches the observations of agents that have one spec. An error names the agent."""
     try:
+        spec.require_expected(masks)
         return spec.batch(observations, masks)
     except SpaceError:
-        for column, observation, mask in zip(columns, observations, masks, strict=True):
+        for agent, observation, mask in zip(agents, observations, masks, strict=True):
+            spec.require_expected([mask], f"Agent {agent}")
             try:
                 spec.batch([observation], [mask])
             except SpaceError as error:
-                raise SpaceError(f"Agent {group.agents[column]}: {error}") from None
+                raise SpaceError(f"Agent {agent}: {error}") from None
         raise

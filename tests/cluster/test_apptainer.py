@@ -1,4 +1,4 @@
-"""Runs that train inside real Apptainer, from the install without torch that docs/how-to/containers.md describes."""
+"""Runs that train inside real Apptainer, from the install without torch that the manual describes."""
 
 import json
 import os

@@ -158,7 +158,9 @@ def test_ranks_are_not_given_an_envpool():
 
 def test_every_suggested_key_exists_and_is_in_the_manual():
     keys = {key for section in ALGO_CONFIGS.values() for key in known_keys(Config, section)}
-    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("how-to/from-sb3-and-cleanrl", "tutorials/robots"))
+    page = "".join(
+        (ROOT / f"docs/{name}.md").read_text() for name in ("how-to/from-sb3-and-cleanrl", "tutorials/robots")
+    )
     for name, meant in PEER_KEYS.items():
         assert keys.issuperset(meant)
         assert f"`{name}`" in page

@@ -72,7 +72,11 @@ def _check_site_python(report: Report, site: Site) -> bool:
         found = require_fitting(site)
     except InputError as error:
         is_expected = isinstance(error, CannotStart) and may_start_only_in_jobs(site)
-        fix = "`hpcrl doctor --partition P` tries it in a job." if is_expected else "See docs/how-to/containers.md."
+        fix = (
+            "`hpcrl doctor --partition P` tries it in a job."
+            if is_expected
+            else "See docs/how-to/containers.md."
+        )
         report.add("roles' Python", False, str(error), fix, vital=not is_expected)
         return False
     report.add("roles' Python", True, _listed(found), "")

@@ -39,6 +39,8 @@ class _Carry(NamedTuple):
 class JaxGames:
     """A tensor game of `num_envs` matches of a `JaxGame`."""
 
+    keeps_to_rows = True  # whatever the game does, so the start-up check need not compile it again
+
     def __init__(self, game: JaxGame, num_envs: int, device: str = "cpu", seed: int = 0) -> None:
         self._game = game
         self._device = jax_device(device)
