@@ -30,6 +30,7 @@ from hpcrl.replay.frames import BLOCK
 from hpcrl.roles import limits
 from hpcrl.roles.coordinator_main import make_controllers
 from hpcrl.roles.envs import make_run_envs
+from hpcrl.roles.film_process import FilmFailed, film_in_process
 from hpcrl.rollout.episodes import require_variant
 from hpcrl.rollout.recorder import Before, Recorder
 from hpcrl.runtime.collector.statistics import MAX_DISCARDED_SHARE, out_of_bounds
@@ -111,7 +112,20 @@ def try_env(
             warnings += [
                 f"{key}: {problem.text}" for problem in envs.problems if problem.text not in warnings
             ]
+    if config.eval.video_every_steps:
+        _require_video(config)
     return report._replace(warnings=warnings)
+
+
+def _require_video(config: Config) -> None:
+    """Films a few random steps in the way that the evaluator will."""
+    try:
+        film_in_process(config, None, max_steps=2)
+    except FilmFailed as error:
+        raise InputError(
+            f"eval.video_every_steps: {config.env.label} cannot be filmed here.\n{error}\nCorrect that, or "
+            "leave out eval.video_every_steps. If only compute nodes can render, pass --no-check."
+        ) from None
 
 
 def _try_training_env(

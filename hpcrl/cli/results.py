@@ -116,15 +116,17 @@ def _for_run(path: Path, name: str) -> Path:
 
 def export(
     run: p.Runs,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv, .pt2 or .onnx.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="A .csv, .safetensors, .pt2 or .onnx.")
+    ],
     weights: WeightsOption = Weights.auto,
     at: At = None,
 ) -> None:
-    """Write the metrics as CSV, or the policy as a file that runs without hpcrl."""
+    """Write the metrics as CSV, or the policy as a weights file or a file that runs without hpcrl."""
     from hpcrl.results.metrics import write_csv
 
     runs = RunDir.find_all(run)
-    if require_kind(output, (".csv", ".pt2", ".onnx")) == ".csv":
+    if require_kind(output, (".csv", ".safetensors", ".pt2", ".onnx")) == ".csv":
         print(printable(f"Wrote {write_csv(runs, output):,} rows to {output}."))
         return
 

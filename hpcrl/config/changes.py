@@ -59,6 +59,7 @@ def defines_experiment(key: str) -> bool:
 def changes_scores(key: str) -> bool:
     """Returns whether trials of a search no longer compare if they differ in this key."""
     is_about_scores = key.startswith(("stop.", "eval.", "tune.")) and key not in (
+        "eval.video_every_steps",
         "tune.trials",
         "tune.parallel",
     )

@@ -130,6 +130,20 @@ class EvalConfig(Section):
     envs: dict[str, dict[str, JsonValue]] = Field(
         {}, max_length=64, description="Further evaluation envs by name, each as its changes to `env`."
     )
+    video_every_steps: Size | None = Field(
+        None,
+        description="Env steps between [videos](../how-to/evaluating.md#videos-during-training) of the "
+        "evaluated weights, in the run's `videos/`.",
+    )
+
+    @model_validator(mode="after")
+    def _videos_have_evaluations(self) -> Self:
+        if self.video_every_steps and not self.every_steps:
+            raise ValueError(
+                "video_every_steps films the weights that are evaluated; set eval.every_steps, or "
+                "eval.video_every_steps=None"
+            )
+        return self
 
     @model_validator(mode="after")
     def _names_fit_in_metrics(self) -> Self:

@@ -14,7 +14,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Plays episodes with the policy, and returns what `hpcrl eval --json` prints."""
     if video:
-        policy.play(1, seed, variant, video.absolute())
+        policy.film(video, seed, env=variant.env, overrides=variant.overrides, sample=variant.sample)
     played = policy.play(episodes, seed, variant)
     means = summarize(played)
     if math.isnan(means["return"]):

@@ -1,14 +1,15 @@
-"""This module holds `Policy` and `load_policy`, which load a trained policy from its run directory."""
+"""Loads a trained policy from its run directory or from a weights file, and plays it."""
 
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from hpcrl.checks.levels import require_varied_levels
 from hpcrl.config import Config
@@ -16,16 +17,19 @@ from hpcrl.config.loading import load
 from hpcrl.core.errors import InputError, SpaceError
 from hpcrl.core.seeds import child_seed, stream
 from hpcrl.core.user_code import absolute
-from hpcrl.envs import MASK, Arrays, Episode, Spec
+from hpcrl.envs import MASK, Arrays, Envs, Episode, Spec
 from hpcrl.games.tuples import tuple_seats
 from hpcrl.league.opponents import set_eval_opponent
 from hpcrl.learning.algorithm import Algorithm
 from hpcrl.learning.loading import from_weights
 from hpcrl.learning.network_actor import NetworkActor
-from hpcrl.results import video
+from hpcrl.models import to_arrays
+from hpcrl.results import weights_file
+from hpcrl.results.output import replacing, require_kind
 from hpcrl.results.standalone import export_policy
 from hpcrl.roles.envs import make_evaluation_envs
-from hpcrl.rollout.actors import Acting, evaluated, initial_state
+from hpcrl.rollout import video
+from hpcrl.rollout.actors import Acting, Actor, evaluated, initial_state
 from hpcrl.rollout.episodes import play_episodes, require_variant
 from hpcrl.spaces.slots import sized_like, with_room_for
 from hpcrl.spaces.teams import Team
@@ -70,30 +74,56 @@ class Variant(NamedTuple):
         return load(config.with_env(env).model_dump(), {"eval.envs": {}, **changes})
 
 
-class Policy:
-    """A policy is a trained network that acts greedily.
+class _Play(NamedTuple):
+    """What playing episodes takes."""
 
-    Call it with one observation of the env, and it returns an action that is ready for `env.step`.
+    actor: Actor
+    envs: Envs
+    rng: np.random.Generator
+    max_steps: int | None
+
+
+class Policy:
+    """A trained network that takes its best action. [`load_policy`][hpcrl.load_policy] makes one.
+
+    Call it with one observation, as the env gives it. It applies the run's normalisers, and returns an action
+    in the env's own range, ready for `env.step`. A recurrent policy keeps its state between calls.
+
+    ```python
+    observation, info = env.reset()
+    policy.reset()
+    observation, reward, terminated, truncated, info = env.step(policy(observation))
+    ```
+
+    Attributes:
+        weights (str): Which weights it has: `"best"`, `"latest"`, `"kept"` if `at` chose them, or `"file"`.
+        env_steps (int): The env steps for which those weights had been trained.
+        state_size (int): How many numbers its recurrent state has, or 0. An exported policy takes that many.
+        model (torch.nn.Module): Its network, on the CPU.
     """
 
     def __init__(
         self,
-        run: RunDir,
-        which: Which,
+        source: RunDir | Path,
+        which: Which = "auto",
         at: int | None = None,
         entities: int | Mapping[str, int] | None = None,
     ) -> None:
-        self._run, self._config = run, run.config()
-        if at is not None and which != "auto":
-            raise InputError(f"Give either the {which} weights or those at {at:,} env steps, and not both.")
-        self.weights, path = weights_of(run, which) if at is None else ("kept", weights_at(run, at))
-        self._data = path.read_bytes()
-        metadata = weights.metadata(self._data)
-        self.env_steps = metadata.progress.env_steps
-        like = None if entities is None else with_room_for(metadata.spec, entities)
-        with using_frozen(run.code):
-            self._actor = NetworkActor(from_weights(self._data, self._config, like), greedy=True)
-        self.model = self._actor.algorithm.model
+        self._source = source
+        self.weights, self._data = _chosen_weights(source, which, at)
+        self._metadata = weights.metadata(self._data)
+        self.env_steps = self._metadata.progress.env_steps
+        like = None if entities is None else with_room_for(self._metadata.spec, entities)
+        if isinstance(source, RunDir):
+            self._config = source.config()
+            with using_frozen(source.code):
+                algorithm = from_weights(self._data, self._config, like)
+            self._may_lack_masks = bool(self._config.env.masks)
+        else:
+            algorithm = weights_file.rebuild(source, self._data, like)
+            self._may_lack_masks = bool(self._metadata.config["env"].get("masks"))
+        self._actor = NetworkActor(algorithm, greedy=True)
+        self.model = algorithm.model
         self.state_size = self._actor.state_size
         self._acting = Acting(stream(0, "test"))
         self.reset()
@@ -104,17 +134,29 @@ class Policy:
         self._last_action: np.ndarray | None = None
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = None) -> Any:
-        """Returns the greedy action. Pass `action_mask` if the env gives its mask outside the observation.
+        """Chooses the best action for one observation.
 
-        For a team, all three are dicts with an entry for each active agent, or tuples as the env has them.
-        A memory that sees rewards needs the last step's as `reward`, at each step but an episode's first.
+        For a team, the observation, the mask and the action are each a dict with an entry for each active
+        agent, or a tuple if the env has tuples.
+
+        Args:
+            observation: One observation of the env, after the run's `env.wrappers`. It is not a batch.
+            action_mask: The env's mask, if that is not part of the observation.
+            reward: The last step's reward. A memory that sees rewards needs it at each step but an episode's
+                first, and other policies ignore it.
+
+        Returns:
+            The action, ready for `env.step`.
+
+        Raises:
+            InputError: If the observation does not fit the policy's spaces, or a mask or reward is missing.
         """
         self._enter_last_step(reward)
         spec = self._actor.algorithm.actor_spec
         if (
             any(one.has_outside_mask for one in (spec, *(group.spec for group in spec.groups)))
             and action_mask is None
-            and not self._config.env.masks  # which says that some steps have none
+            and not self._may_lack_masks
         ):
             raise InputError(f"This policy was trained with masks. Pass the env's as {MASK}=.")
         if spec.groups:
@@ -174,12 +216,22 @@ class Policy:
         overrides: Mapping[str, Any] | None = None,
         sample: bool = False,
     ) -> list[float]:
-        """Plays `episodes` episodes on seeds that training did not use, and gives the return of each.
+        """Plays episodes on seeds that training did not use, as `hpcrl eval` does.
 
-        An episode that does not end has the return NaN.
-        `seed` picks the episodes. By default it is the run's, so runs of other seeds play other episodes.
-        `env` names one of eval.envs, and `overrides` changes the env further, with dotted keys such as
-        "env.kwargs.level". With `sample`, the policy explores as it did in training.
+        Args:
+            episodes: How many to play.
+            seed: Picks the episodes. By default it is the run's, so runs of other seeds play other episodes.
+            env: The name of one of `eval.envs`, to play in place of the run's env. This is `--env`.
+            overrides: Further changes to the env, by dotted keys such as `"env.kwargs.level"`. This is
+                `--set`.
+            sample: Whether to explore as in training, and not take the best actions. This is `--sample`.
+
+        Returns:
+            The return of each episode. It is NaN for an episode that does not end.
+
+        Raises:
+            InputError: If the policy came from a weights file, which has no env, or if the changed env has
+                other spaces.
         """
         return [episode.score for episode in self.play(episodes, seed, Variant(env, overrides or {}, sample))]
 
@@ -192,35 +244,63 @@ class Policy:
         overrides: Mapping[str, Any] | None = None,
         sample: bool = False,
     ) -> None:
-        """Plays one episode and saves it as an .mp4 or .gif video. For the rest, see `evaluate`."""
-        self.play(1, seed, Variant(env, overrides or {}, sample), video_path=absolute(Path(path)))
+        """Plays one episode and saves it as a video. This needs the `video` extra, but no display.
 
-    def play(
-        self, episodes: int, seed: int | None, variant: Variant, video_path: Path | None = None
-    ) -> list[Episode]:
-        """Plays and returns episodes. With `video_path`, the first env is filmed."""
+        Args:
+            path: An `.mp4` file, for up to 30,000 steps, or a `.gif` file, for up to 1,000.
+            seed: Picks the episode. By default it is the run's.
+            env: As in [`evaluate`][hpcrl.Policy.evaluate].
+            overrides: As in `evaluate`.
+            sample: As in `evaluate`.
+
+        Raises:
+            InputError: If the env gives no picture, or for the causes that `evaluate` has.
+        """
+        path = absolute(Path(path))
+        require_kind(path, video.MAX_STEPS)
+        video.prepare()
+        variant = Variant(env, overrides or {}, sample)
+        with self._playing(1, seed, variant, rendering=True) as play, replacing(path) as draft:
+            video.film(
+                play.actor, play.envs, play.rng, draft, max_steps=play.max_steps, env_steps=self.env_steps
+            )
+
+    def play(self, episodes: int, seed: int | None, variant: Variant) -> list[Episode]:
+        """Does what `evaluate` does, and returns each episode's whole summary. It is for hpcrl's own use."""
+        with self._playing(episodes, seed, variant) as play:
+            return play_episodes(
+                play.actor,
+                play.envs,
+                play.rng,
+                episodes=episodes,
+                max_steps=play.max_steps,
+                env_steps=self.env_steps,
+            )
+
+    @contextlib.contextmanager
+    def _playing(
+        self, episodes: int, seed: int | None, variant: Variant, *, rendering: bool = False
+    ) -> Iterator[_Play]:
+        """Makes the envs and seats the players. The block runs with the run's frozen code."""
+        if not isinstance(self._source, RunDir):
+            raise InputError(
+                f"{self._source} is a weights file, which does not hold the env. Make the env yourself and "
+                "call the policy with its observations, or give load_policy the run directory."
+            )
         seed = self._config.seed if seed is None else seed
         if episodes < 1 or seed < 0:
             raise InputError("episodes must be 1 or more, and seed 0 or more.")
-        config, code, rng = variant.applied_to(self._config), self._run.code, stream(seed, "test")
-        limits = [config.eval.max_episode_steps, video.prepare(video_path) if video_path else None]
-        steps = min(filter(None, limits), default=None)
-        with using_frozen(code), contextlib.ExitStack() as stack:
+        config, code, rng = variant.applied_to(self._config), self._source.code, stream(seed, "test")
+        with using_frozen(code):
             if episodes > 1:  # the run may have been started without its check
                 require_varied_levels(config)
-            options: dict[str, Any] = dict(seed=child_seed(rng), rendering=video_path is not None)
-            envs = stack.enter_context(contextlib.closing(make_evaluation_envs(config, episodes, **options)))
-            require_variant(self._actor.algorithm.spec, envs.spec, "An evaluation")
-            actor = NetworkActor(self._sized_like(envs.spec), greedy=not variant.sample)
-            set_eval_opponent(envs, config, actor, code)
-            if video_path:
-                add = stack.enter_context(video.recording(video_path, envs.steps_per_second))
-                envs.on_frame = lambda: add(envs.render())
-                envs.may_start_midway = False  # a film shows the first episode
-            player = actor if variant.sample else evaluated(actor, envs.spec, config)
-            return play_episodes(
-                player, envs, rng, episodes=episodes, max_steps=steps, env_steps=self.env_steps
-            )
+            envs = make_evaluation_envs(config, episodes, seed=child_seed(rng), rendering=rendering)
+            with contextlib.closing(envs):
+                require_variant(self._actor.algorithm.spec, envs.spec, "An evaluation")
+                actor = NetworkActor(self._sized_like(envs.spec), greedy=not variant.sample)
+                set_eval_opponent(envs, config, actor, code)
+                player = actor if variant.sample else evaluated(actor, envs.spec, config)
+                yield _Play(player, envs, rng, config.eval.max_episode_steps)
 
     def _sized_like(self, spec: Spec) -> Algorithm:
         """Returns the algorithm with room for the entities of that spec, and with the weights of `model`."""
@@ -232,8 +312,32 @@ class Policy:
         return resized
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes an .onnx file for onnxruntime, or else a .pt2 file for `torch.export.load`."""
-        export_policy(self._actor.algorithm, Path(path))
+        """Writes the policy to a file, as `hpcrl export` does.
+
+        Args:
+            path: Its ending chooses the format. A `.safetensors` file is for `load_policy` and `init_from`,
+                and holds no credentials or paths. An `.onnx` file is for onnxruntime, and needs the `onnx`
+                extra. A `.pt2` file, or any other, is for `torch.export.load`.
+        """
+        path, algorithm = Path(path), self._actor.algorithm
+        if path.suffix.lower() == ".safetensors":
+            metadata = weights.for_sharing(replace(self._metadata, spec=algorithm.spec))
+            with replacing(path) as draft:
+                draft.write_bytes(weights.encode(to_arrays(self.model.state_dict()), metadata))
+        else:
+            export_policy(algorithm, path)
+
+
+def _chosen_weights(source: RunDir | Path, which: Which, at: int | None) -> tuple[str, bytes]:
+    """Returns the value of `Policy.weights`, and the bytes of that weights file."""
+    if not isinstance(source, RunDir):
+        if which != "auto" or at is not None:
+            raise InputError(f"weights= and at= choose among a run's files, and {source} is one. Drop them.")
+        return "file", weights_file.read(source)
+    if at is not None and which != "auto":
+        raise InputError(f"Give either the {which} weights or those at {at:,} env steps, and not both.")
+    kind, path = weights_of(source, which) if at is None else ("kept", weights_at(source, at))
+    return kind, path.read_bytes()
 
 
 def load_policy(
@@ -243,10 +347,33 @@ def load_policy(
     at: int | None = None,
     entities: int | Mapping[str, int] | None = None,
 ) -> Policy:
-    """Returns the policy of the run in `run_dir`. `weights` is "auto", "best" or "latest".
+    """Loads a trained policy from a run directory, or from a weights file alone.
 
-    "auto" takes the best weights if they met `stop.eval_return`, and otherwise the latest checkpoint's. `at`
-    takes the weights that `checkpoint.keep_every_steps` kept for that many env steps. `entities` gives the
-    observation's sets that many slots in place of training's: a count for all, or a dict of them by key.
+    ```python
+    policy = hpcrl.load_policy("runs/a")
+    policy = hpcrl.load_policy("cartpole.safetensors")
+    ```
+
+    It makes no env. From a run directory, it imports the run's frozen code if the network needs that. From a
+    weights file, it never imports or runs code that the file names, so the algorithm and the network must be
+    built in.
+
+    Args:
+        run_dir: A run directory, or a `.safetensors` file that a run or `hpcrl export` wrote.
+        weights: Which of a run's weights to take. `"best"` are those of its best evaluation, and `"latest"`
+            those of its latest checkpoint. `"auto"` takes the best if they met `stop.eval_return`, and
+            otherwise the latest.
+        at: Takes the weights that `checkpoint.keep_every_steps` kept for that many env steps instead.
+        entities: Gives the observation's sets of entities that many slots, in place of training's. It is a
+            count for all sets, or a dict of counts by key.
+
+    Returns:
+        The policy, on the CPU.
+
+    Raises:
+        InputError: If the run has no such weights, or if the file is damaged, is not from hpcrl, or needs
+            code of your own.
     """
-    return Policy(RunDir.open(run_dir), weights, at, entities)
+    path = Path(run_dir)
+    is_file = path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
+    return Policy(path if is_file else RunDir.open(run_dir), weights, at, entities)

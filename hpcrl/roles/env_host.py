@@ -89,7 +89,8 @@ def _reset(envs: Envs, seeds: Sequence[int], may_start_midway: bool, global_seed
     return envs.reset(seeds)
 
 
-def _end_with(parent: int) -> None:
+def end_with(parent: int) -> None:
+    """Ends this process and its children once the process `parent` is gone. Run it in a thread."""
     while os.getppid() == parent:
         time.sleep(1)
     exit_with_children(1)
@@ -97,7 +98,7 @@ def _end_with(parent: int) -> None:
 
 def _main(pipe: Connection, parent: int) -> None:
     faulthandler.enable(all_threads=False)
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=end_with, args=[parent], daemon=True).start()
     sys.path[:], code = pipe.recv()
     import torch  # noqa: F401 (so that its generator is seeded before the env's module is imported)
 

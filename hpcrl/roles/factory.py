@@ -36,9 +36,10 @@ from hpcrl.roles.limits import (
     require_room_for_dataset,
     require_room_for_unrolls,
 )
+from hpcrl.roles.video_hook import VideoHook
 from hpcrl.runtime.collector.collector import Collector, stepping_unit
 from hpcrl.runtime.coordinator_client import CoordinatorClient
-from hpcrl.runtime.evaluator import Evaluator
+from hpcrl.runtime.evaluator import Evaluator, EvaluatorHook
 from hpcrl.runtime.learner.device_source import DeviceSource, Stepping
 from hpcrl.runtime.learner.env_stepping import EnvStepping
 from hpcrl.runtime.learner.learner import Hook, Learner
@@ -186,5 +187,9 @@ def make_evaluator(config: Config, run: RunDir, fence: Fence) -> Evaluator:
         make_evaluation_envs(config.with_env(env), config.eval.episodes, number, seed=child_seed(rng))
         for number, env in enumerate([config.env, *config.eval_envs.values()])
     )
-    hooks = [DuelHook(config, envs, run)] if config.league and isinstance(envs, MatchEnv) else []
+    hooks: list[EvaluatorHook] = []
+    if config.league and isinstance(envs, MatchEnv):
+        hooks.append(DuelHook(config, envs, run))
+    if config.eval.video_every_steps:
+        hooks.append(VideoHook(config, envs, run, fence))
     return Evaluator(config, envs, dict(zip(config.eval.envs, variants, strict=True)), run, fence, hooks)

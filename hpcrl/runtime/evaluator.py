@@ -18,10 +18,14 @@ from hpcrl.store.rundir import RunDir
 
 
 class EvaluatorHook:
-    """The part of a controller that runs in the evaluator."""
+    """Further work for the evaluator, such as a controller's."""
 
     def before_playing(self, envs: Envs, actor: Actor) -> None:
         """Is called before the evaluated weights play these envs."""
+
+    def after_playing(self, order: Evaluation, weights: bytes) -> Iterator[Event]:
+        """Is given the evaluated weights file before their result is reported, and yields any events."""
+        return iter(())
 
     def apply_orders(self, orders: Orders) -> Iterator[Event]:
         """Carries out the controller's own orders, and yields the resulting events."""
@@ -63,7 +67,7 @@ class Evaluator:
         """Carries out the orders, and yields the resulting events."""
         if orders.evaluation and orders.evaluation != self._done:
             self._done = orders.evaluation
-            yield self._evaluate(orders.evaluation)
+            yield from self._evaluate(orders.evaluation)
         for hook in self._hooks:
             yield from hook.apply_orders(orders)
 
@@ -81,7 +85,7 @@ class Evaluator:
             play_episodes(actor, envs, rng, episodes=settings.episodes, max_steps=settings.max_episode_steps)
         )
 
-    def _evaluate(self, order: Evaluation) -> Evaluated:
+    def _evaluate(self, order: Evaluation) -> Iterator[Event]:
         """Plays eval.episodes episodes of the env, and of each of eval.envs."""
         path = self._files.path(order.env_steps)
         data = self._fence.do(path, await_path(path).read_bytes)
@@ -91,5 +95,7 @@ class Evaluator:
         for name, envs in self._variants.items():
             own = self._measure(envs, self._resized.get(name, self._actor), order)
             values |= {f"{name}/{key}": value for key, value in own.items()}
+        for hook in self._hooks:  # before the result, which may end the run
+            yield from hook.after_playing(order, data)
         progress = weights.metadata(data).progress
-        return Evaluated(order, progress, values.pop("return"), values.pop("return_std"), values)
+        yield Evaluated(order, progress, values.pop("return"), values.pop("return_std"), values)

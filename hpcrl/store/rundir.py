@@ -42,7 +42,7 @@ _PREPARED = ("code", "secret", ".reserve", "config.json", "requests", "epochs")
 _STARTED = ("run.json", "status.json")
 _TRAINED = (
     "plan.json", "home", "best", "checkpoints", "compiled", "metrics", "league.json", "pool", "population",
-    "payoffs",
+    "payoffs", "videos",
 )  # fmt: skip
 
 
@@ -74,6 +74,7 @@ class RunDir:
         self.metrics = self.path / "metrics"
         self.compiled = self.path / "compiled"
         self.league = self.path / "league.json"
+        self.videos = self.path / "videos"
         self._replay_mark = self.path / ".replay-deleted"
         self._requests = self.path / "requests"
         self._generations = self.path / "epochs"

@@ -17,6 +17,7 @@ from hpcrl.store.files import FORMAT, require_known_format
 from hpcrl.store.record import Progress
 
 _SOURCE_KEYS = ("dataset", "teacher", "expert")  # of `algo`: what a policy has learned from
+_KWARGS_KEYS = ("kwargs", "critic_kwargs", "memory_kwargs")  # of `model`: what the user's own parts get
 _FINGERPRINT = "sha256:"
 
 
@@ -36,16 +37,30 @@ def policy_config(config: dict[str, Any]) -> dict[str, Any]:
         if key in algo:
             algo[key] = _without_paths(algo[key])
     env_id = config["env"].get("id")
+    env: dict[str, Any] = {"id": env_id if is_atari(env_id) else HIDDEN}  # Atari has other defaults in `algo`
+    if config["env"].get("masks"):  # a step may then come without a mask
+        env["masks"] = True
     model = hidden(config["model"], "model")
     if pretrained := config["model"].get("pretrained"):
         model["pretrained"] = {name: fingerprint(source) for name, source in pretrained.items()}
     return {
         "seed": config["seed"],  # of any random parts that are not among the weights
-        "env": {"id": env_id if is_atari(env_id) else HIDDEN},  # Atari has its own defaults for `algo`
+        "env": env,
         "algo": hidden(algo, "algo"),
         "model": model,
         "checkpoint": {"keep_every_steps": config["checkpoint"].get("keep_every_steps")},
     }
+
+
+def for_sharing(metadata: Metadata) -> Metadata:
+    """Returns the metadata without any path, even one that the user's own algorithm or network is given.
+
+    A run's own files keep those, as another run may have to build that network for a teacher or an opponent.
+    """
+    config = policy_config(metadata.config)
+    config["algo"] = _without_paths(config["algo"])
+    config["model"] |= {key: _without_paths(config["model"].get(key, {})) for key in _KWARGS_KEYS}
+    return msgspec.structs.replace(metadata, config=config)
 
 
 def fingerprint(path: str) -> str:
@@ -56,6 +71,8 @@ def fingerprint(path: str) -> str:
 def _without_paths(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_paths(item) for item in value]
+    if isinstance(value, dict):
+        return {_without_paths(key): _without_paths(item) for key, item in value.items()}
     return HIDDEN if isinstance(value, str) and "/" in value else value
 
 
@@ -87,7 +104,9 @@ def read_metadata(path: Path) -> Metadata:
     """Returns a weights file's metadata. Raises `RunError` if the file is damaged or not from hpcrl."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            text = file.metadata()["hpcrl"]
+            text = (file.metadata() or {}).get("hpcrl")
+        if text is None:
+            raise RunError(f"{path} is not a weights file of hpcrl, as it does not describe its network.")
         require_known_format(msgspec.json.decode(text)["format"], path)
         return msgspec.json.decode(text, type=Metadata)
     except (safetensors.SafetensorError, msgspec.DecodeError, KeyError, TypeError) as error:
