@@ -84,7 +84,7 @@ class _Play(NamedTuple):
 
 
 class Policy:
-    """A trained network that takes its best action. [`load_policy`][hpcrl.load_policy] makes one.
+    """A trained network that takes its best action. `load_policy` makes one.
 
     Call it with one observation, as the env gives it. It applies the run's normalisers, and returns an action
     in the env's own range, ready for `env.step`. A recurrent policy keeps its state between calls.
@@ -249,7 +249,7 @@ class Policy:
         Args:
             path: An `.mp4` file, for up to 30,000 steps, or a `.gif` file, for up to 1,000.
             seed: Picks the episode. By default it is the run's.
-            env: As in [`evaluate`][hpcrl.Policy.evaluate].
+            env: As in `evaluate`.
             overrides: As in `evaluate`.
             sample: As in `evaluate`.
 

@@ -90,7 +90,7 @@ def test_every_file_of_a_run_acts_as_the_run_does_once_that_is_gone():
 
 
 def test_a_leagues_snapshot_and_its_players_state_are_policies():
-    serial(KUHN, league=dict(period_steps=128), stop=dict(periods=1))
+    serial(KUHN, league=dict(period_steps=128, roles=["main", "main"]), stop=dict(periods=1))
     expected = weights.encode(to_arrays(library.load_policy("run").model.state_dict()))
     for folder in "pool", "players":
         policy = library.load_policy(f"run/{folder}/main-1.safetensors")
