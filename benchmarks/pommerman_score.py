@@ -75,7 +75,7 @@ def draw(results: list[Result], path: Path) -> None:
 def main(folder: str) -> None:
     run, table, last = RunDir(Path(folder, "run")), Path(folder, "pommerman.csv"), load(CONFIG).stop.periods
     if not run.snapshot(f"main-{last}").exists():
-        hpcrl.run(CONFIG, run_dir=run.path, serial=True)
+        hpcrl.run(CONFIG, run_dir=run.path, overrides={"learner.cpus": 1}, serial=True)
     rows = list(csv.reader(table.read_text().splitlines()))[1:] if table.exists() else []
     known = {int(cells[0]): Result(*map(int, cells)) for cells in rows}
     results = []

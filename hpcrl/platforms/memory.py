@@ -15,6 +15,7 @@ _MEGABYTES = {"coordinator": 500, "learner": 2000, "collector": 1000, "inference
 _CUDA_MEGABYTES = 3000
 _SIMULATOR_MEGABYTES = 2000  # of a suite's tensor env, with its compiler
 _GPU_SIMULATOR_MEGABYTES = 8000
+_FILM_MEGABYTES = 500  # of the process that films, with the encoder, beside its env
 _WORKER_MEGABYTES = 100  # of the pages that a forked process comes to copy
 _SPARE_MEGABYTES = 250  # of each role's own share, which hold small envs and batches
 # Of the weights. A rank also has gradients, optimiser state, targets, and what it is sending and saving.
@@ -46,7 +47,8 @@ def of_elastic_collector(config: Config, options: SlurmOptions) -> Need:
 
 
 def of_serial_run(config: Config) -> Need:
-    return Need(8000 + sum(map(_of_simulator, [config.env, config.env, *config.eval_envs.values()])))
+    simulators = sum(map(_of_simulator, [config.env, config.env, *config.eval_envs.values()]))
+    return Need(8000 + simulators + _of_filming(config))
 
 
 def _of_role(slot: Slot, config: Config, options: SlurmOptions) -> Need:
@@ -57,6 +59,8 @@ def _of_role(slot: Slot, config: Config, options: SlurmOptions) -> Need:
     if config.learner.envs:
         made = {"learner": [config.env], "evaluator": [config.env, *config.eval_envs.values()]}
         total += sum(map(_of_simulator, made.get(kind, [])))
+    if kind == "evaluator":
+        total += _of_filming(config)
     if kind == "collector":
         total += _WORKER_MEGABYTES * _workers(config)
     has_replay = kind == "learner" and not (config.learner.envs and is_on_gpu)  # or the GPU has it
@@ -96,6 +100,10 @@ def _batch_bytes(slot: Slot, config: Config, options: SlurmOptions) -> int:
     update = next(counts, cadence.iteration_steps)
     computed = _UPDATE_COPIES * options.input_bytes * update if slot.gpu is None else 0
     return (step * cadence.iteration_steps + computed) // config.learner.ranks
+
+
+def _of_filming(config: Config) -> int:
+    return _FILM_MEGABYTES + _of_simulator(config.env) if config.eval.video_every_steps else 0
 
 
 def _of_simulator(env: EnvConfig) -> int:

@@ -96,3 +96,8 @@ def test_the_check_measures_what_an_env_takes_once_it_is_reset(monkeypatch):
     Path("config.py").write_text(f"config = {config!r}")
     asked = int(re.search(r"--mem=(\d+)M", in_process("submit", "config.py", "--dry-run").stdout)[1])
     assert asked - 3500 == pytest.approx(1.3 * (60 + 100 * 40) - 250, rel=0.04)
+
+
+def test_the_process_that_films_counts():
+    filmed, plain = dict(every_steps=128, video_every_steps=128), dict(every_steps=128)
+    assert megabytes({}, eval=filmed) - megabytes({}, eval=plain) == 500
