@@ -1,4 +1,4 @@
-"""hpcrl runs distributed reinforcement learning on HPC clusters. docs/reference/commands.md lists its public names."""
+"""hpcrl runs distributed reinforcement learning on HPC clusters."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from hpcrl.compat.rsl_rl import task_config
     from hpcrl.platforms.run_status import Status
     from hpcrl.results.policy import Policy, load_policy
+
+    __version__: str
 
 __all__ = [
     "Callback",
@@ -44,6 +46,13 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        from importlib import metadata  # which is slow to import
+
+        try:
+            return metadata.version("hpcrl")
+        except metadata.PackageNotFoundError:  # a checkout that is only on the path
+            return "0+unknown"
     if name not in _MODULES:
         raise AttributeError(f"module 'hpcrl' has no attribute {name!r}")
     with explaining_missing(f"hpcrl.{name}"):

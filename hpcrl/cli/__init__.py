@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+import hpcrl
 from hpcrl.cli import comparing, debugging, league, project, results, status, storage, training, tuning
 from hpcrl.cli.handover import belongs_at_site, hand_over, return_to_callers_folder
 from hpcrl.core.errors import HpcrlError, InputError
@@ -23,7 +25,14 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "Prepare": [project.init, project.check, project.convert],
     "Train": [training.run, training.submit, tuning.tune, training.resume, training.stop, training.scale],
     "Look": [status.plan, status.status, status.logs, status.wait],
-    "Results": [results.eval, comparing.plot, comparing.table, results.export, results.record],
+    "Results": [
+        results.eval,
+        comparing.plot,
+        comparing.table,
+        comparing.diff,
+        results.export,
+        results.record,
+    ],
     "Leagues": [league.league, league.play],
     "Keep": [storage.sync, storage.clean],
     "Debug": [debugging.doctor, debugging.debug, debugging.role],
@@ -31,6 +40,21 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"hpcrl {hpcrl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print hpcrl's version.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
 
 
 def _leave_ascii() -> None:

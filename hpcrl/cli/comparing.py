@@ -1,4 +1,4 @@
-"""This module holds the commands that compare methods on tasks: `plot` and `table`."""
+"""This module holds the commands that compare runs: `plot`, `table` and `diff`."""
 
 import enum
 import sys
@@ -10,6 +10,7 @@ import typer
 
 from hpcrl.cli import display
 from hpcrl.cli import parameters as p
+from hpcrl.config.forms import shown
 from hpcrl.core.errors import InputError
 from hpcrl.platforms.search_status import read_search
 from hpcrl.results.output import printable, require_kind, say, write_text
@@ -47,6 +48,9 @@ EvalEnvs = Annotated[
     typer.Option(
         "--eval-envs", help="Make each of a run's eval.envs a task, in place of the env it trains on."
     ),
+]
+PoolCode = Annotated[
+    bool, typer.Option("--pool-code", help="Treat runs whose frozen code differs as seeds, and say so.")
 ]
 
 
@@ -100,6 +104,7 @@ def plot(
     labels: Labels = None,
     task_keys: TaskKeys = None,
     eval_envs: EvalEnvs = False,
+    pool_code: PoolCode = False,
     math: Math = False,
     columns: Annotated[int | None, typer.Option(min=1, help="Panels in a row.")] = None,
 ) -> None:
@@ -107,7 +112,7 @@ def plot(
 
     For a search's folder without --metric, draw each trial's score against each parameter.
     """
-    from hpcrl.results import figures
+    from hpcrl.results import figures, pooling
     from hpcrl.results.comparison import compare
     from hpcrl.results.curves import title_of
 
@@ -116,18 +121,27 @@ def plot(
         from hpcrl.results.retest import play_retest
         from hpcrl.results.search_figure import plot_search
 
-        if x != Axis.env_steps or smooth > 1 or labels or task_keys or eval_envs or math:
+        if x != Axis.env_steps or smooth > 1 or labels or task_keys or eval_envs or pool_code or math:
             raise InputError("These flags are for learning curves. To draw those of a search, give --metric.")
         plot_search(read_search(SearchDir(runs[0])), play_retest, output, columns)
         say(f"Wrote {output}.")
         return
     metric, outcomes = _read(runs, metrics, x.value, eval_envs)
     comparison = compare(
-        _runs_of(outcomes), labels or [], task_keys or [], metric=metric, eval_envs=eval_envs
+        _runs_of(outcomes),
+        labels or [],
+        task_keys or [],
+        metric=metric,
+        eval_envs=eval_envs,
+        pool_code=pool_code,
     )
     comparison = _with_metric(comparison, outcomes, metric)
-    figures.plot(comparison, outcomes, output, x.value, title_of(metric), columns, math, smooth)
-    for note in comparison.notes + figures.shortened(comparison, outcomes):
+    caption = pooling.pooled_code(comparison) if pool_code else []
+    figures.plot(
+        comparison, outcomes, output, x.value, title_of(metric), columns, math, smooth, " ".join(caption)
+    )
+    notes = comparison.notes + caption + pooling.other_packages(comparison)
+    for note in notes + figures.shortened(comparison, outcomes):
         say(note, file=sys.stderr)
     say(f"Wrote {output}.")
 
@@ -154,12 +168,13 @@ def table(
     labels: Labels = None,
     task_keys: TaskKeys = None,
     eval_envs: EvalEnvs = False,
+    pool_code: PoolCode = False,
     math: Math = False,
     transpose: Annotated[bool, typer.Option("--transpose", help="Give each task a row.")] = False,
     json: p.Json = False,
 ) -> None:
     """Tabulate methods by tasks: means over seeds with 95% intervals, and the interquartile mean (IQM)."""
-    from hpcrl.results import scores, tables
+    from hpcrl.results import pooling, scores, tables
     from hpcrl.results.comparison import compare
     from hpcrl.results.curves import title_of
     from hpcrl.results.experiments import BUDGETS
@@ -178,11 +193,18 @@ def table(
         score_keys.append("eval.every_steps")
     kept = [run for run in _runs_of(outcomes) if run not in pruned]
     comparison = compare(
-        kept, labels or [], task_keys or [], metric=metric, score_keys=score_keys, eval_envs=eval_envs
+        kept,
+        labels or [],
+        task_keys or [],
+        metric=metric,
+        score_keys=score_keys,
+        eval_envs=eval_envs,
+        pool_code=pool_code,
     )
     comparison = _with_metric(comparison, outcomes, metric)
     result = scores.tabulate(comparison, outcomes, metric, at=at, last=last, ranges=ranges or [])
-    result.notes += scores.left_out(pruned)
+    result.notes += pooling.pooled_code(comparison) if pool_code else []
+    result.notes += pooling.other_packages(comparison) + scores.left_out(pruned)
     when = "the end of training" if at is None else f"the first point from {at:,} env steps on"
     what = f"{title_of(metric)} at {when}"
     if last > 1:
@@ -201,3 +223,23 @@ def table(
         display.print_json(result)
     else:
         print(text, end=printable(f"\nWrote {output}.\n") if output else "")
+
+
+def diff(first: p.Run, second: p.Run, json: p.Json = False) -> None:
+    """Show what differs between two runs: in config, frozen code, data and installed packages."""
+    from hpcrl.results.run_diff import diff_runs
+
+    result = diff_runs(RunDir.open(first), RunDir.open(second))
+    if json:
+        display.print_json(result)
+        return
+    parts = {
+        "Config": [f"  {key}: {shown(old)!r} -> {shown(new)!r}" for key, (old, new) in result.config.items()],
+        "Data": [f"  {name}: {old} -> {new}" for name, (old, new) in result.data.items()],
+        "Packages": [f"  {name}: {old} -> {new}" for name, (old, new) in result.packages.items()],
+        "Code": [text.removesuffix("\n") for text in result.code.values()],
+    }
+    for title, lines in parts.items():
+        say("\n".join([f"{title}:", *lines]) if lines else f"{title}: no difference found")
+    for note in result.notes:
+        say(note)

@@ -20,7 +20,10 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", hel
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 ConfigFiles = Annotated[
     list[Path],
-    typer.Argument(metavar="CONFIG...", help="A Python file that defines `config`. Several make a sweep."),
+    typer.Argument(
+        metavar="CONFIG...",
+        help="A Python file that defines `config`, or a run to repeat. Several make a sweep.",
+    ),
 ]
 SweepDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: runs/NAME, or runs/NAME-sweep.")]
 Seeds = Annotated[str | None, typer.Option(metavar="0-4", help="One run for each seed.")]

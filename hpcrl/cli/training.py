@@ -40,7 +40,7 @@ def run(
 ) -> None:
     """Train in the foreground, on this machine or in its Slurm allocation. An existing run is continued.
 
-    A sweep trains as many runs at once as fit.
+    A sweep trains as many runs at once as fit. `hpcrl run RUN --run-dir NEW` repeats a run.
     """
     if collector_partition and (serial or hosts or not commands.is_batch_job()):
         raise InputError("`run` takes --collector-partition only in a batch job. Use `hpcrl submit`.")

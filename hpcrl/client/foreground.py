@@ -1,6 +1,7 @@
 """Makes this process the first process of a job: on this machine, on a list of hosts, or in a Slurm job."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -100,7 +101,9 @@ def _serve(first: RunDir, job_id: str | None, observer: JobObserver, *, post_mor
     else:
         allocation = SlurmAllocation(job_id, assignment, launch) if job_id else ThisMachine()
         job = Job(queue, allocation, has_terminal=not queue.supply)
-    job.serve(observer)
+    # A serial run has no roles of its own, which would change to the folder at which its paths begin.
+    with contextlib.chdir(launch.cwd if launch.serial and os.access(launch.cwd, os.X_OK) else Path.cwd()):
+        job.serve(observer)
     if launch.packing:
         for error in job.errors.values():  # one run may be stopped, moved or deleted on purpose
             if not isinstance(error, Superseded) or not assignment.path.exists():

@@ -14,8 +14,9 @@ import msgspec
 
 from hpcrl.checks.image import SiteChecks
 from hpcrl.checks.preflight import PreflightResult, class_answer, horizon, preflight
+from hpcrl.client.repeating import Original
+from hpcrl.client.sources import Given, Source
 from hpcrl.client.staleness import Present, changed_weights, listed
-from hpcrl.compat.loading import load_any
 from hpcrl.config import Config
 from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.algos.transitions import lacks_horizon, with_hindsight
@@ -95,6 +96,16 @@ class Shared:
     site: SiteChecks = field(default_factory=SiteChecks)
     shown: set[str] = field(default_factory=set)
 
+    def require_datasets_of(self, original: Original, config: Config, cwd: str) -> None:
+        """Raises InputError if a repeat would learn from other data than its original, unasked."""
+        if "algo.dataset" in original.given or config.algo.datasets() != original.config.algo.datasets():
+            return
+        if datasets := self.present.changed_datasets(original.run, cwd):
+            raise InputError(
+                f"The data of {original.run.path} has changed since it trained: {listed(datasets)}. Put the "
+                "earlier data back, or name the data to train on with --set algo.dataset=PATH."
+            )
+
     def warn(self, text: str) -> None:
         """Prints a warning, unless this command has already."""
         if text not in self.shown:
@@ -117,6 +128,7 @@ class Request:
     check: bool
     changes: Changes = field(default_factory=dict)  # compared with the config that the run directory holds
     config_file: Path | None = None
+    original: Original | None = None  # that it repeats, in place of a config file and the current code
     keeps_code: bool = False  # whether to keep the run's frozen code, or else freeze the current code
     generation: int = 0  # the run's latest generation when the request was made
     slurm: SlurmOptions = field(default_factory=SlurmOptions)  # for its job, if it is submitted there
@@ -132,25 +144,29 @@ class Request:
     @classmethod
     def from_config(
         cls,
-        source: Path | Mapping[str, Any],
+        given: Given,
         run_dir: Path | None,
         overrides: Mapping[str, Any],
         profile: Profile,
         *,
         check: bool,
     ) -> Self:
-        """Returns a request for a config. Raises InputError if the directory holds another experiment."""
-        began = time.time()
-        config = load_any(source, overrides, profile.config_defaults, trains=True)
-        file = source if isinstance(source, Path) else None
-        return replace(cls.from_loaded(config, file, run_dir, profile, check=check), began=began)
+        """Returns a request for a config, or for the repeat of a run.
+
+        Raises InputError if the directory holds another experiment.
+        """
+        began, source = time.time(), Source(given, overrides)
+        config = source.load(overrides, profile.config_defaults, trains=True)
+        return replace(cls.from_loaded(config, source, run_dir, profile, check=check), began=began)
 
     @classmethod
     def from_loaded(
-        cls, config: Config, file: Path | None, run_dir: Path | None, profile: Profile, *, check: bool
+        cls, config: Config, source: Source, run_dir: Path | None, profile: Profile, *, check: bool
     ) -> Self:
-        """Like `from_config`, for a config that has been read from `file` already."""
+        """Like `from_config`, for a config that has been read from `source` already."""
         run, changes = RunDir(run_dir or RUNS / config.name), {}
+        if original := source.original:
+            original.require_apart(run)
         if run.exists():
             old = as_given(RunDir.open(run.path).config())
             config = continuing(config, old, run.identity())
@@ -169,11 +185,12 @@ class Request:
         return cls(
             run,
             config,
-            str(Path.cwd()),
+            original.working_folder() if original else str(Path.cwd()),
             profile.site,
             check=check,
             changes=changes,
-            config_file=file,
+            config_file=source.file,
+            original=original,
             generation=generation,
         )
 
@@ -237,15 +254,20 @@ class Request:
         return True
 
     def _require_same_code_and_data(self) -> None:
-        run, present = self.run, self.shared.present
-        code = present.changed_code(run, self.config_file)
-        data = present.changed_datasets(run, self.cwd) + changed_weights(run.config(), run.code)
+        run, original = self.run, self.original
+        code = self._changed_code()
+        weights = original.changed_weights(run) if original else changed_weights(run.config(), run.code)
+        data = self.shared.present.changed_datasets(run, self.cwd) + weights
         if code or data:
             raise InputError(
                 f"{run.path} has completed, but its {'code' if code else 'data'} has changed since: "
                 f"{listed(code + data)}. To train with the change, choose another --run-dir or name. To keep "
                 "to the run's own copies of its code and weights, use `hpcrl resume`."
             )
+
+    def _changed_code(self) -> list[str]:
+        source = self.original.run if self.original else self.config_file
+        return self.shared.present.changed_code(self.run, source)
 
     @property
     def _has_checkpoint(self) -> bool:
@@ -262,7 +284,7 @@ class Request:
                 f"The data of {run.path} has changed since it last trained: {listed(datasets)}. Put the "
                 "earlier data back, or choose another --run-dir. A new run can take the weights by init_from."
             )
-        if not self.keeps_code and (code := present.changed_code(run, self.config_file)):
+        if not self.keeps_code and (code := self._changed_code()):
             self.shared.warn(
                 f"Training goes on from a checkpoint that other code made, as this has changed: "
                 f"{listed(code)}. To train with the new code alone, choose another --run-dir."
@@ -288,6 +310,8 @@ class Request:
             self.site, self.config, self.run.path, self.cwd, set_up=set_up, check=self.check
         )
         self._ask_class(python_of(self.site, set_up=set_up))
+        if self.original:
+            self.shared.require_datasets_of(self.original, self.config, self.cwd)
         if (league := self.config.league) and not is_reference(league.matchmaker):  # even without the check
             make_matchmaker(league)
         with contextlib.ExitStack() as stack:
@@ -335,6 +359,8 @@ class Request:
             return
         code = self.run.code if self.keeps_code else self.frozen and self.frozen.code
         earlier = trained_settings(self.run)
+        if self.original:
+            code, earlier = self.original.run.code, earlier or self.original.class_settings
         key = repr((config.model_dump(exclude={"name", "seed"}), self.config_file, code, earlier))
         if key not in self.shared.answers:
             try:
@@ -360,13 +386,18 @@ class Request:
         self.config = load(as_written(config), {"algo.hindsight_steps": self.shared.horizons[key]})
 
     def _freeze(self, stack: contextlib.ExitStack) -> Frozen:
-        """Returns the current code, which stays frozen until the stack closes."""
+        """Returns the current code or the original's, which stays frozen until the stack closes."""
         if self._frozen_key not in self.shared.frozen:
-            code = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            freeze(self.config, self.config_file, code)
-            freeze_inputs(self.config, code, self.run.code)
+            code = Path(stack.enter_context(tempfile.TemporaryDirectory()), "code")
             folder = self.config_file.absolute().parent if self.config_file else Path(self.cwd)
-            self.shared.frozen[self._frozen_key] = Frozen(code, self._origin(code, folder))
+            if self.original:
+                self.original.copy_to(code, self.config)
+            else:
+                code.mkdir()
+                freeze(self.config, self.config_file, code)
+            freeze_inputs(self.config, code, self.run.code)
+            start = self._origin(code, (self.original and self.original.origin) or folder)
+            self.shared.frozen[self._frozen_key] = Frozen(code, start)
             stack.callback(self.shared.frozen.pop, self._frozen_key)
         return self.shared.frozen[self._frozen_key]
 
@@ -374,7 +405,8 @@ class Request:
     def _frozen_key(self) -> str:
         config = self.config
         own_inputs = self.run.path if config.inputs and self.run.exists() else None
-        return repr((self.config_file, config.references, config.inputs, own_inputs, config.algo.datasets()))
+        source = self.original.run.path if self.original else self.config_file
+        return repr((source, config.references, config.inputs, own_inputs, config.algo.datasets()))
 
     def _origin(self, code: Path, source: Path | Origin) -> Origin:
         return origin(source, code_digest(code, self.config), data_digest(code, self.config, Path(self.cwd)))
@@ -417,7 +449,10 @@ class Request:
         else:
             start = self._origin(run.code, identity.origins[-1] if identity.origins else Path(self.cwd))
         start = msgspec.structs.replace(
-            start, from_start=not self._has_checkpoint, versions=self.versions or start.versions
+            start,
+            from_start=not self._has_checkpoint,
+            versions=self.versions or start.versions,
+            repeat_of=str(self.original.run.path) if self.original else None,
         )
         identity.launch, identity.origins = launch, [*identity.origins, start]
         identity.check_is_due = self.check_is_due

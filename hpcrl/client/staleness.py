@@ -3,6 +3,7 @@
 import itertools
 import re
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -34,10 +35,14 @@ class Present:
     _code: dict[str, _Code] = field(default_factory=dict)
     _has_other_datasets: dict[str, bool] = field(default_factory=dict)
 
-    def changed_code(self, run: RunDir, config_file: Path | None) -> list[str]:
-        """Returns the files that differ from the run's frozen ones in more than comments and layout."""
+    def changed_code(self, run: RunDir, source: Path | RunDir | None) -> list[str]:
+        """Returns the files that differ from the run's frozen ones in more than comments and layout.
+
+        `source` is the config file, or the run that is repeated.
+        """
+        config_file = source if isinstance(source, Path) else None
         config, origins = run.config(), run.identity().origins
-        now = self._read_code(config, config_file)
+        now = self._read_code(config, source)
         recorded = origins[-1].code_digest if origins else None
         if recorded == now.digest:
             return []
@@ -52,12 +57,14 @@ class Present:
             and name.partition("/")[0].removesuffix(".py") not in now.installed
         ]
 
-    def _read_code(self, config: Config, config_file: Path | None) -> _Code:
-        key = repr((config_file, config.references))
+    def _read_code(self, config: Config, source: Path | RunDir | None) -> _Code:
+        if isinstance(source, RunDir):
+            return _Code(code_digest(source.code, config), statements_by_file(source.code, config), set())
+        key = repr((source, config.references))
         if key not in self._code:
             with tempfile.TemporaryDirectory() as folder:
                 code = Path(folder)
-                installed = freeze(config, config_file, code)
+                installed = freeze(config, source, code)
                 self._code[key] = _Code(
                     code_digest(code, config), statements_by_file(code, config), installed
                 )
@@ -91,10 +98,12 @@ def _without_unused(statements: list[str], frozen: dict[str, list[str]], config:
     return kept
 
 
-def changed_weights(config: Config, code: Path) -> list[str]:
+def changed_weights(config: Config, code: Path, besides: Collection[str] = ()) -> list[str]:
     """Returns the weights that the config names and that now differ from their copies in `code`."""
     return [
-        f"{source} ({key})" for key, source in config.inputs.items() if differs_from_copy(source, key, code)
+        f"{source} ({key})"
+        for key, source in config.inputs.items()
+        if key not in besides and differs_from_copy(source, key, code)
     ]
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hpcrl.client import control, foreground, searching, sweep
+from hpcrl.client.repeating import present_packages
 from hpcrl.client.request import Request
 from hpcrl.client.searching import SearchStart
+from hpcrl.client.sources import Given
 from hpcrl.client.sweep_folders import default_folder
 from hpcrl.client.where import Where
 from hpcrl.compat.loading import load_any
@@ -20,11 +22,11 @@ from hpcrl.platforms.run_status import Status, read_statuses
 from hpcrl.platforms.scheduler import scheduler_named
 from hpcrl.platforms.site_profile import load_profile
 from hpcrl.platforms.slurm import commands
+from hpcrl.results.output import printable
 from hpcrl.store.record import LIVE_STATES
 from hpcrl.store.rundir import RUNS, RunDir
 from hpcrl.store.searches import SearchDir
 
-Source = Path | Mapping[str, Any]
 Kind = Literal["run", "sweep", "search"]
 
 
@@ -40,7 +42,7 @@ class Started(NamedTuple):
 
 
 def start(
-    sources: Sequence[Source],
+    sources: Sequence[Given],
     where: Where,
     *,
     kind: Kind = "run",
@@ -52,9 +54,12 @@ def start(
 ) -> Started:
     """Queues the configs' runs, or trains them to their end. Runs that exist already are continued.
 
-    A sweep has a run for each config and each combination of the values in `axes`.
+    A sweep has a run for each config and each combination of the values in `axes`. A source that is a run
+    directory, or a sweep's folder, is repeated.
     """
     profile = load_profile()
+    swept = _runs_of_repeated_sweep(sources, run_dir, axes) if kind != "search" else []
+    kind = "sweep" if swept else kind
     with restoring_env_ids():
         if _may_be_requeued(where):
             path = run_dir or _default_path(sources, kind, overrides)
@@ -64,14 +69,60 @@ def start(
             with searching.starting(sources[0], run_dir, overrides, profile, where, check=check) as search:
                 return _carry_out(search.requests, kind, where, observer, search)
         options = where.options(profile)
-        if kind == "sweep":
+        if swept and run_dir:
+            requests = sweep.repeats(swept, run_dir, overrides, profile, check=check)
+        elif kind == "sweep":
             requests = sweep.requests(sources, run_dir, overrides, axes or {}, profile, check=check)
         else:
             requests = [Request.from_config(sources[0], run_dir, overrides, profile, check=check)]
         requests = [
             replace(request, slurm=options, runs_per_job=where.runs_per_job or 1) for request in requests
         ]
+        _warn_of_repeats(requests, where)
         return _carry_out(requests, kind, where, observer)
+
+
+def _runs_of_repeated_sweep(
+    sources: Sequence[Given], run_dir: Path | None, axes: sweep.Axes | None
+) -> list[RunDir]:
+    """Returns the runs of the source if it is a sweep's folder. Refuses a folder that cannot be repeated."""
+    for folder in [source for source in sources if isinstance(source, Path) and source.is_dir()]:
+        if SearchDir(folder).exists():
+            raise InputError(
+                f"{folder} is a search, whose choices cannot be repeated. Name one of its trials' runs, or "
+                f"{folder / 'best.py'}."
+            )
+        runs = RunDir.within(folder)
+        if not (runs or RunDir(folder).exists()):
+            raise InputError(f"{folder} is a folder without runs. Name a config file, a run or a sweep.")
+        if not run_dir:
+            raise InputError(
+                f"To repeat {folder}, give a new --run-dir. To continue it, use `hpcrl resume` instead."
+            )
+        if runs and (axes or sources[1:]):
+            raise InputError(
+                f"{folder} is a sweep, which is repeated by itself and with its own seeds and values. To "
+                f"choose others, name one of its runs, such as {runs[0].path}."
+            )
+        if runs:
+            return runs
+    return []
+
+
+def _warn_of_repeats(requests: Sequence[Request], where: Where) -> None:
+    """Says why the repeats among the requests may not give what their originals did."""
+    originals = {request.original.run.path: request.original for request in requests if request.original}
+    if not originals:
+        return
+    if where.serial and len({request.cwd for request in requests}) > 1:
+        raise InputError(
+            "These runs were started in different folders, and --serial trains in one. Leave it out, or "
+            "repeat them one by one."
+        )
+    present = present_packages(requests[0].site, where)
+    for original in originals.values():
+        for text in original.warnings(where, present):
+            requests[0].shared.warn(printable(text))
 
 
 def _may_be_requeued(where: Where) -> bool:
@@ -79,7 +130,7 @@ def _may_be_requeued(where: Where) -> bool:
     return not (where.platform or where.needs_job) and commands.own_restarts() > 0
 
 
-def _default_path(sources: Sequence[Source], kind: Kind, overrides: Mapping[str, Any]) -> Path:
+def _default_path(sources: Sequence[Given], kind: Kind, overrides: Mapping[str, Any]) -> Path:
     names = [load_any(source, overrides).name for source in sources]
     if kind == "sweep":
         return default_folder(names)

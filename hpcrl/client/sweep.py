@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from hpcrl.client.request import Request
+from hpcrl.client.sources import Given, Source
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
-from hpcrl.compat.loading import ConfigSource
 from hpcrl.config.algos import ALGO_CONFIGS
 from hpcrl.config.changes import short_names
 from hpcrl.config.credentials import hidden
@@ -112,7 +112,7 @@ def folder_name(combination: Mapping[str, Any]) -> str:
 
 
 def requests(
-    sources: Sequence[Path | Mapping[str, Any]],
+    sources: Sequence[Given],
     folder: Path | None,
     overrides: Mapping[str, Any],
     axes: Axes,
@@ -126,7 +126,7 @@ def requests(
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
     first = {key: values[0] for key, values in axes.items()}
-    readers = [ConfigSource(source) for source in sources]
+    readers = [Source(source, {**overrides, **axes}) for source in sources]
     configs = [reader.load(_for_its_algorithm({**overrides, **first}, axes)) for reader in readers]
     names = [config.name for config in configs]
     if len(set(names)) < len(names):
@@ -134,10 +134,9 @@ def requests(
             f"Two of the configs are named {Counter(names).most_common(1)[0][0]}. Give each its own name."
         )
     folder = folder or default_folder(names)
-    if RunDir(folder).exists():
-        raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
-    wanted: dict[str, tuple[Path | None, Wanted]] = {}
-    for source, reader, config in zip(sources, readers, configs, strict=True):
+    _require_folder(folder)
+    wanted: dict[str, tuple[Source, Wanted]] = {}
+    for reader, config in zip(readers, configs, strict=True):
         own = {"seed": [config.seed]} | ({"name": [config.name]} if sources[1:] else {}) | axes
         keys = sorted(own, key=lambda key: (key == "seed", key != "name" or not sources[1:], key))
         for values in itertools.product(*map(own.__getitem__, keys)):
@@ -146,14 +145,34 @@ def requests(
             name = folder_name(combination)
             with _naming(name):
                 loaded = reader.load(settings, profile.config_defaults, trains=True)
-            wanted[repr(combination)] = source if isinstance(source, Path) else None, Wanted(loaded, name)
+            wanted[repr(combination)] = reader, Wanted(loaded, name)
     paths = run_folders(folder, [run for _, run in wanted.values()], axes)
     found = []
-    for (file, run), path in zip(wanted.values(), paths, strict=True):
+    for (reader, run), path in zip(wanted.values(), paths, strict=True):
         with _naming(path.name):
-            request = Request.from_loaded(run.config, file, path, profile, check=check)
+            request = Request.from_loaded(run.config, reader, path, profile, check=check)
         found.append(replace(request, began=began))
     return found
+
+
+def repeats(
+    runs: Sequence[RunDir], folder: Path, overrides: Mapping[str, Any], profile: Profile, *, check: bool
+) -> list[Request]:
+    """Returns a request to repeat each of a sweep's runs, under its own name in `folder`."""
+    _require_few(len(runs))
+    _require_folder(folder)
+    found = []
+    for run in runs:
+        with _naming(run.path.name):
+            found.append(
+                Request.from_config(run.path, folder / run.path.name, overrides, profile, check=check)
+            )
+    return found
+
+
+def _require_folder(folder: Path) -> None:
+    if RunDir(folder).exists():
+        raise InputError(f"{folder} is a single run, so a sweep cannot go there. Choose another --run-dir.")
 
 
 @contextlib.contextmanager

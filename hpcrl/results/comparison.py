@@ -92,19 +92,22 @@ def compare(
     metric: str = "eval/return",
     score_keys: Sequence[str] = (),
     eval_envs: bool = False,
+    pool_code: bool = False,
 ) -> Comparison:
     """Sorts the runs. `labels` has texts of the form OLD=NEW, and `task_keys` say what makes a task.
 
     `score_keys` are further keys on which seeds must agree, because of how they are to be scored. With
-    `eval_envs`, a run's tasks are its eval.envs, if it has any.
+    `eval_envs`, a run's tasks are its eval.envs, if it has any. With `pool_code`, runs may differ in code.
     """
     tracks = tracks_of(runs, eval_envs)
     meaning = [*meaning_keys(metric), *_keys_of_entries(tracks)]
     # This is decided for each env, and not for each run, or one method's seeds could be different tasks.
     cut_envs = {track.config.env.label for track in tracks if _may_have_been_cut(track)}
-    trained_on = _training_envs(tracks, meaning)
+    pooled = {"code": "any", "env.code": "any"} if pool_code else {}
+    trained_on = _training_envs(tracks, [key for key in meaning if key not in pooled])
     settings = [
-        _settings(track, cut_envs) | {_TRAINED_ON: trained_on.get(track.run, "each task")} for track in tracks
+        _settings(track, cut_envs) | pooled | {_TRAINED_ON: trained_on.get(track.run, "each task")}
+        for track in tracks
     ]
     for key in task_keys:
         if not any(is_within(name, key) for its in settings for name in its):

@@ -91,8 +91,7 @@ def history(run: RunDir) -> dict[str, str]:
     """Returns the run's `HISTORY`. Digests that changed between its starts are joined by a plus sign."""
     identity, config = run.identity(), run.config()
     has_data = config.algo.datasets() or config.inputs
-    first = max((index for index, origin in enumerate(identity.origins) if origin.from_start), default=0)
-    origins = identity.origins[first:]
+    origins = identity.lasting_origins
     code = [origin.code_digest or code_digest(run.code, config) for origin in origins]
     data = [origin.data_digest or "unknown" for origin in origins] if has_data else []
     matters = affects_learning(run)

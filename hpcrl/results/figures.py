@@ -33,8 +33,12 @@ def plot(
     columns: int | None = None,
     math_mode: bool = False,
     smooth: int = 1,
+    caption: str = "",
 ) -> None:
-    """Draws each cell's mean curve and its interval to `path`. `y` is the vertical axis's title."""
+    """Draws each cell's mean curve and its interval to `path`. `y` is the vertical axis's title.
+
+    The `caption` stands between the panels and the legend.
+    """
     require("matplotlib", "plot", "A figure")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -53,6 +57,8 @@ def plot(
     labels = [_wrapped(label, (width - 0.7) / 0.065) for label in labels]
     across = max(1, min(len(labels), int(width / (0.5 + 0.065 * max(map(len, labels))))))
     legend_height = 0.17 * math.ceil(sum(label.count("\n") + 1 for label in labels) / across)
+    caption = textwrap.fill(caption, int(width / 0.065))
+    legend_height += 0.17 * len(caption.splitlines())
     with rc_context(STYLE | {"text.parse_math": math_mode}):
         height = rows * (0.4 + 0.65 * width / columns) + 0.2 + legend_height
         figure, lines = Figure(figsize=(width, height), dpi=200, layout="constrained"), {}
@@ -69,7 +75,7 @@ def plot(
                 ylabel=printable(y) if index % columns == 0 else "",
             )
         handles = [lines[method] for method in methods]
-        figure.legend(handles, labels, loc="outside lower center", ncols=across, frameon=False)
+        figure.legend(handles, labels, title=caption, loc="outside lower center", ncols=across, frameon=False)
         with replacing(path) as draft:
             try:
                 figure.savefig(draft)

@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from hpcrl.core.errors import RunError
 from hpcrl.core.failures import patiently
 from hpcrl.store.files import Fence, names_in, read_json, to_json
+from hpcrl.store.packages import note_packages
 from hpcrl.store.record import PlayerState, Progress
 
 # Format 2 adds CUDA's random state, a step count for each parameter, and the controllers' states. Format 1 is
@@ -124,6 +125,7 @@ class Checkpoints:
     def __init__(self, folder: Path, patience: float = 0.0) -> None:
         """`read` waits up to `patience` seconds for a fault of the file system to pass."""
         self.folder, self._patience = folder, patience
+        self._has_noted_packages = False
 
     def numbers(self) -> list[int]:
         """Returns the numbers of the checkpoints that have a manifest, newest first."""
@@ -209,7 +211,10 @@ class Checkpoints:
         fence.move_in(self.folder / f"{number:06d}").rename(target)
 
     def commit(self, fence: Fence, manifest: Manifest, keep: int) -> None:
-        """Writes the manifest, and then calls `prune`."""
+        """Writes the manifest, and then calls `prune`. The first call also notes this Python's packages."""
+        if not self._has_noted_packages:
+            note_packages(self.folder, fence)
+            self._has_noted_packages = True
         data = msgspec.json.encode(manifest)
         envelope = _Envelope(FORMAT, zlib.crc32(data), msgspec.Raw(data))
         fence.write(self.folder / self.path(manifest.number, "manifest.json"), to_json(envelope))

@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -75,8 +75,7 @@ def freeze(
     """
     roots = [*([config_file.absolute().parent] if config_file else []), Path.cwd()]
     origins = Origins(FORMAT, [str(root) for root in roots], {})
-    references = [name for one in (config, *variants) for name in one.references]
-    wanted = {name.partition(":")[0].partition(".")[0] for name in references}
+    wanted = _top_modules(name for one in (config, *variants) for name in one.references)
     if config_file:
         source = read_source(config_file)
         write_new(target / FROZEN_CONFIG, source, PRIVATE)
@@ -106,6 +105,18 @@ def freeze(
     origins.files = sorted(str(path.relative_to(target)) for path in target.rglob("*.py") if path.is_file())
     (target / "origins.json").write_bytes(to_json(origins))
     return seen - origins.paths.keys() - {CONFIG_MODULE}
+
+
+def _top_modules(references: Iterable[str]) -> set[str]:
+    return {name.partition(":")[0].partition(".")[0] for name in references}
+
+
+def unfrozen_modules(references: Iterable[str], folder: Path) -> list[str]:
+    """Returns the user's modules that `module:name` references need, and of which `folder` has no copy."""
+    origins = read_origins(folder)
+    wanted = _top_modules(references) - origins.paths.keys() - {"hpcrl"}
+    with importing_from([*map(Path, origins.roots), Path.cwd()]):
+        return sorted(filter(_own_module, wanted))
 
 
 def _make_folder(copy: Path, source: Path) -> None:

@@ -166,6 +166,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     code_digest: str | None = None
     data_digest: str | None = None
     from_start: bool = False  # the run had no checkpoint, so no earlier start has left a trace
+    repeat_of: str | None = None  # the run directory from which this start took its config and code
 
 
 DEFAULTS = 2  # the present edition. `migrations` lists the defaults that differ in the first.
@@ -191,6 +192,12 @@ class Identity(Struct, kw_only=True):
     def keeps_types(self) -> bool:
         """Returns False for a run of the first edition, which stored its tuples and arrays as lists."""
         return self.defaults > 1
+
+    @property
+    def lasting_origins(self) -> list[Origin]:
+        """Returns the starts that have had a part in the run's weights."""
+        first = max((index for index, origin in enumerate(self.origins) if origin.from_start), default=0)
+        return self.origins[first:]
 
     @staticmethod
     def new(launch: Launch, run_id: str | None = None) -> "Identity":

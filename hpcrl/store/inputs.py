@@ -167,11 +167,13 @@ def differs_from_copy(source: str, key: str, code: Path) -> bool:
 
 
 def freeze_inputs(config: Config, code: Path, earlier_code: Path | None = None) -> None:
-    """Copies the weights that the config names into the run's frozen code.
+    """Copies the weights that the config names into the run's frozen code, unless that has them already.
 
     Copies in `earlier_code` are preferred, because their source may have trained on since, or be gone.
     """
     for key, source in config.inputs.items():
+        if input_path(code, key).exists():
+            continue
         kept = earlier_code and input_path(earlier_code, key)
         input_path(code, key).parent.mkdir(exist_ok=True)
         if kept and kept.exists():

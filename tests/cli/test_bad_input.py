@@ -93,6 +93,7 @@ def test_no_such_run(command):
 def test_commands_for_login_nodes_import_neither_torch_nor_mpi(finished):
     commands = [["--help"], ["submit", finished.config_file, "--run-dir", "new", "--dry-run"]]
     commands += [["plan", finished.config_file], ["status", finished.path], ["logs", finished.path]]
+    commands += [["diff", finished.path, finished.path]]
     for arguments in commands:
         command = [sys.executable, "-X", "importtime", "-m", "hpcrl", *arguments]
         done = subprocess.run(
