@@ -7,12 +7,16 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpcrl.config import Config
+from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.changes import differences, flat
 from hpcrl.config.credentials import HIDDEN, credentials_of, hidden, shareable
+from hpcrl.config.validation import validate
 from hpcrl.core.errors import InputError
 from hpcrl.results.experiments import history
 from hpcrl.store.code import require_frozen
 from hpcrl.store.copies import FROZEN_CONFIG
+from hpcrl.store.inputs import trained_settings
 from hpcrl.store.packages import package_differences, trained_with
 from hpcrl.store.rundir import RunDir, input_path
 
@@ -65,8 +69,17 @@ def _notes(run: RunDir) -> list[str]:
     return notes
 
 
+def _whole_config(run: RunDir) -> Config:
+    """Returns the run's config. Some runs have the defaults of a user's algorithm only in their weights."""
+    config = run.config()
+    if not isinstance(config.algo, UnresolvedAlgoConfig) or config.algo.class_facts:
+        return config
+    data = config.model_dump()
+    return validate(data | {"algo": trained_settings(run) | data["algo"]})
+
+
 def _config(first: RunDir, second: RunDir) -> Pairs:
-    configs = first.config(), second.config()
+    configs = _whole_config(first), _whole_config(second)
     public = {key for config in configs for key in flat(shareable(config.model_dump()))}
 
     def for_show(key: str, value: Any) -> Any:

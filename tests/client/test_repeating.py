@@ -11,8 +11,6 @@ import hpcrl as library
 from harness import ALGORITHMS, KUHN, PPO, ROOT, in_process, serial
 from hpcrl import InputError
 from hpcrl.client import foreground
-from hpcrl.config.changes import differences
-from hpcrl.config.class_answers import as_given
 from hpcrl.config.fields import merged
 from hpcrl.results.recording import record
 from hpcrl.store import packages
@@ -197,9 +195,13 @@ def test_a_releases_runs_are_repeated_with_the_settings_that_they_had(release, u
         archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
     for run in RunDir.within(Path("runs")):
         repeat(run.path, again := f"again/{run.path.name}")
-        assert differences(run.config(), as_given(RunDir.open(again).config())) == {}, run.path.name
         found = diff(run.path, again)
         assert (found["code"], "pytest" in found["packages"]) == ({}, False)
+        # A user's class may have gained keys from its base class since.
+        changed = [
+            key for key, (old, _) in found["config"].items() if old is not None or key == "algo.max_lag"
+        ]
+        assert not (changed if ":" in run.config().algo.name else found["config"]), again
     assert RunDir.open("again/a2c").config().algo.max_lag == 1  # which only its weights recorded
     if release == "b515117":
         with pytest.raises(InputError, match=r"is a search.*best\.py"):
