@@ -64,7 +64,9 @@ def page() -> str:
     parts = [INTRODUCTION, table(rows(Config, "", flat(ATARI_DEFAULTS)))]
     for name, section in ALGO_CONFIGS.items():
         fixed = ", ".join(f"`algo.{key}`" for key in sorted(section.fixed_keys))
-        parts += [f"## `{name}`\n", table(rows(section, "algo.", flat(section.atari_defaults, "algo.")))]
+        guide = f"../algorithms/{name.removeprefix('team_')}.md"
+        parts += [f"## `{name}`\n", f"[Its page]({guide}) says which of these matter most.\n"]
+        parts.append(table(rows(section, "algo.", flat(section.atari_defaults, "algo."))))
         online = " The dataset can only be set to `None`." * ("dataset" in section.fixed_keys)
         parts.append(f"These cannot change in mid-run: {fixed}.{online}\n")
         if startup := ", ".join(f"`algo.{key}`" for key in sorted(section.startup_keys)):

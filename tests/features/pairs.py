@@ -18,7 +18,7 @@ class Feature(NamedTuple):
 
 FEATURES = {
     "dataset": Feature(
-        "[`algo.dataset`](../algorithms/index.md#offline-rl) without `algo.dataset_share`",
+        "[`algo.dataset`](../how-to/offline.md) without `algo.dataset_share`",
         dict(algo=dict(dataset="data.h5")),
     ),
     "tensor env": Feature("[`learner.envs`](../how-to/tensor-envs.md)", dict(learner=dict(envs=8))),
@@ -30,7 +30,7 @@ FEATURES = {
     ),
     "compile": Feature("[`learner.compile=True`](../how-to/compiling.md)", dict(learner=dict(compile=True))),
     "hindsight": Feature(
-        "[`algo.hindsight`](../algorithms/index.md)",
+        "[`algo.hindsight`](../how-to/goals.md)",
         dict(algo=dict(hindsight="future", hindsight_steps=2, hindsight_share=0.5)),
     ),
     "privileged critic": Feature(
@@ -40,8 +40,8 @@ FEATURES = {
         "[`callbacks`](../how-to/research.md#callbacks) that use `run.set` and `run.set_env`",
         dict(callbacks=["toy_sides:Enabling"], algo=dict(learning_rate=1e-12)),
     ),
-    "inference server": Feature("[`inference.count`](../how-to/league.md)", dict(inference=dict(count=1))),
-    "env workers": Feature("[`collector.workers`](../how-to/envs.md)", dict(collector=dict(workers=2))),
+    "inference server": Feature("[`inference.count`](../how-to/league.md#the-inference-server)", dict(inference=dict(count=1))),
+    "env workers": Feature("[`collector.workers`](../how-to/envs.md#kinds-of-env)", dict(collector=dict(workers=2))),
     "deterministic": Feature("[`deterministic=True`](keys.md)", dict(deterministic=True)),
     "ranks": Feature("[Two or more learner ranks](../explanations/design.md)", dict(learner=dict(ranks_per_node=2))),
     "scheduler": Feature(
