@@ -15,7 +15,8 @@ PAGE = Path(__file__).parent / "reference/keys.md"
 INTRODUCTION = """# Config keys
 
 Use this page to look up any config key, with its default and its meaning. The first table holds the keys
-that all runs share, and each algorithm's `algo` keys follow. [The config](../how-to/config.md) says how to write one.
+that all runs share, and each algorithm's `algo` keys follow.
+[The config](../how-to/config.md) says how to write one.
 
 A dotted key names a section and a key in it. This config sets `algo.learning_rate`, among others:
 

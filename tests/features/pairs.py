@@ -34,16 +34,23 @@ FEATURES = {
         dict(algo=dict(hindsight="future", hindsight_steps=2, hindsight_share=0.5)),
     ),
     "privileged critic": Feature(
-        "[`model.critic_only`](../how-to/research.md#a-privileged-critic)", dict(model=dict(critic_only=["secret"]))
+        "[`model.critic_only`](../how-to/research.md#a-privileged-critic)",
+        dict(model=dict(critic_only=["secret"])),
     ),
     "callbacks": Feature(
         "[`callbacks`](../how-to/research.md#callbacks) that use `run.set` and `run.set_env`",
         dict(callbacks=["toy_sides:Enabling"], algo=dict(learning_rate=1e-12)),
     ),
-    "inference server": Feature("[`inference.count`](../how-to/league.md#the-inference-server)", dict(inference=dict(count=1))),
-    "env workers": Feature("[`collector.workers`](../how-to/envs.md#kinds-of-env)", dict(collector=dict(workers=2))),
+    "inference server": Feature(
+        "[`inference.count`](../how-to/league.md#the-inference-server)", dict(inference=dict(count=1))
+    ),
+    "env workers": Feature(
+        "[`collector.workers`](../how-to/envs.md#kinds-of-env)", dict(collector=dict(workers=2))
+    ),
     "deterministic": Feature("[`deterministic=True`](keys.md)", dict(deterministic=True)),
-    "ranks": Feature("[Two or more learner ranks](../explanations/design.md)", dict(learner=dict(ranks_per_node=2))),
+    "ranks": Feature(
+        "[Two or more learner ranks](../explanations/design.md)", dict(learner=dict(ranks_per_node=2))
+    ),
     "scheduler": Feature(
         "[`tune.scheduler`](../how-to/tuning.md)",
         dict(tune=dict(space={"algo.discount": [0.9, 0.95]}, trials=2, scheduler="asha", every_steps=256)),
