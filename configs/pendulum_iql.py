@@ -1,4 +1,4 @@
-"""Trains IQL offline on Pendulum. docs/algorithms/index.md shows how to record the two files."""
+"""Trains IQL offline on Pendulum. docs/how-to/offline.md shows how to record the two files."""
 
 from easydict import EasyDict
 

@@ -1,4 +1,4 @@
-"""Trains TD3+BC offline on Pendulum. docs/algorithms/index.md shows how to record the two files."""
+"""Trains TD3+BC offline on Pendulum. docs/how-to/offline.md shows how to record the two files."""
 
 from easydict import EasyDict
 
