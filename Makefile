@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-jax test-simulators test-cluster test-gpu gpu-wheels node-venv lint bench bytecode
+.PHONY: demo test test-jax test-simulators test-cluster test-gpu gpu-wheels node-venv lint docs bench bytecode
 
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
@@ -52,6 +52,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the manual into site/. A broken link or anchor fails it.
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
+
 bench: .venv/.mujoco $(foreach peer,sb3 sbx rsl-rl rejax jax $(if $(ALL),sample-factory),.venv-$(peer)/.installed)
 	$(BIN)/python benchmarks/speed.py $(if $(ALL),--all)
 
@@ -65,7 +69,11 @@ bytecode: $(READY)
 	touch $@
 
 $(READY): .venv/.base
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,mpich,atari,gym,games,teams,doom,football,minari,onnx,k8s,tune,plot,video,wandb,mlflow]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,docs,mpich,atari,gym,games,teams,doom,football,minari,onnx,k8s,tune,plot,video,wandb,mlflow]"
+	touch $@
+
+.venv/.docs: .venv/.base
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[docs]"
 	touch $@
 
 .venv/.mujoco: $(READY)

@@ -17,17 +17,25 @@ _METHODS = ("on_start", "on_iteration", "on_evaluation")
 class Callback:
     """Code that watches and steers a run. One instance serves the whole run, inside its coordinator.
 
-    The instance is built anew at each restart, so whatever it must remember belongs in `run.state`.
+    The instance is built anew at each restart. It then gets back the numbers, text, arrays, tensors, random
+    generators and containers that it had changed on `self`. Other attributes, such as an open file, are as
+    the constructor made them.
     """
 
     def on_start(self, run: "Run") -> None:
         """Is called once, before the run's first step. A restart from a checkpoint does not call it."""
 
     def on_iteration(self, run: "Run") -> None:
-        """Is called after each iteration. The learners wait until it returns."""
+        """Is called after each iteration, which is one batch of new data and the updates on it.
+
+        The learners wait until it returns.
+        """
 
     def on_evaluation(self, run: "Run", result: dict[str, Any]) -> None:
-        """Is called with each evaluation's row of metrics."""
+        """Is called after each evaluation.
+
+        `result` is its row of metrics, with `return`, `env_steps`, any `episode/is_success` and so on.
+        """
 
 
 def make_callback(entry: CallConfig) -> Callback:

@@ -17,11 +17,19 @@ from hpcrl.core.errors import InputError
 
 
 class Run:
-    """A live run, as callbacks see it."""
+    """A live run, as callbacks see it.
+
+    Attributes:
+        env_steps (int): The env steps after the last iteration.
+        updates (int): The updates by then.
+        seconds (float): The training time by then.
+        episodes (int): The training episodes that ended in the last iteration.
+        path (Path): The run directory.
+    """
 
     env_steps = updates = 0
     seconds = 0.0
-    episodes = 0  # the training episodes that ended in the last iteration
+    episodes = 0
 
     def __init__(
         self, config: Config, path: Path, saved: CallbackState, log: Callable[[str, float], None]
@@ -30,7 +38,10 @@ class Run:
 
     @property
     def state(self) -> dict[str, Any]:
-        """A dict of JSON values that is saved in each checkpoint, and that all callbacks share."""
+        """A dict of JSON values that is saved in each checkpoint, and that all callbacks share.
+
+        Tuples and arrays become lists. It may take 256 KiB.
+        """
         return self._saved.own
 
     @state.setter
@@ -39,11 +50,17 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each training metric's mean over the last iteration that had it."""
+        """Each training metric's mean over the last iteration that had it.
+
+        `return` is missing until an episode has ended.
+        """
         return dict(self._saved.metrics)
 
     def log(self, **values: Any) -> None:
-        """Adds numbers to the metrics. In `on_evaluation` they go into that evaluation's row."""
+        """Adds numbers to the metrics, under their own names.
+
+        A training row holds the latest value. In `on_evaluation` they go into that evaluation's row.
+        """
         for name, value in values.items():
             number = value.item() if getattr(value, "ndim", None) == 0 else value
             if not isinstance(number, numbers.Real):
@@ -51,14 +68,26 @@ class Run:
             self._log(name, float(number))
 
     def set_env(self, **attributes: Any) -> None:
-        """Sets attributes of every training env, and of those that start later."""
+        """Sets attributes of every training env, on the outermost wrapper or env that has each.
+
+        Values keep their types. Use a property if the env must react. Evaluation keeps the config's env, so
+        that its returns stay comparable.
+
+        It acts on data that is not yet under way. With a replay, or `algo.max_lag` above 0, the next
+        iteration's data is already being collected. Running episodes are not reset. A collector that joins or
+        restarts has the attributes before its first episode.
+        """
         if self._config.algo.is_offline:
             raise InputError("run.set_env: this run learns from a dataset, so it has no training envs.")
         require_finite_tree(attributes, "run.set_env")
         self._saved.env |= stored(attributes, "run.set_env")
 
     def set(self, key: str, value: Any) -> None:
-        """Changes a key of the config's `algo` section, such as "algo.learning_rate"."""
+        """Changes a key of `algo`, such as "algo.learning_rate", from the next iteration on.
+
+        It replaces a schedule. It cannot change the sizes of batches or of the replay. A key that you change
+        with `hpcrl resume --set` overrides the callback's value.
+        """
         if not key.startswith("algo."):
             raise InputError(
                 f'run.set changes only keys of algo, such as "algo.learning_rate", and not {key!r}. For an '
@@ -88,7 +117,10 @@ class Run:
         return value
 
     def stop(self, reason: str = "") -> None:
-        """Saves and completes the run."""
+        """Saves the run, and marks it completed.
+
+        Its score is that of a retest. Resuming it with another `stop` rule goes on.
+        """
         self._saved.stop = self._saved.stop or "stopped by a callback" + f": {reason!s:.500}" * bool(reason)
 
     @functools.cached_property

@@ -35,8 +35,13 @@ def task_config(
 ) -> dict[str, Any]:
     """Returns the config with which PPO trains a task of mjlab as its own rsl_rl settings say.
 
-    `envs` counts those of one rank, and `ranks` those on each of the `nodes`. `without` names settings that
-    cannot be carried over, and may be dropped. `sections` are merged into the result.
+    Args:
+        env_id: The task, such as "mjlab/Mjlab-Cartpole-Balance".
+        envs: The envs of one rank.
+        ranks: The ranks on each node.
+        nodes: The learner's nodes.
+        without: The settings that cannot be carried over, and may be dropped.
+        **sections: Sections of a config, which are merged into the result.
     """
     suite, _, task = env_id.partition("/")
     if suite != "mjlab":

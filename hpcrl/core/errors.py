@@ -13,7 +13,7 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
 class HpcrlError(Exception):
-    """An error whose message names the cause and the fix."""
+    """The base class of hpcrl's errors, whose messages name the cause and the fix."""
 
 
 class InputError(HpcrlError):

@@ -21,24 +21,35 @@ WEIGHTINGS: dict[str, Callable[[float], float]] = {
 
 
 class Review(NamedTuple):
-    """A matchmaker's decision about a learning player at the end of a period."""
+    """A matchmaker's decision about a learning player at the end of a period.
 
-    freeze: bool = True  # whether a snapshot of the player joins the league
-    restart: bool = False  # whether the player's weights are replaced
-    source: Player | None = None  # whose weights a restart takes; None means the run's initial weights
-    settings: dict[str, Any] | None = None  # new values of `algo` keys
+    Attributes:
+        freeze: Whether a snapshot of the player joins the league.
+        restart: Whether the player's weights are replaced.
+        source: The player whose weights a restart takes. None means the run's initial weights.
+        settings: New values of `algo` keys.
+    """
+
+    freeze: bool = True
+    restart: bool = False
+    source: Player | None = None
+    settings: dict[str, Any] | None = None
 
 
 class Matchmaker(Section):
     """The rule that chooses a player's opponents, and what becomes of the player after each period.
 
-    Its fields are its settings, from league.kwargs. It keeps no state of its own outside the `League`.
+    A subclass defines `opponents`. Its fields are its settings, from `league.kwargs`. It runs in the
+    coordinator, and keeps no state of its own outside the `League`.
+
+    Attributes:
+        roles: The roles that it knows, which `league.roles` may give to the learning players.
     """
 
     roles: ClassVar[tuple[str, ...]] = ("main",)
 
     def opponents(self, league: League, player: Player) -> Chances:
-        """Returns the sampling weights of a learning player's opponents, which may include itself."""
+        """Returns a learning player's opponents, as sampling weights by name. They may include itself."""
         raise NotImplementedError
 
     def review(self, league: League, player: Player, rng: np.random.Generator) -> Review:
@@ -65,7 +76,8 @@ class Matchmaker(Section):
 def weighted(league: League, player: Player, candidates: Sequence[Player], weighting: str) -> Chances:
     """Returns a probability for each candidate, from the player's win rate against it.
 
-    `weighting` is a key of `WEIGHTINGS`. If all weights are about 0, the probabilities are equal.
+    `weighting` is "squared", "variance", "linear", "linear_capped" or "uniform". If all weights are about 0,
+    the probabilities are equal.
     """
     weights = {one.name: WEIGHTINGS[weighting](league.win_rate(player, one)) for one in candidates}
     total = sum(weights.values())

@@ -16,23 +16,39 @@ from hpcrl.spaces.last_step import TASK_REWARD
 
 
 class Batch(NamedTuple):
-    """One rank's N transitions for an update."""
+    """One rank's N transitions for an update. From a replay, each spans `algo.n_step` steps.
 
-    place: Any  # [N]: their indices in the replay, or None if they come from fresh unrolls
-    weight: Tensor | None  # [N]: importance weights, or None if all count the same
+    Attributes:
+        place: `[N]`: their indices in the replay, or None if they come from fresh unrolls.
+        weight: `[N]`: importance weights, or None if all count the same.
+        observation: What each acted on, with fields of `[N, ...]`.
+        action: `[N, ...]`, in the form that `Actions` describes.
+        reward: `[N]`: summed over the channels, by `algo.reward_weights`.
+        discount: `[N]`: on the value of `next_observation`. It is zero after termination.
+        next_observation: What followed. At an episode's end, it is the final observation.
+    """
+
+    place: Any
+    weight: Tensor | None
     observation: Tensors
     action: Tensor
-    reward: Tensor  # [N]: weighted by algo.reward_weights
-    discount: Tensor  # [N]: on the value of `next_observation`; zero after termination
+    reward: Tensor
+    discount: Tensor
     next_observation: Tensors
 
 
 class Sequences:
     """B unrolls of T steps, laid out so that one forward pass covers all current and next observations.
 
-    Call `model(observation, memory)`, then pick from the outputs with `now` and `next`. A row holds one
-    unroll's observations in order, including the final observation of each truncated episode and of the
-    unroll. A recurrent network therefore also bootstraps from the right state.
+    Call `model(batch.observation, batch.memory)`, then pick from the outputs with `now` and `next`. A row
+    holds one unroll's observations in order, including the final observation of each truncated episode and of
+    the unroll. A recurrent network therefore also bootstraps from the right state. No gradient flows into the
+    first `burn_in` steps.
+
+    Attributes:
+        observation (Tensors): The network's input.
+        memory (Memory): The recurrent context that goes with it.
+        steps (Tensors): The unrolls' `steps`, each `[B, T, ...]`.
     """
 
     def __init__(self, unrolls: Unrolls, trainer: Rank, burn_in: int = 0) -> None:
@@ -76,21 +92,35 @@ class Sequences:
 
 
 class Minibatch(NamedTuple):
-    """The `size` steps of one update. `memory` is None unless the network is recurrent."""
+    """The N steps of one update, as `Samples.minibatches` yields them.
 
-    observation: Tensors  # each [N, ...]
+    Attributes:
+        observation: What they acted on, with fields of `[N, ...]`.
+        memory: The recurrent context, or None unless the network is recurrent.
+        targets: Their rows of the `targets` that `minibatches` was given, each `[N, ...]`.
+        size: N, which may be 0.
+        places: `[N]`: the indices of the steps among the samples.
+    """
+
+    observation: Tensors
     memory: Memory | None
-    targets: Tensors  # each [N, ...]
+    targets: Tensors
     size: int
     samples: "Samples"
-    places: Tensor  # [N]: of the steps among the samples
+    places: Tensor
 
     def transitions(self) -> Batch:
+        """Returns the steps as a `Batch`, whose discounts are 0 or 1."""
         return self.samples.transitions(self.places, self.observation)
 
 
 class Samples:
-    """The B * T steps of a batch of unrolls, flattened unroll by unroll."""
+    """The B * T steps of a batch of unrolls, flattened unroll by unroll.
+
+    Attributes:
+        observation (Tensors): What each step acted on, with fields of `[B * T, ...]`.
+        size (int): B * T.
+    """
 
     def __init__(self, unrolls: Unrolls, trainer: Rank) -> None:
         self.unrolls = unrolls
@@ -100,7 +130,7 @@ class Samples:
 
     @functools.cached_property
     def next_observation(self) -> Tensors:
-        """Returns the observation that followed each step, which at an episode's end is its final one."""
+        """The observation that followed each step, which at an episode's end is its final one."""
         return self.unrolls.observations.every(after=True)
 
     def cuts(self) -> tuple[Tensor, Tensors]:

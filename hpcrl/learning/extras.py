@@ -22,9 +22,11 @@ def policy_trunk(model: nn.Module) -> Trunk | TeamTrunk | None:
 
 
 class LossBatch:
-    """The N steps of one update, on the learner's device. Gradients flow through `features` and `outputs`.
+    """This rank's N steps of one update, as `extra_losses` gets them, on the learner's device.
 
-    Nothing is computed until it is read, so an algorithm without extra losses pays nothing.
+    Gradients flow through `features` and `outputs`. With a replay, `reward`, `terminated` and
+    `next_observation` span `algo.n_step` steps. Nothing is computed until it is read, so an algorithm without
+    extra losses pays nothing.
     """
 
     def __init__(
@@ -48,36 +50,46 @@ class LossBatch:
 
     @property
     def observation(self) -> Tensors:
+        """What the steps acted on, as the env gave it."""
         return self._batch().observation
 
     @property
     def action(self) -> Tensor:
+        """`[N]` integers for a `Discrete` space, and otherwise `[N, parts]`.
+
+        Bounded continuous actions are scaled so that the bounds are -1 and 1.
+        """
         return self._batch().action
 
     @property
     def reward(self) -> Tensor:
-        """Returns [N]: summed over the channels, and with replay over algo.n_step steps."""
+        """`[N]`: the rewards, summed over the channels."""
         return self._batch().reward
 
     @property
     def terminated(self) -> Tensor:
+        """`[N]`: whether the episode terminated."""
         return self._batch().discount == 0
 
     @property
     def next_observation(self) -> Tensors:
-        """Returns what followed the steps that `reward` covers."""
+        """What followed. At an episode's end, it is the final observation."""
         return self._batch().next_observation
 
     @property
     def features(self) -> Tensor:
-        """Returns the input of the policy's head, [N, feature_size]."""
+        """`[N, feature_size]`: the output of the policy's last hidden layer, which its head reads."""
         if self._features is None:
             raise RunError(NO_TRUNK)
         return self._pick(self._features).float()
 
     @property
     def outputs(self) -> Tensor:
-        """Returns that head's result, [N, outputs]."""
+        """`[N, outputs]`: the result of the policy's head.
+
+        That is its logits and means, the Q values, SAC's means and log deviations, or the best action of TD3
+        and IQL.
+        """
         return self._pick(self._outputs)
 
 
@@ -94,7 +106,10 @@ class _Tap:
 
 
 class Extras:
-    """Calls an algorithm's `extra_modules` and `extra_losses`. Making it sets `algorithm.extra`."""
+    """Calls an algorithm's `extra_modules` and `extra_losses`, so that its subclasses can add losses.
+
+    Make it in `prepare`. That sets `algorithm.extra`, whose parameters the policy's optimiser must train.
+    """
 
     def __init__(self, algorithm: Any, trainer: Trainer) -> None:
         algorithm.extra = nn.ModuleDict(algorithm.extra_modules())

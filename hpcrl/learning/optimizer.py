@@ -15,9 +15,10 @@ from hpcrl.learning.update_rules import FusedAdam, make_rule
 
 
 class Optimizer:
-    """Turns a loss into a step of its `rule`. As in torch, a frozen or unused parameter stays.
+    """What `Trainer.make_optimizer` returns. It turns a loss into a step of `algo.optimizer`.
 
-    The parameters keep their own storage, so several optimisers can share them.
+    As in torch, a frozen or unused parameter stays. The parameters keep their own storage, so several
+    optimisers can share them.
     """
 
     def __init__(
@@ -77,8 +78,13 @@ class Optimizer:
     def step(self, loss: Tensor | None, samples: int, learning_rate: float | Tensor) -> Tensor:
         """Takes one step on the mean loss over all ranks' samples. All ranks must call it together.
 
-        `loss` is the mean over this rank's `samples` samples, or None if the rank has none. Returns the
-        averaged gradient's norm before clipping.
+        Args:
+            loss: The mean over this rank's samples, or None if the rank has none.
+            samples: Their number, by which the rank counts in the mean.
+            learning_rate: Usually `trainer.learning_rate`.
+
+        Returns:
+            The norm of the averaged gradient, before it was clipped to `algo.max_grad_norm`.
         """
         if not self.parameters:
             return torch.zeros((), device=None if loss is None else loss.device)

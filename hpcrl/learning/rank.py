@@ -54,16 +54,17 @@ class Rank:
 
     @property
     def player_steps(self) -> int:
-        """Returns the env steps since the run began or, in a league, since the weights were last replaced."""
+        """The env steps since the run began or, in a league, since the weights were last replaced."""
         return self.env_steps - self.player_state.player_began
 
     @property
     def own_steps(self) -> int:
-        """Returns the env steps since the run began or, in a league, those of all the player's turns."""
+        """The env steps since the run began or, in a league, those of all the player's turns."""
         return self.player_state.earlier_steps + self.env_steps - self.player_state.period_began
 
     @property
     def learning_rate(self) -> float:
+        """The present value of `algo.learning_rate`, after any schedule."""
         return self.scheduled(self.algo.learning_rate)
 
     def scheduled(self, learning_rate: float | None) -> float:
@@ -78,7 +79,7 @@ class Rank:
         return schedule.at(self.env_steps - self.new_steps)
 
     def weigh(self, reward: Tensor) -> Tensor:
-        """Returns the sum of rewards [..., channels] over the channels, weighted by `algo.reward_weights`."""
+        """Sums rewards, `[..., channels]`, over the channels, weighted by `algo.reward_weights`."""
         if not (weights := self.algo.reward_weights):
             return reward.sum(-1)
         weighted = (reward[..., channel] * weight for channel, weight in enumerate(weights))
@@ -137,6 +138,7 @@ class Rank:
         return to_device(array, self.device)
 
     def tensors(self, arrays: Mapping[str, np.ndarray | Tensor]) -> Tensors:
+        """Applies `tensor` to each array of a dict."""
         return {name: self.tensor(array) for name, array in arrays.items()}
 
     def forward(self, module: Callable[..., Any], *inputs: Any) -> Any:

@@ -28,10 +28,16 @@ _Sample = tuple[Index, Any]  # and the chance of each
 
 @dataclass
 class Draw:
-    """One rank's sample of steps from a replay."""
+    """One rank's sample of N steps from a replay.
+
+    Attributes:
+        place: `[N]`: the indices of the steps in the replay. It is an array, or a tensor if the replay is on
+            the device, as it may be with `learner.envs`.
+        weight: `[N]`: importance weights, or None if the draw was uniform.
+    """
 
     place: Index
-    weight: Tensor | None  # [N]: importance weights, or None if the draw was uniform
+    weight: Tensor | None
     replay: "Replay | None" = None  # None stands for the algorithm's first
     batch: Batch | None = field(default=None, init=False, repr=False)  # if it was read with others
 
@@ -39,8 +45,9 @@ class Draw:
 class Replay:
     """One rank's shard of a replay. It takes and returns tensors on the rank's device.
 
-    With algo.dataset_share, it pins the dataset's unrolls and draws that share from them. Its length counts
-    only the live steps.
+    `Trainer.make_replay` makes it. The `index` that its methods take is a draw's `place`. With
+    `algo.dataset_share`, it pins the dataset's unrolls and draws that share from them. Its length counts only
+    the live steps.
     """
 
     def __init__(self, storage: HostStorage | DeviceStorage, trainer: Rank) -> None:
@@ -67,7 +74,7 @@ class Replay:
         return self._trainer.replay_config
 
     def draw(self, batches: int = 1, *, size: int | None = None) -> Draw:
-        """Samples this rank's share of batches of `size` or algo.batch_size. All ranks call it together."""
+        """Samples this rank's share of batches of `size` or `algo.batch_size`. All ranks call it."""
         trainer, config = self._trainer, self._config
         size = size or config.batch_size
         if not (len(self) or self.storage.pinned):
@@ -161,7 +168,14 @@ class Replay:
         return Transitions._make([tensors(observation), *map(tensor, numbers), tensors(following)])
 
     def sequences(self, index: Index, length: int) -> Unrolls:
-        """Returns the `length` steps from each of the given steps on. Their recurrent state is zero."""
+        """Returns the `length` steps from each of the given steps on. Their recurrent state is zero.
+
+        A sequence runs on through the ends of episodes, which `Unrolls.first` marks.
+
+        The settings must be a `SequenceConfig`. Its `sequence_steps` is the longest length, and its
+        `batch_size` then counts sequences. Each unroll that `learn` gets ends with the first `sequence_steps
+        - 1` steps of the next, so count only its first `unroll_steps`.
+        """
         self._require_reach(length, "sequence_steps to that many, in a Config that subclasses SequenceConfig")
         return self._unpacked(self.storage.sequences(index, length))
 

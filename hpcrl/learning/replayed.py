@@ -13,22 +13,35 @@ from hpcrl.models import Memory, Tensors
 
 
 class Inputs(NamedTuple):
-    """What to run a network on for N steps: `pick(network(observation, memory))`."""
+    """What to run a network on for N steps. `pick` then selects their rows from its outputs.
+
+    Attributes:
+        observation: The network's input. For a recurrent one, it also holds the steps' history.
+        memory: The recurrent context, or None.
+        rows: `[N]`: where the steps are among the observations, if there are others too.
+    """
 
     observation: Tensors
     memory: Memory | None = None
-    rows: Tensor | None = None  # [N]: of the steps among the observations, if there are others too
+    rows: Tensor | None = None
 
     def pick(self, outputs: Tensor) -> Tensor:
+        """Returns the N steps' rows of a network's outputs."""
         return outputs if self.rows is None else outputs.index_select(0, self.rows)
 
 
 class Replayed(NamedTuple):
-    """One rank's N transitions for an update, for feed-forward and recurrent networks alike."""
+    """One rank's N transitions for an update, for feed-forward and recurrent networks alike.
+
+    Attributes:
+        batch: The transitions.
+        now: The inputs for the observations on which the steps acted.
+        next: The inputs for those that followed.
+    """
 
     batch: Batch
-    now: Inputs  # of the observations on which the steps acted
-    next: Inputs  # of those that followed
+    now: Inputs
+    next: Inputs
 
     @staticmethod
     def of(batch: Batch) -> "Replayed":
@@ -46,7 +59,7 @@ class Replayed(NamedTuple):
 def replayed(replay: Replay, trainer: Trainer, burn_in: int = 0) -> Iterator[tuple[Draw, Replayed]]:
     """Yields a draw and its steps for each update that is due. All ranks call it together.
 
-    For a recurrent model it draws whole unrolls, with algo.batch_size steps in all after their `burn_in`.
+    For a recurrent model it draws whole unrolls, with `algo.batch_size` steps in all after their `burn_in`.
     """
     if not trainer.state_layout.size:
         for draw in trainer.draws(replay):
@@ -79,7 +92,7 @@ def _with_history(replay: Replay, draw: Draw, trainer: Trainer, burn_in: int) ->
 
 
 def reprioritize(replay: Replay, draw: Draw, errors: Any) -> None:
-    """Takes an error for each of the steps that `replayed` gave with the draw."""
+    """Sets priorities, from an error for each of the steps that `replayed` gave with the draw."""
     if len(errors) == len(draw.place):
         replay.reprioritize(draw.place, errors)
     else:

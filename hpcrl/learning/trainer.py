@@ -38,7 +38,17 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Trainer(Rank):
-    """All that the runtime gives an algorithm on one learner rank. It keeps the algorithm's state."""
+    """All that the runtime gives an algorithm on one learner rank. It keeps the algorithm's state.
+
+    Attributes:
+        device (torch.device): The rank's device.
+        rng (np.random.Generator): This rank's own random generator.
+        ranks (Collective): The rank's group. `ranks.sum(values)` sums an array or a tensor over all ranks,
+            which must call it together.
+        env_steps (int): The env steps of all ranks, with those of this iteration.
+        new_steps (int): The env steps of all ranks in this iteration.
+        updates (int): The number of updates so far.
+    """
 
     def __init__(
         self,
@@ -64,7 +74,10 @@ class Trainer(Rank):
         self._rates = PartRates(ModelConfig(), nn.Module())  # until `prepare` has the model
 
     def observe(self, unrolls: Unrolls, *networks: nn.Module) -> None:
-        """Adds the unrolls to the networks' observation statistics. All ranks call it together."""
+        """Adds the unrolls to the networks' observation statistics. All ranks call it together.
+
+        Only networks that were built with `normalize_observations=True` keep any.
+        """
         encoders = [encoder for network in networks for encoder in _normalizing(network)]
         if len(unrolls) and encoders:
             fields = None  # all, for a team
@@ -169,7 +182,11 @@ class Trainer(Rank):
         return reward
 
     def log(self, **values: Tensor | float) -> None:
-        """Adds numbers to the training metrics, as if `learn` had yielded them."""
+        """Adds numbers to the training metrics, as if `learn` had yielded them.
+
+        Pass a tensor as it is, because `.item()` would wait for the GPU. A name that hpcrl measures itself,
+        such as `return`, becomes `algo/return`.
+        """
         if torch.compiler.is_compiling():
             outside_graph(self._log_copies, values)
         else:
@@ -194,8 +211,12 @@ class Trainer(Rank):
     ) -> None:
         """Gives the module new weights, the same on all ranks, and clears the optimisers' moments for them.
 
-        `initialize` gets each layer, as in `module.apply`. The default calls a layer's `reset_parameters`.
-        What `model.frozen` names stays. All ranks call it together.
+        What `model.frozen` names stays, and so does the module's target network. All ranks call it together.
+
+        Args:
+            module: The model, or any part of it or of another registered module.
+            initialize: Is called with each module inside, containers too, as in `module.apply`. The default
+                calls each layer's `reset_parameters`.
         """
         with self._rates.sparing_frozen(module):
             module.apply(initialize or _reset_parameters)  # type: ignore[arg-type]
@@ -206,7 +227,13 @@ class Trainer(Rank):
     ) -> Optimizer:
         """Returns a registered `algo.optimizer`, which averages the ranks' gradients and clips the mean.
 
-        Without `decays`, `algo.weight_decay` does not apply to it. `model.frozen` and `model.rates` do.
+        It follows `model.frozen` and `model.rates`. Several optimisers may share parameters.
+
+        Args:
+            name: Its name in checkpoints.
+            parameters: What it trains.
+            epsilon: The `eps` of Adam, AdamW and RMSprop.
+            decays: Whether `algo.weight_decay` applies to it.
         """
         parameters = list(parameters)
         if not parameters:
@@ -256,10 +283,12 @@ class Trainer(Rank):
             ours.copy_(theirs)
 
     def make_replay(self, *, capacity: int | None = None, by_uses: bool = False) -> Replay:
-        """Creates this rank's shard of a replay, which holds `capacity` steps over all ranks.
+        """Creates this rank's shard of a replay. Checkpoints know several replays by their order.
 
-        The default is `algo.replay_capacity`. With `by_uses` it serves `Replay.spend`, and otherwise `draw`,
-        for which the settings must be a `ReplayConfig`. Checkpoints know several replays by their order.
+        Args:
+            capacity: The steps that it holds over all ranks. The default is `algo.replay_capacity`.
+            by_uses: Whether it serves `Replay.spend`, as IMPALA's does. Otherwise it serves `draw`, for which
+                the settings must be a `ReplayConfig`.
         """
         unroll_steps = self.cadence.unroll_steps
         alpha = 1.0 if by_uses else self.replay_config.priority_alpha * self.replay_config.prioritized
@@ -289,7 +318,11 @@ class Trainer(Rank):
         return self._replay_or_first(None).draw(batches)
 
     def draws(self, replay: Replay | None = None) -> Iterator[Draw]:
-        """Yields a draw for each update that is due, ready to be `read`. All ranks call it together."""
+        """Yields a draw for each update that is due, ready to be `read`. All ranks call it together.
+
+        It draws from `replay`, or else from the first. It reads many uniform draws at once, which is faster
+        than calling `draw` for each.
+        """
         return self._replay_or_first(replay).draws(self.updates_due())
 
     def read(self, draw: Draw) -> Batch:
@@ -297,7 +330,7 @@ class Trainer(Rank):
         return self._replay_or_first(draw.replay).read(draw)
 
     def compiled(self, update: Callable[..., Result], *inputs: Any) -> Result:
-        """Calls a function that makes one update, compiled as a whole while learner.compile is on.
+        """Calls a function that makes one update, compiled as a whole while `learner.compile` is on.
 
         Floats among the inputs then arrive as tensors, so that they can change without a new compilation.
         """

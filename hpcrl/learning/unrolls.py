@@ -153,13 +153,18 @@ class DeviceObservations(Observations):
 class Unrolls:
     """B unrolls, each T consecutive steps of one env, as tensors on the rank's device.
 
-    An unroll runs on through episodes, so it needs no padding. T includes any overlap with the next unroll.
+    They have this form whether collectors, a dataset or a tensor env made them. An unroll runs on through
+    episodes, so it needs no padding. T includes any overlap with the next unroll. `len(unrolls)` is B. Read
+    the observations through `Sequences` or `Samples`.
+
+    Attributes:
+        steps: Tensors of `[B, T, ...]`: "action", "reward" (with a channel axis), "terminated", "truncated",
+            and whatever else the algorithm's `explore` returned.
+        origin: Tensors of `[B, ...]`: what came before the first step, such as the recurrent state and the
+            weights' version.
     """
 
-    # [B, T, ...]: action, reward (with a channel axis), terminated, truncated, and whatever else the
-    # algorithm's `explore` returned.
     steps: Tensors
-    # [B, ...]: what came before the first step, such as the recurrent state and the weights' version.
     origin: Tensors
     observations: Observations
 
@@ -177,6 +182,7 @@ class Unrolls:
 
     @property
     def length(self) -> int:
+        """T, the number of steps in each unroll."""
         return self.steps["reward"].shape[1]
 
     @property
@@ -185,18 +191,18 @@ class Unrolls:
 
     @property
     def first(self) -> Tensor:
-        """Returns whether each step is the first of its episode, [B, T]."""
+        """`[B, T]`: whether each step is the first of its episode."""
         ended = self.steps["terminated"] | self.steps["truncated"]
         return torch.cat([self.origin["first"][:, None], ended[:, :-1]], 1)
 
     @property
     def in_first_episode(self) -> Tensor:
-        """Returns whether each step is in the episode of its unroll's first step, [B, T]."""
+        """`[B, T]`: whether each step is in the episode of its unroll's first step."""
         return _until_an_end(self.steps["terminated"] | self.steps["truncated"])
 
     @property
     def previous_action(self) -> Tensor:
-        """Returns the action before each step, [B, T, ...]. It is zero at the first step of an episode."""
+        """`[B, T, ...]`: the action before each step. It is zero at the first step of an episode."""
         action = torch.cat([self.origin["previous_action"][:, None], self.steps["action"][:, :-1]], 1)
         return where_rows(self.first, torch.zeros_like(action), action)
 

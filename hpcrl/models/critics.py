@@ -18,10 +18,11 @@ _DENSE = (nn.Linear, Linear, WideLinear, OutputLinear)
 
 
 class Critics(nn.Module):
-    """An ensemble of Q-functions, with one shared encoder. It returns [count, N].
+    """An ensemble of `count` Q-functions for continuous actions, with one shared encoder.
 
-    Without `takes_action`, they are value functions of the observation alone. With a `support`, each predicts
-    the logits of those values. If they `remember`, they also share a memory of their own.
+    `hidden` has the default widths of their dense layers. Without `takes_action`, they are value functions of
+    the observation alone. With a `support`, each predicts the logits of those values. If they `remember`,
+    they also share a memory of their own.
     """
 
     support: Tensor | None
@@ -79,6 +80,7 @@ class Critics(nn.Module):
         return outputs if self.support is None else (outputs.softmax(-1) * self.support).sum(-1)
 
     def forward(self, observation: Tensors, action: Tensor | None = None, count: int | None = None) -> Tensor:
+        """Returns the values, `[count, N]`, of all critics or of the first `count`."""
         return self.means(self.outputs(self.features(observation), action, count))
 
 

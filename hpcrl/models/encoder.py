@@ -16,6 +16,7 @@ from hpcrl.models.users_parts import TRIAL_ROWS, feature_count, trying, users_mo
 from hpcrl.spaces.entities import EntitySet
 
 Tensors = dict[str, Tensor]
+"""Tensors by name. A plain observation is under "observation", and a dict's key `a` under "observation.a"."""
 
 CLIP = 10.0  # in standard deviations; bounds the effect of a feature that was constant so far
 # The numbers of axes with which a field goes to the CNN, even if it is too small to count as an image.

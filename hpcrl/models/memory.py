@@ -13,12 +13,20 @@ StateSize = int | tuple[int, ...] | dict[str, "StateSize"]
 
 
 class Memory(NamedTuple):
-    """The recurrent context of N inputs, which are B sequences of equal length, one after another."""
+    """The recurrent context of N inputs, which are B sequences of equal length, one after another.
 
-    state: Any  # before each sequence's first step: a tensor, [B, ...], or a dict of such
-    starts: Tensor | None = None  # [B, N / B]: the steps that begin an episode. None: one step, no start.
-    burn_in: int = 0  # the number of initial steps into which no gradient flows
-    last_step: Tensor | None = None  # [N, size]: what `LastStep` describes, with model.memory_inputs
+    Attributes:
+        state: The state before each sequence's first step: a tensor, `[B, ...]`, or a dict of such.
+        starts: `[B, N / B]`: the steps that begin an episode. None stands for one step that begins none.
+        burn_in: The number of initial steps into which no gradient flows.
+        last_step: `[N, size]`: with `model.memory_inputs`, the last action and reward, as `LastStep` lays
+            them out.
+    """
+
+    state: Any
+    starts: Tensor | None = None
+    burn_in: int = 0
+    last_step: Tensor | None = None
 
 
 class StateTree:

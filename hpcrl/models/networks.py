@@ -25,9 +25,10 @@ CRITIC_PREFIXES = ("critic", "value_")  # of the names of the weights that a pol
 
 
 def masked(outputs: Tensor, observation: Tensors, actions: Actions | None = None) -> Tensor:
-    """Sets the options that the action mask forbids to FORBIDDEN. Options are the first output columns.
+    """Applies the env's action mask: the options that it forbids get a very low score, FORBIDDEN.
 
-    Given the `actions`, it also forbids absent entities and all options of unused parts.
+    Options are the first output columns. Given `spec.actions`, it also forbids absent entities and all
+    options of unused parts.
     """
     allowed = observation.get(MASK) if actions is None else allowed_options(actions, observation, torch)
     if allowed is None:
@@ -39,10 +40,9 @@ def masked(outputs: Tensor, observation: Tensors, actions: Actions | None = None
 
 
 class Network(nn.Module):
-    """A network of an encoder, a trunk and one head.
+    """A network of an encoder, a trunk and one head, as the config's `model` section describes them.
 
-    It maps N observations to outputs, [N, outputs], and the next recurrent state. It does not read the fields
-    of model.critic_only.
+    It does not read the fields of `model.critic_only`.
     """
 
     def __init__(
@@ -68,6 +68,7 @@ class Network(nn.Module):
         return self.trunk.head(outputs)
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        """Maps N observations to outputs, `[N, outputs]`, and the next recurrent state."""
         features, state = self.trunk(self.encoder(observation), memory)
         return self.head(features), state
 
@@ -107,6 +108,7 @@ class QNetwork(_ActionValues):
         self.value_head = self.trunk.head(1, of_value=True) if dueling else None
 
     def forward(self, observation: Tensors, memory: Memory | None = None) -> tuple[Tensor, Tensor | None]:
+        """Returns the masked action values, `[N, actions]`, and the next recurrent state."""
         features, entities = encoded(self.encoder, observation)
         features, state = self.trunk(features, memory)
         q = head_outputs(self.head, features, entities)
@@ -141,7 +143,7 @@ class DistributionalQNetwork(_ActionValues):
         self._shape = spec.actions.outputs, atoms
 
     def atoms(self, observation: Tensors) -> Tensor:
-        """Returns [N, actions, atoms]."""
+        """Returns each action's distribution, `[N, actions, atoms]`."""
         features, entities = encoded(self.encoder, observation)
         features, _ = self.trunk(features)
         atoms = head_outputs(self.head, features, entities).unflatten(1, self._shape)
@@ -150,6 +152,7 @@ class DistributionalQNetwork(_ActionValues):
         return atoms
 
     def means(self, atoms: Tensor, observation: Tensors) -> Tensor:
+        """Returns the masked action values, `[N, actions]`, that the atoms stand for."""
         q = atoms.mean(2) if self.support is None else (atoms.softmax(2) * self.support).sum(2)
         return masked(q, observation, self._actions)
 
@@ -224,6 +227,11 @@ class ActorCritic(nn.Module):
     Unless `model.shared` is set, the trunk is shared if the encoder is learned or the model is recurrent.
     Keys for the critic give it a trunk of its own, and `model.critic_only` an encoder too. In a recurrent
     model, such a critic also reads the output of the actor's memory.
+
+    Attributes:
+        distribution (Distribution): `distribution(outputs, action)` returns the actions' log-probabilities
+            and the entropies, each `[N]`. `distribution.sample(outputs, rng)` returns actions and their
+            log-probabilities.
     """
 
     def __init__(
@@ -267,7 +275,11 @@ class ActorCritic(nn.Module):
     def forward(
         self, observation: Tensors, memory: Memory | None = None, hold_policy: bool = False
     ) -> Prediction:
-        """Runs the policy and the critic. With `hold_policy`, only the critic's own layers change."""
+        """Runs the policy and the critic. With `hold_policy`, only the critic's own layers change.
+
+        Returns:
+            The policy's outputs, `[N, outputs]`, the values, `[N, values]`, and the next recurrent state.
+        """
         with held(self.encoder, self.actor, self.policy_head) if hold_policy else contextlib.nullcontext():
             features, entities = encoded(self.encoder, observation)
             hidden, state = self.actor(features, memory)

@@ -14,6 +14,7 @@ from hpcrl.models.state import to_device
 
 
 def normal_noise(rng: np.random.Generator, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Returns standard normal noise on the device. Unlike a direct call of `rng`, it can be compiled."""
     if torch.compiler.is_compiling():
         return torch.randn(shape, device=device)
     return to_device(rng.standard_normal(tuple(shape), np.float32), device)

@@ -44,6 +44,7 @@ def make_noisy(module: nn.Module) -> None:
 
 
 def set_noise(module: nn.Module, is_on: bool) -> None:
+    """Turns the noise of the module's noisy layers on or off. It is off after `make_noisy`."""
     for layer in module.modules():
         if isinstance(layer, NoisyLinear):
             layer.is_on = is_on

@@ -26,7 +26,10 @@ class Normalizer(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def update(self, values: Tensor, sum_over_ranks: SumOverRanks, counted: Tensor | None = None) -> None:
-        """Adds `values`, [N, size], or the rows where `counted` is 1. All ranks must call it together."""
+        """Adds `values`, `[N, size]`, or the rows where `counted` is 1. All ranks must call it together.
+
+        Give `trainer.ranks.sum` as `sum_over_ranks`.
+        """
         if self.is_frozen:
             return
         values, ones = values.double(), torch.ones_like(values, dtype=torch.float64)
@@ -45,7 +48,9 @@ class Normalizer(nn.Module):
         self.std.fill_(1)
 
     def forward(self, values: Tensor) -> Tensor:
+        """Returns the standardised values."""
         return (values - self.mean) / self.std
 
     def inverse(self, values: Tensor) -> Tensor:
+        """Returns standardised values to their own scale."""
         return values * self.std + self.mean

@@ -39,7 +39,7 @@ class GroupStatus(Struct, frozen=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    """A run's state and progress, as `hpcrl status --json` prints them."""
+    """A run's state and progress. Its attributes are the fields that `hpcrl status --json` prints."""
 
     run_dir: str
     state: State

@@ -19,16 +19,24 @@ ATARI_EPSILON = 0.001  # Dopamine's, in evaluation
 
 
 class Acting(NamedTuple):
-    """What an actor needs besides the observations in order to explore."""
+    """What `explore` needs besides the observations.
+
+    Attributes:
+        rng: The generator from which to draw.
+        env_steps: The count at which these steps will be learned from. In a league it is the player's own, as
+            `Trainer.own_steps` is.
+        rung: Each env's position among the envs of all collectors, spread evenly from 0 to 1. It lets envs
+            explore at different rates, as in Ape-X's ladder of epsilons (`algo.epsilon.ladder`).
+        on_device: In a rank that steps its own envs, `env_steps` and `rung` as tensors, which a CUDA graph
+            can read.
+        state: `[N, Algorithm.exploration_size]`: a tensor that `explore` changes in place. It is zero at an
+            episode's start, and is not recorded.
+    """
 
     rng: np.random.Generator
-    env_steps: int = 0  # the count at which these steps will be learned from; in a league, the player's own
-    # Each env's position among the envs of all collectors, from 0 to 1. It lets envs explore at different
-    # rates, as in Ape-X's ladder of epsilons (`algo.epsilon.ladder`).
+    env_steps: int = 0
     rung: np.ndarray | float = 0.0
-    # In a rank that steps its own envs: `env_steps` and `rung` as tensors, which a CUDA graph can read.
     on_device: tuple[Any, Any] | None = None
-    # [N, Algorithm.exploration_size]: a tensor that `explore` changes in place, and an episode starts as 0.
     state: Any = None
 
 

@@ -121,12 +121,12 @@ class Actions(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def choices(self) -> tuple[int, ...]:
-        """Returns the number of options of each of the K discrete parts."""
+        """The number of options of each of the K discrete parts."""
         return tuple(count for part in self.parts for count in part.choices)
 
     @functools.cached_property
     def numbers(self) -> int:
-        """Returns D, the number of continuous dimensions."""
+        """D, the number of continuous dimensions."""
         return sum(len(part.low) for part in self.parts)
 
     def link(self, column: int) -> Link:
@@ -162,16 +162,17 @@ class Actions(Struct, frozen=True, dict=True):
 
     @property
     def outputs(self) -> int:
-        """Returns a policy network's output size: a logit per option, and a mean per continuous dimension."""
+        """The width of a policy's output: a logit for each option, and a mean for each dimension."""
         return self.options + self.means
 
     @functools.cached_property
     def is_discrete(self) -> bool:
-        """Returns whether an action is a single discrete choice, as in Gymnasium's Discrete."""
+        """Whether an action is a single discrete choice, as in Gymnasium's `Discrete`."""
         return len(self.choices) == 1 and not self.numbers
 
     @property
     def is_bounded(self) -> bool:
+        """Whether every continuous dimension has a lower and an upper bound."""
         return all(None not in (*part.low, *part.high) for part in self.parts)
 
     @functools.cached_property

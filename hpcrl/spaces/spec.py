@@ -34,7 +34,13 @@ class AgentGroup(Struct, frozen=True):
 
 
 class Spec(Struct, frozen=True):
-    """A description of an env's observation fields, actions and rewards that can be sent and stored."""
+    """A description of an env's observation fields, actions and rewards that can be sent and stored.
+
+    Attributes:
+        fields: The observation's fields, by the names that they have in `Tensors`.
+        actions: The action space.
+        reward_channels: The length of a vector reward, or 1.
+    """
 
     fields: Mapping[str, Field]
     actions: Actions
