@@ -37,7 +37,8 @@ watch:
 
 plugins:
   - search:
-      separator: '[\s\-.,:=/()\[\]"]+' # so that `learning_rate` finds `algo.learning_rate`
+      # Words end at dots too. A key's `algo.` is dropped, as it would match every title with "algorithm".
+      separator: '[\s\-.,:=/()\[\]"]+|algo\.'
   - mkdocstrings:
       handlers:
         python:
@@ -46,7 +47,6 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             members: false # a page lists the members that are public
-            inherited_members: true
             heading_level: 2
             show_root_heading: true
             show_bases: false

@@ -16,11 +16,19 @@ CONFIGURED_BY_NAME = ("hpcrl.config.algos:", "hpcrl.league.matchmakers:")
 _ENTRY = re.compile(r"^::: (\S+)\n((?: .*\n)*)", re.MULTILINE)
 
 
+def shown_members(name, options):
+    """Without `inherited_members`, mkdocstrings silently leaves out those that a base class defines."""
+    own = vars(pkgutil.resolve_name(name)) if "members" in options else {}
+    return [
+        member for member in options.get("members", []) if member in own or "inherited_members" in options
+    ]
+
+
 def listed_members():
-    """Returns the members that the reference's pages list, by the dotted name of each entry."""
+    """Returns the members that the reference's pages show, by the dotted name of each entry."""
     text = "".join(page.read_text() for page in sorted((ROOT / "docs/reference/api").glob("*.md")))
     settings = {name: yaml.safe_load(options) or {} for name, options in _ENTRY.findall(text)}
-    return {name: given.get("options", {}).get("members", []) for name, given in settings.items()}
+    return {name: shown_members(name, given.get("options", {})) for name, given in settings.items()}
 
 
 LISTED = listed_members()

@@ -143,7 +143,8 @@ def tiny(config, path):
     del sys.modules[path.stem]
     sizes = {f"algo.{key}": value for key, value in SIZES.items() if key in type(algo).model_fields}
     envs = {"learner.envs": 8} if config.learner.envs else {"collector.envs": 2, "collector.count": 1}
-    return sizes | envs | {"stop": dict(env_steps=128), "eval.every_steps": 64, "eval.episodes": 1}
+    length = {"stop": dict(env_steps=128), "eval.every_steps": 64, "eval.episodes": 1}
+    return sizes | envs | length | {"learner.cpus": 1}
 
 
 @pytest.mark.parametrize("block", SHELL, ids=str)
