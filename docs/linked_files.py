@@ -12,7 +12,6 @@ from mkdocs.structure.files import File, Files, InclusionLevel
 from pygments.lexers import find_lexer_class_for_filename
 
 LINK_TARGET = re.compile(r"(?<=\]\()[^)#\s]+")  # without its anchor
-FIGURE_SUFFIXES = (".png", ".svg", ".gif", ".jpg", ".pdf")
 NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n"
 
 
@@ -56,20 +55,25 @@ class Site:
             return path.relative_to(self.docs).as_posix()
         # MkDocs leaves out the names that begin with a dot.
         name = "/".join(["repository", *(part.lstrip(".") for part in path.relative_to(self.root).parts)])
-        return name if path.suffix in (".md", *FIGURE_SUFFIXES) else f"{name}.md"
+        return name if path.suffix == ".md" or is_copied(path) else f"{name}.md"
 
     def add(self, path: Path) -> None:
         if self.is_in_manual(path) or self.files.get_file_from_path(self.place(path)):
             return
         file = File.generated(self.config, self.place(path), content="", inclusion=InclusionLevel.NOT_IN_NAV)
         self.files.append(file)  # before its own links are followed, as they may lead back to it
-        if path.suffix in FIGURE_SUFFIXES:
+        if is_copied(path):
             file.content_bytes = path.read_bytes()
         elif path.suffix == ".md":
             file.content_string = self.relinked(path.read_text(encoding="utf-8"), path)
         else:
             body = self.relinked(listing(path), path) if path.is_dir() else code_block(path)
             file.content_string = f"{NOT_SEARCHED}# `{path.relative_to(self.root).as_posix()}`\n\n{body}"
+
+
+def is_copied(path: Path) -> bool:
+    """Returns whether the file goes into the site as it is, as a figure or another binary file does."""
+    return path.is_file() and (path.suffix == ".svg" or b"\0" in path.read_bytes())
 
 
 def listing(folder: Path) -> str:

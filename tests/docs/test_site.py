@@ -33,12 +33,14 @@ def test_linked_files_become_pages_and_nothing_comes_from_another_host(tmp_path)
             "CHANGELOG.md": "# Changes\n\n## New\n\n[Home](docs/index.md#wb---json)\n",
             "configs/a.py": 'text = """\n```\n<b>[x](y)\n"""\n',
             ".ci/run": "make lint\n",
+            ".ci/figure.png": "\0picture",
         },
     )
     links = set(re.findall(r'href="\.\./repository/(.*?)"', (site / "how-to/a.html").read_text()))
     assert links == {"configs/a.py.html", "ci.html", "CHANGELOG.html#new"}
     assert "&lt;b&gt;[x](y)" in (site / "repository/configs/a.py.html").read_text()
     assert "make lint" in (site / "repository/ci/run.html").read_text()
+    assert (site / "repository/ci/figure.png").read_text() == "\0picture"
     assert 'href="../index.html#wb---json"' in (site / "repository/CHANGELOG.html").read_text()
     loaded = re.findall(r'<(?:link|script|img)\b[^>]*(?:href|src)="(.*?)"', (site / "index.html").read_text())
     assert loaded
