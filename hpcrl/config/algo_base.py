@@ -369,7 +369,15 @@ class UnresolvedAlgoConfig(AlgoConfig):
 
 
 class OnPolicyConfig(AlgoConfig):
-    """The settings of algorithms that learn from each fresh batch and then drop it."""
+    """The settings of algorithms that learn from each fresh batch and then drop it.
+
+    `ReplayConfig` and `SequenceConfig` also have these attributes, and `unsupported`.
+
+    Attributes:
+        fixed_keys: The keys of the type `Fixed`. A class may list more.
+        startup_keys: The keys of the type `Startup`. A class may list more.
+        recurrence: The values of `model.recurrent` that the algorithm works with. The first is the default.
+    """
 
     unroll_steps: Size = Field(128, description="Consecutive steps of one env in an unroll.")
     batch_steps: Size = Field(2048, description="Env steps per iteration, over all ranks.")

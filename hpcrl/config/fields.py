@@ -43,7 +43,10 @@ class Mutability(enum.Enum):
 
 _Value = TypeVar("_Value")
 Fixed = Annotated[_Value, Mutability.FIXED]
+"""The type of a setting that cannot change during a run, as in `members: Fixed[int] = 5`."""
+
 Startup = Annotated[_Value, Mutability.STARTUP]
+"""The type of a setting that is read only once, so that no schedule or callback can change it."""
 
 
 class CallConfig(Section):

@@ -38,6 +38,8 @@ def _known_memory(name: str) -> str:
 
 
 class ModelConfig(Section):
+    """The config's `model` section, whose keys are its attributes."""
+
     factory: Reference | None = Field(
         None, description="`module:function`, or the function itself, that returns your own encoder."
     )

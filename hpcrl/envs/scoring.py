@@ -22,8 +22,8 @@ _LIFE = (
 
 OBSERVATION_STATISTICS = Problem(
     "A wrapper of the env keeps running statistics of observations, as NormalizeObservation does. They are "
-    "neither shared nor saved, so evaluation and resumed runs would get other inputs. Remove it. For PPO and "
-    "IMPALA, set algo.normalize_observations=True; otherwise scale by constants, as RescaleObservation does.",
+    "neither shared nor saved, so evaluation and resumed runs would get other inputs. Remove it, and set "
+    "algo.normalize_observations=True, or scale by constants, as RescaleObservation does.",
     refuses_new_run=True,
 )
 REWARD_STATISTICS = Problem(

@@ -16,6 +16,7 @@ _GOAL_ROW, _GOAL_HALF_WIDTH, _SHOOTING_COLUMN = 36, 2, 78
 def make(
     num_envs: int, scenario: str = "academy_empty_goal", max_episode_steps: int | None = None, seed: int = 0
 ) -> VectorEnv:
+    """Returns `num_envs` envs of a scenario of Google Research Football, through EnvPool."""
     options = {"max_episode_steps": max_episode_steps} if max_episode_steps else {}
     envpool, name = require("envpool", "football", "Google Football"), f"gfootball/{scenario}-v1"
     known = [one for one in envpool.list_all_envs() if one.startswith("gfootball/")]

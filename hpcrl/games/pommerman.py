@@ -32,7 +32,8 @@ _NEAR, _NEAR_PLANES = 3, 8  # the radius and the planes of a centred view
 # For the floor, wood and power-ups: whether each code on the board is one.
 _IS_KIND = np.array([np.arange(14) != _RIGID, np.arange(14) == _WOOD, np.isin(np.arange(14), (6, 7, 8))])
 
-simple_agent = Bot("simple")  # the package's rule-based agent, to be named as an opponent
+simple_agent = Bot("simple")
+"""Pommerman's rule-based SimpleAgent, to be named as an opponent."""
 
 
 class _SetRandom(random.Random):

@@ -15,23 +15,36 @@ _ELO_STEP = 8.0
 
 
 class Player(Struct, kw_only=True):
-    """A member of a league: weights that are being trained, a frozen snapshot or a fixed opponent."""
+    """A member of a league: weights that are being trained, a frozen snapshot or a fixed opponent.
+
+    Attributes:
+        name: Its key in `League.players`.
+        role: One of the matchmaker's `roles`, or "fixed" for one of `league.opponents`.
+        frozen: Whether it no longer learns.
+        lineage: The learning player that it is, or is a snapshot of.
+        parent: The frozen player that its weights last descend from.
+        rating: Its Elo rating.
+        periods: The periods that it has trained for.
+        streak: The periods since it was last frozen or restarted.
+        age: The periods since it was last restarted.
+        settings: The `algo` keys that differ from the config's.
+    """
 
     name: str
     role: str
     frozen: bool = False
     weights: str | None = None  # a name for `RunDir.read_weights`; None means the initial weights
     script: str | None = None  # in place of weights
-    lineage: str | None = None  # the learning player that it is, or is a snapshot of
-    parent: str | None = None  # the frozen player that its weights last descend from
-    rating: float = 1000.0  # Elo
+    lineage: str | None = None
+    parent: str | None = None
+    rating: float = 1000.0
     periods: int = 0
-    streak: int = 0  # periods since it was last frozen or restarted
-    age: int = 0  # periods since it was last restarted
+    streak: int = 0
+    age: int = 0
     steps: int = 0  # the env steps that its weights have trained for in this league
     # The period in which a group last loaded its weights, or 0 if they have been replaced since.
     player_version: int = field(default=0, name="tenure")
-    settings: dict[str, Any] = {}  # `algo` keys that differ from the config's
+    settings: dict[str, Any] = {}
 
 
 class Payoff(Struct, frozen=True, gc=False):
@@ -82,10 +95,14 @@ class FrozenTable:
 
 
 class League(Struct, kw_only=True, dict=True):
-    """The whole state of a league. Its fields are those of league.json."""
+    """The whole state of a league. Its fields are those of league.json.
+
+    Attributes:
+        players: All players by name, the oldest first.
+    """
 
     format: int = FORMAT
-    players: dict[str, Player] = {}  # oldest first
+    players: dict[str, Player] = {}
     payoffs: Payoffs = {}  # these take precedence over the archived ones
     archives: int = 0  # the number of files that hold further payoffs
     periods: dict[str, Period] = {}  # under way, by group
@@ -115,13 +132,20 @@ class League(Struct, kw_only=True, dict=True):
 
     @property
     def learners(self) -> list[Player]:
+        """The players that are not frozen, the oldest first."""
         return [player for player in self.players.values() if not player.frozen]
 
     @property
     def frozen(self) -> list[Player]:
+        """The snapshots and the fixed opponents, the oldest first."""
         return [player for player in self.players.values() if player.frozen]
 
     def payoff(self, player: Player, other: Player) -> Payoff:
+        """Returns the player's results against the other.
+
+        It has the number of `matches`, the mean `outcome` (1 for a win, 0 for a draw and -1 for a loss), and
+        the `margin`, which is the mean of half the difference between their returns.
+        """
         if player.name > other.name:
             return -self.payoff(other, player)
         recent = self.payoffs.get(player.name, {}).get(other.name)
