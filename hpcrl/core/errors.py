@@ -49,7 +49,11 @@ class SiteError(RunError):
 
 def require(module: str, extra: str, purpose: str) -> Any:
     """Imports a module that one of hpcrl's extras installs, or raises an InputError that names the extra."""
-    return imported(module, purpose, f"Install hpcrl's extra: pip install '.[{extra}]'")
+    return imported(module, purpose, how_to_install(extra))
+
+
+def how_to_install(extra: str) -> str:
+    return f"Install hpcrl again with its extra `{extra}`. In its checkout: pip install '.[{extra}]'"
 
 
 def imported(module: str, purpose: str, advice: str) -> Any:

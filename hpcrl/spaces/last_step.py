@@ -47,6 +47,7 @@ class LastStep(NamedTuple):
         """Enters N actions and rewards in `state`, [N, size]. All are arrays, or all are tensors."""
         state[:, self.start] = 1
         if self.actions:
-            state[:, self.action_columns] = action.reshape(len(state), -1)
+            columns = self.action_columns
+            state[:, columns] = action.reshape(len(state), columns.stop - columns.start)  # N may be 0
         if self.channels:
             state[:, self.reward_columns] = reward.reshape(len(state), self.channels)

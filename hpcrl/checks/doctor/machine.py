@@ -10,7 +10,7 @@ import zmq
 
 from hpcrl.checks.doctor.findings import Report, probe
 from hpcrl.checks.doctor.gradients import check_gradients
-from hpcrl.core.errors import InputError
+from hpcrl.core.errors import InputError, how_to_install
 from hpcrl.core.installation import has_torch
 from hpcrl.core.processes import without_launcher_variables
 from hpcrl.platforms import mpi_library
@@ -52,9 +52,7 @@ def check_machine(report: Report, profile: Profile) -> None:
     _check_folder(report)
     for extra, module in {"atari": "ale_py", "plot": "matplotlib", "video": "imageio_ffmpeg"}.items():
         if has_torch() and not importlib.util.find_spec(module):  # or else they belong in the image
-            report.add(
-                extra, False, "not installed", f"If you need it: pip install '.[{extra}]'", vital=False
-            )
+            report.add(extra, False, "not installed", how_to_install(extra), vital=False)
     report.add(
         "Slurm",
         commands.has_slurm(),
