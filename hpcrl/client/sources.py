@@ -1,12 +1,14 @@
 """Reads what a command is to train: a config file, a dict, or a run that it repeats."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hpcrl.client.repeating import Original
 from hpcrl.compat.loading import ConfigSource
 from hpcrl.config import Config
+from hpcrl.config.changes import flat
+from hpcrl.config.forms import has_keys
 
 Given = Path | Mapping[str, Any]
 
@@ -20,7 +22,7 @@ class Source:
         self.original: Original | None = None
         self._reader: Original | ConfigSource
         if isinstance(given, Path) and given.is_dir():
-            self.original = self._reader = Original.open(given, settings)
+            self.original = self._reader = Original.open(given, _dotted_keys(settings))
         else:
             self.file = given if isinstance(given, Path) else None
             self._reader = ConfigSource(given)
@@ -32,3 +34,9 @@ class Source:
         if isinstance(self._reader, Original):
             return self._reader.load(overrides, defaults)
         return self._reader.load(overrides, defaults, trains=trains)
+
+
+def _dotted_keys(settings: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the keys that are set, also those inside a dict, as in model.pretrained={"actor": PATH}."""
+    for key, value in settings.items():
+        yield from flat(value, f"{key}.") if has_keys(value) else [key]

@@ -93,6 +93,12 @@ def _runs_of_repeated_sweep(
                 f"{folder / 'best.py'}."
             )
         runs = RunDir.within(folder)
+        known = {RunDir(path).path for path in (folder, run_dir or folder)}  # the repeats may be inside
+        if deeper := [run for run in RunDir.below(folder) if run.path.parent not in known]:
+            raise InputError(
+                f"{folder} is not one sweep, as it has runs in further folders, such as {deeper[0].path}. "
+                "Repeat each sweep or run by itself."
+            )
         if not (runs or RunDir(folder).exists()):
             raise InputError(f"{folder} is a folder without runs. Name a config file, a run or a sweep.")
         if not run_dir:

@@ -18,7 +18,7 @@ from hpcrl.client.request import Request
 from hpcrl.client.sources import Given, Source
 from hpcrl.client.sweep_folders import Wanted, default_folder, run_folders
 from hpcrl.config.algos import ALGO_CONFIGS
-from hpcrl.config.changes import short_names
+from hpcrl.config.changes import beyond_credentials, differences, short_names
 from hpcrl.config.credentials import hidden
 from hpcrl.config.forms import shown
 from hpcrl.config.loading import UNSET, parse_overrides, parse_value
@@ -126,7 +126,7 @@ def requests(
     if both := axes.keys() & overrides.keys():
         raise InputError(f"{both.pop()} is both set and swept. Leave one out.")
     first = {key: values[0] for key, values in axes.items()}
-    readers = [Source(source, {**overrides, **axes}) for source in sources]
+    readers = [Source(source, {**overrides, **first}) for source in sources]
     configs = [reader.load(_for_its_algorithm({**overrides, **first}, axes)) for reader in readers]
     names = [config.name for config in configs]
     if len(set(names)) < len(names):
@@ -166,6 +166,14 @@ def repeats(
         with _naming(run.path.name):
             found.append(
                 Request.from_config(run.path, folder / run.path.name, overrides, profile, check=check)
+            )
+    originals: dict[str, RunDir] = {}  # by the config of their repeat
+    for run, request in zip(runs, found, strict=True):
+        twin = originals.setdefault(repr(request.config.model_dump()), run)
+        if overrides and (keys := beyond_credentials(differences(twin.config(), run.config()))):
+            raise InputError(
+                f"The repeats of {twin.path} and {run.path} would be the same run, as they would no longer "
+                f"differ in {', '.join(keys)}. Leave that setting out, or name one run to repeat."
             )
     return found
 

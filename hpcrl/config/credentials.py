@@ -52,7 +52,7 @@ _ASSIGNMENT = re.compile(
     r"""["']?(?: ?[=:] ?| )["']?([^\s&;,"']+))"""
 )
 _OPTION = re.compile(r"--[\w-]+")
-_SHORTEST = 4  # a shorter credential would also match a seed's number
+SHORTEST = 4  # a shorter credential would also match a seed's number
 
 
 def _stars(_value: Any, _certainty: Certainty) -> str:
@@ -81,7 +81,7 @@ def credentials_of(config: Mapping[str, Any]) -> list[str]:
         return HIDDEN
 
     _hide(config, "", note)
-    return sorted((text for text in found if len(text) >= _SHORTEST), key=len, reverse=True)
+    return sorted((text for text in found if len(text) >= SHORTEST), key=len, reverse=True)
 
 
 def shareable(config: Mapping[str, Any], mask: Mask = _stars, prefix: str = "") -> dict[str, Any]:

@@ -320,6 +320,8 @@ class Policy:
                 extra. A `.pt2` file, or any other, is for `torch.export.load`.
         """
         path, algorithm = Path(path), self._actor.algorithm
+        if path.is_dir():
+            raise InputError(f"Cannot write {path}, which is a folder. Name a file.")
         if path.suffix.lower() == ".safetensors":
             metadata = weights.for_sharing(replace(self._metadata, spec=algorithm.spec))
             with replacing(path) as draft:

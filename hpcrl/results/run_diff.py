@@ -10,7 +10,7 @@ from msgspec import Struct
 from hpcrl.config import Config
 from hpcrl.config.algo_base import UnresolvedAlgoConfig
 from hpcrl.config.changes import differences, flat
-from hpcrl.config.credentials import HIDDEN, credentials_of, hidden, shareable
+from hpcrl.config.credentials import HIDDEN, SHORTEST, credentials_of, hidden, shareable
 from hpcrl.config.validation import validate
 from hpcrl.core.errors import InputError
 from hpcrl.results.experiments import history
@@ -43,6 +43,7 @@ def diff_runs(first: RunDir, second: RunDir) -> RunDiff:
             notes.append(
                 f"{run.path} has not recorded all its packages. Only those that it has are compared."
             )
+    notes += _none_or_absent(first, second) + _none_or_absent(second, first)
     try:
         code = _code(first, second)
     except InputError as error:
@@ -67,6 +68,16 @@ def _notes(run: RunDir) -> list[str]:
     if "unknown" in past["data"]:
         notes.append(f"{run.path} has recorded no digest of its data.")
     return notes
+
+
+def _none_or_absent(run: RunDir, other: RunDir) -> list[str]:
+    """Returns notes on arguments of None that the other run leaves out. `differences` misses those."""
+    own, others = (flat(one.config().model_dump()) for one in (run, other))
+    return [
+        f"{run.path} passes None as {hidden(key)}, and {other.path} leaves that argument out."
+        for key, value in own.items()
+        if value is None and "kwargs." in key and key not in others
+    ]
 
 
 def _whole_config(run: RunDir) -> Config:
@@ -95,7 +106,7 @@ def _config(first: RunDir, second: RunDir) -> Pairs:
 
 def _code(first: RunDir, second: RunDir) -> dict[str, str]:
     before, after = _frozen_lines(first), _frozen_lines(second)
-    credentials = [text for run in (first, second) for text in credentials_of(run.config().model_dump())]
+    credentials = _credentials([first, second])
     diffs = {}
     for name in sorted(before.keys() | after.keys()):
         headers = (
@@ -111,6 +122,19 @@ def _code(first: RunDir, second: RunDir) -> dict[str, str]:
         # A config file may also hold a credential that no run has stored, as when --set replaced it.
         diffs[name] = hidden(text) if name == FROZEN_CONFIG else text
     return diffs
+
+
+def _credentials(runs: list[RunDir]) -> list[str]:
+    """Returns the texts to hide in the runs' code. The longest come first, as one may begin with another."""
+    settings = [run.config().model_dump() for run in runs]
+    # The code still holds a credential that was replaced in mid-run.
+    changes = [change for run in runs for change in run.identity().changes]
+    settings += [{key: old for key, (old, _) in change.keys.items()} for change in changes]
+    whole = [text for one in settings for text in credentials_of(one)]
+    # A diff may show only some lines of a long key, and source code spells a backslash as two.
+    lines = [line.strip() for text in whole for line in text.splitlines()]
+    forms = {form for line in lines for form in (line, repr(line)[1:-1]) if len(form) >= SHORTEST}
+    return sorted(forms, key=lambda form: (-len(form), form))
 
 
 def _frozen_lines(run: RunDir) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ The rank that saves a checkpoint writes the record, as a job's Python need not b
 Only names and versions are kept: the address that a package came from may hold a password.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -68,13 +69,14 @@ def _distributions() -> Iterator[tuple[str, str]]:
             name, _, version = path.stem.rpartition("-")
             yield name, version
         for path in Path(folder).glob("*.egg-info"):
-            metadata = importlib.metadata.PathDistribution(path).metadata
-            if "Name" in metadata and "Version" in metadata:
-                yield metadata["Name"], metadata["Version"]
+            with contextlib.suppress(OSError, ValueError):  # an odd package must not fail a checkpoint
+                metadata = importlib.metadata.PathDistribution(path).metadata
+                if "Name" in metadata and "Version" in metadata:
+                    yield metadata["Name"], metadata["Version"]
 
 
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(filter(Path.is_file, Path(__file__).parents[1].rglob("*.py")))  # not an editor's lock
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 

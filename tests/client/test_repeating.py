@@ -5,7 +5,9 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import hpcrl as library
 from harness import ALGORITHMS, KUHN, PPO, ROOT, in_process, serial
@@ -123,6 +125,14 @@ def test_a_sweep_is_repeated_run_by_run():
         repeat("sweep", "more", seeds=[5])
     with pytest.raises(InputError, match="needs a directory outside it"):
         repeat("sweep", "sweep")
+    with pytest.raises(InputError, match="would no longer differ in seed"):
+        repeat("sweep", "twins", overrides={"seed": 9})
+    Path("all").mkdir()
+    Path("sweep/seed=3").rename("all/one")
+    Path("sweep").rename("all/sweep")
+    with pytest.raises(InputError, match=r"has runs in further folders, such as .*sweep/seed=4"):
+        repeat("all", "part")
+    assert not (Path("twins").exists() or Path("part").exists())
 
 
 @pytest.mark.parametrize("config", [KUHN, ALGORITHMS["own"]], ids=["league", "own algorithm"])
@@ -146,6 +156,20 @@ def test_a_repeat_starts_from_the_originals_copy_of_the_weights():
     input_path(Path("run/code"), "init_from").unlink()
     with pytest.raises(InputError, match="the run's copy of init_from, is missing"):
         repeat(run_dir="lost")
+
+
+def test_weights_that_are_named_inside_a_dict_are_read_anew(untrained):
+    def save(value):
+        safetensors.numpy.save_file({"bias": np.float32([value])}, "part.safetensors")
+
+    pretrained = {"policy_head": "part.safetensors"}
+    save(1)
+    repeat(PPO | SHORT | dict(model=dict(pretrained=pretrained)), "run")
+    save(2)
+    repeat()
+    repeat(run_dir="newer", overrides={"model.pretrained": pretrained})
+    copies = [input_path(Path(run, "code"), "model.pretrained.policy_head") for run in ("again", "newer")]
+    assert [safetensors.numpy.load_file(path)["bias"].item() for path in copies] == [1, 2]
 
 
 def test_a_dataset_is_found_from_anywhere_and_must_be_the_same(monkeypatch, tmp_path):
@@ -251,3 +275,32 @@ def test_diff_shows_code_and_config_without_credentials():
     assert "Data: no difference found\n" in text
     assert found["code"]["maze.py"] in text
     assert "changed in mid-run: algo.epochs from 4 at 100 steps" in text
+
+
+def test_diff_hides_credentials_that_overlap_span_lines_or_were_replaced():
+    key = "-----BEGIN PRIVATE KEY-----\nAAAA\nBBBB\nCCCC\n-----END PRIVATE KEY-----"
+    runs = [
+        written(
+            env=dict(kwargs=dict(password=password, private_key=key, api_key="the-new-one")),
+            files={"maze": f'KEY = """{key}"""\nWORD = {password!r}\nAPI = "the-old-one"\n'},
+        )
+        for password in ["hunter", "hunter\\the-rest"]
+    ]
+    changed_at(100, runs[0], {"env.kwargs.api_key": ("the-old-one", "the-new-one")})
+    lines = diff(runs[0].path, runs[1].path)["code"]["maze.py"].splitlines()[3:]
+    assert lines == [" ***", " ***", ' ***"""', "-WORD = '***'", "+WORD = '***'", ' API = "***"']
+
+
+def test_diff_tells_an_argument_of_none_from_one_that_is_left_out():
+    first, second = (written(env=dict(kwargs=kwargs)).path for kwargs in [{}, {"limit": None}])
+    notes = [note for note in diff(first, second)["notes"] if "None" in note]
+    assert notes == [f"{second} passes None as env.kwargs.limit, and {first} leaves that argument out."]
+
+
+def test_a_package_whose_metadata_cannot_be_read_does_not_stop_the_record(monkeypatch):
+    for name, author in [("latin", b"\xe9"), ("plain", b"e")]:
+        Path(f"{name}.egg-info").write_bytes(
+            b"Name: %s\nVersion: 1.5\nAuthor: %s\n" % (name.encode(), author)
+        )
+    monkeypatch.setattr(packages, "_SEARCH_PATH", [str(Path.cwd())])
+    assert packages.installed_here.__wrapped__().versions["plain"] == "1.5"

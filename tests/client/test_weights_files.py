@@ -113,6 +113,8 @@ def test_a_released_file_loads_alone_and_its_export_drops_the_runs_config(releas
         (member,) = [one for one in archive if one.name.endswith("runs/recurrent_ppo/best/main.safetensors")]
         FILE.write_bytes(archive.extractfile(member).read())
     library.load_policy(FILE).export("new.safetensors")
+    with pytest.raises(InputError, match="which is a folder"):
+        library.load_policy(FILE).export(".")
     old, new = FILE.read_bytes(), Path("new.safetensors").read_bytes()
     assert weights.encode(weights.decode(old)) == weights.encode(weights.decode(new))
     assert (b"collector" in old, b"collector" in new) == (True, False)
