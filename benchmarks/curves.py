@@ -52,6 +52,7 @@ def offline(config: str, changes: Mapping[str, Any] = {}) -> Task:
 
 
 SB3 = Peer("sb3")
+PLAIN_DQN = {"algo.double": False, "algo.dueling": False}
 EXPERIMENTS = {
     "ppo-cartpole": Experiment("PPO on CartPole-v1", task("cartpole_ppo", 40_960), [ours(), SB3]),
     "ppo-hopper": Experiment(
@@ -64,7 +65,11 @@ EXPERIMENTS = {
         task("mountain_car_rnd", 40_960),
         [ours(), ours("hpcrl's PPO, without the bonus", {"algo.name": "ppo"})],
     ),
-    "dqn-cartpole": Experiment("DQN on CartPole-v1", task("cartpole_dqn", 76_800), [ours(), SB3]),
+    "dqn-cartpole": Experiment(
+        "DQN on CartPole-v1",
+        task("cartpole_dqn", 76_800),
+        [ours(), ours("hpcrl, plain as the peer is", PLAIN_DQN), SB3],
+    ),
     "r2d2-blind-cartpole": Experiment(
         "R2D2 on CartPole without its velocities", task("blind_cartpole_r2d2", 30_720), [ours()]
     ),
@@ -121,6 +126,9 @@ def train(folder: Path, names: list[str]) -> None:
         experiment = EXPERIMENTS[name]
         trainer, run = experiment.trainers[number], folder / name / f"{number}-{seed}"
         finished = run.with_suffix(".done")
+        settings = repr((experiment.task.config(), trainer))
+        if finished.exists() and finished.read_text() != settings:
+            raise SystemExit(f"{run} has other settings. Delete {folder / name}, or give another folder.")
         if not finished.exists():
             core = free_cores.get()
             try:
@@ -128,7 +136,8 @@ def train(folder: Path, names: list[str]) -> None:
                 subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
             finally:
                 free_cores.put(core)
-            finished.touch()
+            trainer.curve(run)  # which fails if the run was interrupted
+            finished.write_text(settings)
         return [(trainer.label, seed, steps, round(mean, 2)) for steps, mean in trainer.curve(run)]
 
     CURVES.mkdir(exist_ok=True)

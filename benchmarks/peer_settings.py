@@ -35,6 +35,7 @@ def for_sb3(config: Config) -> dict[str, Any]:
         settings["normalize"] = dict(norm_obs=algo.normalize_observations, norm_reward=scales_rewards)
     if algo.name in ("ppo", "a2c"):
         settings["policy_kwargs"]["log_std_init"] = math.log(config.model.initial_std or _DEFAULT_STD)
+        settings["policy_kwargs"]["ortho_init"] = config.model.initial_weights == "orthogonal"
         settings |= dict(
             envs=algo.batch_steps // algo.unroll_steps,
             n_steps=algo.unroll_steps,
@@ -69,6 +70,7 @@ def for_sb3(config: Config) -> dict[str, Any]:
 
 
 def for_rejax(config: Config) -> dict[str, Any]:
+    """Rejax clips each element of a gradient, always clips PPO's values, and takes time limits for ends."""
     algo: Any = config.algo
     settings = dict(
         learning_rate=algo.learning_rate,
@@ -86,6 +88,7 @@ def for_rejax(config: Config) -> dict[str, Any]:
             batch_size=algo.batch_size,
             buffer_size=min(algo.replay_capacity, config.stop.env_steps),
             fill_buffer=algo.warmup_steps,
+            temperature=algo.temperature,
             polyak=(1 - algo.target_step) ** updates,  # its targets move once for a step of all envs
         )
     settings |= dict(
@@ -108,9 +111,11 @@ def for_rejax(config: Config) -> dict[str, Any]:
 
 
 def for_rsl_rl(config: Config) -> dict[str, Any]:
+    """rsl_rl cannot standardise its critic's targets, so its rewards are scaled to give values of about 1."""
     algo: Any = config.algo
     return dict(
         envs=algo.batch_steps // algo.unroll_steps,
+        reward_scale=1 - algo.discount if algo.normalize_returns else 1.0,
         steps=algo.unroll_steps,
         hidden=_hidden(config),
         activation=_activation(config),

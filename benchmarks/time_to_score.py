@@ -137,11 +137,18 @@ def by_trainer(results: list[Result], task: str) -> dict[str, list[Result]]:
 
 
 def report(results: list[Result]) -> None:
-    header("Task", "Trainer", "Seconds", "Env steps")
+    header("Task", "Trainer", "Seconds", "Env steps", "Seeds confirmed")
     for task in CONTESTS:
         for trainer, runs in by_trainer(results, task).items():
             steps = statistics.median(run.env_steps for run in runs)
-            row(task, trainer, spread([run.seconds for run in runs], ".1f"), f"{steps:,.0f}")
+            confirmed = sum(math.isfinite(run.seconds) for run in runs)
+            row(
+                task,
+                trainer,
+                spread([run.seconds for run in runs], ".1f"),
+                f"{steps:,.0f}",
+                f"{confirmed} of {len(runs)}",
+            )
 
 
 def draw(results: list[Result]) -> None:
@@ -156,6 +163,8 @@ def draw(results: list[Result]) -> None:
             if math.isfinite(median):
                 axes.barh(place, median, color="tab:blue" if library == "hpcrl" else "0.75")
             axes.plot(seconds, [place] * len(seconds), "k.", markersize=4)
+            if missed := seconds.count(math.inf):
+                axes.text(0, place, f" {missed} of {len(seconds)} never", va="center", fontsize=8)
         axes.set_yticks(range(len(best)), list(best))
         axes.invert_yaxis()
         axes.set_title(f"{name} to a return of {task.goal():,}", fontsize=10)
@@ -176,7 +185,7 @@ def main() -> None:
             for trainer in CONTESTS[name][1]:
                 results.append(measure(name, trainer, seed))
                 print(*results[-1], flush=True)
-        write(results)
+            write(results)
         print(f"Timed on {machine()}.")
     report(results)
     draw(results)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import hpcrl
 import peer_settings
-from common import HPCRL, ROOT, settings
+from common import HPCRL, ROOT, completed, settings
 from hpcrl.config import Config
 from hpcrl.config.loading import load
 from hpcrl.config.validation import resolved
@@ -41,6 +41,7 @@ class Hpcrl:
         return [*HPCRL, "run", str(ROOT / task.path), f"--run-dir={folder}", *changes, *self.options]
 
     def curve(self, folder: Path) -> Curve:
+        completed(hpcrl.status(folder))
         return [(row["env_steps"], row["return"]) for row in hpcrl.metrics(folder, "eval")]
 
 

@@ -11,10 +11,11 @@ sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
 
 class Adapter(VecEnv):
-    def __init__(self, count, seed):
+    def __init__(self, count, seed, reward_scale=1.0):
         from hover import Hover
 
         self.num_envs, self.num_actions, self.device, self.cfg = count, 2, "cpu", {}
+        self._reward_scale = reward_scale
         self.env = Hover(count, self.device)
         self._observation, _ = self.env.reset(seed=seed)
 
@@ -23,7 +24,8 @@ class Adapter(VecEnv):
 
     def step(self, actions):
         self._observation, reward, terminated, truncated, _ = self.env.step(actions.clamp(-1, 1))
-        return self.get_observations(), reward, terminated | truncated, {"time_outs": truncated & ~terminated}
+        extras = {"time_outs": truncated & ~terminated}
+        return self.get_observations(), reward * self._reward_scale, terminated | truncated, extras
 
 
 def make_runner(envs, steps, hidden, activation, initial_std, algorithm):

@@ -6,6 +6,7 @@ import rejax
 from lesson import lesson
 from rejax.evaluate import evaluate
 
+temperature = lesson.settings.pop("temperature", None)  # SAC's first, for which Rejax has no argument
 algorithm = rejax.get_algo(lesson.algorithm).create(
     env=lesson.env, total_timesteps=lesson.steps, **lesson.settings
 )
@@ -38,6 +39,9 @@ def train_and_evaluate(state, until):
 
 
 state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(lesson.seed))
+if temperature:
+    first = state.alpha_ts.params.copy({"log_alpha": jnp.log(temperature)})
+    state = state.replace(alpha_ts=state.alpha_ts.replace(params=first))
 # These would otherwise change their types in training, and the second call would compile again.
 if hasattr(state, "rew_rms_state"):
     state = state.replace(rew_rms_state=jax.tree.map(jnp.float32, state.rew_rms_state))

@@ -1,11 +1,14 @@
-"""Trains PPO on Hover in rsl_rl. The settings are the arguments of `make_runner`."""
+"""Trains PPO on Hover in rsl_rl. The settings are `envs`, `reward_scale` and those of `make_runner`."""
+
+import os
 
 import torch
 from hover_runner import Adapter, make_runner
 from lesson import lesson
 
+torch.set_num_threads(len(os.sched_getaffinity(0)))
 torch.manual_seed(lesson.seed)
-envs = Adapter(lesson.settings.pop("envs"), lesson.seed)
+envs = Adapter(lesson.settings.pop("envs"), lesson.seed, lesson.settings.pop("reward_scale", 1.0))
 envs.env.stagger()  # as hpcrl does
 runner = make_runner(envs, **lesson.settings)
 batch_steps = envs.num_envs * lesson.settings["steps"]

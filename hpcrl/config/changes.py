@@ -12,6 +12,7 @@ from hpcrl.config.schema import Config
 from hpcrl.core.errors import InputError
 
 Changes = dict[str, tuple[Any, Any]]  # dotted key -> (old, new)
+_LEFT_OUT = "(left out)"
 _ALWAYS_CHANGEABLE = (
     "env.error_budget",
     "env.log_info",
@@ -25,6 +26,12 @@ def differences(old: Config, new: Config) -> Changes:
     before, after = (
         flat(one.model_dump()) | {"env.return_weights": one.return_weights} for one in (old, new)
     )
+    # A function's default need not be None, so None and a missing argument are two things.
+    for own, other in (before, after), (after, before):
+        for key, value in own.items():
+            is_lacking = value is None and "kwargs." in key and key not in other
+            if is_lacking and not any(name.startswith(f"{key}.") for name in other):
+                other[key] = _LEFT_OUT
     return {
         key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)
     }

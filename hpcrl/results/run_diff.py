@@ -43,7 +43,6 @@ def diff_runs(first: RunDir, second: RunDir) -> RunDiff:
             notes.append(
                 f"{run.path} has not recorded all its packages. Only those that it has are compared."
             )
-    notes += _none_or_absent(first, second) + _none_or_absent(second, first)
     try:
         code = _code(first, second)
     except InputError as error:
@@ -68,16 +67,6 @@ def _notes(run: RunDir) -> list[str]:
     if "unknown" in past["data"]:
         notes.append(f"{run.path} has recorded no digest of its data.")
     return notes
-
-
-def _none_or_absent(run: RunDir, other: RunDir) -> list[str]:
-    """Returns notes on arguments of None that the other run leaves out. `differences` misses those."""
-    own, others = (flat(one.config().model_dump()) for one in (run, other))
-    return [
-        f"{run.path} passes None as {hidden(key)}, and {other.path} leaves that argument out."
-        for key, value in own.items()
-        if value is None and "kwargs." in key and key not in others
-    ]
 
 
 def _whole_config(run: RunDir) -> Config:

@@ -1,9 +1,7 @@
 """The evaluator's side of eval.video_every_steps: which evaluations are filmed, and where videos go."""
 
 import logging
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from hpcrl.comm.messages import Evaluation, Event, Warned
 from hpcrl.config import Config
@@ -11,8 +9,9 @@ from hpcrl.core.errors import HpcrlError, Superseded, error_line
 from hpcrl.envs import Envs
 from hpcrl.roles.film_process import film_in_process
 from hpcrl.runtime.evaluator import EvaluatorHook
-from hpcrl.store.files import Fence, names_in
+from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.videos import VideoFiles
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class VideoHook(EvaluatorHook):
         self._every_steps = config.eval.video_every_steps
         self._config = config
         self._envs = envs
-        self._folder = run.videos
+        self._files = VideoFiles(run, fence)
         self._fence = fence
         self._tried: list[int] = []  # env steps, so that a video that failed is not tried at each evaluation
         self._failures = 0
@@ -37,7 +36,7 @@ class VideoHook(EvaluatorHook):
         if order.is_retest:
             return
         try:
-            earlier = self._roll_back(order.env_steps)
+            earlier = self._tried_before(order.env_steps)
             is_due = order.env_steps // self._every_steps > max(earlier, default=0) // self._every_steps
             if is_due and self._failures < _MAX_FAILURES:
                 self._film(order.env_steps, weights)
@@ -53,14 +52,9 @@ class VideoHook(EvaluatorHook):
                     f"{_MAX_FAILURES} videos in a row have failed, so filming stops until a restart."
                 )
 
-    def _roll_back(self, env_steps: int) -> list[int]:
-        """Deletes the videos of weights that a restart has undone. Returns the env steps of earlier ones."""
-        found = [re.fullmatch(r"([1-9][0-9]*)\.mp4", name) for name in names_in(self._folder)]
-        stored = [int(match[1]) for match in found if match]
-        for steps in stored:
-            if steps >= env_steps:
-                self._fence.remove(self._path(steps))
-        self._tried = [steps for steps in {*self._tried, *stored} if steps < env_steps]
+    def _tried_before(self, env_steps: int) -> list[int]:
+        self._files.roll_back(env_steps - 1)  # what was still being filmed when the learner rolled back
+        self._tried = [steps for steps in {*self._tried, *self._files.steps()} if steps < env_steps]
         return self._tried
 
     def _film(self, env_steps: int, weights: bytes) -> None:
@@ -68,7 +62,4 @@ class VideoHook(EvaluatorHook):
         video = film_in_process(
             self._config, weights, keep_alive=self._envs.keep_alive, scratch=self._fence.folder
         )
-        self._fence.write(self._path(env_steps), video)
-
-    def _path(self, env_steps: int) -> Path:
-        return self._folder / f"{env_steps}.mp4"
+        self._files.write(env_steps, video)

@@ -7,6 +7,7 @@ from hpcrl.placement import MAIN_GROUP
 from hpcrl.store.checkpoints import weights_by_steps
 from hpcrl.store.files import Fence
 from hpcrl.store.rundir import RunDir
+from hpcrl.store.videos import VideoFiles
 
 
 class EvaluationFiles:
@@ -18,6 +19,7 @@ class EvaluationFiles:
     def __init__(self, run: RunDir, fence: Fence) -> None:
         self._folder = run.checkpoints(MAIN_GROUP) / "evaluations"
         self._fence = fence
+        self._videos = VideoFiles(run, fence)
 
     def path(self, env_steps: int) -> Path:
         return self._folder / f"{env_steps}.safetensors"
@@ -30,7 +32,8 @@ class EvaluationFiles:
         self._fence.write(self.path(env_steps), data)
 
     def roll_back(self, env_steps: int) -> None:
-        """Deletes the weights from after that many env steps."""
+        """Deletes the weights from after that many env steps, and their videos."""
+        self._videos.roll_back(env_steps)
         for steps in self.steps():
             if steps > env_steps:
                 self._fence.remove(self.path(steps))

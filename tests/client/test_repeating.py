@@ -293,8 +293,8 @@ def test_diff_hides_credentials_that_overlap_span_lines_or_were_replaced():
 
 def test_diff_tells_an_argument_of_none_from_one_that_is_left_out():
     first, second = (written(env=dict(kwargs=kwargs)).path for kwargs in [{}, {"limit": None}])
-    notes = [note for note in diff(first, second)["notes"] if "None" in note]
-    assert notes == [f"{second} passes None as env.kwargs.limit, and {first} leaves that argument out."]
+    assert diff(first, second)["config"]["env.kwargs.limit"] == ["(left out)", None]
+    assert diff(second, first)["config"]["env.kwargs.limit"] == [None, "(left out)"]
 
 
 def test_a_package_whose_metadata_cannot_be_read_does_not_stop_the_record(monkeypatch):

@@ -19,6 +19,7 @@ from hpcrl.roles.film_process import FilmFailed, film_in_process
 from hpcrl.rollout import video
 from hpcrl.rollout.actors import script_actor
 from hpcrl.store import weights
+from hpcrl.store.evaluations import EvaluationFiles
 from hpcrl.store.rundir import RunDir
 
 FILMED = dict(every_steps=128, episodes=2, video_every_steps=300)
@@ -116,6 +117,14 @@ def test_a_restart_keeps_the_interval_and_drops_the_videos_that_it_has_undone(ev
     assert videos().keys() == {"400.mp4", "600.mp4", "1000.mp4", "01000.mp4"}
     evaluator(b"second", 500, 700, 800)
     assert videos() == {"400.mp4": b"first", "700.mp4": b"second", "01000.mp4": b"the user's"}
+
+
+def test_a_video_that_lies_between_the_checkpoint_and_the_next_evaluation_is_dropped(evaluator):
+    evaluator(b"first", 400, 600)
+    owner = RunDir(Path("run")).claim()
+    EvaluationFiles(owner.run, owner.fence).roll_back(500)
+    evaluator(b"second", 610)
+    assert videos() == {"400.mp4": b"first", "610.mp4": b"second"}
 
 
 def test_a_failed_video_is_not_repeated_and_three_end_the_filming(evaluator):
