@@ -77,6 +77,7 @@ nav:
       - tutorials/pommerman.md
   - How-to:
       - Runs and results:
+          - how-to/installing.md
           - how-to/config.md
           - how-to/results.md
           - how-to/evaluating.md
