@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-jax test-simulators test-cluster test-gpu gpu-wheels node-venv lint docs bench bytecode
+.PHONY: demo test test-jax test-simulators test-cluster test-gpu gpu-wheels node-venv lint docs bench time-to-score bytecode
 
 demo: .venv/.base
 	$(BIN)/hpcrl run configs/cartpole_ppo.py
@@ -58,6 +58,9 @@ docs: .venv/.docs
 
 bench: .venv/.mujoco $(foreach peer,sb3 sbx rsl-rl rejax jax $(if $(ALL),sample-factory),.venv-$(peer)/.installed)
 	$(BIN)/python benchmarks/speed.py $(if $(ALL),--all)
+
+time-to-score: .venv/.mujoco $(foreach peer,sb3 sbx rsl-rl rejax,.venv-$(peer)/.installed)
+	$(BIN)/python benchmarks/time_to_score.py
 
 # Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile hpcrl again.
 bytecode: $(READY)
