@@ -67,7 +67,7 @@ CONTESTS: dict[str, tuple[Task, list[Trainer]]] = {
         Task("benchmarks/scores/pendulum.py"),
         [*HPCRL, *SB3, Peer("sb3", ZOO_PENDULUM), Peer("rejax"), Peer("rejax", REJAX_PENDULUM)],
     ),
-    # The Zoo's settings for Hopper step one env, at about 2,000 steps a second, and so cannot be quickest.
+    # The Zoo's settings for Hopper are left out: with one env, they make a third of the others' steps/s.
     "Hopper": (Task("benchmarks/scores/hopper.py"), [*HPCRL, *SB3]),
     "Hover": (Task("benchmarks/scores/drones.py"), [*HPCRL, Peer("rsl-rl"), Peer("rsl-rl", RSL_RL)]),
 }
